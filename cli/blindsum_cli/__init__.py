@@ -1,0 +1,1 @@
+"""The `blindsum` command and the simulator: the only code that imports both sides."""

@@ -1,0 +1,76 @@
+"""Reading a job file, with overrides from the command line."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from blindsum.errors import InputError
+from blindsum.job.spec import Job
+from blindsum.settings import read_toml, validate
+
+# Setting one of a pair from the command line replaces the other in the file.
+_ALTERNATIVES = (
+    {"privacy.epsilon", "privacy.noise_multiplier"},
+    {"training.local_epochs", "training.local_steps"},
+)
+
+
+def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
+    """Turn `--set` arguments, a dotted key and a TOML value or bare word each, into a mapping."""
+    overrides = {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {setting!r} should read KEY=VALUE, as in training.rounds=50.")
+        try:
+            overrides[key.strip()] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            overrides[key.strip()] = text.strip()
+    return overrides
+
+
+def load_job(path: Path, overrides: Mapping[str, Any] | None = None) -> Job:
+    raw = read_toml(path)
+    overrides = overrides or {}
+    for key, value in overrides.items():
+        *tables, last = key.split(".")
+        table = raw
+        for name in tables:
+            table = table.setdefault(name, {})
+            if not isinstance(table, dict):
+                raise InputError(f"Cannot set {key}: {name} is a value, not a table.")
+        table[last] = value
+        for pair in _ALTERNATIVES:
+            if key in pair:
+                for other in pair - overrides.keys():
+                    table.pop(other.partition(".")[2], None)
+    return validate(Job, raw, path)
+
+
+def idle_settings(job: Job) -> list[str]:
+    """A warning for each key that the file sets and this job has no use for."""
+    training, privacy = job.training, job.privacy
+    algorithm, unit = f"with {training.algorithm}", f'with privacy.unit = "{privacy.unit}"'
+    local_keys = "local_epochs local_steps batch_size learning_rate keep_optimizer_state"
+    sampled = privacy.per_example and privacy.sample_rate is not None
+    rules = [
+        ("training", local_keys, not training.is_local, algorithm),
+        ("training", "mu", training.algorithm != "fedprox", algorithm),
+        ("training", "local_epochs", training.local_steps is not None, "beside local_steps"),
+        ("training", "batch_size", sampled, "beside privacy.sample_rate"),
+        ("training", "server_momentum", training.server_optimizer == "sgd", "with sgd"),
+        ("training", "evaluate_every select", not training.validation, "without validation"),
+        ("privacy", "epsilon noise_multiplier delta noise_mode", not privacy.enabled, unit),
+        ("privacy", "clip_quantile", not privacy.enabled, unit),
+        ("privacy", "sample_rate", not privacy.per_example, unit),
+        ("privacy", "person", privacy.unit != "person", unit),
+        ("aggregation", "max_weight", privacy.enabled and not job.noises_locally, unit),
+    ]
+    idle = {
+        f"{section}.{key}": why
+        for section, keys, applies, why in reversed(rules)
+        for key in keys.split()
+        if applies and key in getattr(job, section).model_fields_set
+    }
+    return [f"{key} has no effect {why}." for key, why in sorted(idle.items())]

@@ -1,0 +1,305 @@
+"""What a job file may say, its defaults, and which settings cannot go together."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    model_validator,
+)
+
+from blindsum.job.table import Bound, TableTask, match_key
+from blindsum.settings import AnyCase, Name, Section, fold
+
+MAX_SITES = 500
+MAX_ROUNDS = 100_000
+MAX_LOCAL_STEPS = 1_000_000
+MIN_CLIP, MAX_CLIP = 1e-6, 1e6
+
+
+def _one_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("use one line of plain text")
+    return text
+
+
+class MetricBounds(Section):
+    """What one example's value is clipped to under differential privacy, and which way is good."""
+
+    min: Bound = 0.0
+    max: Bound = 1.0
+    better: Annotated[Literal["higher", "lower"], AnyCase] = "higher"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.max - self.min > 1e-30:
+            raise ValueError(f"min ({self.min:g}) must be below max ({self.max:g})")
+        return self
+
+
+class PythonTask(Section):
+    kind: Annotated[Literal["python"], AnyCase]
+    entry: str
+    files: list[str] = Field(default_factory=list)
+    weights: str | None = None
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    metrics: dict[Name, MetricBounds] = Field(default_factory=dict, max_length=100)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.entry_file.endswith(".py") or not self.entry_class.isidentifier():
+            raise ValueError('entry should name a file and a class, as in "task.py:MyTask"')
+        return self
+
+    @property
+    def entry_file(self) -> str:
+        return self.entry.rpartition(":")[0]
+
+    @property
+    def entry_class(self) -> str:
+        return self.entry.rpartition(":")[2]
+
+
+def _task_kind(task: object) -> str:
+    if not isinstance(task, dict):
+        return f"<{getattr(task, 'kind', 'table')}>"
+    return f"<{fold(task.get('kind', 'table'))}>"
+
+
+class Training(Section):
+    algorithm: Annotated[Literal["fedsgd", "fedavg", "fedprox"], AnyCase]
+    rounds: int = Field(ge=1, le=MAX_ROUNDS)
+    participation: float = Field(1.0, gt=0, le=1)
+    validation: float = Field(0.2, ge=0, le=0.9)
+    evaluate_every: int | None = Field(None, ge=1)
+    select: str = "loss"
+    patience: int | None = Field(None, ge=1)
+    timeout: float = Field(3600.0, gt=0, le=7 * 86400)
+
+    local_epochs: float = Field(1.0, gt=0, le=10_000)
+    local_steps: int | None = Field(None, ge=1, le=MAX_LOCAL_STEPS)
+    batch_size: int | None = Field(None, ge=1, le=10**9)
+    learning_rate: float = Field(0.1, gt=0)
+    mu: float = Field(0.01, ge=0)
+    round_seconds: float | None = Field(None, gt=0, le=7 * 86400)
+    keep_local: list[str] = Field(default_factory=list)
+    keep_optimizer_state: bool = False
+    loader_workers: int = Field(0, ge=0, le=32)
+
+    server_optimizer: Annotated[Literal["sgd", "momentum", "adam", "yogi"], AnyCase]
+    server_learning_rate: float = Field(gt=0)
+    server_momentum: float = Field(0.9, ge=0, lt=1)
+    average: float = Field(ge=0, le=1)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether sites take steps of their own, rather than send one gradient."""
+        return self.algorithm != "fedsgd"
+
+
+class Privacy(Section):
+    unit: Annotated[Literal["record", "person", "site", "none"], AnyCase]
+    person: str | None = Field(None, min_length=1)
+    epsilon: float | None = Field(None, ge=0.05, le=10_000)
+    noise_multiplier: float | None = Field(None, ge=0.01, le=10_000)
+    delta: float = Field(1e-5, ge=1e-15, le=0.01)
+    clip: float | None = Field(None, ge=MIN_CLIP, le=MAX_CLIP)
+    clip_quantile: float | None = Field(None, gt=0, lt=1)
+    sample_rate: float | None = Field(None, ge=1e-6, le=1)
+    noise_mode: Annotated[Literal["shared", "full"], AnyCase] = "shared"
+    colluders: int = Field(1, ge=0, le=MAX_SITES - 1)
+
+    @property
+    def enabled(self) -> bool:
+        return self.unit != "none"
+
+    @property
+    def per_example(self) -> bool:
+        """Whether gradients are clipped for each record or person, in the worker."""
+        return self.unit in ("record", "person")
+
+
+class Aggregation(Section):
+    protocol: Annotated[Literal["masking", "none"], AnyCase] = "masking"
+    rule: Annotated[Literal["mean"], AnyCase] = "mean"
+    min_sites: int = Field(3, ge=1, le=MAX_SITES)
+    max_weight: float = Field(1.0, gt=0, le=1)
+
+
+class Compression(Section):
+    method: Annotated[Literal["none"], AnyCase] = "none"
+
+
+class Job(Section):
+    name: Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_one_line)]
+    dataset: Name
+    sites: list[Name] | None = Field(None, max_length=MAX_SITES)
+    wait: float = Field(60.0, ge=0, le=365 * 86400)
+    seed: int = Field(0, ge=0, lt=2**63)
+    task: Annotated[
+        Annotated[TableTask, Tag("<table>")] | Annotated[PythonTask, Tag("<python>")],
+        Discriminator(
+            _task_kind,
+            custom_error_type="kind",
+            custom_error_message="kind should be 'table' or 'python'",
+        ),
+    ]
+    training: Training
+    privacy: Privacy
+    aggregation: Aggregation = Aggregation()
+    compression: Compression = Compression()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_defaults(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        task, training, privacy = (raw.get(key, {}) for key in ("task", "training", "privacy"))
+        if not (isinstance(training, dict) and isinstance(privacy, dict)):
+            return raw
+        task = task if isinstance(task, dict) else {}
+        training = _training_defaults(task, training) | training
+        return raw | {
+            "training": training,
+            "privacy": _privacy_defaults(training, privacy) | privacy,
+        }
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if problem := self._privacy_problem() or self._training_problem() or self._sites_problem():
+            raise ValueError(problem)
+        return self
+
+    def _privacy_problem(self) -> str | None:
+        privacy, training = self.privacy, self.training
+        if not privacy.enabled:
+            return None
+        if (privacy.epsilon is None) == (privacy.noise_multiplier is None):
+            return "give privacy.epsilon or privacy.noise_multiplier, not both"
+        if privacy.clip is None:
+            return "differential privacy needs privacy.clip"
+        if privacy.clip_quantile is not None and privacy.unit != "site":
+            return 'privacy.clip_quantile needs privacy.unit = "site"; or remove it'
+        if privacy.per_example and privacy.sample_rate is None:
+            if not training.is_local:
+                return "fedsgd needs privacy.sample_rate"
+            if privacy.noise_multiplier is not None:
+                return (
+                    "with training.batch_size, the epsilon of privacy.noise_multiplier would "
+                    "depend on each site's size and could not be stated in advance. Give "
+                    "privacy.sample_rate in place of batch_size, or epsilon in place of "
+                    "noise_multiplier"
+                )
+        if (
+            privacy.person is not None
+            and isinstance(self.task, TableTask)
+            and match_key(privacy.person) in map(match_key, [self.task.target, *self.task.columns])
+        ):
+            return f"privacy.person names {privacy.person!r}, so remove that column from [task]"
+        return None
+
+    def _training_problem(self) -> str | None:
+        training = self.training
+        if training.select not in self.metric_names:
+            return (
+                f"training.select = {training.select!r} is not a metric of this job. "
+                f"Use one of: {', '.join(self.metric_names)}"
+            )
+        if training.patience is not None and not training.validation:
+            return "training.patience needs training.validation above 0"
+        if training.keep_local and not training.is_local:
+            return 'training.keep_local needs local steps: set training.algorithm = "fedavg"'
+        if training.keep_local and isinstance(self.task, TableTask):
+            return 'training.keep_local needs task.kind = "python"; or remove it'
+        if training.round_seconds is not None and training.algorithm != "fedprox":
+            return 'training.round_seconds allows partial work: set training.algorithm = "fedprox"'
+        return None
+
+    def _sites_problem(self) -> str | None:
+        if self.sites is None:
+            return None
+        if len(set(self.sites)) < len(self.sites):
+            return "sites names a site twice; remove one"
+        if len(self.sites) < self.min_sites:
+            return (
+                f"sites names {len(self.sites)}, but a sum needs {self.min_sites} "
+                "(aggregation.min_sites, and more than privacy.colluders). Name more sites"
+            )
+        return None
+
+    @property
+    def masked(self) -> bool:
+        return self.aggregation.protocol != "none"
+
+    @property
+    def min_sites(self) -> int:
+        """The fewest sites with which a sum can be opened."""
+        return max(self.aggregation.min_sites, self.privacy.colluders + 1 if self.masked else 1)
+
+    @property
+    def shares_noise(self) -> bool:
+        """Whether the sites of a sum add one noise between them, rather than one each."""
+        return self.privacy.enabled and self.masked and self.privacy.noise_mode == "shared"
+
+    @property
+    def noises_locally(self) -> bool:
+        """Whether training is DP-SGD in the worker, whose result needs no further noise."""
+        return self.privacy.per_example and self.training.is_local
+
+    @property
+    def rounds_per_site(self) -> int:
+        """The public limit on one site's rounds, to which noise is calibrated."""
+        return max(1, math.ceil(self.training.rounds * self.training.participation - 1e-9))
+
+    @property
+    def evaluation_rounds(self) -> range:
+        """The rounds that an interim evaluation follows. The final one comes on top."""
+        training = self.training
+        if not training.validation:
+            return range(0)
+        every = training.evaluate_every or math.ceil(
+            training.rounds / (5 if self.privacy.enabled else 20)
+        )
+        return range(every, training.rounds, every)
+
+    @property
+    def metric_names(self) -> list[str]:
+        if isinstance(self.task, PythonTask):
+            return list(dict.fromkeys(["loss", *self.task.metrics]))
+        if self.task.classes is None:
+            return ["loss", "rmse"]
+        return ["loss", "accuracy", "auc"] if len(self.task.classes) == 2 else ["loss", "accuracy"]
+
+
+def _training_defaults(task: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    local = fold(given.get("algorithm")) in ("fedavg", "fedprox")
+    optimizer = fold(given.get("server_optimizer", "sgd" if local else "adam"))
+    table = _task_kind(task) == "<table>"
+    if optimizer not in ("adam", "yogi"):
+        rate = 1.0 if local else 0.1
+    else:
+        rate = 0.03 if table and fold(task.get("model")) != "mlp" else 0.01
+    return {
+        "algorithm": "fedsgd",
+        "rounds": 30 if local else 300,
+        "server_optimizer": "sgd" if local else "adam",
+        "server_learning_rate": rate,
+        "average": 0.5 if table and not local else 0.0,
+    }
+
+
+def _privacy_defaults(training: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    unit = fold(given.get("unit", "person" if given.get("person") else "record"))
+    defaults: dict[str, Any] = {"unit": unit}
+    if unit == "none":
+        return defaults
+    by_noise = given.get("noise_multiplier") is not None
+    defaults |= {"clip": 1.0} if by_noise else {"clip": 1.0, "epsilon": 3.0}
+    local = fold(training["algorithm"]) != "fedsgd"
+    if unit != "site" and (not local or (by_noise and training.get("batch_size") is None)):
+        defaults["sample_rate"] = 0.1
+    return defaults

@@ -1,0 +1,1 @@
+"""Differential privacy: accounting, calibration and secret randomness."""

@@ -1,0 +1,1 @@
+"""Private sums: their arithmetic and protocols, with no sockets, clocks or storage."""

@@ -1,0 +1,61 @@
+"""The interface between a model's author and the federation."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Task(ABC):
+    """A model, a way to read one site's data, and a loss.
+
+    Batches are what a `DataLoader` would make of the dataset's examples, already on the model's
+    device.
+    """
+
+    @abstractmethod
+    def model(self) -> torch.nn.Module:
+        """Build the model. The federation sets its weights."""
+
+    @abstractmethod
+    def data(self, path: Path) -> torch.utils.data.Dataset[Any]:
+        """Open the file or folder that the site registered, as a dataset with a length."""
+
+    @abstractmethod
+    def loss(self, model: torch.nn.Module, batch: Any) -> torch.Tensor:
+        """One loss for each example of the batch."""
+
+    def metrics(self, model: torch.nn.Module, batch: Any) -> Mapping[str, torch.Tensor]:
+        """One value for each example, for each name under `[task.metrics]` in the job file."""
+        return {}
+
+    def persons(self, dataset: Any, column: str) -> Sequence[Hashable | None] | None:
+        """The person of each example, by the column that the dataset's owner named.
+
+        Needed when the privacy unit is `person`. Examples whose person is None are left out.
+        """
+        return None
+
+    def optimizer(
+        self, parameters: Iterable[torch.nn.Parameter], learning_rate: float
+    ) -> torch.optim.Optimizer | None:
+        """The optimiser for local steps. None means plain SGD."""
+        return None
+
+    def schedule(self, round: int, rounds: int) -> float:
+        """What to multiply the local learning rate by in a global round, counted from 1."""
+        return 1.0
+
+    def train(
+        self, model: torch.nn.Module, batches: Iterable[Any], optimizer: torch.optim.Optimizer
+    ) -> None:
+        """One round of local training. Record and person privacy refuse a task that overrides it."""
+        for batch in batches:
+            optimizer.zero_grad()
+            self.loss(model, batch).float().mean().backward()
+            optimizer.step()

@@ -1,0 +1,1 @@
+"""The coordinator: schedules rounds and adds up what it cannot read."""
