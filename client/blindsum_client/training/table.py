@@ -1,0 +1,125 @@
+"""The built-in task for tables: a linear model or a small network on the job's columns."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from blindsum.arrays import Floats, Indices
+from blindsum.job.table import TableTask
+from blindsum.table.network import layer_widths
+from blindsum.table.preprocessing import Preprocessing, row_statistics
+from blindsum.task import Task
+from blindsum_client.tables import Rows, load_rows
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+def build_network(task: TableTask) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(layer_widths(task)):
+        layers += [nn.Linear(inputs, outputs), nn.Tanh()]
+    return nn.Sequential(*layers[:-1])
+
+
+class TableModel(Task):
+    def __init__(
+        self, task: TableTask, *, person: str | None, columns: Sequence[str] | None
+    ) -> None:
+        self._task = task
+        self._person = person
+        self._columns = columns
+        self.preprocessing = Preprocessing.from_statistics(task, None, 0.0)
+
+    def standardise(self, total: Floats | None, noise: float) -> None:
+        """Scale every later batch, of any dataset of this task, by the opened statistics."""
+        self.preprocessing = Preprocessing.from_statistics(self._task, total, noise)
+
+    def model(self) -> nn.Module:
+        return build_network(self._task)
+
+    def data(self, path: Path) -> "TableData":
+        rows = load_rows(path, self._task, person=self._person, columns=self._columns)
+        return TableData(rows, self)
+
+    def persons(self, dataset: "TableData", column: str) -> list[int | None] | None:
+        if dataset.rows.persons is None:
+            return None
+        return [None if p < 0 else p for p in dataset.rows.persons[dataset.usable].tolist()]
+
+    def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        features, target = batch
+        outputs = model(features)
+        if self._task.classes is None:
+            loss = (outputs[:, 0] - target).square() / 2
+        else:
+            loss = _log_loss(self._logits(outputs), target)
+        return loss * torch.rsqrt(1 + features.square().sum(dim=1))
+
+    def metrics(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
+        """What `Scorecard.rows` needs. A squared error is in units of the target's range."""
+        features, target = batch
+        outputs = model(features)
+        if self._task.classes is None:
+            bounds = np.array(self._task.outcome.bounds)
+            low, high = self.preprocessing.scale_target(bounds).tolist()
+            error = (outputs[:, 0].clamp(low, high) - target) / (high - low)
+            return {"squared_error": error.square()}
+        logits = self._logits(outputs)
+        metrics = {
+            "log_loss": _log_loss(logits, target),
+            "correct": (logits.argmax(dim=1) == target).to(logits.dtype),
+        }
+        if len(self._task.classes) == 2:
+            # The network's own output is the log odds less those of the prior.
+            score = outputs[:, 0] * self.preprocessing.output_scale
+            metrics |= {"score": score, "positive": target.to(logits.dtype)}
+        return metrics
+
+    def _logits(self, outputs: torch.Tensor) -> torch.Tensor:
+        centre = torch.tensor(
+            self.preprocessing.output_centre, dtype=outputs.dtype, device=outputs.device
+        )
+        logits = outputs * self.preprocessing.output_scale + centre
+        return functional.pad(logits, (1, 0)) if len(centre) == 1 else logits
+
+
+def _log_loss(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    return -logits.log_softmax(dim=1).gather(1, target[:, None])[:, 0]
+
+
+class TableData(torch.utils.data.Dataset[Batch]):
+    """The rows of a site's table that have a usable target, encoded as they are asked for.
+
+    `rows` is the whole table, and `usable` gives each example's place in it.
+    """
+
+    def __init__(self, rows: Rows, owner: TableModel) -> None:
+        self.rows = rows
+        self.usable: Indices = np.flatnonzero(~np.isnan(rows.target))
+        self._owner = owner
+
+    def __len__(self) -> int:
+        return len(self.usable)
+
+    def __getitem__(self, index: int) -> Batch:
+        features, target = self.take(np.array([index]))
+        return features[0], target[0]
+
+    def take(self, indices: Indices) -> Batch:
+        """These examples as one batch: features, and class indices or scaled numbers."""
+        preprocessing, chosen = self._owner.preprocessing, self.usable[indices]
+        features = torch.from_numpy(preprocessing.features(self.rows.values[chosen]))
+        target = self.rows.target[chosen]
+        if preprocessing.task.classes is None:
+            return features, torch.from_numpy(preprocessing.scale_target(target)).float()
+        return features, torch.from_numpy(target).long()
+
+    def statistics(self, indices: Indices) -> Floats:
+        chosen = self.usable[indices]
+        task = self._owner.preprocessing.task
+        return row_statistics(task, self.rows.values[chosen], self.rows.target[chosen])
