@@ -1,0 +1,74 @@
+"""Cutting lines of text into cells, so that a stray quote spoils only its own row."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from functools import cache
+
+MAX_RECORD_LINES = 200
+
+
+class Quotes(Enum):
+    SOUND = auto()
+    OPEN = auto()  # the text ends inside a quoted cell
+    BROKEN = auto()
+
+
+@cache
+def _patterns(separator: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    end = re.escape(separator)
+    inside = r'(?:[^"]++|"")*+'
+    return (
+        re.compile(rf' *"({inside})" *?(?={end}|\Z)|[^{end}]*'),
+        re.compile(rf' *"{inside}\Z'),
+    )
+
+
+def cut(text: str, separator: str) -> tuple[list[str], Quotes]:
+    """The cells of one record. A quote that is not properly closed protects nothing."""
+    if '"' not in text:
+        return (text.split() if separator == " " else text.split(separator)), Quotes.SOUND
+    try:
+        reader = csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True)
+        return next(reader), Quotes.SOUND
+    except csv.Error:  # which is also how it meets a very long cell
+        pass
+    cell, unclosed = _patterns(separator)
+    cells, quotes, position = [], Quotes.SOUND, 0
+    while position <= len(text) and (match := cell.match(text, position)):
+        if match[1] is not None:
+            cells.append(match[1].replace('""', '"'))
+        elif match[0].lstrip(" ").startswith('"'):
+            if quotes is Quotes.SOUND:
+                quotes = Quotes.OPEN if unclosed.match(text, position) else Quotes.BROKEN
+            cells.append(match[0].strip(' "'))
+        else:
+            cells.append(match[0])
+        position = match.end() + 1
+    return cells, quotes
+
+
+def join(
+    first: str, following: Iterable[str], separator: str, is_row: Callable[[list[str]], bool]
+) -> tuple[list[str], int] | None:
+    """The cells of a record whose first line leaves a quote open, and how many more lines it took.
+
+    None if the quote is not properly closed before a line that is a whole row in itself.
+    """
+    lines = [first]
+    for line in following:
+        if len(lines) == MAX_RECORD_LINES:
+            break
+        if line.count('"') % 2 == 0:
+            cells, quotes = cut(line, separator)
+            if quotes is Quotes.SOUND and is_row(cells):
+                break
+        lines.append(line)
+        if '"' in line:
+            quotes = cut('"' + line, separator)[1]
+            if quotes is Quotes.SOUND:
+                return cut("\n".join(lines), separator)[0], len(lines) - 1
+            if quotes is Quotes.BROKEN:
+                break
+    return None

@@ -1,0 +1,117 @@
+"""Telling a site's own operator how a table fits a job."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from blindsum.job.table import Column, TableTask
+from blindsum.text import count_of, printable
+from blindsum_client.tables.column import ColumnFit, shorten
+from blindsum_client.tables.header import listing, quoted
+from blindsum_client.tables.rows import Rows
+
+# The share of rows from which a blemish is worth a warning.
+_MANY = 0.1
+_HEADINGS = ("column", "expected", "usable", "missing", "unknown", "notes")
+
+
+def describe_fit(rows: Rows, task: TableTask) -> tuple[list[str], list[str]]:
+    """The lines of an aligned table, and warnings. Both quote the data: keep them at the site."""
+    table: list[Sequence[str]] = [_HEADINGS]
+    warnings = list(rows.notes) if len(rows) else [*rows.notes, "The table has no rows."]
+    for name, fit in rows.fits.items():
+        is_target = name == task.target
+        column = task.outcome if is_target else task.columns[name]
+        label = printable(name) + " (target)" * is_target
+        counts = (f"{count:,}" for count in (fit.usable, fit.missing, fit.unknown))
+        table.append((label, _expected(column, is_target), *counts, "; ".join(_notes(fit))))
+        if len(rows):
+            warnings += _warnings(name, column, fit, is_target)
+    lines = _align(table)
+    if rows.persons is not None:
+        people = int(rows.persons.max(initial=-1)) + 1
+        lines.append(f"{count_of(len(rows), 'row')} of {count_of(people, 'person')}")
+        if nameless := int((rows.persons < 0).sum()):
+            warnings.append(f"The person column is empty in {_share(nameless, len(rows))}.")
+    return lines, warnings
+
+
+def _expected(column: Column, is_target: bool) -> str:
+    if not (count := len(column.groups)):
+        return "{:,.10g} to {:,.10g}".format(*column.bounds)
+    return f"{count:,} " + ("classes" if is_target else "categories" if count > 1 else "category")
+
+
+def _notes(fit: ColumnFit) -> Iterator[str]:
+    if fit.unknown:
+        yield f"unknown: {_examples(fit)}"
+    if fit.below:
+        yield f"{fit.below:,} below min"
+    if fit.above:
+        yield f"{fit.above:,} above max"
+    if fit.ambiguous:
+        yield f"{fit.ambiguous:,} ambiguous"
+    if fit.unseen:
+        yield f"never seen: {_unseen(fit)}"
+
+
+def _warnings(name: str, column: Column, fit: ColumnFit, is_target: bool) -> Iterator[str]:
+    name, total = quoted(name), fit.usable + fit.missing + fit.unknown
+    if is_target and total - fit.usable >= _MANY * total:
+        yield (
+            f"The target {name} is not usable in {_share(total - fit.usable, total)}, "
+            "which add nothing to training."
+        )
+    if fit.unknown and fit.unknown >= _MANY * (fit.usable + fit.unknown):
+        kind = "classes" if is_target else "categories"
+        problem = f"is none of the job's {kind}" if column.groups else "is not a number"
+        yield (
+            f"{name} {problem} in {_share(fit.unknown, total)}, such as {_examples(fit)}. "
+            "These count as missing. Recode them, or have the job list them."
+        )
+    elif not fit.usable and not is_target:
+        yield f"{name} is missing in every row."
+    if fit.below + fit.above > _MANY * fit.usable:
+        yield (
+            f"{name} is outside {_expected(column, is_target)} in "
+            f"{_share(fit.below + fit.above, total)}, and will be clipped. "
+            "Check its unit, and whether a code stands for a missing value."
+        )
+    if fit.ambiguous_example is not None:
+        text, number = fit.ambiguous_example
+        yield (
+            f"{name} can be read in two ways in {_share(fit.ambiguous, total)}: {quoted(text)} "
+            f"was taken as {number:.10g}. If that is wrong, save the numbers without thousands "
+            "separators or percent signs, with commas between the cells and decimal points."
+        )
+    if is_target and fit.usable and fit.unseen:
+        yield f"No row is of class {_unseen(fit)}."
+
+
+def _examples(fit: ColumnFit) -> str:
+    return ", ".join(map(quoted, fit.unknown_examples))
+
+
+def _unseen(fit: ColumnFit) -> str:
+    return listing([quoted(shorten(label)) for label in fit.unseen[:3]], len(fit.unseen))
+
+
+def _share(count: int, total: int) -> str:
+    return f"{count:,} of {count_of(total, 'row')}"
+
+
+def _align(table: list[Sequence[str]]) -> list[str]:
+    widths = [max(map(_width, cells)) for cells in zip(*table, strict=True)]
+    lines = []
+    for row in table:
+        padded = []
+        for heading, cell, width in zip(_HEADINGS, row, widths, strict=True):
+            gap = " " * (width - _width(cell))
+            padded.append(gap + cell if heading in _HEADINGS[2:5] else cell + gap)
+        lines.append("  ".join(padded).rstrip())
+    return lines
+
+
+def _width(text: str) -> int:
+    """How many cells of a terminal the text takes."""
+    wide = sum(unicodedata.east_asian_width(character) in "WF" for character in text)
+    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))

@@ -1,0 +1,70 @@
+"""A table's rows as numbers, in the job's terms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from blindsum.arrays import Floats, Indices
+from blindsum.job.table import TableTask
+from blindsum_client.tables import limits
+from blindsum_client.tables.cells import cell_key
+from blindsum_client.tables.column import ColumnFit, ColumnReader, PersonReader
+from blindsum_client.tables.formats import open_table
+from blindsum_client.tables.header import locate
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """One entry for each data row, in file order. NaN stands for anything that is not usable."""
+
+    # [rows, the job's columns]: a number, not yet clipped, or the index of a category.
+    values: Floats
+    # The index of a class, or a number.
+    target: Floats
+    # People numbered from 0, and -1 where a row names nobody.
+    persons: Indices | None
+    # By the job's column names, with the target's last if the table has it. For local use only.
+    fits: Mapping[str, ColumnFit] = field(default_factory=dict)
+    # Doubts about the file's layout. For local use only.
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.target)
+
+
+def load_rows(
+    path: Path,
+    task: TableTask,
+    *,
+    person: str | None = None,
+    columns: Sequence[str] | None = None,
+    need_target: bool = True,
+) -> Rows:
+    """Read the table at `path`. `columns` names the columns of a file that has no header."""
+    people = [] if person is None else [person]
+    described = {**task.columns, task.target: task.outcome}
+    table = open_table(path, [{cell_key(name)} for name in [*described, *people]], columns)
+    if not need_target and cell_key(task.target) not in map(cell_key, table.header):
+        del described[task.target]
+    named_by_user = columns is not None and table.header == list(columns)
+    positions = locate(path, table.header, [*described, *people], named_by_user=named_by_user)
+
+    readers = {name: ColumnReader(column) for name, column in described.items()}
+    persons = PersonReader()
+    count = 0
+    for separator, cells in table.read(positions):
+        count += len(cells[0])
+        limits.check_shape(path, count, len(positions))
+        for reader, texts in zip(readers.values(), cells, strict=False):
+            reader.add(texts, separator)
+        if people:
+            persons.add(cells[-1])
+
+    values, target, fits = np.empty((count, len(task.columns))), np.full(count, np.nan), {}
+    for index, name in enumerate(task.columns):
+        values[:, index], fits[name] = readers[name].finish()
+    if task.target in readers:
+        target, fits[task.target] = readers[task.target].finish()
+    return Rows(values, target, persons.finish() if people else None, fits, tuple(table.notes))
