@@ -12,7 +12,7 @@ from torch.nn import functional
 from blindsum.arrays import Floats, Indices
 from blindsum.job.table import TableTask
 from blindsum.table.network import layer_widths
-from blindsum.table.preprocessing import Preprocessing, row_statistics
+from blindsum.table.preprocessing import Preprocessing, noise_in_means, row_statistics
 from blindsum.task import Task
 from blindsum_client.tables import Rows, load_rows
 
@@ -22,8 +22,21 @@ Batch = tuple[torch.Tensor, torch.Tensor]
 def build_network(task: TableTask) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(layer_widths(task)):
-        layers += [nn.Linear(inputs, outputs), nn.Tanh()]
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
     return nn.Sequential(*layers[:-1])
+
+
+def loss_gain(task: TableTask, noise: float) -> float:
+    """About how long the gradient of an error of one unit should be, for a clip of 1.
+
+    Clipping weighs surprising examples less than others, which makes probabilities too extreme
+    and pulls numbers to the median; but gradients short of the clip waste signal. So with many
+    rows little is clipped, and more as the `noise_in_means` grows.
+    """
+    quiet, noisy = (0.35, 1.2) if task.classes is None else (1.2, 3.0)
+    gain = quiet + (noisy - quiet) * noise / (noise + 0.06)
+    # The last layer of an MLP lengthens the gradients of those before it.
+    return gain * 0.6 if task.model == "mlp" else gain
 
 
 class TableModel(Task):
@@ -33,11 +46,12 @@ class TableModel(Task):
         self._task = task
         self._person = person
         self._columns = columns
-        self.preprocessing = Preprocessing.from_statistics(task, None, 0.0)
+        self.standardise(None, 0.0)
 
     def standardise(self, total: Floats | None, noise: float) -> None:
         """Scale every later batch, of any dataset of this task, by the opened statistics."""
         self.preprocessing = Preprocessing.from_statistics(self._task, total, noise)
+        self._gain = loss_gain(self._task, noise_in_means(self._task, total, noise))
 
     def model(self) -> nn.Module:
         return build_network(self._task)
@@ -52,13 +66,18 @@ class TableModel(Task):
         return [None if p < 0 else p for p in dataset.rows.persons[dataset.usable].tolist()]
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        """The log loss or squared error, over the norm of the row's inputs (with the bias's 1).
+
+        That norm is a factor of the gradient's. Dividing it out, by a weight that does not depend
+        on the target, fits the gradient to the clip without the bias that clipping would bring.
+        """
         features, target = batch
         outputs = model(features)
         if self._task.classes is None:
             loss = (outputs[:, 0] - target).square() / 2
         else:
             loss = _log_loss(self._logits(outputs), target)
-        return loss * torch.rsqrt(1 + features.square().sum(dim=1))
+        return self._gain * loss * torch.rsqrt(1 + features.square().sum(dim=1))
 
     def metrics(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
         """What `Scorecard.rows` needs. A squared error is in units of the target's range."""

@@ -13,15 +13,22 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from blindsum.arrays import Floats, Indices, Singles
+from blindsum.arrays import Array, Floats, Indices, Singles
 from blindsum.job.table import Column, TableTask
 from blindsum.settings import Section
 from blindsum.table.network import ACTIVATION, input_width, output_width
 
-_FEATURE_NORM = 2.0
-_Z_LIMIT = 3.0
-_CATEGORY_GAIN = 1.4
-_LEAST_NOISE = 1e-7
+# A typical row's inputs have this norm however many columns there are, so that one learning rate
+# suits every table, and the bias takes only a small part of a clipped gradient.
+_FEATURE_NORM = 2.5
+# In standard deviations.
+_Z_LIMIT = 5.0
+# A column of two even categories then weighs as much as a number.
+_CATEGORY_GAIN = math.sqrt(2)
+# One unit of output, in a numeric target's deviations. Less than 1 makes for finer steps.
+_NUMBER_SCALE = 0.6
+# The noise in a mean of which nothing is known.
+_UNKNOWN = 1e6
 
 
 def statistics_shape(task: TableTask) -> tuple[int, float]:
@@ -40,6 +47,13 @@ def row_statistics(task: TableTask, values: Floats, target: Floats) -> Floats:
             *(_block(column, values[:, i]) for i, column in enumerate(task.columns.values())),
         ]
     )
+
+
+def noise_in_means(task: TableTask, total: Floats | None, noise: float) -> float:
+    """The noise of a sum of `row_statistics`, divided by the number of units that it counts."""
+    if total is None or float(total[0]) <= max(noise, 1e-6):
+        return _UNKNOWN
+    return noise / float(total[0]) * _emphasis(task)
 
 
 def _emphasis(task: TableTask) -> float:
@@ -79,7 +93,7 @@ class Preprocessing(Section):
 
     version: Literal[1] = 1
     task: TableTask
-    activation: Literal["tanh"] = ACTIVATION
+    activation: Literal["relu"] = ACTIVATION
     inputs: list[Scaling]
     limit: float = Field(gt=0, le=1e6)
     output_centre: list[float]
@@ -99,31 +113,29 @@ class Preprocessing(Section):
         The noisier the sum, the nearer the result is to that of the job's bounds alone, which is
         what a `total` of None gives.
         """
-        blocks, error = _averages(task, total, noise)
-        centres, scales, energy = [], [], 0.0
-        for column, block in zip(task.columns.values(), blocks[1:], strict=True):
+        error = noise_in_means(task, total, noise)
+        outcome, *blocks = _mean_blocks(task, total if error < _UNKNOWN else None)
+        centres: list[float] = []
+        scales: list[float] = []
+        energy = 0.0
+        for column, block in zip(task.columns.values(), blocks, strict=True):
             if column.categories is None:
-                missing = _missing_share(block, error)
+                shares = np.array([_missing_share(block, error)])
                 centre, spread = _moments(column, block, error)
-                shares = np.array([missing])
                 centres.append(centre)
                 scales.append(1 / spread)
-                energy += 1 - missing
+                energy += 1 - float(shares[0])
             else:
-                shares = _shares(block, error, missing_slot=True)
+                shares = _shares(block, error, len(column.categories))
+            gains = np.full(len(shares), _CATEGORY_GAIN)
+            # If a column is as good as never missing, that input's weight would be pure noise.
+            if block[-1] <= 2 * error < 0.1:
+                gains[-1] = 0.0
             centres += shares.tolist()
-            scales += [_CATEGORY_GAIN] * len(shares)
-            energy += _CATEGORY_GAIN**2 * float(shares @ (1 - shares))
+            scales += gains.tolist()
+            energy += float(gains**2 @ (shares * (1 - shares)))
         weight = _FEATURE_NORM / math.sqrt(max(energy, 1.0))
-
-        error /= _emphasis(task)
-        if task.classes is None:
-            centre, output_scale = _moments(task.outcome, blocks[0], error)
-            output_centre = [centre]
-        else:
-            logs = np.log(_shares(blocks[0][:-1], error, missing_slot=False))
-            output_centre = [float(logs[1] - logs[0])] if len(logs) == 2 else logs.tolist()
-            output_scale = 1.0
+        output_centre, output_scale = _output_scaling(task, outcome, error / _emphasis(task))
         return cls(
             task=task,
             inputs=[
@@ -197,7 +209,7 @@ class Preprocessing(Section):
 class _Layout:
     """A `Preprocessing` as arrays, so that a batch is encoded without a loop over columns."""
 
-    numeric: np.typing.NDArray[np.bool_]
+    numeric: Array
     starts: Indices
     choices: Indices
     low: Floats
@@ -206,46 +218,61 @@ class _Layout:
     scale: Floats
 
 
-def _averages(task: TableTask, total: Floats | None, noise: float) -> tuple[list[Floats], float]:
-    """The mean block of the target and of each column, and the noise in a column's mean."""
-    length, emphasis = statistics_shape(task)[0], _emphasis(task)
-    means, error = np.zeros(length - 1), 1e6
-    if total is not None and (count := float(total[0]) / emphasis) > max(noise / emphasis, 1e-6):
+def _mean_blocks(task: TableTask, total: Floats | None) -> list[Floats]:
+    """The mean block of the target, then of each column."""
+    widths = [_block_width(column) for column in [task.outcome, *task.columns.values()]]
+    means = np.zeros(sum(widths))
+    if total is not None:
         with np.errstate(over="ignore"):
-            means = np.clip(total[1:] / count, -2 * emphasis, 2 * emphasis)
-        error = max(noise / count, _LEAST_NOISE)
-    ends = np.cumsum([_block_width(c) for c in [task.outcome, *task.columns.values()]])
-    blocks = np.split(means, ends[:-1])
-    return [blocks[0] / emphasis, *blocks[1:]], error
+            means = total[1:] / total[0]
+            means[widths[0] :] *= _emphasis(task)
+    # True means lie within 1 of zero; the margin leaves ordinary noise unbiased.
+    return np.split(np.clip(means, -2, 2), np.cumsum(widths)[:-1])
 
 
 def _missing_share(block: Floats, error: float) -> float:
+    """How often a number is missing, taken as never unless that stands out of the noise."""
     return min(float(block[2]), 1.0) if block[2] > 2 * error else 0.0
 
 
+def _trust(error: float, doubt: float) -> float:
+    """The weight of a measurement with this error against a guess with that doubt."""
+    return doubt**2 / (doubt**2 + error**2)
+
+
 def _moments(column: Column, block: Floats, error: float) -> tuple[float, float]:
-    """A number's mean and standard deviation, in its own units."""
+    """A number's mean and standard deviation, in its own units.
+
+    The guesses are the middle of the bounds, and a variance that is the usual fraction of the most
+    that such a mean allows. The measured variance is floored at its noise: too large a deviation
+    only weakens a column, while too small a one lets it drown the others.
+    """
     present = max(1 - _missing_share(block, error), 1e-3)
     error /= present
-    mean = float(block[0]) / present / (1 + (error / 0.5) ** 2)
     edge = 1 - min(error, 1.0) / 2
-    mean = min(max(mean, -edge), edge)
-    room = 1 - mean**2
-    variance = room - float(block[1]) / present
+    mean = min(max(_trust(error, 0.5) * float(block[0]) / present, -edge), edge)
+    most = max(1 - mean**2, 1e-8)
     error *= math.sqrt(1 + 4 * mean**2)
-    trust = 1 / (1 + (error / (0.1 * room)) ** 2)
-    variance = trust * max(variance, error) + (1 - trust) * 0.15 * room
+    measured = max(most - float(block[1]) / present, error, 1e-8)
+    trust = _trust(error, 0.1 * most)
+    variance = min(trust * measured + (1 - trust) * 0.15 * most, most)
     low, high = column.bounds
     half = (high - low) / 2
-    return low + half * (1 + mean), half * math.sqrt(min(variance, room))
+    return low + half * (1 + mean), half * math.sqrt(variance)
 
 
-def _shares(block: Floats, error: float, *, missing_slot: bool) -> Floats:
-    """The share of each category."""
-    guess = np.ones(len(block))
-    guess[-1] = not missing_slot
-    guess /= guess.sum()
-    trust = 1 / (1 + (error / 0.25) ** 2)
+def _shares(block: Floats, error: float, choices: int) -> Floats:
+    """The share of each slot. The guess is that the first `choices` are equally common."""
+    guess = (np.arange(len(block)) < choices) / choices
+    trust = _trust(error, 0.25)
     shares = trust * np.maximum(block, min(error, 1.0) / 2) + (1 - trust) * guess
-    result: Floats = shares / shares.sum()
-    return result
+    return shares / mass if (mass := float(shares.sum())) > 1e-9 else guess
+
+
+def _output_scaling(task: TableTask, block: Floats, error: float) -> tuple[list[float], float]:
+    """The centre and scale with which an output of zero predicts the mean, or the class shares."""
+    if task.classes is None:
+        mean, spread = _moments(task.outcome, block, error)
+        return [mean], spread * _NUMBER_SCALE
+    logs = np.log(np.maximum(_shares(block[:-1], error, len(task.classes)), 1e-6))
+    return (np.diff(logs) if len(logs) == 2 else logs).tolist(), 1.0

@@ -1,0 +1,225 @@
+"""Using a trained table model on a local table. Nothing here touches the network."""
+
+import csv
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from blindsum.arrays import Array, Floats, Singles
+from blindsum.errors import InputError
+from blindsum.settings import validate
+from blindsum.table.network import forward, initial_tensors
+from blindsum.table.preprocessing import Preprocessing
+from blindsum.text import count_of, printable
+from blindsum_client.tables import Rows, describe_fit, load_rows, spreadsheet_safe
+
+_WEIGHTS = "model.safetensors"
+_PREPROCESSING = "preprocessing.json"
+_CALIBRATION_GROUPS = 10
+_LEAST_GROUP = 20
+_VALUES_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class CalibrationGroup:
+    """Rows with similar predictions: how many, their mean prediction and their mean outcome."""
+
+    rows: int
+    predicted: float
+    observed: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Exact metrics on the rows that have a usable target. None stands for undefined."""
+
+    rows: int
+    skipped: int
+    classes: dict[str, int]
+    metrics: dict[str, float | None]
+    calibration_of: str
+    calibration: list[CalibrationGroup]
+    warnings: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def lines(self) -> list[str]:
+        head = f"Scored {count_of(self.rows, 'row')}"
+        if self.classes:
+            head += " (" + ", ".join(f"{name}: {n:,}" for name, n in self.classes.items()) + ")"
+        if self.skipped:
+            head += f"; skipped {self.skipped:,} without a usable target"
+        show = "{:.3f}".format if self.classes else "{:,.6g}".format
+        lines = [head + "."]
+        for name, value in self.metrics.items():
+            lines.append(f"  {name:<19}{'undefined' if value is None else show(value)}")
+        lines += ["", f"Calibration of {self.calibration_of}:"]
+        lines.append(f"{'rows':>10}{'predicted':>14}{'observed':>14}")
+        for group in self.calibration:
+            lines.append(f"{group.rows:>10,}{show(group.predicted):>14}{show(group.observed):>14}")
+        if self.warnings:
+            lines += ["", *(f"Warning: {warning}" for warning in self.warnings)]
+        return [printable(line) for line in lines]
+
+
+def predict(model_dir: Path, table: Path, out: Path, columns: Sequence[str] | None) -> list[str]:
+    """Write one prediction for each row of `table`, in order, and return any warnings."""
+    model = _load_model(model_dir)
+    task = model.preprocessing.task
+    rows = load_rows(table, task, columns=columns, need_target=False)
+    for source in (table, model.folder / _WEIGHTS, model.folder / _PREPROCESSING):
+        if out.exists() and out.samefile(source):
+            raise InputError(f"--out would overwrite {source}. Name another file.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(_prediction_rows(model, rows))
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    # The target plays no part in predicting, so what is wrong with it is not worth a warning.
+    fits = {name: fit for name, fit in rows.fits.items() if name != task.target}
+    return describe_fit(dataclasses.replace(rows, fits=fits), task)[1]
+
+
+def evaluate(model_dir: Path, table: Path, columns: Sequence[str] | None) -> Evaluation:
+    model = _load_model(model_dir)
+    task = model.preprocessing.task
+    rows = load_rows(table, task, columns=columns)
+    warnings = describe_fit(rows, task)[1]
+    usable = np.isfinite(rows.target)
+    if not usable.any():
+        raise InputError(
+            " ".join([f"No row of {table} has a usable {task.target!r} to score.", *warnings])
+        )
+    outputs, target = model.outputs(rows.values[usable]), rows.target[usable]
+    labels = list(task.outcome.groups)
+    if not labels:
+        classes, subject = {}, task.target
+        predicted, observed = model.preprocessing.numbers(outputs), target
+        metrics = _regression_metrics(predicted, observed)
+    else:
+        truth = target.astype(np.int64)
+        counts = np.bincount(truth, minlength=len(labels))
+        classes = dict(zip(labels, counts.tolist(), strict=True))
+        logs = model.preprocessing.log_probabilities(outputs)
+        correct = logs.argmax(axis=1) == truth
+        metrics = {
+            "loss": float(-logs[np.arange(len(truth)), truth].mean()),
+            "accuracy": float(correct.mean()),
+            "majority_accuracy": float(counts.max() / len(truth)),
+        }
+        if len(labels) == 2:
+            subject, predicted, observed = f"p_{labels[1]}", np.exp(logs[:, 1]), target
+            metrics["auc"] = _auc(outputs[:, 0], truth == 1)
+            metrics["brier"] = float(np.mean((predicted - observed) ** 2))
+        else:
+            subject = "the predicted class's probability"
+            predicted, observed = np.exp(logs.max(axis=1)), correct.astype(np.float64)
+    calibration = _calibration(predicted, observed)
+    if labels:
+        gaps = sum(group.rows * abs(group.predicted - group.observed) for group in calibration)
+        metrics["calibration_error"] = gaps / len(target)
+    return Evaluation(
+        rows=len(target),
+        skipped=len(rows) - len(target),
+        classes=classes,
+        metrics=metrics,
+        calibration_of=subject,
+        calibration=calibration,
+        warnings=warnings,
+    )
+
+
+@dataclass(frozen=True)
+class _Model:
+    folder: Path
+    preprocessing: Preprocessing
+    tensors: dict[str, Singles]
+
+    def outputs(self, values: Floats) -> Floats:
+        widest = max(max(tensor.shape) for tensor in self.tensors.values())
+        parts = np.array_split(values, 1 + len(values) * widest // _VALUES_AT_ONCE)
+        return np.vstack([forward(self.tensors, self.preprocessing.features(p)) for p in parts])
+
+
+def _load_model(model_dir: Path) -> _Model:
+    folder = next((f for f in (model_dir, model_dir / "model") if (f / _WEIGHTS).is_file()), None)
+    if folder is None:
+        raise InputError(
+            f"{model_dir} is not a folder with {_WEIGHTS} or model/{_WEIGHTS}. "
+            "Name the folder that `simulate`, `demo` or `job fetch` wrote."
+        )
+    weights, description = folder / _WEIGHTS, folder / _PREPROCESSING
+    if not description.is_file():
+        raise InputError(
+            f"{folder} has no {_PREPROCESSING}, so this is not a table model. For a python task, "
+            f"build the task's own model and load {_WEIGHTS} into it."
+        )
+    try:
+        raw = json.loads(description.read_bytes())
+        tensors = safetensors.numpy.load_file(weights)
+    except (OSError, ValueError, TypeError, RecursionError, SafetensorError) as error:
+        raise InputError(f"Cannot read the model in {folder}: {error}. Fetch it again.") from None
+    preprocessing = validate(Preprocessing, raw, description)
+    expected = {name: t.shape for name, t in initial_tensors(preprocessing.task, 0).items()}
+    if {name: tensor.shape for name, tensor in tensors.items()} != expected:
+        raise InputError(f"{weights} does not fit {description}. Are they from the same job?")
+    if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+        raise InputError(f"{weights} holds weights that are not finite. Fetch it again.")
+    return _Model(folder, preprocessing, tensors)
+
+
+def _prediction_rows(model: _Model, rows: Rows) -> Iterator[list[str]]:
+    outputs = model.outputs(rows.values)
+    labels = list(model.preprocessing.task.outcome.groups)
+    yield ["prediction", *(f"p_{label}" for label in labels)]
+    if not labels:
+        yield from ([f"{number:.10g}"] for number in model.preprocessing.numbers(outputs))
+        return
+    cells = [spreadsheet_safe(label) for label in labels]
+    for shares in np.exp(model.preprocessing.log_probabilities(outputs)):
+        yield [cells[shares.argmax()], *(f"{share:.10g}" for share in shares)]
+
+
+def _regression_metrics(predicted: Floats, observed: Floats) -> dict[str, float | None]:
+    # A target is scored as written, so a wild one can overflow; such a metric is undefined.
+    with np.errstate(all="ignore"):
+        squared = np.mean((predicted - observed) ** 2)
+        metrics = {
+            "loss": squared,
+            "rmse": np.sqrt(squared),
+            "mae": np.abs(predicted - observed).mean(),
+            "r2": 1 - squared / observed.var() if np.ptp(observed) else np.nan,
+        }
+    return {name: float(value) if np.isfinite(value) else None for name, value in metrics.items()}
+
+
+def _auc(scores: Floats, positive: Array) -> float | None:
+    """The chance that a positive row outranks a negative one, ties counting half."""
+    positives, negatives = scores[positive], np.sort(scores[~positive])
+    if not len(positives) or not len(negatives):
+        return None
+    below = np.searchsorted(negatives, positives, "left")
+    not_above = np.searchsorted(negatives, positives, "right")
+    return float((below + not_above).mean() / 2 / len(negatives))
+
+
+def _calibration(predicted: Floats, observed: Floats) -> list[CalibrationGroup]:
+    """Groups of about equal size by rising prediction. Equal predictions share a group."""
+    wanted = min(max(len(predicted) // _LEAST_GROUP, 1), _CALIBRATION_GROUPS)
+    groups = np.searchsorted(np.sort(predicted), predicted) * wanted // len(predicted)
+    return [
+        CalibrationGroup(
+            count, float(predicted[members].mean()), float((observed[members] / count).sum())
+        )
+        for members in (groups == group for group in range(wanted))
+        if (count := int(members.sum()))
+    ]
