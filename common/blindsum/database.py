@@ -1,0 +1,49 @@
+"""Opening a versioned SQLite database, whose commits survive a power cut."""
+
+import sqlite3
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from blindsum.errors import BlindsumError
+
+
+def open_database(path: Path, migrations: Path) -> sa.Engine:
+    """Open or create the database, and bring it up to the newest of the Alembic `migrations`.
+
+    Their files are named `<revision>_<subject>.py`, and revisions sort in order.
+    """
+    path.touch(mode=0o600)
+    engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)))
+    sa.event.listen(engine, "connect", _configure)
+    # The write lock is taken up front, so that a check and its update are one step.
+    sa.event.listen(engine, "begin", lambda db: db.exec_driver_sql("BEGIN IMMEDIATE"))
+    known = sorted(file.name.partition("_")[0] for file in migrations.glob("[0-9]*.py"))
+    with engine.begin() as db:
+        found = None
+        if sa.inspect(db).has_table("alembic_version"):
+            found = db.scalar(sa.text("SELECT version_num FROM alembic_version"))
+        if found is not None and found not in known:
+            raise BlindsumError(f"{path} was written by a newer Blindsum. Upgrade this one.")
+        if found != known[-1]:
+            _migrate(db, migrations)
+    return engine
+
+
+def _configure(connection: sqlite3.Connection, _: object) -> None:
+    connection.isolation_level = None
+    for pragma in ("busy_timeout=30000", "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+        connection.execute(f"PRAGMA {pragma}")
+
+
+def _migrate(db: sa.Connection, migrations: Path) -> None:
+    from alembic.config import Config
+    from alembic.runtime.environment import EnvironmentContext
+    from alembic.script import ScriptDirectory
+
+    scripts = ScriptDirectory(str(migrations), version_locations=[str(migrations)])
+    with EnvironmentContext(
+        Config(), scripts, fn=lambda revision, _: scripts._upgrade_revs("head", revision)
+    ) as context:
+        context.configure(connection=db)
+        context.run_migrations()

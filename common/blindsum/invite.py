@@ -1,0 +1,22 @@
+"""An invite file: where the coordinator is, how to recognise it, and a way to enrol once."""
+
+import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+from blindsum.hashing import digest
+
+
+class Invite(BaseModel):
+    version: Literal[1] = 1
+    address: str
+    authority: str
+    certificate: str
+    key: str
+    expires: datetime.datetime
+
+
+def enrolment_statement(certificate_request: bytes) -> bytes:
+    """What a member's identity key signs, to tie a TLS key to itself."""
+    return digest("enrolment", certificate_request)

@@ -1,0 +1,103 @@
+"""One end of a session: frames arrive once and in order, however often the stream breaks."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator
+from typing import Generic, TypeVar
+
+from blindsum.errors import ProtocolError
+from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse
+
+WINDOW_BYTES = 4 * 1024 * 1024
+_ACKNOWLEDGE_BYTES = WINDOW_BYTES // 4
+_MAX_BACKLOG_BYTES = 64 * WINDOW_BYTES
+
+Frame = TypeVar("Frame", ConnectRequest, ConnectResponse)
+
+
+class Link(Generic[Frame]):
+    """Keeps each outgoing frame until the peer acknowledges it, so a new stream can resend it."""
+
+    def __init__(self, frame_type: type[Frame]) -> None:
+        self.received = 0
+        self.closed = False
+        self._frame_type: type[Frame] = frame_type
+        self._kept: deque[tuple[Frame, int]] = deque()
+        self._kept_bytes = 0
+        self._acknowledged = 0
+        self._owed_bytes = 0
+        self._stream = 0
+        self._news = asyncio.Event()
+        self._room = asyncio.Event()
+
+    def post(self, frame: Frame) -> int:
+        """Queue a frame at once, and return its size. A closed link discards it."""
+        size = frame.ByteSize()
+        if self._kept_bytes > _MAX_BACKLOG_BYTES:
+            self.close()
+        if not self.closed:
+            self._kept.append((frame, size))
+            self._kept_bytes += size
+            self._news.set()
+        return size
+
+    async def room(self) -> None:
+        """Bulk senders wait here between chunks, which bounds what is kept."""
+        while self._kept_bytes >= WINDOW_BYTES:
+            self._room.clear()
+            await self._room.wait()
+
+    def acknowledge(self, count: int) -> None:
+        """The peer has this many of our frames."""
+        if self.closed:
+            return
+        if count > self._acknowledged + len(self._kept):
+            raise ProtocolError("acknowledged frames that were never sent")
+        while self._acknowledged < count:
+            self._kept_bytes -= self._kept.popleft()[1]
+            self._acknowledged += 1
+            self._room.set()
+
+    def accept(self, frame: ConnectRequest | ConnectResponse) -> bool:
+        """Count an incoming frame. False if it was only an acknowledgement."""
+        self.acknowledge(frame.received)
+        if frame.WhichOneof("body") is None:
+            return False
+        self.received += 1
+        self._owed_bytes += frame.ByteSize()
+        if self._owed_bytes >= _ACKNOWLEDGE_BYTES:
+            self._news.set()
+        return True
+
+    def new_stream(self) -> int:
+        """End the current stream, and return the number of the next."""
+        self._stream += 1
+        self._news.set()
+        return self._stream
+
+    def is_current(self, stream: int) -> bool:
+        return stream == self._stream and not self.closed
+
+    async def frames(self, stream: int) -> AsyncGenerator[Frame, None]:
+        """What to write to a stream: each frame not yet acknowledged, then new ones."""
+        sent = self._acknowledged
+        while self.is_current(stream):
+            sent = max(sent, self._acknowledged)
+            if sent < self._acknowledged + len(self._kept):
+                frame = self._kept[sent - self._acknowledged][0]
+                sent += 1
+            elif self._owed_bytes >= _ACKNOWLEDGE_BYTES:
+                frame = self._frame_type()
+            else:
+                self._news.clear()
+                await self._news.wait()
+                continue
+            frame.received, self._owed_bytes = self.received, 0
+            yield frame
+
+    def close(self) -> None:
+        self.closed = True
+        self._kept.clear()
+        self._kept_bytes = 0
+        self._news.set()
+        self._room.set()

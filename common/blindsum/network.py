@@ -1,0 +1,24 @@
+"""Settings that both ends of a gRPC connection must agree on."""
+
+PROTOCOL_VERSION = 1
+
+# Larger chunks can triple the sender's cost, by crossing glibc's mmap threshold.
+CHUNK_BYTES = 256 * 1024
+MAX_MESSAGE_BYTES = 8 * 1024 * 1024
+
+_BOTH = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    # A silent link is noticed only when both timeouts have passed.
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.ping_timeout_ms", 60_000),
+]
+SERVER_OPTIONS = [
+    *_BOTH,
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    # Otherwise a second coordinator could bind the same port and take half of the sites.
+    ("grpc.so_reuseport", 0),
+]
+CHANNEL_OPTIONS = [*_BOTH, ("grpc.max_reconnect_backoff_ms", 10_000)]

@@ -1,0 +1,71 @@
+"""Renyi differential privacy of the sampled Gaussian mechanism, computed by dp-accounting.
+
+That library takes seconds to import, so it is imported on first use.
+"""
+
+import functools
+import logging
+import math
+from dataclasses import dataclass
+
+ORDERS = (
+    *(tenths / 10 for tenths in range(11, 110)),
+    *range(11, 64),
+    *(64, 80, 96, 128, 160, 192, 256, 384, 512, 768, 1024),
+)
+_MIN_NOISE, _MAX_NOISE = 1e-3, 1e7
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """Some releases, each over a fresh Poisson sample, with noise of `sigma` sensitivities."""
+
+    sigma: float
+    rate: float = 1.0
+    steps: int = 1
+
+    def divergence(self, order: float) -> float:
+        return self.steps * _divergence(self.sigma, self.rate, order)
+
+
+@functools.lru_cache(4096)
+def _divergence(sigma: float, rate: float, order: float) -> float:
+    import dp_accounting
+
+    # It warns when the series for a fractional order does not converge, and gives infinity.
+    # Neither sampling nor a lower order can raise the divergence, so two other bounds hold.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    accountant = dp_accounting.rdp.RdpAccountant([order, math.ceil(order)])
+    accountant.compose(
+        dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))
+    )
+    return min(order / (2 * sigma**2), *(max(0.0, float(d)) for d in accountant.rdp))
+
+
+def epsilon(divergence: float, order: float, delta: float) -> float:
+    """The epsilon of a Renyi divergence at one order."""
+    from dp_accounting.rdp import compute_epsilon
+
+    return float(compute_epsilon([order], [divergence], delta)[0])
+
+
+def best_epsilon(mechanism: Gaussian, delta: float) -> float:
+    return min(epsilon(mechanism.divergence(order), order, delta) for order in ORDERS)
+
+
+def allowance(target: float, order: float, delta: float) -> float:
+    """The largest divergence at this order whose epsilon is `target`; negative if there is none."""
+    # Epsilon is the divergence plus a term that depends on order and delta alone.
+    return target - (epsilon(target, order, delta) - target) - 1e-9
+
+
+def least_noise(divergence: float, order: float, rate: float = 1.0, steps: int = 1) -> float:
+    """The smallest noise multiplier whose releases stay within a divergence."""
+    low, high = _MIN_NOISE, _MAX_NOISE
+    while high > low * (1 + 1e-6):
+        middle = math.sqrt(low * high)
+        if Gaussian(middle, rate, steps).divergence(order) <= divergence:
+            high = middle
+        else:
+            low = middle
+    return high

@@ -1,0 +1,53 @@
+"""A submitted job, parsed once from what travels: its settings, its model's shape, its code."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import ValidationError
+
+from blindsum.bundle import check_bundle, code_hash
+from blindsum.errors import InputError
+from blindsum.hashing import digest
+from blindsum.job.spec import Job, PythonTask
+from blindsum.manifest import Manifest
+from blindsum.settings import validate
+from blindsum.v1.site_pb2 import JobPackage
+
+MAX_PACKAGE_BYTES = 6 * 1024 * 1024
+JOB_ID = re.compile(r"[a-z0-9][a-z0-9-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Study:
+    id: str
+    package: JobPackage
+    job: Job
+    manifest: Manifest
+    code_hash: str | None  # None for a built-in task.
+    digest: bytes
+
+    @classmethod
+    def parse(cls, job_id: str, package: JobPackage) -> Self:
+        if not JOB_ID.fullmatch(job_id):
+            raise InputError("A job's id has only lower-case letters, digits and hyphens.")
+        if package.ByteSize() > MAX_PACKAGE_BYTES:
+            raise InputError("The job, its manifest and its code are over the limit of 6 MiB.")
+        try:
+            job = validate(Job, json.loads(package.job), "The job")
+            manifest = Manifest.model_validate_json(package.manifest)
+        except ValidationError as error:
+            raise InputError(f"The model's manifest: {error.errors()[0]['msg']}.") from None
+        except (ValueError, RecursionError):
+            raise InputError("The job is not valid JSON.") from None
+        code = None
+        if isinstance(job.task, PythonTask):
+            check_bundle(job.task, package.files)
+            code = code_hash(job.task, package.files)
+        elif package.files:
+            raise InputError("A built-in task takes no code.")
+        if job.privacy.per_example and manifest.of("buffer"):
+            raise InputError("Buffers cannot leave a site under record or person privacy.")
+        whole = digest("job", job_id, package.job, package.manifest, code or "")
+        return cls(job_id, package, job, manifest, code, whole)

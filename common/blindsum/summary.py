@@ -1,0 +1,95 @@
+"""What a job reports: `summary.json`, and the lines of `rounds.jsonl`."""
+
+from typing import Literal, TypeAlias
+
+from pydantic import BaseModel, Field
+
+State: TypeAlias = Literal["waiting", "running", "finished", "failed", "cancelled"]
+ENDED: tuple[State, ...] = ("finished", "failed", "cancelled")
+
+# All that a results folder can hold. Whoever fetches one writes no other path.
+MODEL_FILE = "model/model.safetensors"
+BEST_FILE = "model/best.safetensors"
+PREPROCESSING_FILE = "model/preprocessing.json"
+SUMMARY_FILE = "summary.json"
+ROUNDS_FILE = "rounds.jsonl"
+RESULT_FILES = (MODEL_FILE, BEST_FILE, PREPROCESSING_FILE, SUMMARY_FILE, ROUNDS_FILE)
+
+
+class Scores(BaseModel):
+    """Validation metrics, None where undefined, and the standard deviation that noise gave each."""
+
+    metrics: dict[str, float | None] = Field(default_factory=dict)
+    metrics_noise: dict[str, float] = Field(default_factory=dict)
+
+    def scores_text(self) -> str:
+        return ", ".join(self._score_text(name) for name in self.metrics)
+
+    def _score_text(self, name: str) -> str:
+        value, noise = self.metrics[name], self.metrics_noise.get(name)
+        if value is None:
+            return f"{name} undefined"
+        return f"{name} {value:.4g}" + (f" +/- {noise:.2g}" if noise else "")
+
+
+class RoundRecord(Scores):
+    round: int
+    seconds: float  # Since the previous round closed.
+    sites: int  # How many are in the total.
+    participants: list[str]
+    dropped: dict[str, str]  # Why, by site.
+    bytes_up: int
+    bytes_down: int
+    epsilon: float | None
+    clip: float | None = None  # When it adapts.
+
+    def line(self, rounds: int) -> str:
+        dropped = ", ".join(f"{site} ({why})" for site, why in self.dropped.items())
+        parts = [
+            f"round {self.round}/{rounds}",
+            f"{self.sites} sites" + (f", dropped {dropped}" if dropped else ""),
+            f"{self.seconds:.2f} s",
+            f"up {bytes_text(self.bytes_up)}, down {bytes_text(self.bytes_down)}",
+            "no DP" if self.epsilon is None else f"epsilon {self.epsilon:.2f}",
+            "" if self.clip is None else f"clip {self.clip:.3g}",
+            self.scores_text(),
+        ]
+        return " | ".join(filter(None, parts))
+
+
+class Summary(Scores):
+    version: Literal[1] = 1
+    id: str
+    name: str
+    submitter: str
+    submitted: str
+    state: State = "waiting"
+    detail: str = ""  # For whom the job waits, or why it ended.
+    rounds: int = 0
+    rounds_planned: int
+    sites: list[str] = Field(default_factory=list)  # Those whose vectors were in an opened sum.
+    accepted: list[str] = Field(default_factory=list)
+    refusals: dict[str, str] = Field(default_factory=dict)
+    algorithm: str
+    protocol: str
+    unit: str
+    epsilon: float | None  # The largest at any site. None without differential privacy.
+    delta: float | None
+    noise_multiplier: float | None = None  # Of training, where all sites have the same.
+    best_round: int | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED
+
+    def privacy_text(self) -> str:
+        if self.epsilon is None:
+            return "no differential privacy"
+        return f"epsilon {self.epsilon:.2f} at delta {self.delta:g} for each {self.unit}"
+
+
+def bytes_text(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"

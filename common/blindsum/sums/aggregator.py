@@ -1,0 +1,121 @@
+"""The coordinator's side of one sum. This base class is the protocol `none`."""
+
+from collections.abc import Callable
+from typing import IO, Literal, TypeAlias
+
+import numpy as np
+
+from blindsum.errors import BlindsumError, ProtocolError
+from blindsum.network import CHUNK_BYTES
+from blindsum.sums import ring
+from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, UploadChunk
+
+Phase: TypeAlias = Literal["shares", "upload", "agreement", "opening", "done"]
+Spool: TypeAlias = Callable[[], IO[bytes]]
+
+
+class SumAbortedError(BlindsumError):
+    """The sum cannot be opened. Nothing about it has been learned."""
+
+
+class Aggregator:
+    """Feed it with `receive` and `drop` until nobody is `waiting`, then call `advance`.
+
+    Each upload is added as it arrives, and copied to a file from `spool`, so that it can be
+    taken out again if its site drops.
+    """
+
+    def __init__(self, plan: Plan, spool: Spool) -> None:
+        self.plan = plan
+        self.serialised_plan = plan.SerializeToString()
+        self.phase: Phase = "upload"
+        self.present = [keys.site for keys in plan.roster]
+        self.waiting = set(self.present)
+        self.dropped: dict[str, str] = {}  # Why, by site.
+        self.survivors: list[str] = []  # Those whose vectors are in the total.
+        self.total = np.zeros(ring.length(plan), ring.dtype(plan))
+        self._spool = spool
+        self._uploads: dict[str, IO[bytes]] = {}
+
+    def start(self) -> dict[str, Instruction]:
+        return self._tell_all(Instruction(number=self.plan.number, plan=self.serialised_plan))
+
+    def receive(self, site: str, contribution: Contribution) -> None:
+        """Anything malformed or out of turn drops its sender, and does no other harm."""
+        if site not in self.present:
+            return
+        try:
+            if site not in self.waiting or contribution.WhichOneof("step") != self.phase:
+                raise ProtocolError("a message came out of turn")
+            if self._take(site, contribution):
+                self.waiting.remove(site)
+        except ProtocolError as error:
+            self.drop(site, str(error))
+
+    def drop(self, site: str, why: str) -> None:
+        if site not in self.present or self.phase == "done":
+            return
+        self.present.remove(site)
+        self.waiting.discard(site)
+        self.dropped[site] = why
+        if upload := self._uploads.pop(site, None):
+            with upload:
+                upload.seek(0)
+                start = 0
+                while data := upload.read(CHUNK_BYTES):
+                    chunk = np.frombuffer(data, self.total.dtype)
+                    self.total[start : start + len(chunk)] -= chunk
+                    start += len(chunk)
+
+    @property
+    def hopeless(self) -> bool:
+        """Whether `advance` will abort, whoever else answers."""
+        return len(self.present) < self.plan.threshold
+
+    @property
+    def at_fault(self) -> set[str]:
+        """Who should sit out the next attempt."""
+        return set(self.dropped)
+
+    def advance(self) -> dict[str, Instruction]:
+        """Close the phase, and say what to send to whom. Raises SumAbortedError."""
+        if self.hopeless:
+            raise SumAbortedError(
+                f"{len(self.present)} of {len(self.plan.roster)} sites were left in the "
+                f"{self.phase} phase"
+            )
+        if self.waiting:
+            raise RuntimeError("drop the sites that have not answered first")
+        if self.phase == "upload":
+            self.survivors = list(self.present)
+            self.close()
+        instructions = self._next_phase()
+        self.waiting = set(instructions)
+        return instructions
+
+    def close(self) -> None:
+        """Discard the spooled uploads."""
+        while self._uploads:
+            self._uploads.popitem()[1].close()
+
+    def _take(self, site: str, contribution: Contribution) -> bool:
+        """Take a message of the current phase. True if it was the site's last in this phase."""
+        return self._add(site, contribution.upload)
+
+    def _next_phase(self) -> dict[str, Instruction]:
+        self.phase = "done"
+        return {}
+
+    def _tell_all(self, instruction: Instruction) -> dict[str, Instruction]:
+        return dict.fromkeys(self.present, instruction)
+
+    def _add(self, site: str, chunk: UploadChunk) -> bool:
+        if site not in self._uploads:
+            self._uploads[site] = self._spool()
+        upload, data, width = self._uploads[site], chunk.data, self.total.itemsize
+        end = chunk.offset + len(data)
+        if not data or len(data) % width or chunk.offset != upload.tell() or end > self.total.nbytes:
+            raise ProtocolError("a chunk of the upload does not fit")
+        upload.write(data)
+        self.total[chunk.offset // width : end // width] += np.frombuffer(data, self.total.dtype)
+        return end == self.total.nbytes

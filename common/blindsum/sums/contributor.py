@@ -1,0 +1,41 @@
+"""A site's side of one sum. This base class is the protocol `none`, which hides nothing."""
+
+from blindsum.arrays import Array
+from blindsum.errors import ProtocolError
+from blindsum.sums import ring
+from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, UploadChunk
+
+
+class Contributor:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._size = ring.length(plan) * ring.dtype(plan).itemsize
+        self._sent = 0
+
+    def start(self) -> Contribution | None:
+        """What to send on accepting the plan."""
+        return None
+
+    def receive(self, instruction: Instruction) -> Contribution | None:
+        """Answer the coordinator. After a ProtocolError the sum is over for this site."""
+        raise ProtocolError("an instruction came out of turn")
+
+    @property
+    def may_upload(self) -> bool:
+        return not self.uploaded
+
+    @property
+    def uploaded(self) -> bool:
+        return self._sent == self._size
+
+    def upload(self, integers: Array) -> Contribution:
+        """The message for the next chunk of this site's vector, which is overwritten."""
+        if not self.may_upload or self._sent + integers.nbytes > self._size:
+            raise RuntimeError("this is not the time to upload")
+        self._hide(integers)
+        chunk = UploadChunk(offset=self._sent, data=integers.tobytes())
+        self._sent += integers.nbytes
+        return Contribution(number=self.plan.number, upload=chunk)
+
+    def _hide(self, integers: Array) -> None:
+        pass

@@ -1,0 +1,53 @@
+"""Short names for the kinds of sum, and the public inputs of each."""
+
+from typing import TypeAlias
+
+from blindsum.job.table import TableTask
+from blindsum.study import Study
+from blindsum.v1 import sum_pb2
+
+Kind: TypeAlias = "sum_pb2.SumKind.ValueType"
+
+STATISTICS = sum_pb2.SUM_KIND_STATISTICS
+TRAINING = sum_pb2.SUM_KIND_TRAINING
+EVALUATION = sum_pb2.SUM_KIND_EVALUATION
+FINAL_EVALUATION = sum_pb2.SUM_KIND_FINAL_EVALUATION
+
+KIND_NAMES = {
+    STATISTICS: "statistics",
+    TRAINING: "training",
+    EVALUATION: "evaluation",
+    FINAL_EVALUATION: "final evaluation",
+}
+
+# A site notes its sum numbers on disk this many at a time, and after a restart refuses all that
+# it may have used. So the coordinator skips as many whenever either of them has restarted.
+NUMBER_LEASE = 1024
+
+
+def kinds_of(study: Study) -> list[Kind]:
+    """The kinds of sum that a job consists of."""
+    job = study.job
+    wanted = {
+        STATISTICS: isinstance(job.task, TableTask),
+        TRAINING: True,
+        EVALUATION: bool(job.evaluation_rounds),
+        FINAL_EVALUATION: bool(job.training.validation),
+    }
+    return [kind for kind, needed in wanted.items() if needed]
+
+
+def input_names(study: Study, kind: Kind) -> list[str]:
+    """The public inputs of a sum.
+
+    `model` is a FlatModel, `frozen` a safetensors file of the tensors that are only sent out, and
+    `statistics` the opened moments as float64, after the standard deviation of their noise.
+    """
+    if kind == STATISTICS:
+        return []
+    wanted = {
+        "frozen": bool(study.manifest.of("frozen", "local")),
+        "statistics": isinstance(study.job.task, TableTask),
+        "model": True,
+    }
+    return [name for name, needed in wanted.items() if needed]

@@ -1,0 +1,185 @@
+"""The numbers of a plan that follow from the job: threshold, bounds, noise, scales and weights.
+
+The coordinator fills them in with this code, and each site runs it again and compares.
+"""
+
+import math
+from dataclasses import dataclass
+
+from blindsum.errors import ProtocolError
+from blindsum.job.spec import MAX_CLIP, MIN_CLIP, Job
+from blindsum.job.table import TableTask
+from blindsum.metrics import Scorecard
+from blindsum.study import Study
+from blindsum.sums.kinds import STATISTICS, TRAINING, Kind
+from blindsum.table.preprocessing import statistics_shape
+from blindsum.v1.sum_pb2 import Plan, Segment
+
+MAX_UNITS = 10**9
+MAX_RANGE = 2.0**120
+# The last segment of a sum without noise: for each other one, how many sites overflowed it.
+OVERFLOW = "overflow"
+# The last segment under adaptive clipping: a half for an update within the norm, else minus a half.
+UNCLIPPED = "unclipped"
+
+# With this much noise, rounding each site's share separately leaks nothing (docs/privacy.md).
+_MIN_NOISE_STEPS = 4
+_FINEST_NOISE_STEPS = 1024
+_UNCLIPPED_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Part:
+    """A segment before it has noise or a scale."""
+
+    name: str
+    length: int
+    bound: float = math.inf
+    share: float = 1.0  # Of 1/sigma^2: the parts of a sum are together one mechanism.
+
+
+def threshold(job: Job, sites: int) -> int:
+    """The fewest of a roster whose sum may be opened."""
+    if not job.masked:
+        return job.min_sites
+    return max(2 * sites // 3 + 1, (sites + job.privacy.colluders) // 2 + 1, job.min_sites)
+
+
+def is_noised(job: Job, kind: Kind) -> bool:
+    """Whether the gate adds noise. Local DP-SGD has had its own, and is weighted instead."""
+    return job.privacy.enabled and not (kind == TRAINING and job.noises_locally)
+
+
+def complete(study: Study, draft: Plan) -> Plan:
+    """The plan that follows from the coordinator's choices in `draft`."""
+    job = study.job
+    plan = Plan(
+        number=draft.number,
+        kind=draft.kind,
+        round=draft.round,
+        inputs=draft.inputs,
+        roster=draft.roster,
+        job_digest=study.digest,
+        colluders=job.privacy.colluders,
+        threshold=threshold(job, len(draft.roster)),
+    )
+    if plan.threshold > len(plan.roster):
+        raise ProtocolError(f"a roster of {len(plan.roster)} is below the job's {job.min_sites}")
+    if plan.kind == TRAINING and job.privacy.clip is not None:
+        adaptive = job.privacy.enabled and job.privacy.clip_quantile is not None
+        plan.clip = draft.clip if adaptive else job.privacy.clip
+        if not MIN_CLIP <= plan.clip <= MAX_CLIP:
+            raise ProtocolError("the clip norm is out of range")
+    if is_noised(job, plan.kind):
+        if not 0 < draft.noise_multiplier < 1e9:
+            raise ProtocolError("the noise multiplier is out of range")
+        plan.noise_multiplier = draft.noise_multiplier
+        _lay_out_noised(job, plan, parts(study, plan))
+    else:
+        plan.ranges.extend(draft.ranges)
+        _lay_out_exact(plan, parts(study, plan))
+    return plan
+
+
+def parts(study: Study, plan: Plan) -> list[Part]:
+    job, manifest = study.job, study.manifest
+    if plan.kind == STATISTICS and isinstance(job.task, TableTask):
+        length, bound = statistics_shape(job.task)
+        return [Part("moments", length, bound if job.privacy.enabled else math.inf)]
+    if plan.kind != TRAINING:
+        card = Scorecard(job, resolution(job, plan))
+        return [Part("scores", card.length, card.bound)]
+    if job.privacy.unit == "site":
+        length = manifest.weight_count + manifest.buffer_count
+        if job.privacy.clip_quantile is None:
+            return [Part("update", length, plan.clip)]
+        return [
+            Part("update", length, plan.clip, 1 - _UNCLIPPED_SHARE),
+            Part(UNCLIPPED, 1, 0.5, _UNCLIPPED_SHARE),
+        ]
+    clipped = plan.clip and not job.noises_locally
+    # Each buffer has its own range: a variance of thousands must not coarsen a small one.
+    return [
+        Part("weights", manifest.weight_count, plan.clip if clipped else math.inf),
+        *(Part(f"buffer {tensor.name}", tensor.size) for tensor in manifest.of("buffer")),
+    ]
+
+
+def resolution(job: Job, plan: Plan) -> float:
+    """Expected validation units over the noise in the total of a unit vector."""
+    if not job.privacy.enabled:
+        return math.inf
+    held_out = job.training.validation
+    units = _declared(plan) * held_out / (1 - held_out) or len(plan.roster)
+    return units / (_site_noise(job, plan) * math.sqrt(len(plan.roster)))
+
+
+def weights(job: Job, plan: Plan) -> dict[str, float]:
+    """What each site multiplies its vector by. With noise from the gate that is always 1."""
+    if plan.kind != TRAINING or is_noised(job, plan.kind):
+        return {keys.site: 1.0 for keys in plan.roster}
+    cap = max(job.aggregation.max_weight, 1 / len(plan.roster))
+    found, weight_left, units_left = {}, 1.0, _declared(plan)
+    for keys in sorted(plan.roster, key=lambda keys: -keys.units):
+        found[keys.site] = min(cap, weight_left * keys.units / units_left) if keys.units else 0.0
+        weight_left -= found[keys.site]
+        units_left -= keys.units
+    return found
+
+
+def _declared(plan: Plan) -> int:
+    return sum(keys.units for keys in plan.roster)
+
+
+def _site_noise(job: Job, plan: Plan) -> float:
+    """One site's noise for a sensitivity of 1: the fewest honest sites make up the whole of it."""
+    honest = plan.threshold - plan.colluders if job.shares_noise else 1
+    return plan.noise_multiplier / math.sqrt(honest)
+
+
+def _lay_out_noised(job: Job, plan: Plan, pieces: list[Part]) -> None:
+    sites = len(plan.roster)
+    # A declared size is at least its own noise, so the true one is not ten times as large.
+    units = 10 * _declared(plan) if job.privacy.per_example else sites
+    for bits in (32, 64):
+        segments = []
+        for part in pieces:
+            noise = _site_noise(job, plan) * part.bound / math.sqrt(part.share)
+            limit = part.bound * units + 10 * noise * math.sqrt(sites)
+            step = _power_of_two(max(noise / _FINEST_NOISE_STEPS, limit / 2 ** (bits - 2)))
+            segments.append(
+                Segment(
+                    name=part.name,
+                    length=part.length,
+                    bound=part.bound,
+                    noise=noise,
+                    step=step,
+                    limit=limit,
+                )
+            )
+        if all(segment.noise >= _MIN_NOISE_STEPS * segment.step for segment in segments):
+            plan.bits = bits
+            plan.segments.extend(segments)
+            return
+    raise ProtocolError("the noise is too fine for a 64-bit ring")
+
+
+def _lay_out_exact(plan: Plan, pieces: list[Part]) -> None:
+    if len(plan.ranges) != len(pieces) or not all(1 <= r <= MAX_RANGE for r in plan.ranges):
+        raise ProtocolError("the ranges do not fit the segments")
+    sites = len(plan.roster)
+    # Training's weights add up to 1. The other sums are short, so they can afford a wide ring.
+    plan.bits, total_weight = (32, 1) if plan.kind == TRAINING else (64, sites)
+    for part, largest in zip(pieces, plan.ranges, strict=True):
+        step = _power_of_two(largest * total_weight / 2 ** (plan.bits - 2))
+        limit = largest * total_weight + sites * step
+        plan.segments.add(
+            name=part.name, length=part.length, bound=part.bound, step=step, limit=limit
+        )
+    plan.segments.add(name=OVERFLOW, length=len(pieces), bound=math.inf, step=1, limit=sites)
+
+
+def _power_of_two(least: float) -> float:
+    """Dividing by a power of two is exact."""
+    fraction, exponent = math.frexp(least)
+    return least if fraction == 0.5 else math.ldexp(1, exponent)

@@ -1,0 +1,62 @@
+"""Between real numbers and integers modulo 2^bits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from blindsum.arrays import Array, Floats
+from blindsum.errors import BlindsumError
+from blindsum.sums.layout import OVERFLOW
+from blindsum.v1.sum_pb2 import Plan, Segment
+
+
+class ImplausibleTotalError(BlindsumError):
+    """Honest sites cannot have produced this total."""
+
+
+class RangeExceededError(BlindsumError):
+    """Some site's values did not fit these segments, so the sum must be repeated wider."""
+
+    def __init__(self, segments: list[int]) -> None:
+        super().__init__("values were too large for the scale")
+        self.segments = segments
+
+
+def dtype(plan: Plan) -> np.dtype[Any]:
+    return np.dtype(f"<u{plan.bits // 8}")
+
+
+def length(plan: Plan) -> int:
+    return sum(segment.length for segment in plan.segments)
+
+
+def spans(plan: Plan) -> Iterator[tuple[Segment, slice]]:
+    start = 0
+    for segment in plan.segments:
+        yield segment, slice(start, start + segment.length)
+        start += segment.length
+
+
+def encode(values: Floats, step: float, plan: Plan) -> Array:
+    """Round to the nearest grid point and reduce. Nothing is clamped."""
+    return np.rint(values / step).astype(np.int64).astype(dtype(plan))
+
+
+def decode(total: Array, plan: Plan) -> Floats:
+    """The real numbers of an opened total, without its overflow counters."""
+    signed = total.view(f"<i{plan.bits // 8}")
+    pieces = list(spans(plan))
+    if pieces[-1][0].name == OVERFLOW:
+        segment, span = pieces.pop()
+        if total[span].max() > segment.limit:
+            raise ImplausibleTotalError("its counters are impossible")
+        if total[span].any():
+            raise RangeExceededError(np.flatnonzero(total[span]).tolist())
+    values = signed[: pieces[-1][1].stop].astype(np.float64)
+    for segment, span in pieces:
+        part = values[span]
+        part *= segment.step
+        if max(part.max(initial=0), -part.min(initial=0)) > segment.limit:
+            raise ImplausibleTotalError(f"its {segment.name} are larger than clipping allows")
+    return values
