@@ -1,0 +1,99 @@
+"""What the daemon asks of a worker, and what comes back. Nothing here needs torch."""
+
+from pathlib import Path
+from typing import Literal, Protocol, TypeAlias
+
+from pydantic import BaseModel, ConfigDict
+
+from blindsum.arrays import Array, Floats
+from blindsum.errors import BlindsumError
+
+FailureKind: TypeAlias = Literal[
+    "columns",  # The table lacks columns that the job names.
+    "data",  # The dataset cannot be opened.
+    "persons",  # The task does not say who each example belongs to.
+    "model",  # The model differs from the manifest, or differential privacy cannot cover it.
+    "import",  # The task's code cannot be loaded.
+    "task",  # The task's code raised.
+    "memory",
+    "not finite",
+    "timeout",
+    "crash",
+]
+
+
+class WorkError(BlindsumError):
+    """Only `kind` may leave the site, with `columns`, which are the job's own words.
+
+    The message and the traceback are for the site's operator.
+    """
+
+    def __init__(
+        self, kind: FailureKind, message: str, trace: str = "", columns: list[str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.kind: FailureKind = kind
+        self.trace = trace
+        self.columns = columns or []
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+
+class Setup(Message):
+    """One site's part in one job."""
+
+    site: str
+    job: str  # As JSON.
+    manifest: str  # As JSON.
+    code: Path  # The folder that holds a Python task's bundle.
+    state: Path  # A private folder for what stays at the site between rounds.
+    data: Path
+    person: str | None  # Given only when the privacy unit is the person.
+    columns: list[str] | None
+    split_key: str  # In hexadecimal: the secret coin that sends each unit to validation.
+
+
+class Prepared(Message):
+    """What the daemon learns about the data. None of it leaves the site as it is."""
+
+    units: int  # Persons, or else examples, in the training part.
+    fingerprint: str  # Changes when the data do.
+    report: list[str]  # How the data fit the job.
+    warnings: list[str]
+
+
+class LocalNoise(Message):
+    """One round of DP-SGD."""
+
+    sigma: float
+    rate: float
+    steps: int
+    expected_units: float  # In a sample, by the declared size: what a noisy sum is divided by.
+
+
+class Request(Message):
+    """One vector to compute, from the inputs loaded last."""
+
+    kind: int  # A SumKind.
+    round: int
+    bound: float  # The norm to which each record's or person's contribution is clipped.
+    resolution: float  # For a Scorecard.
+    local_noise: LocalNoise | None = None
+
+
+class Engine(Protocol):
+    """The side that holds torch, the data and the user's code. Each method raises WorkError."""
+
+    def prepare(self) -> Prepared:
+        """Build the task and its model, then open the data and split them."""
+
+    def load(self, name: str, data: Array) -> None:
+        """Take a public input, as bytes. `data` is only borrowed, and may be read-only."""
+
+    def compute(self, request: Request, out: Floats) -> None:
+        """Overwrite `out` with the site's vector."""
+
+    def commit(self) -> None:
+        """The last training vector was released, so keep the local state that came with it."""
