@@ -1,0 +1,6 @@
+"""Drafting a job file from a sample or a data dictionary, and making up rows that fit a job."""
+
+from blindsum_cli.drafting.draft import draft_job
+from blindsum_cli.drafting.made_up import sample_rows
+
+__all__ = ["draft_job", "sample_rows"]

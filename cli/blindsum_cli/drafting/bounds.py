@@ -1,0 +1,62 @@
+"""Round public bounds for a column of numbers."""
+
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+
+import numpy as np
+
+LARGEST = 1e29
+_NINES = re.compile(r"-9+|99+|-?99+[78]|-1")
+
+
+def missing_codes(counts: Mapping[float, int]) -> list[float]:
+    """Values such as 999 or -9 that stand far from all the others."""
+    suspects = [n for n in counts if n.is_integer() and _NINES.fullmatch(str(int(n)))]
+    rest = counts.keys() - suspects
+    if len(rest) < 3:
+        return []
+    low, high = min(rest), max(rest)
+    return sorted(
+        number
+        for number in suspects
+        if max(low - number, number - high) > (high - low) / 2 or number <= -9 < 0 <= low
+    )
+
+
+def round_bounds(counts: Mapping[float, int]) -> tuple[tuple[float, float], bool]:
+    """Bounds for values that are not all the same, and whether they cut off a long tail.
+
+    Noise grows with the range, so a few extreme values are better clipped than covered.
+    """
+    numbers = sorted(counts)
+    ranks = np.cumsum([counts[number] for number in numbers])
+    total = int(ranks[-1])
+    spare = max(1, total // 100)
+    first, last = (
+        numbers[int(np.searchsorted(ranks, rank))] for rank in (spare + 1, total - spare)
+    )
+    low, high = numbers[0], numbers[-1]
+    if first < last:
+        slack = (last - first) / 2
+        low = low if first - low <= slack else first
+        high = high if high - last <= slack else last
+    # A small sample has probably not seen the ends of the range.
+    margin = (high - low) / total if total < 200 else 0.0
+    low = max(low - margin, 0.0) if low >= 0 else low - margin
+    high = min(high + margin, 0.0) if high <= 0 else high + margin
+
+    step = _step(high - low)
+    if all(number.is_integer() for number in numbers):
+        step = max(step, Decimal(1))
+    low = float(math.floor(Decimal(repr(low)) / step) * step)
+    high = float(math.ceil(Decimal(repr(high)) / step) * step)
+    return (low, high), low > numbers[0] or high < numbers[-1]
+
+
+def _step(width: float) -> Decimal:
+    """The largest of 1, 2 or 5 times a power of ten that fits into the width four times."""
+    quarter = Decimal(repr(width)) / 4
+    power = Decimal(1).scaleb(quarter.adjusted())
+    return max(factor * power for factor in (1, 2, 5) if factor * power <= quarter)

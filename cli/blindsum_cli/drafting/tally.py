@@ -1,0 +1,85 @@
+"""Counting the values in a column of a sample.
+
+Unlike a site's data, a sample is public, so here a column may be judged as a whole.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from blindsum.job.table import match_key
+from blindsum_cli.drafting.bounds import LARGEST
+from blindsum_cli.drafting.entries import Code, as_code, tidy
+from blindsum_client.tables.cells import MISSING_MARKERS, cell_key
+from blindsum_client.tables.numerals import readings
+
+_MAX_DISTINCT = 200_000
+_MAX_DISTINCT_BY_PERSON = 20_000
+_DECIMAL_MARK = re.compile(r"(?:([.,])(?:[0-9]{1,2}|[0-9]{4,})|(?:^|[^0-9])0([.,])[0-9]{3})\s*$")
+
+
+@dataclass
+class Seen:
+    """One value, however it was spelled."""
+
+    code: Code
+    number: float | None
+    rows: int = 0
+    people: set[str] = field(default_factory=set)
+
+    @property
+    def units(self) -> int:
+        """How many people have it, where that is known, and otherwise how many rows."""
+        return len(self.people) or self.rows
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    values: list[Seen]  # the most frequent first
+    missing: int
+
+
+class Tally:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._texts: Counter[str] = Counter()
+        self._pairs: set[tuple[str, str]] = set()
+        self._separators: Counter[str] = Counter()
+
+    def add(self, cells: Sequence[str], separator: str, people: Sequence[str] | None) -> None:
+        self._separators[separator] += len(cells)
+        if len(self._texts) < _MAX_DISTINCT:
+            self._texts.update(cells)
+        if people is not None and len(self._texts) < _MAX_DISTINCT_BY_PERSON:
+            self._pairs.update(zip(cells, people, strict=True))
+
+    def summary(self) -> Summary:
+        separator = self._number_style()
+        values: dict[str, Seen] = {}
+        by_text: dict[str, Seen] = {}
+        missing = 0
+        for text, rows in self._texts.most_common():
+            numbers = [n for n in readings(text, separator)[:1] if abs(n) < LARGEST]
+            code = as_code(text)
+            if numbers and not re.fullmatch(r"0[0-9]+|[0-9]{16,}", text.strip()):
+                code = tidy(numbers[0])
+            # "None" is as often an answer as the lack of one, so it may become a category.
+            elif not numbers and (key := cell_key(text)) in MISSING_MARKERS and key != "none":
+                missing += rows
+                continue
+            seen = values.setdefault(match_key(code), Seen(code, numbers[0] if numbers else None))
+            seen.rows += rows
+            by_text[text] = seen
+        for text, person in self._pairs:
+            if text in by_text:
+                by_text[text].people.add(person)
+        return Summary(self._name, sorted(values.values(), key=lambda seen: -seen.rows), missing)
+
+    def _number_style(self) -> str:
+        """A separator under which `readings` prefers the decimal mark that this column shows."""
+        marks = Counter(m[1] or m[2] for m in map(_DECIMAL_MARK.search, self._texts) if m)
+        if marks:
+            return ";" if marks[","] > marks["."] else ","
+        return max(self._separators, key=self._separators.__getitem__, default=",")
