@@ -2,8 +2,9 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from blindsum.errors import InputError
 from blindsum.hashing import digest
@@ -11,7 +12,9 @@ from blindsum.job.spec import PythonTask
 
 MAX_BUNDLE_BYTES = 2 * 1024 * 1024
 MAX_BUNDLE_FILES = 200
-_PATH = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,9}")
+# No part ends in a dot, which Windows would drop.
+_PART = r"\w[\w.-]{0,99}(?<!\.)"
+_PATH = re.compile(f"{_PART}(/{_PART}){{0,9}}")
 # Python would import these, but an operator cannot read them.
 _COMPILED = (".pyc", ".pyo", ".pyd", ".so", ".dll", ".dylib")
 
@@ -42,6 +45,13 @@ def check_bundle(task: PythonTask, files: Mapping[str, bytes]) -> None:
             f"The job's code is over the limit of {MAX_BUNDLE_FILES} files or 2 MiB. "
             "Send weights through task.weights, and have sites install large libraries."
         )
+    # Where file systems take two names for one, the approved hash would not say which file runs.
+    paths = {PurePosixPath(unicodedata.normalize("NFKC", name).casefold()) for name in files}
+    if len(paths) < len(files) or any(not paths.isdisjoint(path.parents) for path in paths):
+        raise InputError(
+            "Two of the job's files, or a file and a folder, have one name (case does not count). "
+            "Rename one."
+        )
 
 
 def _check_name(name: str) -> None:
@@ -60,5 +70,6 @@ def code_hash(task: PythonTask, files: Mapping[str, bytes]) -> str:
 
 def write_bundle(files: Mapping[str, bytes], folder: Path) -> None:
     for name, data in files.items():
+        _check_name(name)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)

@@ -16,7 +16,12 @@ Frame = TypeVar("Frame", ConnectRequest, ConnectResponse)
 
 
 class Link(Generic[Frame]):
-    """Keeps each outgoing frame until the peer acknowledges it, so a new stream can resend it."""
+    """Keeps each outgoing frame until the peer acknowledges it, so a new stream can resend it.
+
+    Frames carry no numbers, so a new stream must begin in this order: call `new_stream`, and stop
+    passing the old stream's frames to `accept`; tell the peer `received`; `acknowledge` the peer's
+    count; then write `frames`.
+    """
 
     def __init__(self, frame_type: type[Frame]) -> None:
         self.received = 0
@@ -32,6 +37,8 @@ class Link(Generic[Frame]):
 
     def post(self, frame: Frame) -> int:
         """Queue a frame at once, and return its size. A closed link discards it."""
+        if frame.WhichOneof("body") is None:
+            raise ValueError("the peer would not count a frame without a body")
         size = frame.ByteSize()
         if self._kept_bytes > _MAX_BACKLOG_BYTES:
             self.close()
@@ -83,12 +90,12 @@ class Link(Generic[Frame]):
         sent = self._acknowledged
         while self.is_current(stream):
             sent = max(sent, self._acknowledged)
+            frame = self._frame_type()
             if sent < self._acknowledged + len(self._kept):
-                frame = self._kept[sent - self._acknowledged][0]
+                # A copy, since one frame may be posted to many links, each with its own count.
+                frame.CopyFrom(self._kept[sent - self._acknowledged][0])
                 sent += 1
-            elif self._owed_bytes >= _ACKNOWLEDGE_BYTES:
-                frame = self._frame_type()
-            else:
+            elif self._owed_bytes < _ACKNOWLEDGE_BYTES:
                 self._news.clear()
                 await self._news.wait()
                 continue

@@ -76,6 +76,8 @@ class FlatModel:
         split = 8 * manifest.buffer_count
         self.manifest = manifest
         self.data = np.empty(self.size(manifest), np.uint8) if data is None else data
+        if self.data.dtype != np.uint8 or self.data.shape != (self.size(manifest),):
+            raise ValueError("these bytes are not a model of this manifest")
         self.buffers: Floats = self.data[:split].view("<f8")
         self.weights: Singles = self.data[split:].view("<f4")
 
@@ -87,6 +89,8 @@ class FlatModel:
     def from_tensors(cls, manifest: Manifest, tensors: Mapping[str, Array]) -> Self:
         model = cls(manifest)
         for info, view in model.tensors():
+            if np.shape(tensors[info.name]) != info.shape:  # NumPy would broadcast it.
+                raise ValueError(f"{info.name} does not have the shape {info.shape}")
             view[...] = tensors[info.name]
         return model
 

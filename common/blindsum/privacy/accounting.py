@@ -8,12 +8,14 @@ import logging
 import math
 from dataclasses import dataclass
 
+from blindsum.errors import InputError
+
 ORDERS = (
     *(tenths / 10 for tenths in range(11, 110)),
     *range(11, 64),
     *(64, 80, 96, 128, 160, 192, 256, 384, 512, 768, 1024),
 )
-_MIN_NOISE, _MAX_NOISE = 1e-3, 1e7
+_MIN_NOISE, _MAX_NOISE = 1e-3, 1e8
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ def _divergence(sigma: float, rate: float, order: float) -> float:
     accountant.compose(
         dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))
     )
-    return min(order / (2 * sigma**2), *(max(0.0, float(d)) for d in accountant.rdp))
+    bounds = [float(bound) for bound in accountant.rdp if not math.isnan(bound)]
+    return max(0.0, min([order / (2 * sigma**2), *bounds]))
 
 
 def epsilon(divergence: float, order: float, delta: float) -> float:
@@ -62,6 +65,11 @@ def allowance(target: float, order: float, delta: float) -> float:
 def least_noise(divergence: float, order: float, rate: float = 1.0, steps: int = 1) -> float:
     """The smallest noise multiplier whose releases stay within a divergence."""
     low, high = _MIN_NOISE, _MAX_NOISE
+    if not Gaussian(high, rate, steps).divergence(order) <= divergence:
+        raise InputError(
+            "No amount of noise fits this many steps into the job's budget. "
+            "Raise privacy.epsilon, or ask for fewer rounds or local steps."
+        )
     while high > low * (1 + 1e-6):
         middle = math.sqrt(low * high)
         if Gaussian(middle, rate, steps).divergence(order) <= divergence:

@@ -29,6 +29,8 @@ _STATISTICS_SHARE = 0.10
 _SITE_EVALUATION_SHARE = 0.10
 # The part of all evaluation's allowance that goes to the final model.
 _FINAL_SHARE = 0.7
+# However little its training costs, a job is allowed this much, so its other releases can fit.
+_LEAST_BUDGET = Gaussian(1e4)
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,9 @@ def calibrate(job: Job) -> Calibration:
     elif privacy.noise_multiplier is not None and rate is not None:
         sigma = privacy.noise_multiplier
         run = Gaussian(sigma, rate, steps)
-        order = min(ORDERS, key=lambda a: epsilon(run.divergence(a) / share, a, delta))
-        cap = run.divergence(order) / share * (1 + 1e-9)
+        needs = {a: max(run.divergence(a) / share, _LEAST_BUDGET.divergence(a)) for a in ORDERS}
+        order = min(ORDERS, key=lambda a: epsilon(needs[a], a, delta))
+        cap = needs[order] * (1 + 1e-9)
         total = epsilon(cap, order, delta)
     else:
         raise ValueError("the job asks for no differential privacy")

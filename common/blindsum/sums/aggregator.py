@@ -15,7 +15,7 @@ Spool: TypeAlias = Callable[[], IO[bytes]]
 
 
 class SumAbortedError(BlindsumError):
-    """The sum cannot be opened. Nothing about it has been learned."""
+    """The sum cannot be opened. Its sites must still count it as released."""
 
 
 class Aggregator:
@@ -41,8 +41,11 @@ class Aggregator:
         return self._tell_all(Instruction(number=self.plan.number, plan=self.serialised_plan))
 
     def receive(self, site: str, contribution: Contribution) -> None:
-        """Anything malformed or out of turn drops its sender, and does no other harm."""
-        if site not in self.present:
+        """Anything malformed or out of turn drops its sender, and does no other harm.
+
+        A message for another sum is ignored: a slow site's may still be on their way.
+        """
+        if site not in self.present or contribution.number != self.plan.number:
             return
         try:
             if site not in self.waiting or contribution.WhichOneof("step") != self.phase:
@@ -79,7 +82,10 @@ class Aggregator:
 
     def advance(self) -> dict[str, Instruction]:
         """Close the phase, and say what to send to whom. Raises SumAbortedError."""
+        if self.phase == "done":
+            raise RuntimeError("the sum is already open")
         if self.hopeless:
+            self.close()
             raise SumAbortedError(
                 f"{len(self.present)} of {len(self.plan.roster)} sites were left in the "
                 f"{self.phase} phase"
@@ -114,7 +120,8 @@ class Aggregator:
             self._uploads[site] = self._spool()
         upload, data, width = self._uploads[site], chunk.data, self.total.itemsize
         end = chunk.offset + len(data)
-        if not data or len(data) % width or chunk.offset != upload.tell() or end > self.total.nbytes:
+        in_place = chunk.offset == upload.tell() and end <= self.total.nbytes
+        if not data or len(data) % width or not in_place:
             raise ProtocolError("a chunk of the upload does not fit")
         upload.write(data)
         self.total[chunk.offset // width : end // width] += np.frombuffer(data, self.total.dtype)

@@ -32,6 +32,9 @@ class Contributor:
         """The message for the next chunk of this site's vector, which is overwritten."""
         if not self.may_upload or self._sent + integers.nbytes > self._size:
             raise RuntimeError("this is not the time to upload")
+        # Masks add up only in the ring's own type, and in a wider one would not hide the carry.
+        if integers.dtype != ring.dtype(self.plan) or integers.ndim != 1 or not integers.size:
+            raise ValueError("a chunk is a flat array from ring.encode, and not empty")
         self._hide(integers)
         chunk = UploadChunk(offset=self._sent, data=integers.tobytes())
         self._sent += integers.nbytes

@@ -11,6 +11,18 @@ from blindsum.sums.layout import MAX_UNITS
 from blindsum.text import is_name
 from blindsum.v1.sum_pb2 import SiteKeys
 
+# Several times what honest keys take. Padding would be copied into everyone's plan.
+_MAX_KEYS_BYTES = 1024
+_FIELD = 2**255 - 19
+# The X25519 points of small order, with which every exchange fails.
+_SMALL_ORDER = {
+    0,
+    1,
+    _FIELD - 1,
+    0x00B8495F16056286FDB1329CEB8D09DA6AC49FF1FAE35616AEB8413B7C7AEBE0,
+    0x57119FD0DD4E22D8868E1C58C45C44045BEF839C55B1D0B1248C50A3BC959C5F,
+}
+
 
 class SumKeys:
     """A site's fresh keys for one sum."""
@@ -36,11 +48,18 @@ class SumKeys:
 
 def check_keys(keys: SiteKeys, federation: Federation, job_digest: bytes, number: int) -> None:
     """Raise unless an endorsed site made these keys for this very sum."""
-    if not is_name(keys.site) or keys.units > MAX_UNITS:
+    if not is_name(keys.site) or keys.units > MAX_UNITS or keys.ByteSize() > _MAX_KEYS_BYTES:
         raise ProtocolError("a site's name or size is impossible")
+    # Found only at the exchange, such a key would cost its peers the sum, and not its owner.
+    if not (_is_usable(keys.mask_key) and _is_usable(keys.seal_key)):
+        raise ProtocolError(f"a public key of {keys.site} is not usable")
     federation.check_endorsement(keys.site, keys.identity, keys.endorsement)
     statement = _statement(keys, federation, job_digest, number)
     check_signature(keys.identity, keys.signature, statement, f"the keys of {keys.site}")
+
+
+def _is_usable(key: bytes) -> bool:
+    return len(key) == 32 and int.from_bytes(key, "little") % 2**255 % _FIELD not in _SMALL_ORDER
 
 
 def _statement(keys: SiteKeys, federation: Federation, job_digest: bytes, number: int) -> bytes:

@@ -11,13 +11,14 @@ from blindsum.job.spec import MAX_CLIP, MIN_CLIP, Job
 from blindsum.job.table import TableTask
 from blindsum.metrics import Scorecard
 from blindsum.study import Study
-from blindsum.sums.kinds import STATISTICS, TRAINING, Kind
+from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, STATISTICS, TRAINING, Kind
 from blindsum.table.preprocessing import statistics_shape
 from blindsum.v1.sum_pb2 import Plan, Segment
 
 MAX_UNITS = 10**9
 MAX_RANGE = 2.0**120
-# The last segment of a sum without noise: for each other one, how many sites overflowed it.
+# The last segment of a sum without noise: for each other one, how many sites overflowed it. A site
+# overflows when a value, before weighting, exceeds the range. It then sends `ring.scrambled`.
 OVERFLOW = "overflow"
 # The last segment under adaptive clipping: a half for an update within the norm, else minus a half.
 UNCLIPPED = "unclipped"
@@ -137,10 +138,19 @@ def _site_noise(job: Job, plan: Plan) -> float:
     return plan.noise_multiplier / math.sqrt(honest)
 
 
+def _most_units(job: Job, plan: Plan) -> float:
+    """A public bound on how many clipped contributions are in a noised total."""
+    if not job.privacy.per_example:
+        return len(plan.roster)
+    # Sites declare their training part, and the validation part can be the larger one.
+    held_out = job.training.validation if plan.kind in (EVALUATION, FINAL_EVALUATION) else 0.0
+    # A declared size is at least its own noise, so the true one is not ten times as large.
+    return 10 * _declared(plan) * max(1.0, held_out / (1 - held_out))
+
+
 def _lay_out_noised(job: Job, plan: Plan, pieces: list[Part]) -> None:
     sites = len(plan.roster)
-    # A declared size is at least its own noise, so the true one is not ten times as large.
-    units = 10 * _declared(plan) if job.privacy.per_example else sites
+    units = _most_units(job, plan)
     for bits in (32, 64):
         segments = []
         for part in pieces:

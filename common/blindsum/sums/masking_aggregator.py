@@ -35,7 +35,9 @@ class MaskingAggregator(Aggregator):
         self._complaints: dict[str, set[str]] = {}
 
     def receive(self, site: str, contribution: Contribution) -> None:
-        if contribution.HasField("complaint") and self.phase == "upload" and site in self.waiting:
+        may_complain = self.phase == "upload" and site in self.waiting
+        complains = contribution.number == self.plan.number and contribution.complaint.sites
+        if complains and may_complain:
             accused = set(contribution.complaint.sites) & self._roster.keys()
             self._complaints[site] = accused
             self.drop(site, f"could not unseal the shares of {', '.join(sorted(accused))}")
@@ -44,8 +46,11 @@ class MaskingAggregator(Aggregator):
 
     @property
     def hopeless(self) -> bool:
-        # Nobody uploads without shares from the whole roster.
-        return bool(self.dropped) if self.phase == "shares" else super().hopeless
+        if self.phase == "shares":  # Nobody uploads without shares from the whole roster.
+            return bool(self.dropped)
+        if self.phase in ("opening", "done"):  # A site that has answered is free to go.
+            return len(self._openings) + len(self.waiting) < self.plan.threshold
+        return super().hopeless
 
     @property
     def at_fault(self) -> set[str]:
@@ -62,6 +67,8 @@ class MaskingAggregator(Aggregator):
                 len(share) != SEALED_BYTES for share in sealed.values()
             ):
                 raise ProtocolError("the shares do not fit the roster")
+            if len(contribution.shares.commitment) != len(self._hash):
+                raise ProtocolError("the commitment is not a digest")
             self._shares[site] = contribution.shares
         elif self.phase == "agreement":
             statement = survivors_statement(self._hash, self.survivors)
@@ -111,14 +118,15 @@ class MaskingAggregator(Aggregator):
     def _recover(self, owner: SiteKeys) -> bytes:
         """A survivor's seed or a dropped site's key. With a share to spare, one liar is found."""
         threshold, column = self.plan.threshold, self._index[owner.site]
-        holders = list(self.present)
+        holders = [site for site in self._roster if site in self._openings]
         spare = len(holders) > threshold
         for suspect in [None, *(holders[:threshold] if spare else [])]:
             chosen = [site for site in holders if site != suspect][:threshold]
             secret = shamir.combine({self._index[s]: self._openings[s][column] for s in chosen})
             if self._is_secret_of(owner, secret):
                 if suspect is not None:
-                    self.drop(suspect, "revealed a wrong share")
+                    del self._openings[suspect]
+                    self.drop(suspect, f"held a wrong share of the secret of {owner.site}")
                 return secret
         if spare:
             self.drop(owner.site, "dealt shares that do not give its secret")

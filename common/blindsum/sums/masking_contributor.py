@@ -60,7 +60,8 @@ class MaskingContributor(Contributor):
     def receive(self, instruction: Instruction) -> Contribution | None:
         # Each step is taken once. Unless it succeeds and names the next, nothing more is answered.
         step, self._awaits = self._awaits, None
-        if step is None or instruction.WhichOneof("step") != step:
+        expected = (self.plan.number, step)
+        if step is None or (instruction.number, instruction.WhichOneof("step")) != expected:
             raise ProtocolError("an instruction came out of turn")
         if step == "shares":
             return self._take_shares(instruction.shares.sealed)

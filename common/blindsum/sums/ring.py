@@ -1,5 +1,6 @@
 """Between real numbers and integers modulo 2^bits."""
 
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +41,21 @@ def spans(plan: Plan) -> Iterator[tuple[Segment, slice]]:
 
 def encode(values: Floats, step: float, plan: Plan) -> Array:
     """Round to the nearest grid point and reduce. Nothing is clamped."""
-    return np.rint(values / step).astype(np.int64).astype(dtype(plan))
+    points = np.rint(np.asarray(values, np.float64) / step)
+    # A cast would turn these into an ordinary integer, without a word.
+    if not np.abs(points).max(initial=0) < 2.0**63:
+        raise ValueError("a value is not finite, or is far beyond its segment's limit")
+    return points.astype(np.int64).astype(dtype(plan))
+
+
+def scrambled(count: int, plan: Plan) -> Array:
+    """What a site sends in place of a segment that overflowed: it makes the total uniform.
+
+    Zeros or clamped values would not do. The coordinator picks the ranges, so it could pick one
+    that only one site fits, and read that site's vector from the total.
+    """
+    ring = dtype(plan)
+    return np.frombuffer(bytearray(secrets.token_bytes(count * ring.itemsize)), ring)
 
 
 def decode(total: Array, plan: Plan) -> Floats:
