@@ -20,6 +20,8 @@ from blindsum_client.tables.table import NATIVE, span
 
 HEAD_LINES = 100
 _SHOWN = 10
+# Cells that look like data, yet are usual in a header. Na is sodium.
+_ALSO_NAMES = ("", "#", "%", "Na", "missing", "Missing")
 
 # For each column that is looked for, the keys of the names that it may have.
 Wanted: TypeAlias = Sequence[Collection[str]]
@@ -73,7 +75,7 @@ def _candidates(lines: Iterable[Sequence[Line]]) -> Iterator[Line]:
 
 def _all_words(cells: Sequence[str]) -> bool:
     """Whether a line has none of the numbers, dates and missing markers that give data away."""
-    keys = [cell_key(cell) for cell in cells if cell.strip() not in ("", "#", "%")]
+    keys = [cell_key(cell) for cell in cells if cell.strip() not in _ALSO_NAMES]
     return all(key not in MISSING_MARKERS and any(map(str.isalpha, key)) for key in keys)
 
 

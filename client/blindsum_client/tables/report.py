@@ -3,6 +3,8 @@
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from blindsum.job.table import Column, TableTask
 from blindsum.text import count_of, printable
 from blindsum_client.tables.column import ColumnFit, shorten
@@ -26,6 +28,10 @@ def describe_fit(rows: Rows, task: TableTask) -> tuple[list[str], list[str]]:
         table.append((label, _expected(column, is_target), *counts, "; ".join(_notes(fit))))
         if len(rows):
             warnings += _warnings(name, column, fit, is_target)
+    if blank := int((np.isnan(rows.values).all(axis=1) & np.isnan(rows.target)).sum()):
+        warnings.append(
+            f"No cell is usable in {_share(blank, len(rows))}. Delete any rows of units or notes."
+        )
     lines = _align(table)
     if rows.persons is not None:
         people = int(rows.persons.max(initial=-1)) + 1

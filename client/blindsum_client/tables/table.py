@@ -1,5 +1,6 @@
 """What every format is turned into: a header, and batches of cells as text."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from blindsum_client.tables.cells import cell_key
 # Formats that store numbers as numbers are turned into text as a comma-separated file has it.
 NATIVE = ","
 _BATCH_CELLS = 200_000
+_TOTAL = re.compile(r"(grand )?totals?:?|sum(me)?:?|gesamt:?|合計")
 
 
 class Batch(NamedTuple):
@@ -44,6 +46,7 @@ class RowTable(Table):
         word = max(self.header[probe].casefold().split(), key=len, default="")
         limit = batch_rows(width)
         rows: list[list[str]] = []
+        last: list[str] = []
         current, total, short, long = NATIVE, 0, 0, 0
         for separator, cells in self._rows():
             if not (cells and cells[0].strip()) and not "".join(cells).strip():
@@ -58,11 +61,13 @@ class RowTable(Table):
             if rows and (separator != current or len(rows) == limit):
                 yield Batch(current, list(zip(*rows, strict=True)))
                 rows = []
-            current = separator
+            current, last = separator, cells
             total += 1
             rows.append([cells[position] for position in positions])
         if rows:
             yield Batch(current, list(zip(*rows, strict=True)))
+        if _TOTAL.fullmatch(next(filter(None, map(cell_key, last)), "")):
+            self.notes.append("The last row looks like totals, but was read as data. Delete it.")
         if long:
             self.notes.append(
                 f"More cells than the {width} column names in {count_of(long, 'row')}. If a "
