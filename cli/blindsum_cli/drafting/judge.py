@@ -1,7 +1,7 @@
 """Deciding from a sample what a column is: a number, some categories, or of no use."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from blindsum.errors import InputError
 from blindsum.job.table import MAX_CLASSES, match_key
@@ -28,6 +28,8 @@ _DATE = re.compile(
     r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?|\d{1,2}:\d\d(:\d\d.*)?"
     r"|\d{1,2}[- ][^\W\d]{3,9}[- ]\d{2,4}"
 )
+# Dates only if the column's name says so: Jan-95, 20240131, or Excel's day 45322.
+_NAMED_DATE = re.compile(r"\S{1,9}[-/. ]\d{2,4}|(19|20)\d{6}|[2-5]\d{4}")
 _LETTERED_CODE = re.compile(r"[A-Za-z]\d[\d.]*")
 
 
@@ -44,10 +46,10 @@ def judge_feature(column: Summary, units: int, *, chosen: bool) -> Described | L
     if not chosen and _is_identifier(column):
         return LeftOut(name, "ID-like")
     words = _words(name)
+    if _is_dated(words, values):
+        return LeftOut(name, "dates or times; derive a number, such as an age")
     if _is_numeric(values) and not _is_coded(words, values):
         return _number(column, units) or LeftOut(name, "constant")
-    if _share([v for v in values if _DATE.fullmatch(str(v.code))], values) > 0.5:
-        return LeftOut(name, "dates or times; derive a number, such as an age")
 
     least = rare_below(units)
     common = [value for value in values if value.units >= least][:MAX_CATEGORIES_A_COLUMN]
@@ -62,9 +64,8 @@ def judge_feature(column: Summary, units: int, *, chosen: bool) -> Described | L
     # A lone category still tells something if enough rows lack it.
     if len(common) == 1 and column.missing + _rows(values) - _rows(common) < least:
         return LeftOut(name, "constant" if len(values) == 1 else "nearly constant")
-    notes = ["taken as codes; for a quantity, give min and max"] * (
-        len(common) > 2 and _is_numeric(common)
-    ) + ["rare values left out"] * (len(common) < len(values))
+    notes = ["taken as codes"] * (len(common) > 2 and _is_numeric(common))
+    notes += ["rare values left out"] * (len(common) < len(values))
     return Described(name, categories=_in_order(common), note="; ".join(notes))
 
 
@@ -99,8 +100,25 @@ def _number(column: Summary, units: int) -> Described | None:
     bounds, cut = round_bounds(counts)
     words = [v for v in column.values if v.number is None and v.units >= rare_below(units)]
     notes = ["a long tail is clipped"] * cut + ["check that these codes mean missing"] * bool(codes)
+    if _zero_stands_apart(counts):
+        notes.append("if 0 means missing, add missing = [0]")
     missing = [*map(tidy, codes), *_in_order(words)]
     return Described(column.name, bounds, missing=missing, note="; ".join(notes))
+
+
+def _zero_stands_apart(counts: Mapping[float, int]) -> bool:
+    rest = counts.keys() - {0}
+    return 0 in counts and len(rest) > _MAX_CODES and min(rest) > (max(rest) - min(rest)) / 10
+
+
+def _is_dated(words: str, values: Sequence[Seen]) -> bool:
+    named = re.search(r"date$|^date ", words) is not None
+    dates = [
+        value
+        for value in values
+        if _DATE.fullmatch(text := str(value.code)) or (named and _NAMED_DATE.fullmatch(text))
+    ]
+    return _share(dates, values) > 0.5
 
 
 def _is_numeric(values: Sequence[Seen]) -> bool:

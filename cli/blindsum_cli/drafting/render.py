@@ -48,6 +48,7 @@ def _task(target: Described) -> Iterator[str]:
         yield _comment(target.note[0].upper() + target.note[1:])
     yield from _settings(target, "classes")
     if len(target.categories) > 2:
+        yield "# Remove any class that means unknown: its rows are then not trained on."
         yield "# To merge classes, name the groups, as in classes = { no = [0], yes = [1, 2] }"
     yield '# model = "linear"   # or "mlp"'
 
@@ -56,8 +57,9 @@ def _columns(entries: list[Described]) -> Iterator[str]:
     yield _comment(
         "Numbers are clipped to min and max, and a narrower range needs less noise. A value that "
         "is not among the categories counts as missing, as do codes listed as missing = [...]. "
-        "Remove any column that is not known at the time of the prediction."
+        "If numbers that were taken as codes are quantities, give min and max instead."
     )
+    yield "# Remove any column that gives the outcome away, or is not known when you predict."
     yield "[task.columns]"
     for entry in entries:
         line = f"{_key(entry.name)} = {{ {', '.join(_settings(entry, 'categories'))} }}"
