@@ -15,13 +15,14 @@ from safetensors import SafetensorError
 from blindsum.arrays import Array, Floats, Singles
 from blindsum.errors import InputError
 from blindsum.settings import validate
+from blindsum.summary import MODEL_FILE, PREPROCESSING_FILE
 from blindsum.table.network import forward, initial_tensors
 from blindsum.table.preprocessing import Preprocessing
 from blindsum.text import count_of, printable
 from blindsum_client.tables import Rows, describe_fit, load_rows, spreadsheet_safe
 
-_WEIGHTS = "model.safetensors"
-_PREPROCESSING = "preprocessing.json"
+_WEIGHTS = Path(MODEL_FILE).name
+_PREPROCESSING = Path(PREPROCESSING_FILE).name
 _CALIBRATION_GROUPS = 10
 _LEAST_GROUP = 20
 _VALUES_AT_ONCE = 1 << 22
@@ -75,7 +76,7 @@ def predict(model_dir: Path, table: Path, out: Path, columns: Sequence[str] | No
     model = _load_model(model_dir)
     task = model.preprocessing.task
     rows = load_rows(table, task, columns=columns, need_target=False)
-    for source in (table, model.folder / _WEIGHTS, model.folder / _PREPROCESSING):
+    for source in (table, *model.files):
         if out.exists() and out.samefile(source):
             raise InputError(f"--out would overwrite {source}. Name another file.")
     try:
@@ -140,7 +141,7 @@ def evaluate(model_dir: Path, table: Path, columns: Sequence[str] | None) -> Eva
 
 @dataclass(frozen=True)
 class _Model:
-    folder: Path
+    files: tuple[Path, Path]
     preprocessing: Preprocessing
     tensors: dict[str, Singles]
 
@@ -151,13 +152,16 @@ class _Model:
 
 
 def _load_model(model_dir: Path) -> _Model:
-    folder = next((f for f in (model_dir, model_dir / "model") if (f / _WEIGHTS).is_file()), None)
-    if folder is None:
+    """From a results folder, the model's folder in it, or one file of weights in that."""
+    places = [model_dir / MODEL_FILE, model_dir / _WEIGHTS]
+    places += [model_dir] * (model_dir.suffix == ".safetensors")
+    weights = next(filter(Path.is_file, places), None)
+    if weights is None:
         raise InputError(
-            f"{model_dir} is not a folder with {_WEIGHTS} or model/{_WEIGHTS}. "
+            f"{model_dir} is not a folder with {MODEL_FILE}. "
             "Name the folder that `simulate`, `demo` or `job fetch` wrote."
         )
-    weights, description = folder / _WEIGHTS, folder / _PREPROCESSING
+    folder, description = weights.parent, weights.with_name(_PREPROCESSING)
     if not description.is_file():
         raise InputError(
             f"{folder} has no {_PREPROCESSING}, so this is not a table model. For a python task, "
@@ -174,7 +178,7 @@ def _load_model(model_dir: Path) -> _Model:
         raise InputError(f"{weights} does not fit {description}. Are they from the same job?")
     if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
         raise InputError(f"{weights} holds weights that are not finite. Fetch it again.")
-    return _Model(folder, preprocessing, tensors)
+    return _Model((weights, description), preprocessing, tensors)
 
 
 def _prediction_rows(model: _Model, rows: Rows) -> Iterator[list[str]]:

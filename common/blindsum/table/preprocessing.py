@@ -186,7 +186,7 @@ class Preprocessing(Section):
         return result
 
     def _unscale(self, outputs: Floats) -> Floats:
-        return outputs * self.output_scale + np.array(self.output_centre)
+        return outputs * self.output_scale + np.array(self.output_centre, np.float64)
 
     @cached_property
     def _layout(self) -> "_Layout":
