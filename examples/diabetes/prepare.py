@@ -12,6 +12,7 @@ import hashlib
 from collections import defaultdict
 from pathlib import Path
 
+FILES = ["diabetic_data.csv", "diabetic_data.csv.gz"]
 SITES = 10
 
 
@@ -23,8 +24,10 @@ def table_of(patient: int) -> str:
 
 
 def prepare(source: Path, out: Path) -> None:
-    with gzip.open(source, "rt", encoding="utf-8", newline="") as file:
-        header, *rows = csv.reader(file)
+    path = next((source / name for name in FILES if (source / name).exists()), source / FILES[0])
+    opener = gzip.open if path.suffix == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
+        header, *rows = filter(None, csv.reader(file))
     patient = header.index("patient_nbr")
     diagnoses = [header.index(name) for name in ("diag_1", "diag_2", "diag_3")]
     tables = defaultdict(list)
@@ -42,10 +45,10 @@ def prepare(source: Path, out: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=Path, help="the folder that holds diabetic_data.csv.gz")
+    parser.add_argument("source", type=Path, help=f"the folder that holds {' or '.join(FILES)}")
     parser.add_argument("out", type=Path, help="where to write sites/*.csv and test.csv")
     arguments = parser.parse_args()
     try:
-        prepare(arguments.source / "diabetic_data.csv.gz", arguments.out)
+        prepare(arguments.source, arguments.out)
     except OSError as error:
         parser.error(str(error))

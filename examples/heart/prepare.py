@@ -15,7 +15,7 @@ def prepare(source: Path, out: Path) -> None:
     tables: dict[str, list[list[str]]] = {"test.csv": []}
     for name in HOSPITALS:
         with (source / f"processed.{name}.data").open(encoding="utf-8", newline="") as file:
-            rows = list(csv.reader(file))
+            rows = list(filter(None, csv.reader(file)))
         tables["test.csv"] += rows[4::5]
         tables[f"sites/{name}.csv"] = [row for index, row in enumerate(rows) if index % 5 != 4]
 

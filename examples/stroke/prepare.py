@@ -8,12 +8,15 @@ import csv
 import gzip
 from pathlib import Path
 
+FILES = ["IST_corrected.csv", "ist.csv.gz"]
 COUNTRIES = ["UK", "ITAL", "SWIT", "POLA", "NETH", "SWED", "AUSL", "NORW"]
 
 
 def prepare(source: Path, out: Path) -> None:
-    with gzip.open(source, "rt", encoding="utf-8", newline="") as file:
-        header, *rows = csv.reader(file)
+    path = next((source / name for name in FILES if (source / name).exists()), source / FILES[0])
+    opener = gzip.open if path.suffix == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
+        header, *rows = filter(None, csv.reader(file))
     country = header.index("COUNTRY")
     training = [row for index, row in enumerate(rows) if index % 5 != 4]
     tables = {"test.csv": rows[4::5]}
@@ -29,10 +32,10 @@ def prepare(source: Path, out: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=Path, help="the folder that holds ist.csv.gz")
+    parser.add_argument("source", type=Path, help=f"the folder that holds {' or '.join(FILES)}")
     parser.add_argument("out", type=Path, help="where to write sites/*.csv and test.csv")
     arguments = parser.parse_args()
     try:
-        prepare(arguments.source / "ist.csv.gz", arguments.out)
+        prepare(arguments.source, arguments.out)
     except OSError as error:
         parser.error(str(error))
