@@ -72,7 +72,7 @@ class TableModel(Task):
         on the target, fits the gradient to the clip without the bias that clipping would bring.
         """
         features, target = batch
-        outputs = model(features)
+        outputs: torch.Tensor = model(features)
         if self._task.classes is None:
             loss = (outputs[:, 0] - target).square() / 2
         else:

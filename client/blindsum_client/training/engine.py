@@ -1,0 +1,123 @@
+"""The engine that a worker runs: one site's part in one job, in torch."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from blindsum.arrays import Array, Floats
+from blindsum.job.spec import Job, PythonTask
+from blindsum.manifest import Manifest
+from blindsum.metrics import Scorecard
+from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, STATISTICS, TRAINING
+from blindsum_client.training.failures import failing
+from blindsum_client.training.kept import Kept, KeptStore
+from blindsum_client.training.loading import TaskCode
+from blindsum_client.training.measuring import Scorer, statistics
+from blindsum_client.training.opening import Opened, open_site
+from blindsum_client.training.seeding import round_seed, seeded
+from blindsum_client.training.table import TableModel
+from blindsum_client.training.trainer import Trainer
+from blindsum_client.work import Prepared, Request, Setup, WorkError
+
+
+class TorchEngine:
+    """Implements `work.Engine`. Engines may share a process if they are called one at a time."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._store = KeptStore(setup.state)
+        self._code: TaskCode | None = None
+        self._ready: tuple[Opened, Trainer, Scorer] | None = None
+        self._pending: tuple[int, Kept] | None = None
+
+    def prepare(self) -> Prepared:
+        setup = self._setup
+        with failing("crash", "Cannot read the job"):
+            job = Job.model_validate_json(setup.job)
+            manifest = Manifest.model_validate_json(setup.manifest)
+        if isinstance(job.task, PythonTask):
+            self._code = TaskCode(job.task, setup.code)
+        with self._running("Cannot prepare the task"):
+            opened = open_site(setup, job, manifest, self._code)
+            self._ready = opened, Trainer(opened.bench, opened.training), Scorer(opened.bench)
+        return opened.prepared
+
+    def load(self, name: str, data: Array) -> None:
+        bench = self._parts()[0].bench
+        with failing("model", f"Cannot load the input {name!r}"):
+            if name == "model":
+                bench.weights.receive_model(data)
+            elif name == "frozen":
+                bench.weights.receive_frozen(data)
+            elif name == "statistics" and isinstance(bench.task, TableModel):
+                values = np.frombuffer(data.tobytes(), "<f8")
+                bench.task.standardise(values[1:], float(values[0]))
+            else:
+                raise WorkError("crash", f"This job has no input named {name!r}.")
+
+    def compute(self, request: Request, out: Floats) -> None:
+        bench = self._parts()[0].bench
+        privacy, site = bench.job.privacy, self._setup.site
+        if privacy.per_example and not 0 < request.bound < math.inf:
+            raise WorkError("crash", "Record and person privacy need a finite bound.")
+        seed = round_seed(bench.job.seed, site, request.kind, request.round)
+        bench.skipped.clear()
+        with (
+            self._running("The task failed"),
+            seeded(None if privacy.per_example else seed, bench.device),
+            torch.enable_grad(),
+        ):
+            self._compute(request, out)
+        bench.skipped.log(site)
+        if not privacy.enabled:
+            bench.examples.require_readable()
+            if not np.isfinite(out).all():
+                raise WorkError("not finite", "The scores are too large to add up.")
+
+    def commit(self) -> None:
+        if self._pending is not None:
+            with failing("crash", f"Cannot save the local state in {self._setup.state}"):
+                self._store.save(*self._pending)
+            self._pending = None
+
+    def _compute(self, request: Request, out: Floats) -> None:
+        opened, trainer, scorer = self._parts()
+        bench = opened.bench
+        if request.kind == STATISTICS:
+            statistics(bench, opened.training, request.bound, out)
+        elif request.kind == TRAINING:
+            self._pending = None
+            kept = trainer.train(request, self._kept(request.round - 1), out)
+            if kept is not None and (kept.local or kept.optimizer):
+                self._pending = request.round, kept
+        elif request.kind in (EVALUATION, FINAL_EVALUATION):
+            start = self._kept(request.round)
+            bench.weights.restore(start.local if start else None)
+            card = Scorecard(bench.job, request.resolution)
+            scorer.score(opened.validation, card, request.bound, out)
+        else:
+            raise WorkError("crash", f"There is no sum of kind {request.kind}.")
+
+    def _kept(self, up_to: int) -> Kept | None:
+        training = self._parts()[0].bench.job.training
+        if not (training.keep_local or training.keep_optimizer_state):
+            return None
+        with failing("crash", f"Cannot read the local state in {self._setup.state}"):
+            return self._store.newest(up_to)
+
+    def _parts(self) -> tuple[Opened, Trainer, Scorer]:
+        if self._ready is None:
+            raise WorkError("crash", "The worker was given work before it was prepared.")
+        return self._ready
+
+    @contextlib.contextmanager
+    def _running(self, context: str) -> Iterator[None]:
+        with (
+            failing("import", "Cannot load the task's code"),
+            self._code.active() if self._code else contextlib.nullcontext(),
+            failing("task", context),
+        ):
+            yield

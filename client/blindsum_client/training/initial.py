@@ -1,0 +1,128 @@
+"""The first model of a Python task, built where the job is submitted."""
+
+import tempfile
+import traceback
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from blindsum.bundle import read_bundle, write_bundle
+from blindsum.errors import InputError
+from blindsum.job.spec import Job, PythonTask
+from blindsum.manifest import Manifest
+from blindsum.text import nearest
+from blindsum_client.training.coverage import require_coverage, require_hooks, require_persons
+from blindsum_client.training.failures import TASK_ERRORS, summary
+from blindsum_client.training.loading import TaskCode
+from blindsum_client.training.roles import build_model, describe, named_tensors
+from blindsum_client.training.seeding import seeded
+
+
+def initial_model(job: Job, folder: Path) -> tuple[Manifest, bytes]:
+    """The manifest, and a safetensors file of its tensors. `folder` holds the job file."""
+    spec = job.task
+    if not isinstance(spec, PythonTask):
+        raise ValueError("only a Python task has code to build its model")
+    # The code runs from a copy of the bundle, so that a file left out is missed here first.
+    with tempfile.TemporaryDirectory(prefix="blindsum-") as temporary:
+        copy = Path(temporary)
+        write_bundle(read_bundle(spec, folder), copy)
+        code = TaskCode(spec, copy)
+        try:
+            with code.active():
+                model, manifest = _build(code, job)
+        except InputError:
+            raise
+        except TASK_ERRORS as error:
+            raise InputError(_explain(error, spec, copy, folder)) from None
+    if spec.weights is not None:
+        _load_weights(model, folder / spec.weights)
+    tensors = named_tensors(model)
+    return manifest, safetensors.torch.save(
+        {
+            info.name: tensors[info.name].detach().cpu().contiguous().clone()
+            for info in manifest.tensors
+        }
+    )
+
+
+def _build(code: TaskCode, job: Job) -> tuple[nn.Module, Manifest]:
+    cpu = torch.device("cpu")
+    with seeded(job.seed, cpu):
+        task = code.construct(code.task_class())
+    with seeded(job.seed, cpu):
+        model = build_model(task)
+    require_coverage(task, model, job)
+    require_hooks(task, job)
+    require_persons(task, job)
+    return model, describe(model, job)
+
+
+def _explain(error: BaseException, spec: PythonTask, copy: Path, folder: Path) -> str:
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    cause = summary(error).replace(str(copy), str(folder))
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "", error.lineno))
+        cause = f"{type(error).__name__}: {error.msg}"
+    own = [(Path(file), line) for file, line in places if Path(file).is_relative_to(copy)]
+    if not own:
+        return (
+            f"Cannot build {spec.entry}: {cause.rstrip('.')}. Check that the class defines model, "
+            "data and loss, and that its constructor takes the keys of [task.options]."
+        )
+    remedy = "Correct the code and try again."
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        stem = error.name.replace(".", "/")
+        remedy = "Install that package, here and at every site."
+        if (folder / f"{stem}.py").is_file():
+            remedy = f'Add "{stem}.py" to task.files, so that it travels with the job.'
+        elif (folder / stem).is_dir():
+            remedy = f"Add the files of {stem}/ to task.files, so that they travel with the job."
+    elif isinstance(error, FileNotFoundError):
+        remedy = "Only the files that task.files lists travel with the job."
+    file, line = own[-1]
+    return f"{folder / file.relative_to(copy)}, line {line}: {cause.rstrip('.')}. {remedy}"
+
+
+def _load_weights(model: nn.Module, path: Path) -> None:
+    if not path.is_file():
+        raise InputError(
+            f"task.weights names {path}, which is not a file. "
+            "Paths start from the job file's folder."
+        )
+    try:
+        given = safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"Cannot read {path} as safetensors ({error}). "
+            "Save the weights with safetensors.torch.save_model."
+        ) from None
+    tensors = named_tensors(model)
+    if unknown := sorted(given.keys() - tensors.keys()):
+        guess = nearest(unknown[0], tensors)
+        more = f" and {len(unknown) - 3} more" if len(unknown) > 3 else ""
+        raise InputError(
+            f"{path} holds tensors that the model lacks: {', '.join(unknown[:3])}{more}. "
+            "Rename or remove them" + (f"; the model has {guess}." if guess else ".")
+        )
+    seen: dict[int, str] = {}
+    for name, values in given.items():
+        tensor = tensors[name]
+        if values.shape != tensor.shape:
+            raise InputError(
+                f"{name} has shape {list(values.shape)} in {path}, but {list(tensor.shape)} in "
+                "the model. Remove it from the file to train it afresh, or change the model."
+            )
+        twin = seen.setdefault(id(tensor), name)
+        if twin != name and not torch.equal(given[twin], values):
+            raise InputError(
+                f"{twin} and {name} are tied in the model, but differ in {path}. Remove one."
+            )
+        with torch.no_grad():
+            tensor.copy_(values)
+        if tensor.requires_grad and not tensor.isfinite().all():
+            raise InputError(
+                f"{name} in {path} is not finite as {tensor.dtype}. Use another checkpoint."
+            )

@@ -1,0 +1,134 @@
+"""Building a job's task at a site, checking it, and only then opening the data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from blake3 import blake3
+from torch import nn
+
+from blindsum.errors import InputError
+from blindsum.hashing import digest
+from blindsum.job.spec import Job
+from blindsum.job.table import TableTask
+from blindsum.manifest import Manifest
+from blindsum.task import Task
+from blindsum.text import count_of
+from blindsum_client.tables import describe_fit
+from blindsum_client.training.coverage import require_coverage, require_hooks, require_persons
+from blindsum_client.training.examples import Examples, require_indexing
+from blindsum_client.training.failures import Skipped, failing
+from blindsum_client.training.loading import TaskCode
+from blindsum_client.training.probe import probe
+from blindsum_client.training.roles import build_model, describe, require_same
+from blindsum_client.training.seeding import seeded
+from blindsum_client.training.table import TableData, TableModel
+from blindsum_client.training.units import Units
+from blindsum_client.training.weights import Weights
+from blindsum_client.training.workbench import Workbench
+from blindsum_client.work import Prepared, Setup, WorkError
+
+
+@dataclass(frozen=True, eq=False)
+class Opened:
+    bench: Workbench
+    training: Units
+    validation: Units
+    prepared: Prepared
+
+
+def open_site(setup: Setup, job: Job, manifest: Manifest, code: TaskCode | None) -> Opened:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    with seeded(job.seed, device):
+        task = _build_task(setup, job, code)
+    with seeded(job.seed, device):
+        model = _checked_model(task, job, manifest).to(device)
+        with failing("data", "Cannot open the dataset"):
+            contents = _contents(setup.data)
+            dataset: Any = task.data(setup.data)
+        with failing("task", "Cannot use the dataset"):
+            require_indexing(dataset)
+            count = len(dataset)
+        units = _units(task, dataset, setup, job)
+    if not count and not job.privacy.enabled:
+        raise WorkError("data", f"{setup.data} holds no usable examples.")
+
+    skipped = Skipped()
+    examples = Examples(dataset, device, skipped, job.privacy.enabled)
+    bench = Workbench(job, task, model, Weights(model, manifest), examples, device, skipped)
+    if isinstance(job.task, TableTask) and isinstance(dataset, TableData):
+        report, warnings = describe_fit(dataset.rows, job.task)
+    else:
+        with seeded(None, device), torch.enable_grad():
+            warnings = probe(bench, units)
+        report = [count_of(count, "example")]
+        if job.privacy.unit == "person":
+            report[0] += f" of {count_of(len(units), 'person')}"
+        if nameless := count - len(units.examples):
+            warnings.append(f"No person is named for {count_of(nameless, 'example')}, left out.")
+        if not count:
+            warnings.append("The dataset has no examples.")
+    training, validation = units.split(bytes.fromhex(setup.split_key), job.training.validation)
+    prepared = Prepared(
+        units=len(training),
+        fingerprint=digest("dataset", contents, count).hex(),
+        report=report,
+        warnings=warnings,
+    )
+    return Opened(bench, training, validation, prepared)
+
+
+def _build_task(setup: Setup, job: Job, code: TaskCode | None) -> Task:
+    if isinstance(job.task, TableTask):
+        person = setup.person if job.privacy.unit == "person" else None
+        return TableModel(job.task, person=person, columns=setup.columns)
+    with failing("import", "Cannot load the task's code"):
+        if code is None:
+            raise InputError("The job came without it.")
+        task_class = code.task_class()
+    with failing("task", "Cannot construct the task"):
+        return code.construct(task_class)
+
+
+def _checked_model(task: Task, job: Job, manifest: Manifest) -> nn.Module:
+    with failing("task", "Cannot build the model"):
+        model = build_model(task)
+    with failing("model", "The model is refused"):
+        require_coverage(task, model, job)
+        require_same(describe(model, job), manifest)
+    with failing("task", "The task does not fit the job"):
+        require_hooks(task, job)
+    with failing("persons", "The task does not fit the job"):
+        require_persons(task, job)
+    return model
+
+
+def _units(task: Task, dataset: Any, setup: Setup, job: Job) -> Units:
+    if job.privacy.unit != "person":
+        return Units.of_records(len(dataset))
+    with failing("persons", "Cannot tell who each example belongs to"):
+        if setup.person is None:
+            raise InputError("The dataset was registered without a person column.")
+        persons = task.persons(dataset, setup.person)
+        if persons is None:
+            raise InputError(f"Task.persons returned None for the column {setup.person!r}.")
+        if len(persons) != len(dataset):
+            raise InputError(
+                f"Task.persons returned {len(persons):,} values for {len(dataset):,} examples."
+            )
+        return Units.of_persons(persons)
+
+
+def _contents(path: Path) -> bytes:
+    """A hash of a file's bytes, or of the names, sizes and times of a folder's files."""
+    hasher = blake3()
+    if path.is_dir():
+        for file in sorted(filter(Path.is_file, path.rglob("*"))):
+            status, name = file.stat(), file.relative_to(path).as_posix()
+            hasher.update(ascii((name, status.st_size, status.st_mtime_ns)).encode())
+    else:
+        with path.open("rb") as stream:
+            while block := stream.read(2**20):
+                hasher.update(block)
+    return hasher.digest()

@@ -1,0 +1,37 @@
+"""Training under record or person privacy: one clipped sum, or a round of DP-SGD."""
+
+import torch
+from torch.optim import Optimizer
+
+from blindsum.privacy.randomness import secret_generator
+from blindsum_client.training.clipping import RowSource, clipped_sum
+from blindsum_client.training.optimising import proximal
+from blindsum_client.training.units import Units
+from blindsum_client.training.workbench import Workbench
+from blindsum_client.work import LocalNoise
+
+
+def sampled_gradient(source: RowSource, units: Units, rate: float, bound: float) -> torch.Tensor:
+    return clipped_sum(source, units.sample(rate), bound, mean=False)
+
+
+def noisy_descent(
+    bench: Workbench,
+    source: RowSource,
+    units: Units,
+    optimizer: Optimizer,
+    noise: LocalNoise,
+    bound: float,
+) -> None:
+    """The optimiser sees only noisy sums, so whatever it makes of them is post-processing."""
+    trainable = list(bench.weights.trainable.values())
+    sizes = [tensor.numel() for tensor in trainable]
+    with proximal(bench):
+        for _ in range(noise.steps):
+            total = sampled_gradient(source, units, noise.rate, bound)
+            draw = secret_generator().normal(0.0, noise.sigma * bound, source.width)
+            total += torch.from_numpy(draw).to(total.device)
+            total /= noise.expected_units
+            for tensor, part in zip(trainable, total.split(sizes), strict=True):
+                tensor.grad = torch.empty_like(tensor).copy_(part.view(tensor.shape))
+            optimizer.step()
