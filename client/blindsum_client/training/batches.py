@@ -49,7 +49,7 @@ def form(batch: Any) -> Hashable:
         return type(batch), *((key, form(value)) for key, value in batch.items())
     if isinstance(batch, list | tuple):
         return type(batch), *map(form, batch)
-    return (type(batch),)
+    return type(batch).__qualname__
 
 
 def per_example(values: Any, count: int, what: str) -> torch.Tensor:

@@ -4,6 +4,7 @@ Whether an example goes through `vmap` or a loop depends on its form alone, and 
 is halved until the failure is alone. So what an example gives never depends on its neighbours.
 """
 
+import contextlib
 import math
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.func import grad, vmap
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
 from blindsum.arrays import Indices
@@ -35,6 +37,23 @@ def gradients(bench: Workbench) -> "Isolated":
     return Isolated(bench, loss, sum(tensor.numel() for tensor in trainable.values()), trainable)
 
 
+class _SharedTablesOnly(TorchFunctionMode):
+    """Fails under `vmap` if an embedding table is computed from the example.
+
+    `vmap` joins such tables end to end, so an index out of range would reach a neighbour's.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if "embedding" in getattr(func, "__name__", ""):
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, torch.Tensor) and value.is_floating_point():
+                    value.detach()[:1].sum().item()  # Raises if it differs between examples.
+        return func(*args, **kwargs)
+
+
 class Isolated:
     """Rows of `measure`, or of its gradient by some tensors. A failed example's row is NaN."""
 
@@ -50,7 +69,7 @@ class Isolated:
         self._by = by or {}
         self._vectorises: dict[Hashable, bool] = {}
         values = _CPU_VALUES if bench.device.type == "cpu" else _GPU_VALUES
-        chunk = min(max(values // width, 1), bench.chunk)
+        chunk = min(max(values // width, 1), 2 * bench.chunk)
         self.source = RowSource(self.rows, width, chunk, bench.device)
 
     def rows(self, indices: Indices) -> torch.Tensor:
@@ -89,7 +108,10 @@ class Isolated:
                 self._vectorises.clear()
             try:
                 blank = map_tensors(single, torch.zeros_like)
-                self._together(default_collate([blank, blank]), self.source.zeros(2))
+                # Also as it will really run, since a mode turns off some of torch's fast paths.
+                for mode in (_SharedTablesOnly(), contextlib.nullcontext()):
+                    with mode:
+                        self._together(default_collate([blank, blank]), self.source.zeros(2))
                 self._vectorises[key] = True
             except TASK_ERRORS:
                 self._vectorises[key] = False

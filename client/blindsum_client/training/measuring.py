@@ -9,7 +9,7 @@ from blindsum.arrays import Floats, Indices
 from blindsum.errors import InputError
 from blindsum.job.spec import PythonTask
 from blindsum.metrics import Scorecard
-from blindsum_client.training.batches import per_example, pick
+from blindsum_client.training.batches import per_example, pick, to_device
 from blindsum_client.training.clipping import RowSource, clipped_sum
 from blindsum_client.training.failures import TASK_ERRORS
 from blindsum_client.training.isolation import Isolated
@@ -25,7 +25,9 @@ def statistics(bench: Workbench, units: Units, bound: float, out: Floats) -> Non
     if table is None:
         raise InputError("Only a table has statistics.")
     if bench.job.privacy.per_example:
-        source = RowSource(lambda i: torch.from_numpy(table.statistics(i)), len(out), 8192, _CPU)
+        source = RowSource(
+            lambda i: torch.from_numpy(table.statistics(i)), len(out), bench.chunk, _CPU
+        )
         out[:] = clipped_sum(source, units, bound, mean=True).numpy()
     else:
         _pool(bench, map(table.statistics, even_chunks(units.examples, bench.chunk)), out)
@@ -59,7 +61,9 @@ class Scorer:
         def rows(indices: Indices) -> torch.Tensor:
             if bench.examples.table is not None:
                 # The built-in task treats each row by itself.
-                return torch.from_numpy(card.rows(next(self._in_batches(indices))))
+                batch = to_device(bench.examples.table.take(indices), bench.device)
+                values = self._values(bench.model, batch, len(indices))
+                return torch.from_numpy(card.rows({k: v.cpu().numpy() for k, v in values.items()}))
             columns = self._isolated.rows(indices).cpu().numpy().T
             return torch.from_numpy(card.rows(dict(zip(self._names, columns, strict=True))))
 

@@ -6,10 +6,14 @@ import torch
 from torch import nn
 
 from blindsum.job.spec import Job
+from blindsum.privacy.calibration import DEFAULT_BATCH_SIZE
 from blindsum.task import Task
 from blindsum_client.training.examples import Examples
 from blindsum_client.training.failures import Skipped
 from blindsum_client.training.weights import Weights
+
+_TABLE_CHUNK = 8192
+_LARGEST_CHUNK = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +28,10 @@ class Workbench:
 
     @property
     def chunk(self) -> int:
-        """How many examples to pass through the model at once, where the job does not say."""
-        return 128 if self.examples.table is None else 8192
+        """How many examples to pass through the model at once, outside local steps."""
+        if self.examples.table is not None:
+            return _TABLE_CHUNK
+        return min(self.job.training.batch_size or DEFAULT_BATCH_SIZE, _LARGEST_CHUNK)
 
     def tolerate(self, error: BaseException, count: int) -> None:
         """Under privacy a failure that data may have caused is not an error."""

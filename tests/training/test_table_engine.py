@@ -1,0 +1,85 @@
+"""The built-in table task through the engine, under each unit of privacy."""
+
+import numpy as np
+import pytest
+import torch
+
+from blindsum.job.spec import Job
+from blindsum.manifest import Manifest, TensorInfo
+from blindsum.sums.kinds import STATISTICS
+from blindsum.table.network import initial_tensors
+from blindsum.table.preprocessing import row_statistics, statistics_shape
+from blindsum_client.work import WorkError
+from training.rig import PERSON, PLAIN, RECORD, SITE, as_bytes
+
+TASK = {"target": "y", "classes": [0, 1], "columns": {"x": {"min": -4, "max": 4}}}
+
+
+def table_site(rig, text, privacy, **training):
+    raw = {"name": "t", "dataset": "d", "task": TASK, "privacy": privacy}
+    job = Job.model_validate(raw | {"training": {"validation": 0} | training})
+    tensors = {name: torch.from_numpy(a) for name, a in initial_tensors(job.task, 0).items()}
+    infos = [
+        TensorInfo(name=name, shape=tuple(tensor.shape), dtype="float32", role="weight")
+        for name, tensor in tensors.items()
+    ]
+    path = rig.folder() / "rows.csv"
+    path.write_text(text)
+    return rig.around(job, Manifest(tensors=tuple(infos)), tensors, path).start()
+
+
+def statistics(site):
+    length, bound = statistics_shape(site.job.task)
+    return site.compute(STATISTICS, length, bound=bound)
+
+
+def separable(count):
+    x = np.random.default_rng(0).normal(size=count)
+    return "who,x,y\n" + "".join(f"p{i // 3},{v:.3f},{int(v > 0)}\n" for i, v in enumerate(x))
+
+
+@pytest.mark.parametrize(
+    ("privacy", "weights"),
+    [(PLAIN, [1, 1, 1, 1]), (RECORD, [1, 1, 1, 1]), (SITE, [0.25] * 4), (PERSON, [0.5, 1, 0.5, 0])],
+)
+def test_statistics_weigh_rows_by_the_unit(rig, privacy, weights):
+    site = table_site(rig, "who,x,y\na,1,0\nb,2,1\na,3,1\n,0,0\nc,1,junk\n", privacy)
+    rows = row_statistics(site.job.task, np.array([[1.0], [2], [3], [0]]), np.array([0.0, 1, 1, 0]))
+    np.testing.assert_allclose(statistics(site), weights @ rows, atol=1e-5)
+
+
+@pytest.mark.parametrize("privacy", [PLAIN, SITE, RECORD, PERSON])
+def test_a_table_is_learnt_and_scored(rig, privacy):
+    site = table_site(rig, separable(900), privacy, validation=0.3)
+    site.engine.load("statistics", as_bytes(np.append(0.0, statistics(site)).tobytes()))
+    for round in range(1, 6):
+        step = site.train(round)
+        site.flat.weights[:] += step / np.linalg.norm(step)
+        site.send()
+    assert site.metrics()["accuracy"] > 0.9
+    assert site.prepared.report[0].startswith("column")
+
+
+def test_unclipped_records_add_up_to_the_plain_gradient(rig):
+    text = separable(9000)
+    total = table_site(rig, text, RECORD).train(bound=1e6)
+    np.testing.assert_allclose(total / 9000, table_site(rig, text, PLAIN).train(), atol=1e-6)
+
+
+@pytest.mark.parametrize("privacy", [SITE, RECORD, PERSON])
+def test_an_empty_table_gives_zeros_under_privacy(rig, privacy):
+    site = table_site(rig, "who,x,y\n", privacy, validation=0.2)
+    assert site.prepared.units == 0
+    assert not np.concatenate([statistics(site), site.train(), site.evaluate()]).any()
+
+
+def test_missing_columns_are_named(rig):
+    with pytest.raises(WorkError) as caught:
+        table_site(rig, "z,y\n1,0\n", RECORD)
+    assert (caught.value.kind, caught.value.columns) == ("columns", ["x"])
+
+
+def test_the_fingerprint_follows_the_bytes(rig):
+    texts = ["x,y\n1,0\n", "x,y\n1,0\n", "x,y\n2,0\n"]
+    first, same, other = (table_site(rig, text, RECORD).prepared.fingerprint for text in texts)
+    assert first == same != other
