@@ -1,9 +1,8 @@
 """An invite file: where the coordinator is, how to recognise it, and a way to enrol once."""
 
-import datetime
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import AwareDatetime, BaseModel
 
 from blindsum.hashing import digest
 
@@ -14,7 +13,7 @@ class Invite(BaseModel):
     authority: str
     certificate: str
     key: str
-    expires: datetime.datetime
+    expires: AwareDatetime
 
 
 def enrolment_statement(certificate_request: bytes) -> bytes:

@@ -1,5 +1,7 @@
 """Settings that both ends of a gRPC connection must agree on."""
 
+import ipaddress
+
 PROTOCOL_VERSION = 1
 
 # Larger chunks can triple the sender's cost, by crossing glibc's mmap threshold.
@@ -22,3 +24,14 @@ SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),
 ]
 CHANNEL_OPTIONS = [*_BOTH, ("grpc.max_reconnect_backoff_ms", 10_000)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

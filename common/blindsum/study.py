@@ -49,5 +49,5 @@ class Study:
             raise InputError("A built-in task takes no code.")
         if job.privacy.per_example and manifest.of("buffer"):
             raise InputError("Buffers cannot leave a site under record or person privacy.")
-        whole = digest("job", job_id, package.job, package.manifest, code or "")
+        whole = digest("job", job_id, package.submitter, package.job, package.manifest, code or "")
         return cls(job_id, package, job, manifest, code, whole)

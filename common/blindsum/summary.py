@@ -76,11 +76,27 @@ class Summary(Scores):
     epsilon: float | None  # The largest at any site. None without differential privacy.
     delta: float | None
     noise_multiplier: float | None = None  # Of training, where all sites have the same.
+    metrics_round: int | None = None  # The round whose model `metrics` describes.
     best_round: int | None = None
 
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    def lines(self) -> list[str]:
+        stale = f" after round {self.metrics_round}" * (self.metrics_round != self.rounds)
+        return [
+            f"{self.id}: {self.state}, {self.rounds} of {self.rounds_planned} rounds",
+            *([self.detail] if self.detail else []),
+            *([f"Sites: {', '.join(self.sites)}"] if self.sites else []),
+            *(
+                f"{site} refused ({why})"
+                for site, why in self.refusals.items()
+                if f"{site} refused" not in self.detail
+            ),
+            f"Privacy: {self.privacy_text()}; protocol {self.protocol}",
+            *([f"Validation{stale}: {self.scores_text()}"] if self.metrics else []),
+        ]
 
     def privacy_text(self) -> str:
         if self.epsilon is None:

@@ -54,7 +54,7 @@ class Task(ABC):
     def train(
         self, model: torch.nn.Module, batches: Iterable[Any], optimizer: torch.optim.Optimizer
     ) -> None:
-        """One round of local training. Record and person privacy refuse a task that overrides it."""
+        """One round of local training. Record and person privacy refuse an override."""
         for batch in batches:
             optimizer.zero_grad()
             self.loss(model, batch).float().mean().backward()

@@ -1,8 +1,9 @@
 """Users' text: decoding it, naming things with it, and showing it safely."""
 
 import difflib
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import charset_normalizer
 
@@ -14,9 +15,15 @@ _NAME = re.compile(r"[^\W_](?:[\w .'-]{0,46}[\w'-])?")
 
 def decode(data: bytes, source: object) -> str:
     """The text of a file that a person saved."""
-    match = charset_normalizer.from_bytes(
-        data, cp_isolation=["utf_8", "utf_16", "cp1252", "cp932"]
-    ).best()
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=["utf_8", "utf_16", "cp1252", "cp932"], threshold=math.inf
+    )
+    # The library's own ranking can take "Zürich" for Japanese, even in valid UTF-8.
+    match = min(
+        matches,
+        key=lambda m: ("utf_8" not in m.could_be_from_charset, m.chaos, m.encoding != "cp1252"),
+        default=None,
+    )
     if match is None:
         raise InputError(f"{source} is not text in a known encoding. Save it as UTF-8.")
     return str(match)
@@ -36,6 +43,13 @@ def require_name(text: str, what: str) -> str:
 def printable(text: str) -> str:
     """One line, in which newlines and terminal escapes are spelled out rather than obeyed."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table whose columns start under each other."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

@@ -101,7 +101,9 @@ def _info(names: list[str], tensor: torch.Tensor, job: Job) -> TensorInfo:
     elif isinstance(tensor, nn.Parameter):
         role = "weight" if tensor.requires_grad else "frozen"
     else:
-        role = "frozen" if job.privacy.per_example else "buffer"
+        # Under site privacy a counter of batches would take up all of the clip norm.
+        counts = job.privacy.enabled and not tensor.is_floating_point()
+        role = "frozen" if job.privacy.per_example or counts else "buffer"
     return TensorInfo(
         name=names[0],
         shape=tuple(tensor.shape),

@@ -20,10 +20,6 @@ KIND_NAMES = {
     FINAL_EVALUATION: "final evaluation",
 }
 
-# A site notes its sum numbers on disk this many at a time, and after a restart refuses all that
-# it may have used. So the coordinator skips as many whenever either of them has restarted.
-NUMBER_LEASE = 1024
-
 
 def kinds_of(study: Study) -> list[Kind]:
     """The kinds of sum that a job consists of."""

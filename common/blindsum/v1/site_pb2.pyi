@@ -81,10 +81,13 @@ class JobPackage(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     MANIFEST_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    SUBMITTER_FIELD_NUMBER: _builtins.int
     job: _builtins.str
     """The job file as JSON, with its defaults filled in."""
     manifest: _builtins.str
     """The names, shapes, types and roles of the model's tensors, as JSON."""
+    submitter: _builtins.str
+    """The analyst's name, filled in by the coordinator."""
     @_builtins.property
     def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
         """A Python task's code, by relative path."""
@@ -95,10 +98,11 @@ class JobPackage(_message.Message):
         job: _builtins.str = ...,
         manifest: _builtins.str = ...,
         files: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        submitter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "job", b"job", "manifest", b"manifest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "job", b"job", "manifest", b"manifest", "submitter", b"submitter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -244,9 +248,12 @@ class Standing(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     EPSILON_FIELD_NUMBER: _builtins.int
     NOISE_MULTIPLIERS_FIELD_NUMBER: _builtins.int
+    LAST_NUMBER_FIELD_NUMBER: _builtins.int
     stance: Global___Stance.ValueType
     epsilon: _builtins.float
     """Spent on this job so far."""
+    last_number: _builtins.int
+    """The site answers only sums with higher numbers."""
     @_builtins.property
     def reason(self) -> _sum_pb2.Reason: ...
     @_builtins.property
@@ -260,10 +267,11 @@ class Standing(_message.Message):
         reason: _sum_pb2.Reason | None = ...,
         epsilon: _builtins.float = ...,
         noise_multipliers: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        last_number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epsilon", b"epsilon", "noise_multipliers", b"noise_multipliers", "reason", b"reason", "stance", b"stance"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epsilon", b"epsilon", "last_number", b"last_number", "noise_multipliers", b"noise_multipliers", "reason", b"reason", "stance", b"stance"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,3 @@
+from blindsum_cli.main import main
+
+main()

@@ -1,0 +1,123 @@
+"""`client check`: what would go wrong, found before anything is sent or spent."""
+
+import asyncio
+import secrets
+import tempfile
+from pathlib import Path
+
+from blindsum.bundle import code_hash, read_bundle
+from blindsum.errors import BlindsumError
+from blindsum.job.load import load_job
+from blindsum.job.spec import Job, PythonTask
+from blindsum.privacy.randomness import KEY_BYTES
+from blindsum.study import Study
+from blindsum.text import count_of
+from blindsum_cli.remote import Remote
+from blindsum_cli.submission import Submission
+from blindsum_cli.terminal import say
+from blindsum_client.admission import Terms
+from blindsum_client.approvals import Approvals
+from blindsum_client.folder import MemberFolder
+from blindsum_client.ledger import Budget, BudgetError, Dataset, Ledger
+from blindsum_client.participation import worker_setup
+from blindsum_client.policy import load_policy
+from blindsum_client.tables import describe_fit, load_rows
+from blindsum_client.work import Prepared, Setup, WorkError
+from blindsum_client.worker.process import ProcessWorker
+
+
+def check_member(folder: MemberFolder, job_file: Path | None) -> bool:
+    """Print the findings, and return whether all is well. A job is judged apart from the link."""
+    job = load_job(job_file) if job_file else None
+    connected = _check_connection(folder)
+    if job_file and job:
+        return _check_job(folder.require_site(), job, job_file.parent)
+    if folder.membership.role != "site":
+        return connected
+    load_policy(folder.policy)
+    found = [_check_file(budget.dataset) for budget in Ledger(folder.ledger).budgets()]
+    return connected and all(found)
+
+
+def _check_connection(folder: MemberFolder) -> bool:
+    member = folder.membership
+    try:
+        Remote(folder.path).sites()
+    except BlindsumError as error:
+        return _finding(False, f"connection: {error}")
+    return _finding(True, f"connection: {member.address} knows the {member.role} {member.name}")
+
+
+def _check_file(dataset: Dataset) -> bool:
+    if dataset.path is None or Path(dataset.path).exists():
+        return _finding(True, f'dataset "{dataset.name}": {dataset.path or "no longer offered"}')
+    return _finding(
+        False, f'dataset "{dataset.name}": {dataset.path} is gone. Restore it, or add it again.'
+    )
+
+
+def _check_job(folder: MemberFolder, job: Job, source: Path) -> bool:
+    budget = Ledger(folder.ledger).budget(job.dataset)
+    if budget is None or budget.dataset.path is None:
+        return _finding(
+            False, f'dataset: "{job.dataset}" is not offered. Use `blindsum client add`.'
+        )
+    allowed, dataset = _check_terms(folder, job, budget), budget.dataset
+    try:
+        if isinstance(job.task, PythonTask):
+            wanted = code_hash(job.task, read_bundle(job.task, source))
+            if not Approvals(folder.approvals).is_approved(wanted):
+                command = f"blindsum client approve {folder.path} {wanted}"
+                return _finding(
+                    False, f"code: not run, as it is not approved. Read it, then: {command}"
+                )
+            prepared = _try_task(folder, Submission.build(job, source), dataset)
+            lines, warnings = (
+                [f"{count_of(prepared.units, dataset.unit)} to train on"],
+                prepared.warnings,
+            )
+        else:
+            path = Path(budget.dataset.path)
+            rows = load_rows(path, job.task, person=dataset.person, columns=dataset.header)
+            lines, warnings = describe_fit(rows, job.task)
+    except (BlindsumError, OSError) as error:
+        for line in error.trace.splitlines() if isinstance(error, WorkError) else []:
+            say(line)
+        return _finding(False, f"data: {error}")
+    _finding(True, f"data: read {dataset.path}")
+    for line in ["", *lines, "", *(f"Warning: {warning}" for warning in warnings)]:
+        say(line)
+    say("Nothing was sent, and no budget was spent.")
+    return allowed
+
+
+def _check_terms(folder: MemberFolder, job: Job, budget: Budget) -> bool:
+    terms = Terms.of(job)
+    refusals = load_policy(folder.policy).refusals(job, budget.dataset.unit, terms.epsilon)
+    try:
+        budget.require(terms.epsilon, terms.delta)
+    except BudgetError as error:
+        refusals.append(error)
+    for refusal in refusals:
+        _finding(False, f"{refusal.rule}: {refusal}")
+    cost = f"epsilon {terms.epsilon:.4g} of the {budget.epsilon_left:.4g} left"
+    return not refusals and _finding(True, f"policy and budget: the job would take {cost}")
+
+
+def _try_task(folder: MemberFolder, submission: Submission, dataset: Dataset) -> Prepared:
+    async def prepare(setup: Setup) -> Prepared:
+        worker = ProcessWorker(setup)
+        try:
+            return await worker.prepare()
+        finally:
+            await worker.close()
+
+    study, key = Study.parse("check", submission.package), secrets.token_bytes(KEY_BYTES)
+    with tempfile.TemporaryDirectory(dir=folder.path) as scratch:
+        name = folder.membership.name
+        return asyncio.run(prepare(worker_setup(name, study, dataset, Path(scratch), key)))
+
+
+def _finding(good: bool, text: str) -> bool:
+    say(f"{'ok     ' if good else 'PROBLEM'} {text}")
+    return good

@@ -1,0 +1,183 @@
+"""`blindsum job` and `blindsum sites`: a study lead's commands."""
+
+import csv
+import json as jsonlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from blindsum.errors import InputError
+from blindsum_cli.commands.options import As, Columns, JobFile, JobId, Json, Person, Set, names
+from blindsum_cli.terminal import note, say, table, warn
+
+if TYPE_CHECKING:
+    from blindsum.summary import Summary
+    from blindsum_cli.remote import Remote
+
+app = Typer(help="Write, submit and follow jobs.", no_args_is_help=True)
+
+
+def _remote(folder: Path) -> "Remote":
+    from blindsum_cli.remote import Remote
+
+    return Remote(folder)
+
+
+@app.command()
+def draft(
+    target: Annotated[str, Option(metavar="COL", help="The column to predict.")],
+    dataset: Annotated[str, Option(metavar="NAME", help="The name that sites register.")],
+    sample: Annotated[
+        Path | None, Argument(metavar="SAMPLE", help="A table that is fit to publish.")
+    ] = None,
+    person: Person = None,
+    features: Annotated[str | None, Option(metavar="A,B,...", help="Use only these.")] = None,
+    columns: Columns = None,
+    dictionary: Annotated[
+        bool, Option("--dictionary", help="SAMPLE is a data dictionary: a row for each column.")
+    ] = False,
+) -> None:
+    """Print a commented job file for a table."""
+    from blindsum_cli.drafting import draft_job
+
+    if sample is None:
+        raise InputError("Name the SAMPLE: a table, or with --dictionary a data dictionary.")
+    text = draft_job(
+        sample,
+        target=target,
+        dataset=dataset,
+        person=person,
+        features=names(features),
+        columns=names(columns),
+        dictionary=dictionary,
+    )
+    sys.stdout.buffer.write(text.encode())
+
+
+@app.command()
+def sample(job: JobFile, rows: Annotated[int, Option(metavar="N")] = 100) -> None:
+    """Print made-up rows that fit a job, as CSV: a template for sites, and data to rehearse on."""
+    from blindsum.job.load import load_job
+    from blindsum_cli.drafting import sample_rows
+
+    made_up = sample_rows(load_job(job), rows)
+    with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as out:
+        csv.writer(out, lineterminator="\n").writerows(made_up)
+
+
+@app.command()
+def submit(
+    job: JobFile,
+    member: As,
+    wait: Annotated[bool, Option("--wait", help="Follow the job to its end.")] = False,
+    overrides: Set = None,
+) -> None:
+    """Queue a job, and print its id."""
+    from blindsum.job.load import load_job, parse_overrides
+    from blindsum_cli.submission import Submission, preview
+
+    remote, loaded = _remote(member), load_job(job, parse_overrides(overrides or []))
+    submission = Submission.build(loaded, job.parent)
+    lines, warnings = preview(submission)
+    for line in lines:
+        note(line)
+    for warning in warnings:
+        warn(warning)
+    job_id = remote.submit(submission)
+    print(job_id, flush=True)
+    if wait:
+        from blindsum_cli.progress import follow
+
+        _conclude(follow(remote.watch(job_id), sys.stderr), member)
+
+
+@app.command("list")
+def list_jobs(member: As, json: Json = False) -> None:
+    """List the newest jobs."""
+    jobs = _remote(member).jobs()
+    if json:
+        print(jsonlib.dumps([job.model_dump() for job in jobs], indent=2))
+        return
+    rows = [
+        [
+            *(job.id, job.name, job.state, f"{job.rounds}/{job.rounds_planned}"),
+            *("no DP" if job.epsilon is None else f"{job.epsilon:.2f}", job.submitter),
+        ]
+        for job in jobs
+    ]
+    table(["id", "name", "state", "rounds", "epsilon", "analyst"], rows, "No jobs yet.")
+
+
+@app.command()
+def status(job_id: JobId, member: As, json: Json = False) -> None:
+    """Show where a job stands."""
+    _show(_remote(member).status(job_id), json)
+
+
+@app.command()
+def watch(job_id: JobId, member: As, json: Json = False) -> None:
+    """Follow a job to its end. With --json, print the lines of rounds.jsonl."""
+    from blindsum_cli.progress import follow
+
+    _conclude(follow(_remote(member).watch(job_id), sys.stdout, json=json), member)
+
+
+@app.command()
+def cancel(job_id: JobId, member: As, json: Json = False) -> None:
+    """End a job, keeping its model so far. What sites have spent stays spent."""
+    _show(_remote(member).cancel(job_id), json)
+
+
+@app.command()
+def fetch(
+    job_id: JobId,
+    member: As,
+    out: Annotated[Path | None, Option(metavar="DIR", help="By default, the job's id.")] = None,
+    json: Json = False,
+) -> None:
+    """Write a job's model, summary and rounds to a folder."""
+    from blindsum_cli.results import write_results
+
+    remote = _remote(member)
+    summary, out = remote.status(job_id), out or Path(job_id)
+    note(write_results(out, remote.fetch(job_id)))
+    _show(summary, json)
+    if not summary.ended:
+        warn("The job has not ended. Fetch it again when it has.")
+
+
+def sites(member: As, json: Json = False) -> None:
+    """Show who is enrolled and online, with the datasets and budgets that they choose to show."""
+    listed = _remote(member).sites()
+    if json:
+        print(jsonlib.dumps(listed, indent=2))
+        return
+    rows = []
+    for site in listed:
+        datasets = [
+            f"{d['name']} ({d['unit']}"
+            + ("" if d["epsilon_left"] is None else f", epsilon {d['epsilon_left']:.4g} left")
+            + ")"
+            for d in site["datasets"]
+        ]
+        state = "online" if site["online"] else "offline"
+        rows.append([site["name"], state, site["fingerprint"], "; ".join(datasets)])
+    table(["site", "state", "fingerprint", "datasets"], rows, "No sites have enrolled yet.")
+
+
+def _show(summary: "Summary", json: bool) -> None:
+    if json:
+        print(summary.model_dump_json(indent=2))
+    else:
+        for line in summary.lines():
+            say(line)
+
+
+def _conclude(summary: "Summary", member: Path) -> None:
+    for line in summary.lines():
+        note(line)
+    if summary.state != "finished":
+        raise Exit(1)
+    note(f"Next: blindsum job fetch {summary.id} --as {member} --out DIR")

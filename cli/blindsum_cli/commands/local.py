@@ -1,0 +1,90 @@
+"""Commands that need no federation."""
+
+import json as jsonlib
+import signal
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option, Typer
+
+from blindsum.errors import InputError
+from blindsum_cli.commands.options import Columns, JobFile, Json, Person, Set, names
+from blindsum_cli.terminal import note, say, warn
+
+app = Typer()
+
+ModelDir = Annotated[Path, Argument(metavar="MODEL_DIR", help="A results folder.")]
+Table = Annotated[Path, Argument(metavar="TABLE")]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="Where results go.")] = Path("blindsum-demo"),
+) -> None:
+    """Train on real data with a coordinator and three sites on this machine."""
+    from blindsum_cli.demo import run_demo
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    run_demo(out)
+
+
+@app.command()
+def simulate(
+    job: JobFile,
+    site: Annotated[list[str], Option(metavar="NAME=PATH", help="A site's data. Repeat it.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where results go.")],
+    overrides: Set = None,
+    engine: Annotated[
+        Literal["inline", "processes"],
+        Option(help="One process, or real daemons over TLS.", case_sensitive=False),
+    ] = "inline",
+    person: Person = None,
+    columns: Columns = None,
+) -> None:
+    """Run a job on local files, with the real protocol. No site's budget is spent."""
+    from blindsum.job.load import parse_overrides
+    from blindsum_cli import simulation
+
+    sites: dict[str, str] = {}
+    for entry in site:
+        name, _, path = entry.partition("=")
+        if not path:
+            raise InputError(f"--site {entry!r} should read NAME=PATH, as in bern=bern.csv.")
+        if name in sites:
+            raise InputError(f"--site names {name!r} twice. Give each site its own name.")
+        sites[name] = path
+    settings = parse_overrides(overrides or [])
+    if person is not None:
+        settings["privacy.person"] = person
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    summary = simulation.simulate(
+        job, sites, out, overrides=settings, engine=engine, columns=names(columns)
+    )
+    for line in summary.lines():
+        say(line)
+
+
+@app.command()
+def predict(
+    model_dir: ModelDir,
+    table: Table,
+    out: Annotated[Path, Option(metavar="CSV", help="Where to write the predictions.")],
+    columns: Columns = None,
+) -> None:
+    """Write one prediction for each row of a table, in order."""
+    from blindsum_cli import scoring
+
+    for warning in scoring.predict(model_dir, table, out, names(columns)):
+        warn(warning)
+    note(f"Wrote {out}.")
+
+
+@app.command()
+def evaluate(
+    model_dir: ModelDir, table: Table, columns: Columns = None, json: Json = False
+) -> None:
+    """Score a model on a local table, with its calibration. Nothing is sent."""
+    from blindsum_cli import scoring
+
+    evaluation = scoring.evaluate(model_dir, table, names(columns))
+    print(jsonlib.dumps(evaluation.as_json(), indent=2) if json else "\n".join(evaluation.lines()))

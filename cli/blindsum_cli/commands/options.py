@@ -1,0 +1,33 @@
+"""Arguments that several commands share."""
+
+import csv
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Folder = Annotated[Path, Argument(metavar="DIR", show_default=False)]
+JobFile = Annotated[Path, Argument(metavar="JOB", help="A job file.", show_default=False)]
+JobId = Annotated[str, Argument(metavar="ID", help="As `job submit` printed.", show_default=False)]
+As = Annotated[Path, Option("--as", metavar="DIR", help="The folder made by `client join`.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+JsonLog = Annotated[bool, Option("--json", help="Log one JSON object a line.")]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a key, as in training.rounds=50."),
+]
+Columns = Annotated[
+    str | None, Option(metavar="A,B,...", help="Name the columns of a table that has no header.")
+]
+Person = Annotated[
+    str | None, Option(metavar="COL", help="The column that says whose each row is.")
+]
+
+
+def names(text: str | None) -> list[str] | None:
+    """A list given as A,B,... A name with a comma goes in double quotes."""
+    if text is None:
+        return None
+    return [
+        name.strip() for row in csv.reader(text.splitlines(), skipinitialspace=True) for name in row
+    ]

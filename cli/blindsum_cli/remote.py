@@ -1,0 +1,96 @@
+"""A member's calls to the coordinator."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from blindsum.network import CHUNK_BYTES
+from blindsum.summary import Summary
+from blindsum.text import printable
+from blindsum.v1 import coordinator_pb2 as pb
+from blindsum_cli.terminal import warn
+from blindsum_client.channel import CALL_SECONDS, Dialler, UnreachableError
+from blindsum_client.folder import MemberFolder
+
+if TYPE_CHECKING:
+    from blindsum_cli.submission import Submission
+
+_RETRY_SECONDS = 1.0
+
+
+class Remote:
+    def __init__(self, folder: Path) -> None:
+        self._calls = Dialler.of(MemberFolder(folder)).calls
+
+    def sites(self) -> list[dict[str, Any]]:
+        with self._calls() as stub:
+            response = stub.ListSites(pb.ListSitesRequest(), timeout=CALL_SECONDS)
+        return [
+            {
+                "name": site.name,
+                "online": site.online,
+                "fingerprint": site.fingerprint,
+                "datasets": [
+                    {
+                        "name": dataset.name,
+                        "unit": dataset.unit,
+                        "epsilon_left": (
+                            dataset.epsilon_left if dataset.HasField("epsilon_left") else None
+                        ),
+                    }
+                    for dataset in site.catalogue.datasets
+                ],
+            }
+            for site in response.sites
+        ]
+
+    def submit(self, submission: "Submission") -> str:
+        def parts() -> Iterator[pb.SubmitJobRequest]:
+            yield pb.SubmitJobRequest(package=submission.package)
+            for start in range(0, len(submission.weights), CHUNK_BYTES):
+                yield pb.SubmitJobRequest(weights=submission.weights[start : start + CHUNK_BYTES])
+
+        with self._calls() as stub:
+            return printable(stub.SubmitJob(parts()).job_id)
+
+    def jobs(self) -> list[Summary]:
+        with self._calls() as stub:
+            return [*map(_summary, stub.ListJobs(pb.ListJobsRequest(), timeout=CALL_SECONDS).jobs)]
+
+    def status(self, job_id: str) -> Summary:
+        with self._calls() as stub:
+            request = pb.GetJobRequest(job_id=printable(job_id))
+            return _summary(stub.GetJob(request, timeout=CALL_SECONDS).status)
+
+    def cancel(self, job_id: str) -> Summary:
+        with self._calls() as stub:
+            request = pb.CancelJobRequest(job_id=printable(job_id))
+            return _summary(stub.CancelJob(request, timeout=CALL_SECONDS).status)
+
+    def watch(self, job_id: str, *, persist: bool = True) -> Iterator[tuple[list[str], Summary]]:
+        """Until the job ends. With `persist`, that outlasts a restart of the coordinator."""
+        seen, summary, lost = 0, None, False
+        while summary is None or not summary.ended or seen < summary.rounds:
+            try:
+                with self._calls() as stub:
+                    request = pb.WatchJobRequest(job_id=printable(job_id), after_round=seen)
+                    for news in stub.WatchJob(request):
+                        seen, summary, lost = seen + len(news.rounds), _summary(news.status), False
+                        yield list(news.rounds), summary
+            except UnreachableError:
+                if summary is None or not persist:
+                    raise
+                if not lost:
+                    warn("Lost the coordinator. Trying again; Ctrl-C stops watching, not the job.")
+                lost = True
+                time.sleep(_RETRY_SECONDS)
+
+    def fetch(self, job_id: str) -> Iterator[tuple[str, bytes]]:
+        with self._calls() as stub:
+            for part in stub.FetchJob(pb.FetchJobRequest(job_id=printable(job_id))):
+                yield part.path, part.data
+
+
+def _summary(status: pb.JobStatus) -> Summary:
+    return Summary.model_validate_json(status.summary)

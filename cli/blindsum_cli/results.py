@@ -1,0 +1,37 @@
+"""Writing a results folder, without losing what it held if the new one does not arrive whole."""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from blindsum.errors import ProtocolError
+from blindsum.summary import MODEL_FILE, RESULT_FILES
+
+
+def check_writable(out: Path) -> None:
+    """Fail now, rather than after training."""
+    out.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=out).close()
+
+
+def write_results(out: Path, parts: Iterable[tuple[str, bytes]]) -> str:
+    """Take the files' parts in order, and say what was done."""
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".part-", dir=out) as scratch:
+        new = Path(scratch)
+        for name, data in parts:
+            if name not in RESULT_FILES:
+                raise ProtocolError("The coordinator sent a file that is not part of a result.")
+            (new / name).parent.mkdir(exist_ok=True)
+            with (new / name).open("ab") as file:
+                file.write(data)
+        has_model = (new / MODEL_FILE).exists()
+        if not has_model and (out / MODEL_FILE).exists():
+            return f"This job has no model, so the earlier results in {out} were kept."
+        for name in RESULT_FILES:
+            if (new / name).exists():
+                (out / name).parent.mkdir(exist_ok=True)
+                (new / name).replace(out / name)
+            else:
+                (out / name).unlink(missing_ok=True)
+    return f"Wrote {out}." if has_model else f"Wrote {out}, with no model: no round has finished."

@@ -1,0 +1,75 @@
+"""The engine `inline`: the real coordinator and sites, taking turns in one process."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from blindsum.arrays import Array, Floats
+from blindsum.log import make_log
+from blindsum.summary import Summary
+from blindsum_cli.results import write_results
+from blindsum_cli.simulation.rehearsal import ANALYST, Rehearsal, Show
+from blindsum_client.site import Site
+from blindsum_client.training.engine import TorchEngine
+from blindsum_client.work import Prepared, Request, Setup
+from blindsum_server.coordinator import Coordinator
+
+
+class InlineWorker:
+    """Blocks the event loop, so that torch's global state serves one site at a time."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._engine = TorchEngine(setup)
+
+    async def prepare(self) -> Prepared:
+        return self._engine.prepare()
+
+    async def load(self, name: str, data: Array) -> None:
+        self._engine.load(name, data)
+
+    async def compute(self, request: Request, length: int) -> Floats:
+        vector = np.empty(length)
+        self._engine.compute(request, vector)
+        return vector
+
+    async def commit(self) -> None:
+        self._engine.commit()
+
+    async def close(self) -> None:
+        pass
+
+
+def run(rehearsal: Rehearsal, out: Path, show: Show) -> tuple[Summary, str]:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # A notebook has a loop of its own, which cannot be entered again.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(run, rehearsal, out, show).result()
+    return asyncio.run(_run(rehearsal, out, show))
+
+
+async def _run(rehearsal: Rehearsal, out: Path, show: Show) -> tuple[Summary, str]:
+    log = make_log(sys.stderr, level="warning")
+    async with contextlib.AsyncExitStack() as stack:
+        coordinator = Coordinator(rehearsal.server, log.bind(at="coordinator"), timers=False)
+        stack.push_async_callback(coordinator.close)
+        for name, folder in rehearsal.sites.items():
+            site = Site(folder, InlineWorker, log.bind(at=name), timers=False)
+            stack.push_async_callback(site.close)
+            exchange = functools.partial(coordinator.sessions.converse, name)
+            stack.callback(asyncio.create_task(site.converse(exchange, lambda: None)).cancel)
+
+        weights = rehearsal.root / "weights.safetensors"
+        weights.write_bytes(rehearsal.submission.weights)
+        study = coordinator.parse(ANALYST, rehearsal.submission.package)
+        await coordinator.submit(study, weights)
+        async for lines, summary in coordinator.watch(study.id, 0):
+            show(lines, summary)
+        return summary, write_results(out, coordinator.export(study.id).files())

@@ -1,0 +1,121 @@
+"""The folders of a throwaway federation, whose sites allow whatever one job needs."""
+
+import json
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from cryptography import x509
+
+from blindsum.errors import InputError
+from blindsum.files import write_file
+from blindsum.identity import Role
+from blindsum.job.spec import Job
+from blindsum.study import Study
+from blindsum.summary import Summary
+from blindsum.text import count_of, require_name
+from blindsum_cli.submission import Submission
+from blindsum_client.admission import Terms
+from blindsum_client.approvals import Approvals
+from blindsum_client.folder import MemberFolder
+from blindsum_client.joining import enrolment_request, settle
+from blindsum_client.ledger import Dataset, Ledger
+from blindsum_client.policy import Policy
+from blindsum_server.authority import serial
+from blindsum_server.folder import ServerFolder
+from blindsum_server.registry import Registry
+from blindsum_server.store import open_store
+
+ANALYST = "the simulator"
+Show: TypeAlias = Callable[[list[str], Summary], None]
+
+
+class Rehearsal:
+    def __init__(
+        self,
+        root: Path,
+        job: Job,
+        source: Path,
+        data: Mapping[str, Path],
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        """`source` is the job file's folder, and `data` each site's dataset by name."""
+        _check(job, data)
+        job = job.model_copy(update={"sites": job.sites or sorted(data)})
+        self.root = root
+        self.submission = Submission.build(job, source)
+        self._terms = Terms.of(job)
+        self._code_hash = Study.parse("job", self.submission.package).code_hash
+        self._person = job.privacy.person if job.privacy.unit == "person" else None
+
+        self.server = ServerFolder(root / "coordinator")
+        self.server.create(["127.0.0.1"], free_port())
+        engine = open_store(self.server)
+        registry = Registry(self.server, engine)
+        self.analyst = enrol(registry, root / "analyst", ANALYST, "analyst")
+        self.sites = {}
+        for index, name in enumerate(job.sites or []):
+            self.sites[name] = enrol(registry, root / f"site-{index}", name, "site")
+            self._furnish(self.sites[name], data[name], columns)
+        engine.dispose()
+
+    def consents(self) -> list[str]:
+        """What real sites would have to allow beyond their default policy."""
+        unit = "record" if self._person is None else "person"
+        refusals = Policy().refusals(self.submission.job, unit, self._terms.epsilon)
+        needs = [f"  {refusal.rule} in policy.toml (by default, {refusal})" for refusal in refusals]
+        needs += ["  the code, with `blindsum client approve`"] * bool(self._code_hash)
+        return ["Real sites would have to consent to:", *needs] if needs else []
+
+    def _furnish(self, site: MemberFolder, path: Path, columns: Sequence[str] | None) -> None:
+        job, epsilon = self.submission.job, max(self._terms.epsilon, 1.0)
+        ledger = Ledger(site.ledger)
+        header = None if columns is None else list(columns)
+        where = str(path.absolute())
+        ledger.add(Dataset(job.dataset, where, self._person, header, epsilon, job.privacy.delta))
+        ledger.close()
+        if self._code_hash:
+            Approvals(site.approvals).approve(self._code_hash)
+        if self.consents():
+            policy = {"min_sites": 1, "min_colluders": 0, "max_job_epsilon": epsilon}
+            policy |= dict.fromkeys(("allow_site_unit", "allow_no_privacy", "allow_unmasked"), True)
+            write_file(site.policy, "".join(f"{k} = {json.dumps(v)}\n" for k, v in policy.items()))
+
+
+def enrol(registry: Registry, path: Path, name: str, role: Role) -> MemberFolder:
+    """`server invite` and `client join`, with no network between them."""
+    folder, invite = MemberFolder(path), registry.invite(name, role)
+    certificate = x509.load_pem_x509_certificate(invite.certificate.encode())
+    response = registry.enrol(serial(certificate), enrolment_request(folder))
+    settle(folder, invite.address, invite.authority, response)
+    return folder
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _check(job: Job, data: Mapping[str, Path]) -> None:
+    for name, path in data.items():
+        require_name(name, "a site")
+        if not path.exists():
+            raise InputError(f"The data of site {name}, {path}, do not exist. Check the path.")
+    if absent := sorted(set(job.sites or []) - data.keys()):
+        raise InputError(
+            f"The job names {', '.join(absent)} in `sites`. Give each a --site NAME=PATH, or "
+            "remove that key."
+        )
+    if len(data) < job.min_sites:
+        colluders = f" --set privacy.colluders={len(data) - 1}"
+        raise InputError(
+            f"The job needs {job.min_sites} sites, and has {count_of(len(data), 'site')}. Give "
+            f"more, or rehearse with --set aggregation.min_sites={len(data)}"
+            f"{colluders * (job.privacy.colluders >= len(data))}."
+        )
+    if job.privacy.unit == "person" and job.privacy.person is None:
+        raise InputError(
+            'privacy.unit = "person" needs the column that names the person. Give --person COL, '
+            "or privacy.person in the job file."
+        )

@@ -1,0 +1,94 @@
+"""A job file made ready to travel, and what its submitter should know first."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import safetensors.numpy
+
+from blindsum.bundle import code_hash, read_bundle
+from blindsum.job.load import idle_settings
+from blindsum.job.spec import Job, PythonTask
+from blindsum.manifest import Manifest, TensorInfo
+from blindsum.privacy.calibration import calibrate
+from blindsum.sums.kinds import TRAINING
+from blindsum.table.network import initial_tensors
+from blindsum.v1.site_pb2 import JobPackage
+
+# Beyond this, e^epsilon bounds the odds by a factor that rules out almost nothing.
+_MEANINGFUL_EPSILON = 10
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: Job
+    package: JobPackage
+    weights: bytes  # A safetensors file.
+
+    @classmethod
+    def build(cls, job: Job, folder: Path) -> Self:
+        """`folder` holds the job file. A Python task's model is built here, by the submitter."""
+        files = {}
+        if isinstance(job.task, PythonTask):
+            files = read_bundle(job.task, folder)
+            from blindsum_client.training.initial import initial_model
+
+            manifest, weights = initial_model(job, folder)
+        else:
+            tensors = initial_tensors(job.task, job.seed)
+            infos = (
+                TensorInfo(name=name, shape=tensor.shape, dtype="float32", role="weight")
+                for name, tensor in tensors.items()
+            )
+            manifest, weights = Manifest(tensors=tuple(infos)), safetensors.numpy.save(tensors)
+        package = JobPackage(
+            job=job.model_dump_json(), manifest=manifest.model_dump_json(), files=files
+        )
+        return cls(job, package, weights)
+
+
+def preview(submission: Submission) -> tuple[list[str], list[str]]:
+    """Lines about the job's privacy and code, and warnings."""
+    job, privacy = submission.job, submission.job.privacy
+    lines, warnings = [], idle_settings(job)
+    if isinstance(job.task, PythonTask):
+        lines.append(f"Code, for sites to approve: {code_hash(job.task, submission.package.files)}")
+    if not job.masked:
+        warnings.append("Without masking, the coordinator sees each site's own update.")
+    if not privacy.enabled:
+        warnings.append(
+            "This job has no differential privacy: its totals and model can reveal rows."
+        )
+        return lines, warnings
+
+    calibration = calibrate(job)
+    sigma = calibration.noise[TRAINING]
+    terms = [
+        f"epsilon {_figure(calibration.training_epsilon)}",
+        f"noise multiplier {sigma:g}" if sigma else "noise set by each site's declared size",
+        f"sample rate {privacy.sample_rate:g}"
+        if privacy.per_example and privacy.sample_rate
+        else "",
+        f"clip {privacy.clip:g}",
+        "noise shared"
+        if job.shares_noise and not job.noises_locally
+        else "full noise at each site",
+    ]
+    lines += [
+        f"Privacy: epsilon {_figure(calibration.epsilon)} at delta {privacy.delta:g} for each "
+        f"{privacy.unit}, over all that the job releases.",
+        f"Training alone: {', '.join(filter(None, terms))}.",
+    ]
+    if privacy.unit == "site":
+        lines.append(f"Sites' ledgers count it as epsilon {_figure(calibration.ledger_epsilon)}.")
+    if calibration.epsilon > _MEANINGFUL_EPSILON:
+        warnings.append(
+            f"Epsilon {_figure(calibration.epsilon)} means little: above {_MEANINGFUL_EPSILON}, the "
+            "guarantee rules out almost nothing. Use more noise or fewer rounds, or set "
+            "privacy.epsilon = 3."
+        )
+    return lines, warnings
+
+
+def _figure(epsilon: float) -> str:
+    return f"{epsilon:.2f}" if epsilon < 100 else f"{epsilon:.1f}"

@@ -1,0 +1,68 @@
+"""Deciding on a job by policy, budget and approval, before any row is read or any code runs."""
+
+import datetime
+import secrets
+from dataclasses import dataclass
+
+from blindsum.job.spec import Job
+from blindsum.privacy.calibration import Calibration, calibrate
+from blindsum.privacy.randomness import KEY_BYTES
+from blindsum.study import Study
+from blindsum_client.ledger import Account, Budget
+from blindsum_client.policy import Policy, RefusalError, protects
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a job costs a dataset. The site works this out for itself."""
+
+    job: Job
+    calibration: Calibration | None
+
+    @classmethod
+    def of(cls, job: Job) -> "Terms":
+        return cls(job, calibrate(job) if job.privacy.enabled else None)
+
+    @property
+    def epsilon(self) -> float:
+        return self.calibration.ledger_epsilon if self.calibration else 0.0
+
+    @property
+    def delta(self) -> float:
+        return self.job.privacy.delta if self.calibration else 0.0
+
+
+def check(
+    study: Study, terms: Terms, policy: Policy, budget: Budget, known: Account | None
+) -> None:
+    """Raise RefusalError unless the site may take part. `known` is from before a restart."""
+    if known and (known.closed or known.digest != study.digest):
+        raise RefusalError("ledger", "this site has already closed a job with this id")
+    if policy.analysts is not None and study.package.submitter not in policy.analysts:
+        raise RefusalError("analysts", "this site does not serve the job's submitter")
+    if broken := policy.refusals(study.job, budget.dataset.unit, terms.epsilon):
+        raise RefusalError(", ".join(r.rule for r in broken), "; ".join(map(str, broken)))
+    if not known:
+        budget.require(terms.epsilon, terms.delta)
+
+
+def approval_needed(study: Study, policy: Policy) -> str | None:
+    """The hash that the operator must have approved. A job's own covers its code."""
+    return study.digest.hex() if policy.approve_every_job else study.code_hash
+
+
+def new_account(study: Study, terms: Terms, budget: Budget) -> Account:
+    calibration = terms.calibration
+    return Account(
+        job_id=study.id,
+        job_name=study.job.name,
+        digest=study.digest,
+        dataset=budget.dataset.name,
+        opened=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
+        protects=protects(study.job, budget.dataset.unit),
+        epsilon=terms.epsilon,
+        delta=terms.delta,
+        renyi_order=calibration.order if calibration else 0.0,
+        cap=calibration.cap if calibration else 0.0,
+        split_key=secrets.token_bytes(KEY_BYTES),
+    )

@@ -1,0 +1,169 @@
+"""A site's part in the sums of a job that it has accepted."""
+
+import asyncio
+from collections.abc import Callable
+
+from blindsum.arrays import Floats
+from blindsum.errors import ProtocolError
+from blindsum.log import Log
+from blindsum.network import CHUNK_BYTES
+from blindsum.study import Study
+from blindsum.sums import layout
+from blindsum.sums.contributor import Contributor
+from blindsum.sums.kinds import KIND_NAMES, TRAINING
+from blindsum.sums.participant import Participant
+from blindsum.v1.site_pb2 import STANCE_ACCEPTED, ConnectRequest, Standing
+from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Reason
+from blindsum_client.gate import Gate
+from blindsum_client.inputs import Inputs
+from blindsum_client.policy import RefusalError
+from blindsum_client.premises import Premises
+from blindsum_client.reasons import report
+from blindsum_client.work import Request, WorkError
+from blindsum_client.worker.supervisor import Supervisor
+
+# Sum numbers are noted on disk this many at a time. After a restart all of them count as used.
+_NUMBER_LEASE = 1024
+_MAX_FAILURES_IN_A_ROW = 3
+
+
+class Contributing:
+    """`give_up` is called when the site can no longer take part."""
+
+    def __init__(
+        self,
+        premises: Premises,
+        study: Study,
+        gate: Gate,
+        worker: Supervisor,
+        units: int,
+        last_number: int,
+        log: Log,
+        give_up: Callable[[Reason], None],
+    ) -> None:
+        self.inputs = Inputs(study)
+        self._premises = premises
+        self._study = study
+        self._gate = gate
+        self._worker = worker
+        self._units = units
+        self._log = log
+        self._give_up = give_up
+        self._last_number = self._leased = last_number
+        self._participant = Participant(
+            premises.identity, premises.federation, study, last_number, self._claim
+        )
+        self._contributor: Contributor | None = None
+        self._sending: asyncio.Task[None] | None = None
+        self._cleared = asyncio.Event()
+        # A result that has not left yet, and what it was computed from. It outlives an aborted sum.
+        self._draft: tuple[object, asyncio.Task[Floats]] | None = None
+        self._failures = 0
+
+    def standing(self) -> Standing:
+        return Standing(
+            stance=STANCE_ACCEPTED,
+            epsilon=self._gate.epsilon,
+            noise_multipliers=dict(self._gate.allowed().items()),
+            last_number=self._last_number,
+        )
+
+    def receive(self, instruction: Instruction) -> None:
+        try:
+            self._follow(instruction)
+        except Exception as error:
+            self.leave_sum()
+            self._fail(instruction.number, error)
+
+    def leave_sum(self) -> None:
+        if self._sending:
+            self._sending.cancel()
+        self._contributor = self._sending = None
+
+    def _follow(self, instruction: Instruction) -> None:
+        step, contributor = instruction.WhichOneof("step"), self._contributor
+        if step == "send_keys":
+            self._offer_keys(instruction.number)
+        elif step == "plan":
+            self.leave_sum()
+            self._contributor = contributor = self._participant.join(instruction.plan)
+            request = self._gate.admit(contributor.plan)
+            self._post(contributor.start())
+            self._cleared = asyncio.Event()
+            self._sending = asyncio.create_task(self._send(contributor, request))
+        elif contributor is None or instruction.number != contributor.plan.number:
+            return  # Of a sum that this site has left.
+        elif step == "abort":
+            self.leave_sum()
+        else:
+            self._post(contributor.receive(instruction))
+        if self._contributor and self._contributor.may_upload:
+            self._cleared.set()
+
+    async def _send(self, contributor: Contributor, request: Request) -> None:
+        plan, link, cleared = contributor.plan, self._premises.link, self._cleared
+        try:
+            vector = await self._compute(plan, request)
+            await cleared.wait()
+            self._draft = None
+            integers = await asyncio.to_thread(self._gate.release, plan, vector)
+            training = self._study.job.training
+            if plan.kind == TRAINING and (training.keep_local or training.keep_optimizer_state):
+                await asyncio.shield(self._worker.commit())
+            link.post(ConnectRequest(job_id=self._study.id, standing=self.standing()))
+            stride = CHUNK_BYTES // integers.itemsize
+            for start in range(0, len(integers), stride):
+                await link.room()
+                if not contributor.may_upload:
+                    raise ProtocolError("the sum ended during the upload")
+                self._post(contributor.upload(integers[start : start + stride]))
+            self._offer_keys(max(plan.number + 1, self._last_number))
+        except Exception as error:
+            self._contributor = self._draft = None
+            self._fail(plan.number, error)
+        else:
+            self._failures = 0
+            spent = (
+                f"epsilon {self._gate.epsilon:.2f}" if self._study.job.privacy.enabled else "no DP"
+            )
+            self._log.info(
+                f"round {plan.round} | sent {KIND_NAMES[plan.kind]}, "
+                f"{'masked' if self._study.job.masked else 'not masked'}, "
+                f"{len(plan.roster)} sites | {spent}"
+            )
+
+    async def _compute(self, plan: Plan, request: Request) -> Floats:
+        inputs = await self.inputs.named(plan.inputs)
+        source = request, [item.digest for item in inputs]
+        if self._draft and self._draft[0] != source:
+            # One piece of work at a time, however many plans come meanwhile.
+            await asyncio.wait([self._draft[1]])
+            self._draft = None
+        if self._draft is None:
+            parts = layout.parts(self._study, plan)
+            length = sum(part.length for part in parts if part.name != layout.UNCLIPPED)
+            self._draft = source, self._worker.compute(inputs, request, length)
+        return await asyncio.shield(self._draft[1])
+
+    def _offer_keys(self, number: int) -> None:
+        self._post(self._participant.offer_keys(number, self._gate.declare(self._units)))
+
+    def _claim(self, number: int) -> None:
+        if number > self._leased:
+            self._premises.ledger.note(self._study.id, last_number=number + _NUMBER_LEASE)
+            self._leased = number + _NUMBER_LEASE
+        self._last_number = number
+
+    def _post(self, contribution: Contribution | None) -> None:
+        if contribution is not None:
+            frame = ConnectRequest(job_id=self._study.id, contribution=contribution)
+            self._premises.link.post(frame)
+
+    def _fail(self, number: int, error: Exception) -> None:
+        reason = report(error, self._study.job, self._log, f"left sum {number}")
+        self._premises.link.post(ConnectRequest(job_id=self._study.id, standing=self.standing()))
+        self._post(Contribution(number=number, failure=reason))
+        self._failures += isinstance(error, WorkError)
+        changed = isinstance(error, RefusalError) and error.rule == "data changed"
+        if changed or self._failures >= _MAX_FAILURES_IN_A_ROW:
+            self._give_up(reason)

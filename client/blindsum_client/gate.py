@@ -1,0 +1,195 @@
+"""The gate. All that a site says about its data comes from `declare` or `release`.
+
+    clip -> charge the ledger -> add noise -> round to integers
+
+The integers are then masked and streamed. Under record and person privacy the worker has clipped
+each unit already, since only it sees them apart; with local steps it has added the noise too.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from blindsum.arrays import Array, Floats
+from blindsum.network import CHUNK_BYTES
+from blindsum.privacy import accounting
+from blindsum.privacy.accounting import Gaussian
+from blindsum.privacy.calibration import Calibration, local_training
+from blindsum.privacy.randomness import secret_generator
+from blindsum.study import Study
+from blindsum.sums import layout, ring
+from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, TRAINING, Kind, kinds_of
+from blindsum.v1.sum_pb2 import Plan
+from blindsum_client.ledger import Account, Ledger, Part
+from blindsum_client.policy import RefusalError
+from blindsum_client.work import LocalNoise, Request, WorkError
+
+
+class Gate:
+    def __init__(
+        self,
+        site: str,
+        study: Study,
+        calibration: Calibration | None,
+        ledger: Ledger,
+        account: Account,
+        examples_per_second: float | None,
+    ) -> None:
+        if calibration and calibration.order != account.renyi_order:
+            raise RefusalError("ledger", "the job was accepted under other accounting")
+        self._site = site
+        self._study = study
+        self._job = study.job
+        self._calibration = calibration
+        self._ledger = ledger
+        self._account = account
+        self._speed = examples_per_second
+        self._declared = account.declared
+
+    def declare(self, units: int) -> int:
+        """The site's size, released once a job. Only this, never the true one, sets any number."""
+        if self._declared is None:
+            if self._job.privacy.unit == "site":
+                return 0
+            if self._calibration:
+                sigma = self._calibration.count_noise
+                self._charge("training", Gaussian(sigma).divergence(self._calibration.order))
+                units = max(round(units + secret_generator().normal(0, sigma)), math.ceil(sigma))
+            else:
+                self._charge("training", 0.0)
+            self._declared = min(units, layout.MAX_UNITS)
+            self._ledger.note(self._study.id, declared=self._declared)
+        return self._declared
+
+    def admit(self, plan: Plan) -> Request:
+        """What the worker must compute for a plan, if its noise and the budget allow it."""
+        least = self.allowed().get(plan.kind)
+        if least is None:
+            raise RefusalError("budget", "the job's epsilon is spent at this site")
+        if not plan.noise_multiplier >= least:
+            raise RefusalError("noise", "the plan has less noise than this site calibrated")
+        noise = None
+        if plan.kind == TRAINING and (local := self._local_training()) and self._declared:
+            noise = LocalNoise(
+                **dataclasses.asdict(local), expected_units=local.rate * self._declared
+            )
+        scores = plan.kind in (EVALUATION, FINAL_EVALUATION)
+        return Request(
+            kind=plan.kind,
+            round=plan.round,
+            bound=plan.clip if noise else plan.segments[0].bound,
+            resolution=layout.resolution(self._job, plan) if scores else 0.0,
+            local_noise=noise,
+        )
+
+    def release(self, plan: Plan, vector: Floats) -> Array:
+        """The integers to hide and send. They are paid for, whether or not they arrive."""
+        vector = self._clipped(plan, vector)
+        self._charge(self._part(plan.kind), self._cost(plan.kind, plan.noise_multiplier))
+        if layout.is_noised(self._job, plan.kind):
+            return _noised(plan, vector)
+        return _weighted(plan, vector, layout.weights(self._job, plan)[self._site])
+
+    def allowed(self) -> dict[Kind, float]:
+        """The kinds of sum that the cap still allows, with the least noise that a plan may give."""
+        allowed = {}
+        for kind in kinds_of(self._study):
+            cost = self._cost(kind, self._least_noise(kind))
+            # The final model's evaluation is never given up for anything earlier.
+            last = FINAL_EVALUATION
+            if (
+                kind != last
+                and self._job.training.validation
+                and self._part(kind) == self._part(last)
+            ):
+                cost += self._cost(last, self._least_noise(last))
+            if self._account.affords(self._part(kind), cost):
+                allowed[kind] = self._least_noise(kind)
+        return allowed
+
+    @property
+    def epsilon(self) -> float:
+        """Spent on this job. Each unit is in one part only, so that is the larger of the two."""
+        spent = max(self._account.training, self._account.validation)
+        if not self._calibration or not spent:
+            return 0.0
+        return accounting.epsilon(spent, self._calibration.order, self._job.privacy.delta)
+
+    def _clipped(self, plan: Plan, vector: Floats) -> Floats:
+        if not np.isfinite(vector).all():
+            # Zero is within a site's bound, but in a sum over units it would stand for them all.
+            # The worker leaves out each bad unit itself, so no row brings such a sum here.
+            if self._job.privacy.unit != "site":
+                raise WorkError("not finite", "The update is not finite. Lower the learning rate.")
+            vector = np.zeros(len(vector))
+        first = plan.segments[0]
+        if self._job.privacy.per_example or first.bound == math.inf:
+            return vector
+        # A copy, so that what was measured is what is sent, whatever the worker does meanwhile.
+        vector = np.array(vector)
+        with np.errstate(over="ignore"):
+            norm = float(np.linalg.norm(vector[: first.length]))
+        if norm > first.bound:
+            vector[: first.length] *= first.bound / norm
+        if plan.segments[-1].name == layout.UNCLIPPED:
+            return np.append(vector, 0.5 if norm <= first.bound else -0.5)
+        return vector
+
+    def _charge(self, part: Part, divergence: float) -> None:
+        self._account = self._ledger.charge(self._study.id, part, divergence)
+
+    def _part(self, kind: Kind) -> Part:
+        held_out = kind in (EVALUATION, FINAL_EVALUATION) and self._job.privacy.per_example
+        return "validation" if held_out else "training"
+
+    def _least_noise(self, kind: Kind) -> float:
+        if self._calibration and layout.is_noised(self._job, kind):
+            return self._calibration.noise[kind]
+        return 0.0
+
+    def _cost(self, kind: Kind, sigma: float) -> float:
+        if not self._calibration:
+            return 0.0
+        if not layout.is_noised(self._job, kind):
+            local = self._local_training()
+            return local.divergence(self._calibration.order) if local else 0.0
+        sampled = kind == TRAINING and self._job.privacy.per_example
+        rate = self._job.privacy.sample_rate if sampled else None
+        return Gaussian(sigma, rate or 1.0).divergence(self._calibration.order)
+
+    def _local_training(self) -> Gaussian | None:
+        """A round of DP-SGD, known once the size is declared, which is before any plan."""
+        if not (self._calibration and self._job.noises_locally and self._declared):
+            return None
+        local = local_training(self._job, self._calibration, self._declared)
+        if self._speed and (seconds := self._job.training.round_seconds):
+            steps = int(seconds * self._speed / (local.rate * self._declared))
+            return dataclasses.replace(local, steps=min(local.steps, max(1, steps)))
+        return local
+
+
+def _noised(plan: Plan, vector: Floats) -> Array:
+    """Noise first, then rounding. Nothing is weighted or clamped."""
+    integers = np.empty(ring.length(plan), ring.dtype(plan))
+    generator = secret_generator()
+    for segment, span in ring.spans(plan):
+        for start in range(span.start, span.stop, CHUNK_BYTES):
+            piece = slice(start, min(start + CHUNK_BYTES, span.stop))
+            values = vector[piece] + generator.normal(0, segment.noise, piece.stop - start)
+            integers[piece] = ring.encode(values, segment.step, plan)
+    return integers
+
+
+def _weighted(plan: Plan, vector: Floats, weight: float) -> Array:
+    """A segment that does not fit its range is counted, and filled with randomness."""
+    integers = np.zeros(ring.length(plan), ring.dtype(plan))
+    *pieces, (_, counters) = ring.spans(plan)
+    for index, (segment, span) in enumerate(pieces):
+        values = vector[span]
+        if max(values.max(initial=0), -values.min(initial=0)) <= plan.ranges[index]:
+            integers[span] = ring.encode(values * weight, segment.step, plan)
+        else:
+            integers[span] = ring.scrambled(segment.length, plan)
+            integers[counters.start + index] = 1
+    return integers

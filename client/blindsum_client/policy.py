@@ -1,0 +1,123 @@
+"""What a site's operator allows, and which of its rules a job would break."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from blindsum.errors import BlindsumError
+from blindsum.job.spec import Job
+from blindsum.settings import Section, read_toml, validate
+
+DEFAULT_POLICY = """\
+# What this site accepts. It is read afresh for each job. The values below are the safe ones.
+version = 1
+
+# No sum may be opened with fewer sites than this in it.
+min_sites = 3
+
+# A job must hold against the coordinator joined by at least this many sites.
+min_colluders = 1
+
+# The most that one job may take from a dataset's lifetime budget.
+max_job_epsilon = 10.0
+
+# Serve only these analysts. By default, all that the coordinator has enrolled.
+# analysts = ["study-lead"]
+
+# Hold every job for `blindsum client approve`. Jobs that bring code are always held.
+approve_every_job = false
+
+# Accept jobs that protect whole sites rather than records or persons. They cost more budget.
+allow_site_unit = false
+
+# Accept jobs without differential privacy at a dataset's own unit. Totals can then reveal rows,
+# and the dataset's ledger says "no guarantee" for ever.
+allow_no_privacy = false
+
+# Accept jobs in which the coordinator sees this site's own update, with its noise but no mask.
+allow_unmasked = false
+
+# What other members see in `blindsum sites`.
+show_datasets = true
+show_budgets = true
+
+# This site's training speed, for private jobs in which slow sites take fewer steps. It is
+# declared, because a measured speed would depend on the data.
+# examples_per_second = 500.0
+"""
+
+
+class RefusalError(BlindsumError):
+    """The rule and the message go to the submitter: neither may depend on the data."""
+
+    def __init__(self, rule: str, message: str) -> None:
+        super().__init__(message)
+        self.rule = rule
+
+
+class Policy(Section):
+    version: Literal[1] = 1
+    min_sites: int = Field(3, ge=1)
+    min_colluders: int = Field(1, ge=0)
+    max_job_epsilon: float = Field(10.0, gt=0)
+    analysts: list[str] | None = None
+    approve_every_job: bool = False
+    allow_site_unit: bool = False
+    allow_no_privacy: bool = False
+    allow_unmasked: bool = False
+    show_datasets: bool = True
+    show_budgets: bool = True
+    examples_per_second: float | None = Field(None, gt=0, le=1e12)
+
+    def refusals(self, job: Job, unit: str, epsilon: float) -> list[RefusalError]:
+        """The rules broken by a job that would take `epsilon` from a dataset of this unit."""
+        privacy = job.privacy
+        rules = [
+            (
+                "unit",
+                privacy.unit == "person" and unit != "person",
+                "the job protects persons, but the dataset was registered without --person",
+            ),
+            (
+                "allow_no_privacy",
+                not protects(job, unit) and not self.allow_no_privacy,
+                f'the dataset needs privacy.unit = "{unit}", and the job has "{privacy.unit}"',
+            ),
+            (
+                "allow_site_unit",
+                privacy.unit == "site" and not self.allow_site_unit,
+                f'the dataset needs privacy.unit = "{unit}", and the job has "site"',
+            ),
+            (
+                "allow_unmasked",
+                not job.masked and not self.allow_unmasked,
+                'this site needs aggregation.protocol = "masking"',
+            ),
+            (
+                "min_sites",
+                job.min_sites < self.min_sites,
+                f"this site needs aggregation.min_sites of at least {self.min_sites}",
+            ),
+            (
+                "min_colluders",
+                job.masked and privacy.colluders < self.min_colluders,
+                f"this site needs privacy.colluders of at least {self.min_colluders}",
+            ),
+            (
+                "max_job_epsilon",
+                epsilon > self.max_job_epsilon,
+                f"the job costs epsilon {epsilon:.4g}, and this site allows one job "
+                f"{self.max_job_epsilon:g}",
+            ),
+        ]
+        return [RefusalError(rule, why) for rule, broken, why in rules if broken]
+
+
+def protects(job: Job, unit: str) -> bool:
+    """Whether the job's guarantee covers a dataset's own unit."""
+    return job.privacy.unit in (unit, "site")
+
+
+def load_policy(path: Path) -> Policy:
+    return validate(Policy, read_toml(path), path)

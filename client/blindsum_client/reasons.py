@@ -1,0 +1,40 @@
+"""Turning a failure into what may leave the site: a rule or a kind, never values or tracebacks."""
+
+from blindsum.errors import ProtocolError
+from blindsum.job.spec import Job
+from blindsum.job.table import TableTask
+from blindsum.log import Log
+from blindsum.v1.sum_pb2 import Reason
+from blindsum_client.policy import RefusalError
+from blindsum_client.work import FailureKind, WorkError
+
+_KINDS: dict[FailureKind, str] = {
+    "columns": "the table lacks a column that is needed",
+    "data": "the dataset cannot be read",
+    "persons": "the task does not say whose each example is (Task.persons)",
+    "model": "the model does not match the job, or differential privacy cannot cover it",
+    "import": "the task's code cannot be loaded",
+    "task": "the task raised an error",
+    "memory": "the task ran out of memory",
+    "not finite": "the update was not finite",
+    "timeout": "the task took longer than training.timeout",
+    "crash": "the worker process ended",
+}
+
+
+def report(error: Exception, job: Job, log: Log, event: str) -> Reason:
+    """Give the site's log the detail, and return what the coordinator is told."""
+    if isinstance(error, WorkError):
+        log.warning(f"{event}: {error}", **({"exception": error.trace} if error.trace else {}))
+        named = [job.task.target, *job.task.columns] if isinstance(job.task, TableTask) else []
+        if missing := [name for name in named if name in error.columns]:
+            return Reason(
+                rule=error.kind, detail=f"the table has no {', '.join(map(repr, missing))}"
+            )
+        return Reason(rule=error.kind, detail=f"{_KINDS[error.kind]}; the site's log has more")
+    if isinstance(error, RefusalError | ProtocolError):
+        rule = error.rule if isinstance(error, RefusalError) else "protocol"
+        log.warning(f"{event} ({rule}): {error}")
+        return Reason(rule=rule, detail=str(error))
+    log.error(f"{event}: {error}", exc_info=error)
+    return Reason(rule="site", detail="the site had a failure of its own; its log has more")

@@ -1,0 +1,189 @@
+"""A site's end of its conversation with the coordinator, whatever carries it."""
+
+import asyncio
+import contextlib
+import shutil
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from typing import TypeAlias
+
+from blindsum.errors import InputError, ProtocolError
+from blindsum.link import Link
+from blindsum.log import Log
+from blindsum.network import PROTOCOL_VERSION
+from blindsum.study import JOB_ID, Study
+from blindsum.v1.site_pb2 import (
+    STANCE_REFUSED,
+    Catalogue,
+    ConnectRequest,
+    ConnectResponse,
+    Hello,
+    JobPackage,
+    Standing,
+    Welcome,
+)
+from blindsum.v1.sum_pb2 import Reason, Signal
+from blindsum_client.approvals import Approvals
+from blindsum_client.folder import MemberFolder
+from blindsum_client.ledger import Ledger
+from blindsum_client.participation import Participation
+from blindsum_client.policy import load_policy
+from blindsum_client.premises import Premises
+from blindsum_client.worker.supervisor import WorkerFactory
+
+MAX_JOBS = 32
+_CATALOGUE_SECONDS = 2.0
+
+Exchange: TypeAlias = Callable[[AsyncIterator[ConnectRequest]], AsyncIterable[ConnectResponse]]
+
+
+class Site:
+    def __init__(
+        self, folder: MemberFolder, workers: WorkerFactory, log: Log, *, timers: bool = True
+    ) -> None:
+        self._premises = Premises(
+            folder,
+            folder.identity(),
+            folder.federation(),
+            Ledger(folder.ledger),
+            Approvals(folder.approvals),
+            workers,
+            log,
+            timers,
+        )
+        self._session = b""
+        self._jobs: dict[str, tuple[Participation, asyncio.Task[None]]] = {}
+        self._shown: Catalogue | None = None
+
+    async def converse(self, exchange: Exchange, connected: Callable[[], None]) -> None:
+        """Serve one stream until it ends. Jobs go on meanwhile, and the next stream resumes it."""
+        welcomed: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        advertising = None
+        try:
+            async for frame in exchange(self._outgoing(welcomed)):
+                if not welcomed.done():
+                    welcomed.set_result(self._resume(frame.welcome, frame.received))
+                    advertising = asyncio.create_task(self._advertise())
+                    connected()
+                elif self._premises.link.accept(frame):
+                    await self._receive(frame)
+        except ProtocolError:
+            self._session = b""
+            raise
+        finally:
+            welcomed.cancel()
+            self._premises.link.new_stream()
+            if advertising:
+                advertising.cancel()
+
+    def say_goodbye(self) -> None:
+        self._premises.link.post(ConnectRequest(goodbye=Signal()))
+
+    async def close(self) -> None:
+        """Stop the workers. Accepted jobs keep their accounts, and go on after a restart."""
+        for job_id in list(self._jobs):
+            await self._stop(job_id)
+        self._premises.ledger.close()
+
+    async def _outgoing(
+        self, welcomed: asyncio.Future[int]
+    ) -> AsyncGenerator[ConnectRequest, None]:
+        reserved = (a for budget in self._premises.ledger.budgets() for a in budget.accounts)
+        open_jobs = {account.job_id for account in reserved if not account.closed} | {*self._jobs}
+        session = b"" if self._premises.link.closed else self._session
+        hello = Hello(protocol_version=PROTOCOL_VERSION, session=session, open_jobs=open_jobs)
+        yield ConnectRequest(received=self._premises.link.received, hello=hello)
+        stream = await welcomed
+        async for frame in self._premises.link.frames(stream):
+            yield frame
+
+    def _resume(self, welcome: Welcome, received: int) -> int:
+        if not welcome.session:
+            raise ProtocolError("the coordinator's first message was not a welcome")
+        if welcome.session != self._session:
+            self._premises.link.close()
+            self._premises.link = Link(ConnectRequest)
+            self._session, self._shown = welcome.session, None
+            for participation, _ in self._jobs.values():
+                if participation.contributing:
+                    participation.contributing.leave_sum()
+        self._premises.link.acknowledge(received)
+        return self._premises.link.new_stream()
+
+    async def _receive(self, frame: ConnectResponse) -> None:
+        body = frame.WhichOneof("body")
+        if not JOB_ID.fullmatch(frame.job_id):
+            raise ProtocolError("a message names no job")
+        if body == "offer":
+            await self._consider(frame.job_id, frame.offer)
+        elif body == "end":
+            if frame.job_id in self._jobs:
+                self._premises.log.info("the job is over", job=frame.job_id)
+            await self._stop(frame.job_id)
+            self._settle(frame.job_id)
+        elif (job := self._jobs.get(frame.job_id)) and (contributing := job[0].contributing):
+            if body == "input":
+                contributing.inputs.receive(frame.input)
+            elif body == "instruction":
+                contributing.receive(frame.instruction)
+
+    async def _consider(self, job_id: str, package: JobPackage) -> None:
+        try:
+            study = Study.parse(job_id, package)
+            if job_id in self._jobs:
+                participation = self._jobs[job_id][0]
+                if participation.study.digest != study.digest:
+                    raise ProtocolError("the coordinator offered two jobs under one id")
+                participation.repeat_standing()
+                return
+            if len(self._jobs) >= MAX_JOBS:
+                raise InputError(f"This site already has {MAX_JOBS} jobs.")
+        except InputError as error:
+            self._premises.log.warning(f"refused: {error}", job=job_id)
+            standing = Standing(stance=STANCE_REFUSED, reason=Reason(rule="job", detail=str(error)))
+            self._premises.link.post(ConnectRequest(job_id=job_id, standing=standing))
+            return
+        participation = Participation(self._premises, study)
+        self._jobs[job_id] = participation, asyncio.create_task(self._take_part(participation))
+
+    async def _take_part(self, participation: Participation) -> None:
+        await participation.run()
+        self._jobs.pop(participation.study.id, None)
+        self._settle(participation.study.id)
+
+    async def _stop(self, job_id: str) -> None:
+        if job := self._jobs.pop(job_id, None):
+            job[1].cancel()
+            await asyncio.wait([job[1]])
+
+    def _settle(self, job_id: str) -> None:
+        """Close a job's account, and keep of its folder only the tensors that stayed local."""
+        self._premises.ledger.end(job_id)
+        folder = self._premises.folder.jobs / job_id
+        for part in folder.glob("*"):
+            if part.name != "state" or not any(part.iterdir()):
+                shutil.rmtree(part, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+    async def _advertise(self) -> None:
+        while True:
+            catalogue = self._catalogue()
+            if catalogue != self._shown:
+                self._shown = catalogue
+                self._premises.link.post(ConnectRequest(catalogue=catalogue))
+            await asyncio.sleep(_CATALOGUE_SECONDS)
+
+    def _catalogue(self) -> Catalogue:
+        catalogue = Catalogue()
+        try:
+            policy = load_policy(self._premises.folder.policy)
+        except (InputError, OSError):
+            return catalogue  # Reported when a job is refused for it.
+        for budget in self._premises.ledger.budgets() if policy.show_datasets else []:
+            if budget.dataset.path is not None:
+                catalogue.datasets.add(
+                    name=budget.dataset.name,
+                    unit=budget.dataset.unit,
+                    epsilon_left=budget.epsilon_left if policy.show_budgets else None,
+                )
+        return catalogue

@@ -1,0 +1,63 @@
+"""Answers the daemon's calls, one line each, until the daemon goes."""
+
+import os
+import queue
+import sys
+import threading
+from typing import BinaryIO
+
+import numpy as np
+
+from blindsum_client.work import Engine, WorkError
+from blindsum_client.worker.wire import Call, Failure, Reply
+
+
+def main() -> None:
+    # The task's code may print or read as it likes without touching the daemon's pipes.
+    calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(calls, lines), daemon=True).start()
+
+    from blindsum_client.training.engine import TorchEngine
+
+    call = Call.model_validate_json(lines.get())
+    if call.setup is None:
+        raise ValueError("the first call brings the setup")
+    engine = TorchEngine(call.setup)
+    while True:
+        replies.write(_answer(engine, call).model_dump_json().encode() + b"\n")
+        replies.flush()
+        call = Call.model_validate_json(lines.get())
+
+
+def _listen(calls: BinaryIO, lines: queue.SimpleQueue[bytes]) -> None:
+    for line in calls:
+        lines.put(line)
+    os._exit(0)  # Even in the middle of training: nobody is left to take the result.
+
+
+def _answer(engine: Engine, call: Call) -> Reply:
+    try:
+        if call.method == "prepare":
+            return Reply(prepared=engine.prepare())
+        if call.method == "commit":
+            engine.commit()
+        elif call.file and call.request:
+            engine.compute(call.request, np.memmap(call.file, np.float64, "r+", shape=call.length))
+        elif call.file:
+            engine.load(call.name, np.memmap(call.file, np.uint8, "c", shape=call.length))
+    except WorkError as error:
+        message, trace = (
+            text[-20_000:].encode(errors="backslashreplace").decode()
+            for text in (str(error), error.trace)
+        )
+        failure = Failure(kind=error.kind, message=message, trace=trace, columns=error.columns)
+        return Reply(failure=failure)
+    return Reply()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""Keeps one worker for a job: one call at a time, within a time limit, and a new one if it dies."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Protocol, TypeAlias
+
+from blindsum.arrays import Array, Floats
+from blindsum.public_input import PublicInput
+from blindsum_client.work import Prepared, Request, Setup, WorkError
+
+# A short limit on a round's work must still leave time to import torch and read the data.
+_LEAST_PREPARE_SECONDS = 600
+
+
+class Worker(Protocol):
+    """An Engine, wherever it runs."""
+
+    async def prepare(self) -> Prepared: ...
+    async def load(self, name: str, data: Array) -> None: ...
+    async def compute(self, request: Request, length: int) -> Floats: ...
+    async def commit(self) -> None: ...
+    async def close(self) -> None: ...
+
+
+WorkerFactory: TypeAlias = Callable[[Setup], Worker]
+
+
+class Supervisor:
+    """`verify` sees what each new worker found, and raises if the job cannot go on with it."""
+
+    def __init__(
+        self,
+        factory: WorkerFactory,
+        setup: Setup,
+        seconds: float | None,
+        verify: Callable[[Prepared], None],
+    ) -> None:
+        self._factory = factory
+        self._setup = setup
+        self._seconds = seconds
+        self._verify = verify
+        self._worker: Worker | None = None
+        self._loaded: dict[str, bytes] = {}
+        self._turn = asyncio.Lock()
+        self._calls: set[asyncio.Task[Floats] | asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        async with self._turn:
+            await self._running()
+
+    def compute(
+        self, inputs: Sequence[PublicInput], request: Request, length: int
+    ) -> asyncio.Task[Floats]:
+        """Await this through a shield. Cancelling it stops the worker, if it has its turn."""
+        task = asyncio.create_task(self._compute(inputs, request, length))
+        self._track(task)
+        return task
+
+    def commit(self) -> asyncio.Task[None]:
+        task = asyncio.create_task(self._commit())
+        self._track(task)
+        return task
+
+    async def close(self) -> None:
+        for call in self._calls:
+            call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+        await self._discard()
+
+    def _track(self, task: asyncio.Task[Floats] | asyncio.Task[None]) -> None:
+        def forget(_: object) -> None:
+            self._calls.discard(task)
+            if not task.cancelled():
+                task.exception()  # The sum that wanted it may be over, and never ask.
+
+        self._calls.add(task)
+        task.add_done_callback(forget)
+
+    async def _compute(
+        self, inputs: Sequence[PublicInput], request: Request, length: int
+    ) -> Floats:
+        async with self._turn:
+            worker = await self._running()
+            async with self._guard(self._seconds):
+                for item in inputs:
+                    if self._loaded.pop(item.name, None) != item.digest:
+                        await worker.load(item.name, item.data)
+                    self._loaded[item.name] = item.digest
+                return await worker.compute(request, length)
+
+    async def _commit(self) -> None:
+        async with self._turn, self._guard(self._seconds):
+            if self._worker:
+                await self._worker.commit()
+
+    async def _running(self) -> Worker:
+        if self._worker is None:
+            self._worker = worker = self._factory(self._setup)
+            try:
+                async with self._guard(
+                    self._seconds and max(self._seconds, _LEAST_PREPARE_SECONDS)
+                ):
+                    self._verify(await worker.prepare())
+            except BaseException:
+                await self._discard()
+                raise
+        return self._worker
+
+    @contextlib.asynccontextmanager
+    async def _guard(self, seconds: float | None) -> AsyncIterator[None]:
+        """A worker that was interrupted, or ran out of memory, is in no state to go on."""
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            await self._discard()
+            raise WorkError(
+                "timeout", f"The task took over {seconds:g} s (training.timeout), and was stopped."
+            ) from None
+        except BaseException as error:
+            if not isinstance(error, WorkError) or error.kind in ("crash", "memory"):
+                await self._discard()
+            raise
+
+    async def _discard(self) -> None:
+        worker, self._worker = self._worker, None
+        self._loaded.clear()
+        if worker:
+            await worker.close()

@@ -1,0 +1,142 @@
+"""Where each site stands on one job, and the traffic to and from it."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from blindsum.errors import ProtocolError
+from blindsum.log import Log
+from blindsum.study import Study
+from blindsum.text import printable
+from blindsum.v1 import site_pb2
+from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse, Standing
+from blindsum.v1.sum_pb2 import Contribution, Reason, Signal, SiteKeys
+from blindsum_server.sessions import Session
+
+# A restarted site skips about a thousand sum numbers. It may not use them all up for the others.
+_MAX_NUMBER_JUMP = 1 << 24
+_MAX_REASON = 500
+
+
+@dataclass(eq=False)
+class Seat:
+    """One site in one job."""
+
+    site: str
+    session: Session | None = None
+    standing: Standing | None = None  # The last heard, in any session.
+    fresh: bool = False  # Whether that was in this one.
+    keys: tuple[int, SiteKeys] | None = None  # Unused, for the sum of that number.
+    held: dict[str, bytes] = field(default_factory=dict)  # The digest of each input it has.
+    strikes: int = 0  # Sums that it has spoiled or missed in a row.
+    benched_until: int = 0  # The first attempt at a sum that it may join again.
+    patience: float = 1.0  # Doubles whenever it is late.
+
+    def says(self, *stances: "site_pb2.Stance.ValueType") -> bool:
+        return self.standing is not None and self.standing.stance in stances
+
+    @property
+    def declined(self) -> bool:
+        return self.says(site_pb2.STANCE_REFUSED, site_pb2.STANCE_NO_DATASET)
+
+    @property
+    def ready(self) -> bool:
+        return self.fresh and self.says(site_pb2.STANCE_ACCEPTED)
+
+
+class Cohort:
+    def __init__(self, study: Study, log: Log) -> None:
+        self.study = study
+        self.seats: dict[str, Seat] = {}
+        self.last_number = 0
+        self.epsilon = 0.0  # The largest that any site has reported.
+        self.bytes_up = self.bytes_down = 0
+        # The sum in progress sets these.
+        self.on_contribution: Callable[[Seat, Contribution], None] | None = None
+        self.on_absence: Callable[[str, str], None] | None = None
+        self._log = log
+        self._changed = asyncio.Event()
+
+    def seat(self, site: str) -> Seat:
+        return self.seats.setdefault(site, Seat(site))
+
+    def offer(self, session: Session) -> None:
+        named = self.study.job.sites
+        if named is None or session.site in named:
+            seat = self.seat(session.site)
+            seat.session = session
+            self.post(seat, ConnectResponse(offer=self.study.package))
+        self._changed.set()
+
+    def lose(self, session: Session) -> None:
+        seat = self.seats.get(session.site)
+        if seat and seat.session is session:
+            seat.session, seat.fresh, seat.keys = None, False, None
+            seat.held.clear()
+            self._absent(seat, "went offline")
+
+    def receive(self, session: Session, frame: ConnectRequest) -> None:
+        seat = self.seats.get(session.site)
+        if seat is None or seat.session is not session:
+            return
+        self.bytes_up += frame.ByteSize()
+        if frame.HasField("standing"):
+            self._take_standing(seat, frame.standing)
+        elif frame.contribution.HasField("keys"):
+            if frame.contribution.number >= self.last_number:
+                seat.keys = frame.contribution.number, frame.contribution.keys
+        elif self.on_contribution:
+            self.on_contribution(seat, frame.contribution)
+        self._changed.set()
+
+    def post(self, seat: Seat, frame: ConnectResponse) -> None:
+        if seat.session:
+            frame.job_id = self.study.id
+            self.bytes_down += seat.session.link.post(frame)
+
+    def dismiss(self) -> None:
+        for seat in self.seats.values():
+            self.post(seat, ConnectResponse(end=Signal()))
+
+    async def change(self, seconds: float | None) -> None:
+        """Wait until something has happened, or for this long."""
+        self._changed.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+
+    def refusal(self, seat: Seat) -> str:
+        if seat.standing and seat.says(site_pb2.STANCE_REFUSED):
+            return reason_text(seat.standing.reason)
+        return f'dataset: it has no dataset "{self.study.job.dataset}"'
+
+    def _take_standing(self, seat: Seat, standing: Standing) -> None:
+        numbers = [standing.epsilon, *standing.noise_multipliers.values()]
+        if (
+            not all(math.isfinite(number) and 0 <= number < 1e12 for number in numbers)
+            or standing.last_number > self.last_number + _MAX_NUMBER_JUMP
+        ):
+            raise ProtocolError("its standing is impossible")
+        news = not seat.says(standing.stance)
+        if not seat.ready and standing.stance == site_pb2.STANCE_ACCEPTED:
+            seat.held.clear()
+            self.last_number = max(self.last_number, standing.last_number)
+        seat.standing, seat.fresh = standing, True
+        self.epsilon = max(self.epsilon, standing.epsilon)
+        if news and seat.says(site_pb2.STANCE_ACCEPTED):
+            self._log.info(f"{seat.site} accepted", site=seat.site)
+        elif news and seat.says(site_pb2.STANCE_REFUSED):
+            self._log.warning(f"{seat.site} refused ({self.refusal(seat)})", site=seat.site)
+        if not seat.ready:
+            self._absent(seat, "withdrew")
+
+    def _absent(self, seat: Seat, why: str) -> None:
+        if self.on_absence:
+            self.on_absence(seat.site, why)
+        self._changed.set()
+
+
+def reason_text(reason: Reason) -> str:
+    return printable(f"{reason.rule[:100]}: {reason.detail[:_MAX_REASON]}")

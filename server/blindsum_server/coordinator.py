@@ -1,0 +1,208 @@
+"""The coordinator: a queue of jobs over the sites that are connected. It has no sockets."""
+
+import asyncio
+import datetime
+import math
+import re
+import secrets
+import shutil
+from collections.abc import AsyncIterator, Iterable
+from pathlib import Path
+
+from blindsum.errors import BlindsumError, InputError
+from blindsum.files import private_folder, write_file
+from blindsum.identity import Federation
+from blindsum.log import Log
+from blindsum.study import JOB_ID, Study
+from blindsum.summary import RoundRecord, State, Summary
+from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
+from blindsum.v1.sum_pb2 import Signal
+from blindsum_server.authority import pem
+from blindsum_server.checkpoint import Checkpoint, JobFolder, Progress
+from blindsum_server.cohort import Cohort
+from blindsum_server.export import Export
+from blindsum_server.folder import ServerFolder
+from blindsum_server.registry import Registry
+from blindsum_server.runner import Runner
+from blindsum_server.sessions import Session, Sessions
+from blindsum_server.store import JobStore, open_store
+from blindsum_server.summing import Venue
+from blindsum_server.weights import read_initial
+
+MAX_UNFINISHED_JOBS = 100
+_ROUNDS_AT_ONCE = 200
+
+
+class Coordinator:
+    """Turn `timers` off where sites take turns in one process, and time means nothing."""
+
+    def __init__(self, folder: ServerFolder, log: Log, *, timers: bool = True) -> None:
+        self.folder = folder
+        self._engine = open_store(folder)
+        self.registry = Registry(folder, self._engine)
+        self.store = JobStore(self._engine)
+        self.sessions = Sessions(self, folder.settings.reconnect_seconds, log)
+        self._log = log
+        self._federation = Federation(pem(folder.authority.certificate))
+        self._phase_seconds = folder.settings.phase_seconds if timers else math.inf
+        self._active: dict[str, tuple[Runner, asyncio.Task[None]]] = {}
+        self._saved = asyncio.Event()
+
+    def start(self) -> None:
+        """Start as many of the unfinished jobs as may be active, oldest first."""
+        for summary in self.store.unfinished():
+            if len(self._active) >= self.folder.settings.max_active_jobs:
+                break
+            if summary.id not in self._active:
+                try:
+                    self._activate(summary)
+                except BlindsumError as error:
+                    self._end_queued(summary, "failed", str(error))
+
+    async def close(self) -> None:
+        """Unfinished jobs go on from their last finished round at the next start."""
+        tasks = [task for _, task in self._active.values()]
+        self._active.clear()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        for session in list(self.sessions.by_site.values()):
+            self.sessions.close(session, "the coordinator is stopping")
+        self._engine.dispose()
+
+    def parse(self, submitter: str, package: JobPackage) -> Study:
+        """Check a submission before its weights arrive, and give it an id."""
+        if len(self.store.unfinished()) >= MAX_UNFINISHED_JOBS:
+            raise BlindsumError(
+                f"The queue is at its limit of {MAX_UNFINISHED_JOBS} jobs. Cancel one, or wait."
+            )
+        package.submitter = submitter
+        name = Study.parse("job", package).job.name
+        stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:24].strip("-") or "job"
+        return Study.parse(f"{stem}-{secrets.token_hex(4)}", package)
+
+    async def submit(self, study: Study, weights: Path) -> None:
+        job, folder = study.job, self._job_folder(study)
+        try:
+            await asyncio.to_thread(_lay_out, study, weights, folder)
+        except BaseException:
+            shutil.rmtree(folder.path, ignore_errors=True)
+            raise
+        summary = Summary(
+            id=study.id,
+            name=job.name,
+            submitter=study.package.submitter,
+            submitted=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            detail="queued behind other jobs",
+            rounds_planned=job.training.rounds,
+            algorithm=job.training.algorithm,
+            protocol=job.aggregation.protocol,
+            unit=job.privacy.unit,
+            epsilon=0.0 if job.privacy.enabled else None,
+            delta=job.privacy.delta if job.privacy.enabled else None,
+        )
+        self.store.add(study, summary)
+        self._log.info(f'{summary.submitter} submitted "{job.name}"', job=study.id)
+        self.start()
+
+    def summary(self, job_id: str) -> Summary:
+        summary = self.store.summary(job_id) if JOB_ID.fullmatch(job_id) else None
+        if summary is None:
+            raise unknown_job(job_id)
+        return summary
+
+    async def watch(self, job_id: str, after: int) -> AsyncIterator[tuple[list[str], Summary]]:
+        """New lines of rounds.jsonl and the summary, whenever either changes, until the end."""
+        last = None
+        while True:
+            saved, summary = self._saved, self.summary(job_id)
+            lines = self.store.rounds(job_id, after, _ROUNDS_AT_ONCE)
+            after += len(lines)
+            if lines or summary != last:
+                yield lines, summary
+            last = summary
+            if after >= summary.rounds:
+                if summary.ended:
+                    return
+                await saved.wait()
+
+    async def cancel(self, job_id: str, by: str) -> None:
+        summary = self.summary(job_id)
+        if summary.ended:
+            return
+        if job_id not in self._active:
+            self._end_queued(summary, "cancelled", f"cancelled by {by}")
+            return
+        runner, task = self._active[job_id]
+        runner.end("cancelled", f"cancelled by {by}")
+        task.cancel()
+        await asyncio.wait([task])
+
+    def export(self, job_id: str) -> Export:
+        summary, study = self.summary(job_id), self.store.study(job_id)
+        return Export(study, summary, self.store.rounds(job_id), self._job_folder(study))
+
+    def opened(self, session: Session, open_jobs: Iterable[str]) -> None:
+        unfinished = {summary.id for summary in self.store.unfinished()}
+        for job_id in open_jobs:
+            if job_id not in unfinished and JOB_ID.fullmatch(job_id):
+                session.link.post(ConnectResponse(job_id=job_id, end=Signal()))
+        for runner, _ in self._active.values():
+            runner.cohort.offer(session)
+
+    def received(self, session: Session, frame: ConnectRequest) -> None:
+        if active := self._active.get(frame.job_id):
+            active[0].cohort.receive(session, frame)
+
+    def closed(self, session: Session) -> None:
+        for runner, _ in self._active.values():
+            runner.cohort.lose(session)
+
+    def _activate(self, summary: Summary) -> None:
+        study, log = self.store.study(summary.id), self._log.bind(job=summary.id)
+        folder = self._job_folder(study)
+        venue = Venue(Cohort(study, log), self._federation, folder.path, self._phase_seconds)
+        runner = Runner(venue, self.registry, folder, summary, self._save, log)
+        task = asyncio.create_task(self._run(runner, log))
+        self._active[study.id] = runner, task
+        task.add_done_callback(lambda _: self._release(runner))
+        for session in self.sessions.by_site.values():
+            runner.cohort.offer(session)
+
+    async def _run(self, runner: Runner, log: Log) -> None:
+        try:
+            await runner.run()
+        except Exception:
+            log.exception("the job met an unexpected error")
+            runner.end("failed", "the coordinator met an unexpected error; its log has more")
+
+    def _release(self, runner: Runner) -> None:
+        if self._active.pop(runner.cohort.study.id, None):
+            runner.cohort.dismiss()
+            self.start()
+
+    def _end_queued(self, summary: Summary, state: State, detail: str) -> None:
+        self._save(summary.model_copy(update={"state": state, "detail": detail}), None)
+        self._log.info(f"{state} | {detail}", job=summary.id, state=state)
+        for session in self.sessions.by_site.values():
+            session.link.post(ConnectResponse(job_id=summary.id, end=Signal()))
+
+    def _save(self, summary: Summary, record: RoundRecord | None) -> None:
+        self.store.save(summary, record)
+        self._saved.set()
+        self._saved = asyncio.Event()
+
+    def _job_folder(self, study: Study) -> JobFolder:
+        return JobFolder(self.folder.jobs / study.id, study.manifest)
+
+
+def unknown_job(job_id: str) -> InputError:
+    return InputError(f"There is no job {job_id[:80]!r}. `blindsum job list` shows the ids.")
+
+
+def _lay_out(study: Study, weights: Path, folder: JobFolder) -> None:
+    model, frozen = read_initial(study.manifest, weights)
+    private_folder(folder.path)
+    if frozen:
+        write_file(folder.frozen, frozen)
+    folder.save(Checkpoint(Progress(clip=study.job.privacy.clip or 0.0), model))

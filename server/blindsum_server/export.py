@@ -1,0 +1,43 @@
+"""A job's results folder, made from its last finished round."""
+
+from collections.abc import Iterator
+
+import safetensors.numpy
+
+from blindsum import summary as files
+from blindsum.job.table import TableTask
+from blindsum.study import Study
+from blindsum.summary import Summary
+from blindsum.table.preprocessing import Preprocessing
+from blindsum_server.checkpoint import JobFolder
+from blindsum_server.weights import state_dict
+
+
+class Export:
+    """Reads the checkpoints at once, before a later round can replace them."""
+
+    def __init__(
+        self, study: Study, summary: Summary, rounds: list[str], folder: JobFolder
+    ) -> None:
+        self._study = study
+        self._summary = summary
+        self._rounds = rounds
+        self._folder = folder
+        self._last = folder.load(summary.rounds) if summary.rounds else None
+        self._best = folder.load(summary.best_round, "best") if summary.best_round else None
+
+    def files(self) -> Iterator[tuple[str, bytes]]:
+        yield files.SUMMARY_FILE, self._summary.model_dump_json(indent=2).encode() + b"\n"
+        yield files.ROUNDS_FILE, "".join(f"{line}\n" for line in self._rounds).encode()
+        if self._last is None:
+            return
+        frozen = self._folder.frozen
+        fixed = safetensors.numpy.load_file(frozen) if frozen.exists() else {}
+        for name, checkpoint in ((files.MODEL_FILE, self._last), (files.BEST_FILE, self._best)):
+            if checkpoint:
+                tensors = state_dict(checkpoint.result(), fixed)
+                yield name, safetensors.numpy.save(tensors, {"format": "pt"})
+        task, moments = self._study.job.task, self._last.statistics
+        if isinstance(task, TableTask) and moments is not None:
+            preprocessing = Preprocessing.from_statistics(task, moments[1:], float(moments[0]))
+            yield files.PREPROCESSING_FILE, preprocessing.model_dump_json(indent=2).encode()

@@ -1,0 +1,107 @@
+"""The coordinator's folder: its settings, its authority, its database and its jobs' models."""
+
+import functools
+import ipaddress
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from blindsum.errors import InputError
+from blindsum.files import private_folder, write_file
+from blindsum.network import address, is_loopback
+from blindsum.settings import Section, read_toml, validate
+from blindsum_server.authority import Authority
+
+_DNS_NAME = re.compile(r"(?!-)[a-zA-Z0-9_-]{1,63}(\.[a-zA-Z0-9_-]{1,63}){0,20}")
+
+_TEMPLATE = """\
+# The coordinator's settings. Restart it after a change.
+version = 1
+
+# The names or addresses that its certificate is valid for. Invites carry the first, and the port.
+hosts = {hosts}
+port = {port}
+
+# Where it listens, which may differ behind a firewall or a load balancer.
+bind = {bind}
+
+# Seconds after which a site that has not answered a step of a sum is dropped from that sum.
+# phase_seconds = 30.0
+
+# Seconds for which a sum waits for a site whose connection broke.
+# reconnect_seconds = 10.0
+
+# Jobs that recruit or train at once. Later ones queue.
+# max_active_jobs = 8
+"""
+
+
+def _check_host(host: str) -> str:
+    try:
+        return str(ipaddress.ip_address(host.strip("[]")))
+    except ValueError:
+        if _DNS_NAME.fullmatch(host):
+            return host.lower()
+    raise ValueError("give a DNS name or an IP address, without a scheme or a port")
+
+
+class Settings(Section):
+    version: Literal[1] = 1
+    hosts: list[Annotated[str, AfterValidator(_check_host)]] = Field(min_length=1)
+    port: int = Field(ge=1, le=65535)
+    bind: str
+    phase_seconds: float = Field(30.0, gt=0, le=86400)
+    reconnect_seconds: float = Field(10.0, ge=0, le=86400)
+    max_active_jobs: int = Field(8, ge=1, le=32)
+
+    @property
+    def address(self) -> str:
+        return address(self.hosts[0], self.port)
+
+
+class ServerFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.absolute()
+        self.settings_file = path / "server.toml"
+        self.authority_file = path / "authority.pem"
+        self.database = path / "coordinator.db"
+        self.jobs = path / "jobs"
+
+    def create(self, hosts: Sequence[str], port: int, bind: str | None = None) -> None:
+        if self.authority_file.exists():
+            raise InputError(
+                f"{self.path} already holds a federation's authority, which is never replaced. "
+                f"Edit {self.settings_file} to change its address, or name a new folder."
+            )
+        given = {"hosts": list(hosts), "port": port, "bind": bind or ""}
+        settings = validate(Settings, given, "server init")
+        local = all(map(is_loopback, settings.hosts))
+        bind = bind or address(settings.hosts[0] if local else "::", port)
+        private_folder(self.path)
+        text = _TEMPLATE.format(hosts=json.dumps(settings.hosts), port=port, bind=json.dumps(bind))
+        write_file(self.settings_file, text)
+        write_file(self.authority_file, Authority.create().to_pem())
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        self._require()
+        return validate(Settings, read_toml(self.settings_file), self.settings_file)
+
+    @functools.cached_property
+    def authority(self) -> Authority:
+        self._require()
+        try:
+            return Authority.from_pem(self.authority_file.read_bytes())
+        except ValueError:
+            raise InputError(f"{self.authority_file} is damaged. Restore it.") from None
+
+    def _require(self) -> None:
+        if not self.authority_file.is_file():
+            raise InputError(
+                f"{self.path} is not a coordinator's folder. "
+                "Make one with `blindsum server init DIR --host NAME --port N`."
+            )

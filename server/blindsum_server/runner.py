@@ -1,0 +1,215 @@
+"""One job, as a sequence of sums: statistics, then training and evaluation round by round."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from blindsum.errors import BlindsumError
+from blindsum.log import Log
+from blindsum.metrics import Scorecard, higher_is_better
+from blindsum.public_input import PublicInput
+from blindsum.summary import RoundRecord, Scores, State, Summary
+from blindsum.sums import layout
+from blindsum.sums.kinds import (
+    EVALUATION,
+    FINAL_EVALUATION,
+    STATISTICS,
+    TRAINING,
+    Kind,
+    input_names,
+    kinds_of,
+)
+from blindsum.v1.site_pb2 import STANCE_ACCEPTED, STANCE_REFUSED
+from blindsum_server.checkpoint import JobFolder
+from blindsum_server.registry import Registry
+from blindsum_server.scheduler import RetiredError, Scheduler, TooFewSitesError
+from blindsum_server.summing import Venue
+from blindsum_server.totals import Total, Totals
+from blindsum_server.update import advance
+
+Save = Callable[[Summary, RoundRecord | None], None]
+
+
+class Runner:
+    def __init__(
+        self,
+        venue: Venue,
+        registry: Registry,
+        folder: JobFolder,
+        summary: Summary,
+        save: Save,
+        log: Log,
+    ) -> None:
+        self.cohort = venue.cohort
+        self._study = venue.cohort.study
+        self._job = self._study.job
+        self._folder = folder
+        self._summary = summary  # As last saved.
+        self._save = save
+        self._log = log
+        self._scheduler = Scheduler(self.cohort, registry, self._wait)
+        self._totals = Totals(venue, self._scheduler, log, self._run)
+        self._checkpoint = folder.load(summary.rounds)
+        self.cohort.last_number = self._checkpoint.progress.last_number
+        self._frozen = None
+        if folder.frozen.exists():
+            self._frozen = PublicInput.of("frozen", np.fromfile(folder.frozen, np.uint8))
+        self._closed_at = time.monotonic()
+
+    async def run(self) -> None:
+        try:
+            self.end("finished", await self._train())
+        except BlindsumError as error:
+            self.end("failed", str(error))
+
+    def end(self, state: State, detail: str) -> None:
+        self._record(state=state, detail=detail)
+        summary = self._summary
+        words = [f"{state} after {summary.rounds} rounds", detail, summary.privacy_text()]
+        text = " | ".join(filter(None, [*words, summary.scores_text()]))
+        (self._log.error if state == "failed" else self._log.info)(text, state=state)
+
+    async def _train(self) -> str:
+        """Returns what there is to say about how the job ended."""
+        training, resumed = self._job.training, bool(self._summary.sites)
+        await self._scheduler.recruit(self._summary.accepted if resumed else [])
+        self._closed_at = time.monotonic()
+        notes = []
+        try:
+            if STATISTICS in kinds_of(self._study) and self._checkpoint.statistics is None:
+                await self._gather_statistics()
+            while self._summary.rounds < training.rounds:
+                if self._checkpoint.progress.evaluations_since_best >= (
+                    training.patience or math.inf
+                ):
+                    notes.append(f"stopped early: {training.select} no longer improved")
+                    break
+                await self._round()
+        except RetiredError as error:
+            if not self._summary.rounds:
+                raise
+            notes.append(f"stopped early: {error}")
+        if training.validation and self._summary.rounds < training.rounds:
+            self._record(None, **await self._evaluate(FINAL_EVALUATION))
+        if training.validation and self._summary.metrics_round != self._summary.rounds:
+            notes.append("too few sites could evaluate the last round")
+        return "; ".join(notes)
+
+    async def _gather_statistics(self) -> None:
+        total = await self._total(STATISTICS, 0)
+        self._checkpoint.statistics = np.concatenate([[total.noise], total.values])
+        self._folder.save(self._checkpoint)
+        self._record(sites=sorted({*self._summary.sites, *total.survivors}))
+
+    async def _round(self) -> None:
+        job, number = self._job, self._summary.rounds + 1
+        total = await self._total(TRAINING, number)
+        self._checkpoint = await asyncio.to_thread(advance, job, self._checkpoint, total)
+        changes: dict[str, object] = {}
+        if job.training.validation and number == job.training.rounds:
+            changes = await self._evaluate(FINAL_EVALUATION)
+        elif number in job.evaluation_rounds:
+            changes = await self._evaluate(EVALUATION)
+        self._checkpoint.progress.last_number = self.cohort.last_number
+        await asyncio.to_thread(self._folder.save, self._checkpoint)
+
+        cohort, now = self.cohort, time.monotonic()
+        record = RoundRecord(
+            **Scores.model_validate(changes).model_dump(),
+            round=number,
+            seconds=now - self._closed_at,
+            sites=len(total.survivors),
+            participants=total.survivors,
+            dropped=total.dropped,
+            bytes_up=cohort.bytes_up,
+            bytes_down=cohort.bytes_down,
+            epsilon=self._epsilon(),
+            clip=total.plan.clip if job.privacy.enabled and job.privacy.clip_quantile else None,
+        )
+        self._record(
+            record,
+            rounds=number,
+            sites=sorted({*self._summary.sites, *total.survivors}),
+            noise_multiplier=total.plan.noise_multiplier or job.privacy.noise_multiplier,
+            **changes,
+        )
+        self._closed_at, cohort.bytes_up, cohort.bytes_down = now, 0, 0
+        self._folder.prune(number, self._summary.best_round)
+        self._log.info(record.line(job.training.rounds), **record.model_dump())
+
+    async def _evaluate(self, kind: Kind) -> dict[str, object]:
+        """The changes to the summary. There are none if too few sites can evaluate."""
+        job, progress = self._job, self._checkpoint.progress
+        try:
+            total = await self._total(kind, progress.round)
+        except TooFewSitesError:
+            return {}
+        card = Scorecard(job, layout.resolution(job, total.plan))
+        estimates = card.read(total.values, total.noise)
+        changes: dict[str, object] = {
+            "metrics": {name: estimate.value for name, estimate in estimates.items()},
+            "metrics_noise": {name: e.noise for name, e in estimates.items() if e.noise},
+            "metrics_round": progress.round,
+        }
+        if (value := estimates[job.training.select].value) is not None:
+            score = value if higher_is_better(job, job.training.select) else -value
+            progress.evaluations_since_best += 1
+            if progress.best_score is None or score > progress.best_score:
+                progress.best_score, progress.evaluations_since_best = score, 0
+                await asyncio.to_thread(self._folder.save_best, progress, self._checkpoint.result())
+                changes["best_round"] = progress.round
+        return changes
+
+    async def _total(self, kind: Kind, round: int) -> Total:
+        checkpoint, inputs = self._checkpoint, []
+        for name in input_names(self._study, kind):
+            if name == "model":
+                model = checkpoint.model if kind == TRAINING else checkpoint.result()
+                inputs.append(PublicInput.of(name, model.data))
+            elif name == "statistics" and checkpoint.statistics is not None:
+                inputs.append(PublicInput.of(name, checkpoint.statistics))
+            elif self._frozen:
+                inputs.append(self._frozen)
+        return await self._totals.get(kind, round, inputs, checkpoint.progress)
+
+    def _wait(self, detail: str) -> None:
+        before = self._summary
+        self._record(state="waiting", detail=detail)
+        if detail != before.detail:
+            self._log.info(detail)
+
+    def _run(self) -> None:
+        if self._summary.state != "running":
+            self._record(state="running", detail="")
+            ready = sorted(seat.site for seat in self.cohort.seats.values() if seat.ready)
+            self._log.info(f"running with {', '.join(ready)}", sites=ready)
+
+    def _epsilon(self) -> float | None:
+        spent = self._summary.epsilon
+        return None if spent is None else max(spent, self.cohort.epsilon)
+
+    def _record(self, record: RoundRecord | None = None, **changes: object) -> None:
+        """Save the summary, if it has changed, with the sites' latest answers."""
+        before, seats = self._summary, self.cohort.seats
+        accepted = {site for site, seat in seats.items() if seat.says(STANCE_ACCEPTED)}
+        # A site without the dataset is news only if the job asked for that site.
+        refusals = {
+            site: self.cohort.refusal(seat)
+            for site, seat in sorted(seats.items())
+            if seat.says(STANCE_REFUSED) or (seat.declined and self._job.sites)
+        }
+        earlier = {s: why for s, why in before.refusals.items() if s not in accepted}
+        summary = before.model_copy(
+            update={
+                "accepted": sorted(accepted | set(before.accepted)),
+                "refusals": earlier | refusals,
+                "epsilon": self._epsilon(),
+                **changes,
+            }
+        )
+        if summary != before:
+            self._save(summary, record)
+            self._summary = summary

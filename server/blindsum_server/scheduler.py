@@ -1,0 +1,127 @@
+"""Waiting for a job's sites, and choosing those of each sum."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Collection, Mapping
+
+from blindsum.errors import BlindsumError
+from blindsum.sums.kinds import TRAINING, Kind
+from blindsum.text import count_of
+from blindsum.v1.site_pb2 import STANCE_ACCEPTED, STANCE_PENDING, STANCE_PREPARING
+from blindsum_server.cohort import Cohort, Seat
+from blindsum_server.registry import Registry
+
+_RECHECK_SECONDS = 1.0
+_MOST_NAMED = 20
+
+
+class TooFewSitesError(BlindsumError):
+    """No more sums can be opened, however long the job waits."""
+
+
+class RetiredError(TooFewSitesError):
+    """That is because sites have spent the job's epsilon, which is a good end."""
+
+
+class Scheduler:
+    """`say` is told for whom the job waits."""
+
+    def __init__(self, cohort: Cohort, registry: Registry, say: Callable[[str], None]) -> None:
+        self._cohort = cohort
+        self._job = cohort.study.job
+        self._registry = registry
+        self._say = say
+
+    async def recruit(self, earlier: Collection[str]) -> None:
+        """Return when the job can start, or go on with the sites that accepted it `earlier`."""
+        job, seats, deadline = self._job, self._cohort.seats, time.monotonic() + self._job.wait
+        for site in earlier:
+            self._cohort.seat(site)
+        while True:
+            enrolled = [member.name for member in self._registry.sites()]
+            expected = earlier or job.sites or enrolled
+            silent = [s for s in expected if s not in seats or not _answered(seats[s])]
+            ready = sum(seat.ready for seat in seats.values())
+            loading = any(seat.fresh and seat.says(STANCE_PREPARING) for seat in seats.values())
+            late = time.monotonic() >= deadline
+            if earlier and (late or not silent):
+                return
+            if ready >= job.min_sites and (not silent or (late and not loading and not job.sites)):
+                return
+            if not earlier:
+                invited = [] if job.sites else self._registry.invited_sites()
+                declined = any(seat.declined for seat in seats.values())
+                if ready + len(silent + invited) < job.min_sites and (declined or late):
+                    # The others' answers belong in the explanation, if they are on their way.
+                    if late or not any(_about_to_answer(seats.get(site)) for site in silent):
+                        raise TooFewSitesError(self._shortage(ready + len(silent + invited)))
+                elif ready + len(silent) < job.min_sites:
+                    silent += invited
+            more = job.min_sites - ready - len(silent)
+            self._say(self._waiting_for(silent, enrolled, more))
+            await self._cohort.change(_RECHECK_SECONDS)
+
+    async def choose(self, kind: Kind, attempt: int, rounds_done: Mapping[str, int]) -> list[Seat]:
+        """The sites of the next sum. Pauses while too few are online."""
+        job = self._job
+        while True:
+            willing = [seat for seat in self._cohort.seats.values() if not seat.declined]
+            able = [seat for seat in willing if self._has_budget(seat, kind, rounds_done)]
+            ready = sorted((seat for seat in able if seat.ready), key=lambda seat: seat.site)
+            if len(ready) >= job.min_sites:
+                break
+            if len(able) < job.min_sites:
+                if len(able) < len(willing):
+                    raise RetiredError("too few sites have any of the job's budget left")
+                raise TooFewSitesError(self._shortage(len(able)))
+            absent = [seat.site for seat in able if not seat.ready]
+            self._say(f"paused, {self._waiting_for(absent, absent, 0)}")
+            await self._cohort.change(None)
+
+        size = len(ready)
+        if kind == TRAINING:
+            accepted = sum(seat.says(STANCE_ACCEPTED) for seat in willing)
+            size = max(job.min_sites, math.floor(accepted * job.training.participation + 1e-9))
+        # Sampling in turns keeps each site within its public limit of rounds.
+        random.SystemRandom().shuffle(ready)
+        ready.sort(key=lambda s: (max(s.benched_until, attempt), rounds_done.get(s.site, 0)))
+        rested = sum(seat.benched_until <= attempt for seat in ready)
+        return sorted(ready[: min(size, max(rested, job.min_sites))], key=lambda seat: seat.site)
+
+    def _has_budget(self, seat: Seat, kind: Kind, rounds_done: Mapping[str, int]) -> bool:
+        """As far as is known: a site that has not answered yet may have."""
+        limited = kind == TRAINING and self._job.privacy.enabled
+        if limited and rounds_done.get(seat.site, 0) >= self._job.rounds_per_site:
+            return False
+        return not (seat.standing and seat.says(STANCE_ACCEPTED)) or (
+            kind in seat.standing.noise_multipliers
+        )
+
+    def _waiting_for(self, sites: list[str], enrolled: Collection[str], more: int) -> str:
+        def why(site: str) -> str:
+            seat = self._cohort.seats.get(site)
+            if seat is None or seat.session is None:
+                return "offline" if site in enrolled else "not enrolled"
+            if seat.fresh and seat.says(STANCE_PENDING):
+                return "needs its operator's approval"
+            return "preparing"
+
+        named = [f"{site} ({why(site)})" for site in sorted(sites)[:_MOST_NAMED]]
+        named += [f"{len(sites) - _MOST_NAMED} others"] * (len(sites) > _MOST_NAMED)
+        named += [f"{count_of(more, 'more site')} to enrol"] * (more > 0)
+        return f"waiting for {', '.join(named)}"
+
+    def _shortage(self, most: int) -> str:
+        seats = sorted(self._cohort.seats.values(), key=lambda seat: seat.site)
+        refusals = [f"{s.site} refused ({self._cohort.refusal(s)})" for s in seats if s.declined]
+        head = f"a sum needs {self._job.min_sites} sites, and only {most} can take part"
+        return f"{head}: {'; '.join(refusals[:_MOST_NAMED]) or 'enrol more'}"
+
+
+def _answered(seat: Seat) -> bool:
+    return seat.ready or seat.declined
+
+
+def _about_to_answer(seat: Seat | None) -> bool:
+    return bool(seat and seat.session and not seat.says(STANCE_PENDING))

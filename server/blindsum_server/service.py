@@ -1,0 +1,132 @@
+"""The gRPC edge: each call checks its caller, then hands over to the coordinator."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from blindsum.errors import InputError
+from blindsum.files import private_folder
+from blindsum.identity import fingerprint
+from blindsum.log import Log
+from blindsum.network import CHUNK_BYTES
+from blindsum.study import MAX_PACKAGE_BYTES
+from blindsum.summary import Summary
+from blindsum.v1 import coordinator_pb2 as pb
+from blindsum.v1.coordinator_pb2_grpc import CoordinatorServiceServicer
+from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse
+from blindsum_server.access import MEMBERS, Access, Context
+from blindsum_server.coordinator import Coordinator, unknown_job
+from blindsum_server.registry import Credential, DeniedError
+
+_LISTED_JOBS = 200
+
+
+class Service(CoordinatorServiceServicer):
+    def __init__(self, coordinator: Coordinator, log: Log) -> None:
+        self._coordinator = coordinator
+        self._call = Access(coordinator.registry, log).call
+        self._log = log
+
+    async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.EnrolResponse:
+        async with self._call(context, ["invite"]) as invite:
+            response = self._coordinator.registry.enrol(invite.serial, request)
+            self._log.info(f"{response.role} {response.name} enrolled", member=response.name)
+            return response
+
+    async def Connect(
+        self, request_iterator: AsyncIterator[ConnectRequest], context: Context
+    ) -> AsyncIterator[ConnectResponse]:
+        async with self._call(context, ["site"]) as site:
+            frames = self._coordinator.sessions.converse(site.name, request_iterator)
+            async with contextlib.aclosing(frames):
+                async for frame in frames:
+                    yield frame
+
+    async def ListSites(
+        self, request: pb.ListSitesRequest, context: Context
+    ) -> pb.ListSitesResponse:
+        async with self._call(context, MEMBERS):
+            sessions = self._coordinator.sessions
+            return pb.ListSitesResponse(
+                sites=[
+                    pb.SiteListing(
+                        name=site.name,
+                        online=sessions.is_online(site.name),
+                        fingerprint=fingerprint(site.identity),
+                        catalogue=sessions.catalogues.get(site.name),
+                    )
+                    for site in self._coordinator.registry.sites()
+                ]
+            )
+
+    async def SubmitJob(
+        self, request_iterator: AsyncIterator[pb.SubmitJobRequest], context: Context
+    ) -> pb.SubmitJobResponse:
+        async with self._call(context, ["analyst"]) as analyst:
+            first = await anext(request_iterator, pb.SubmitJobRequest())
+            study = self._coordinator.parse(analyst.name, first.package)
+            most = 8 * sum(tensor.size for tensor in study.manifest.tensors) + MAX_PACKAGE_BYTES
+            jobs = private_folder(self._coordinator.folder.jobs)
+            with tempfile.TemporaryDirectory(prefix=".part-", dir=jobs) as scratch:
+                weights = Path(scratch, "weights")
+                with weights.open("wb") as file:
+                    async for part in request_iterator:
+                        if file.tell() + len(part.weights) > most:
+                            raise InputError("The weights are larger than the manifest says.")
+                        file.write(part.weights)
+                await self._coordinator.submit(study, weights)
+            return pb.SubmitJobResponse(job_id=study.id)
+
+    async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
+        async with self._call(context, MEMBERS) as caller:
+            jobs = self._coordinator.store.newest(_LISTED_JOBS)
+            return pb.ListJobsResponse(jobs=[_status(job) for job in jobs if _sees(caller, job)])
+
+    async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
+        async with self._call(context, MEMBERS) as caller:
+            return pb.GetJobResponse(status=_status(self._visible(caller, request.job_id)))
+
+    async def WatchJob(
+        self, request: pb.WatchJobRequest, context: Context
+    ) -> AsyncIterator[pb.WatchJobResponse]:
+        async with self._call(context, MEMBERS) as caller:
+            self._visible(caller, request.job_id)
+            after = min(request.after_round, 2**31 - 1)
+            async for lines, summary in self._coordinator.watch(request.job_id, after):
+                yield pb.WatchJobResponse(rounds=lines, status=_status(summary))
+
+    async def CancelJob(
+        self, request: pb.CancelJobRequest, context: Context
+    ) -> pb.CancelJobResponse:
+        async with self._call(context, ["analyst"]) as analyst:
+            await self._coordinator.cancel(request.job_id, analyst.name)
+            return pb.CancelJobResponse(status=_status(self._coordinator.summary(request.job_id)))
+
+    async def FetchJob(
+        self, request: pb.FetchJobRequest, context: Context
+    ) -> AsyncIterator[pb.FetchJobResponse]:
+        async with self._call(context, ["analyst", "site"]) as caller:
+            summary = self._coordinator.summary(request.job_id)
+            if caller.role == "site" and caller.name not in summary.sites:
+                raise DeniedError(f"{caller.name} took no part in this job, so cannot fetch it.")
+            files = self._coordinator.export(request.job_id).files()
+            while file := await asyncio.to_thread(next, files, None):
+                path, data = file
+                for start in range(0, max(len(data), 1), CHUNK_BYTES):
+                    yield pb.FetchJobResponse(path=path, data=data[start : start + CHUNK_BYTES])
+
+    def _visible(self, caller: Credential, job_id: str) -> Summary:
+        summary = self._coordinator.summary(job_id)
+        if not _sees(caller, summary):
+            raise unknown_job(job_id)
+        return summary
+
+
+def _sees(caller: Credential, job: Summary) -> bool:
+    return caller.role != "site" or caller.name in job.accepted
+
+
+def _status(summary: Summary) -> pb.JobStatus:
+    return pb.JobStatus(job_id=summary.id, state=summary.state, summary=summary.model_dump_json())

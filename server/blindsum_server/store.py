@@ -1,0 +1,70 @@
+"""The coordinator's database, and its record of jobs and rounds."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from blindsum.database import open_database
+from blindsum.study import Study
+from blindsum.summary import RoundRecord, Summary
+from blindsum.v1.site_pb2 import JobPackage
+from blindsum_server.folder import ServerFolder
+
+
+def open_store(folder: ServerFolder) -> sa.Engine:
+    folder.settings  # noqa: B018  Refuses a folder that is not a coordinator's.
+    return open_database(folder.database, Path(__file__).with_name("migrations"))
+
+
+class JobStore:
+    def __init__(self, engine: sa.Engine) -> None:
+        self._engine = engine
+        self._jobs, self._rounds = (
+            sa.Table(name, sa.MetaData(), autoload_with=engine) for name in ("jobs", "rounds")
+        )
+
+    def add(self, study: Study, summary: Summary) -> None:
+        row = {"id": study.id, "package": study.package.SerializeToString(), **_row(summary)}
+        with self._engine.begin() as db:
+            db.execute(self._jobs.insert(), row)
+
+    def save(self, summary: Summary, record: RoundRecord | None = None) -> None:
+        """A round counts as finished once this has returned."""
+        with self._engine.begin() as db:
+            db.execute(self._jobs.update().where(self._jobs.c.id == summary.id), _row(summary))
+            if record:
+                row = {"job_id": summary.id, "round": record.round}
+                db.execute(self._rounds.insert(), row | {"record": record.model_dump_json()})
+
+    def summary(self, job_id: str) -> Summary | None:
+        found = self._summaries(sa.select(self._jobs.c.summary).where(self._jobs.c.id == job_id))
+        return found[0] if found else None
+
+    def newest(self, limit: int) -> list[Summary]:
+        query = sa.select(self._jobs.c.summary).order_by(self._jobs.c.position.desc())
+        return self._summaries(query.limit(limit))
+
+    def unfinished(self) -> list[Summary]:
+        """In the order of submission."""
+        query = sa.select(self._jobs.c.summary).where(~self._jobs.c.ended)
+        return self._summaries(query.order_by(self._jobs.c.position))
+
+    def study(self, job_id: str) -> Study:
+        with self._engine.begin() as db:
+            query = sa.select(self._jobs.c.package).where(self._jobs.c.id == job_id)
+            return Study.parse(job_id, JobPackage.FromString(db.execute(query).scalar_one()))
+
+    def rounds(self, job_id: str, after: int = 0, limit: int | None = None) -> list[str]:
+        """Lines of rounds.jsonl."""
+        columns = self._rounds.c
+        query = sa.select(columns.record).where(columns.job_id == job_id, columns.round > after)
+        with self._engine.begin() as db:
+            return list(db.scalars(query.order_by(columns.round).limit(limit)))
+
+    def _summaries(self, query: sa.Select[str]) -> list[Summary]:
+        with self._engine.begin() as db:
+            return [Summary.model_validate_json(text) for text in db.scalars(query)]
+
+
+def _row(summary: Summary) -> dict[str, object]:
+    return {"ended": summary.ended, "summary": summary.model_dump_json()}

@@ -1,0 +1,204 @@
+"""One attempt at one sum: carrying the protocol's messages, and closing its phases by timers."""
+
+import asyncio
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from blindsum.errors import ProtocolError
+from blindsum.identity import Federation
+from blindsum.network import CHUNK_BYTES
+from blindsum.public_input import PublicInput
+from blindsum.sums import layout
+from blindsum.sums.aggregator import Aggregator, SumAbortedError
+from blindsum.sums.keys import check_keys
+from blindsum.sums.masking_aggregator import MaskingAggregator
+from blindsum.v1.site_pb2 import ConnectResponse, InputChunk
+from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Signal, SiteKeys
+from blindsum_server.cohort import Cohort, Seat, reason_text
+
+_SPOOL_IN_MEMORY = 1024 * 1024
+# Once enough sites have uploaded, the others get this many times as long as those took.
+_STRAGGLER_FACTOR = 4
+_LONGEST_BENCH = 64
+
+
+@dataclass(frozen=True)
+class Venue:
+    """What all of a job's sums share."""
+
+    cohort: Cohort
+    federation: Federation
+    spool: Path
+    phase_seconds: float  # Infinite where sites take turns in one process.
+
+
+class Attempt:
+    def __init__(self, venue: Venue, seats: Sequence[Seat], inputs: Sequence[PublicInput]) -> None:
+        self.dropped: dict[str, str] = {}  # Why, by site.
+        self._venue = venue
+        self._cohort = venue.cohort
+        self._seats = {seat.site: seat for seat in seats}
+        self._inputs = inputs
+        self._aggregator: Aggregator | None = None
+        self._absent: set[str] = set()
+        self._cohort.last_number += 1
+        self._number = self._cohort.last_number
+
+    async def run(self, draft: Plan) -> Aggregator:
+        """The aggregator, with its total open. Raises SumAbortedError."""
+        self._cohort.on_contribution, self._cohort.on_absence = self._receive, self._lose
+        sending: list[asyncio.Task[None]] = []
+        try:
+            self._aggregator = aggregator = self._begin(draft, await self._gather_keys())
+            self._tell(aggregator.start())
+            sending = [asyncio.create_task(self._send_inputs(s)) for s in aggregator.present]
+            while aggregator.phase != "done":
+                await self._close_phase(aggregator)
+                self._tell(aggregator.advance())
+            return aggregator
+        finally:
+            self._cohort.on_contribution = self._cohort.on_absence = None
+            for task in sending:
+                task.cancel()
+            self._finish()
+
+    def bench(self, attempt: int) -> None:
+        """A site that keeps spoiling sums sits out more and more of them."""
+        aggregator = self._aggregator
+        opened = aggregator is not None and aggregator.phase == "done"
+        at_fault = set(self.dropped)
+        if aggregator:
+            at_fault = (at_fault - aggregator.dropped.keys()) | aggregator.at_fault
+        for site, seat in self._seats.items():
+            if site in at_fault - self._absent:
+                seat.benched_until = attempt + min(2**seat.strikes, _LONGEST_BENCH) + (not opened)
+                seat.strikes = min(seat.strikes + 1, 10)
+            elif opened:
+                seat.strikes = 0
+
+    async def _gather_keys(self) -> list[SiteKeys]:
+        def lacking() -> list[Seat]:
+            seats = (seat for seat in self._seats.values() if seat.site not in self.dropped)
+            return [seat for seat in seats if not seat.keys or seat.keys[0] != self._number]
+
+        ask = Instruction(number=self._number, send_keys=Signal())
+        self._tell({seat.site: ask for seat in lacking()})
+        deadline = time.monotonic() + self._venue.phase_seconds
+        while lacking() and time.monotonic() < deadline:
+            await self._wait(deadline)
+        for seat in lacking():
+            self._drop(seat.site, "sent no keys in time")
+        roster = []
+        for site, seat in self._seats.items():
+            if seat.keys and site not in self.dropped:
+                keys, seat.keys = seat.keys[1], None
+                try:
+                    if keys.site != site:
+                        raise ProtocolError("sent another site's keys")
+                    check_keys(
+                        keys, self._venue.federation, self._cohort.study.digest, self._number
+                    )
+                    roster.append(keys)
+                except ProtocolError as error:
+                    self._drop(site, str(error))
+        return roster
+
+    def _begin(self, draft: Plan, roster: list[SiteKeys]) -> Aggregator:
+        study = self._cohort.study
+        if len(roster) < study.job.min_sites:
+            raise SumAbortedError(f"only {len(roster)} of {len(self._seats)} sites sent keys")
+        choices = Plan(number=self._number, roster=roster)
+        choices.MergeFrom(draft)
+        for item in self._inputs:
+            choices.inputs.add(name=item.name, digest=item.digest)
+        # Honest sites all calibrate the same noise, and one liar does not move the median.
+        standings = (self._seats[keys.site].standing for keys in roster)
+        choices.noise_multiplier = statistics.median_high(
+            standing.noise_multipliers.get(draft.kind, 0.0) for standing in standings if standing
+        )
+        try:
+            plan = layout.complete(study, choices)
+        except ProtocolError as error:
+            raise SumAbortedError(str(error)) from None
+        protocol = MaskingAggregator if study.job.masked else Aggregator
+        folder = str(self._venue.spool)
+        return protocol(plan, lambda: tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY, dir=folder))
+
+    async def _close_phase(self, aggregator: Aggregator) -> None:
+        began, seconds = time.monotonic(), self._venue.phase_seconds
+        uploading = aggregator.phase == "upload"
+        last = began + seconds + (self._cohort.study.job.training.timeout if uploading else 0)
+        enough_at = math.inf
+
+        def deadline(site: str) -> float:
+            grace = max(seconds, _STRAGGLER_FACTOR * (enough_at - began))
+            return min(last, enough_at + grace * self._seats[site].patience)
+
+        while aggregator.waiting and not aggregator.hopeless:
+            now = time.monotonic()
+            if len(aggregator.present) - len(aggregator.waiting) >= aggregator.plan.threshold:
+                enough_at = min(enough_at, now)
+            if late := [site for site in aggregator.waiting if deadline(site) <= now]:
+                for site in late:
+                    self._seats[site].patience = min(2 * self._seats[site].patience, 2.0**20)
+                    self._drop(site, f"too slow in the {aggregator.phase} phase")
+            else:
+                await self._wait(min(map(deadline, aggregator.waiting)))
+
+    async def _wait(self, deadline: float) -> None:
+        await self._cohort.change(deadline - time.monotonic() if deadline < math.inf else None)
+
+    async def _send_inputs(self, site: str) -> None:
+        seat = self._seats[site]
+        session = seat.session
+        for item in self._inputs:
+            if session and seat.held.pop(item.name, None) != item.digest:
+                for offset in range(0, len(item.data), CHUNK_BYTES):
+                    await session.link.room()
+                    if site in self.dropped:
+                        return
+                    data = item.data[offset : offset + CHUNK_BYTES].tobytes()
+                    chunk = InputChunk(
+                        name=item.name, size=len(item.data), offset=offset, data=data
+                    )
+                    self._cohort.post(seat, ConnectResponse(input=chunk))
+            if seat.session is session:
+                seat.held[item.name] = item.digest
+
+    def _receive(self, seat: Seat, contribution: Contribution) -> None:
+        if contribution.number < self._number or seat.site not in self._seats:
+            return  # Late for an earlier sum, which it must never enter.
+        if contribution.HasField("failure"):
+            if contribution.number == self._number:
+                self._drop(seat.site, reason_text(contribution.failure))
+        elif self._aggregator and contribution.number == self._number:
+            self._aggregator.receive(seat.site, contribution)
+        else:
+            self._drop(seat.site, "a message came out of turn")
+
+    def _lose(self, site: str, why: str) -> None:
+        if site in self._seats and site not in self.dropped:
+            self._absent.add(site)
+            self._drop(site, why)
+
+    def _drop(self, site: str, why: str) -> None:
+        self.dropped.setdefault(site, why)
+        if self._aggregator:
+            self._aggregator.drop(site, why)
+
+    def _tell(self, instructions: Mapping[str, Instruction]) -> None:
+        for site, instruction in instructions.items():
+            self._cohort.post(self._seats[site], ConnectResponse(instruction=instruction))
+
+    def _finish(self) -> None:
+        if aggregator := self._aggregator:
+            aggregator.close()
+            self.dropped = aggregator.dropped | self.dropped
+            done = aggregator.present if aggregator.phase == "done" else []
+            abort = Instruction(number=self._number, abort=Signal())
+            self._tell({k.site: abort for k in aggregator.plan.roster if k.site not in done})
