@@ -83,8 +83,8 @@ def preview(submission: Submission) -> tuple[list[str], list[str]]:
         lines.append(f"Sites' ledgers count it as epsilon {_figure(calibration.ledger_epsilon)}.")
     if calibration.epsilon > _MEANINGFUL_EPSILON:
         warnings.append(
-            f"Epsilon {_figure(calibration.epsilon)} means little: above {_MEANINGFUL_EPSILON}, the "
-            "guarantee rules out almost nothing. Use more noise or fewer rounds, or set "
+            f"Epsilon {_figure(calibration.epsilon)} means little: above {_MEANINGFUL_EPSILON}, "
+            "the guarantee rules out almost nothing. Use more noise or fewer rounds, or set "
             "privacy.epsilon = 3."
         )
     return lines, warnings

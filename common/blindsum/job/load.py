@@ -7,6 +7,7 @@ from typing import Any
 
 from blindsum.errors import InputError
 from blindsum.job.spec import Job
+from blindsum.job.table import TableTask
 from blindsum.settings import read_toml, validate
 
 # Setting one of a pair from the command line replaces the other in the file.
@@ -52,13 +53,16 @@ def idle_settings(job: Job) -> list[str]:
     """A warning for each key that the file sets and this job has no use for."""
     training, privacy = job.training, job.privacy
     algorithm, unit = f"with {training.algorithm}", f'with privacy.unit = "{privacy.unit}"'
-    local_keys = "local_epochs local_steps batch_size learning_rate keep_optimizer_state"
+    local_keys = "local_epochs local_steps learning_rate keep_optimizer_state"
     sampled = privacy.per_example and privacy.sample_rate is not None
+    # A Python task's batch size also bounds how much is computed at once.
+    table = isinstance(job.task, TableTask)
     rules = [
         ("training", local_keys, not training.is_local, algorithm),
         ("training", "mu", training.algorithm != "fedprox", algorithm),
         ("training", "local_epochs", training.local_steps is not None, "beside local_steps"),
-        ("training", "batch_size", sampled, "beside privacy.sample_rate"),
+        ("training", "batch_size", table and not training.is_local, algorithm),
+        ("training", "batch_size", table and sampled, "beside privacy.sample_rate"),
         ("training", "server_momentum", training.server_optimizer == "sgd", "with sgd"),
         ("training", "evaluate_every select", not training.validation, "without validation"),
         ("privacy", "epsilon noise_multiplier delta noise_mode", not privacy.enabled, unit),

@@ -1,0 +1,93 @@
+"""Small jobs and their data, for tests of whole federations."""
+
+import csv
+import textwrap
+
+import numpy as np
+
+TABLE_JOB = """
+name = "outcome"
+dataset = "clinic"
+
+[task]
+target = "outcome"
+classes = ["well", "ill"]
+
+[task.columns]
+age = { min = 0, max = 100 }
+marker = { min = -5, max = 5 }
+sex = { categories = ["F", "M"] }
+
+[training]
+rounds = 4
+"""
+
+# One weight vector whose gradient for an example is minus that example.
+VECTOR_TASK = """
+import numpy as np
+import torch
+
+import blindsum
+
+
+class Mine(blindsum.Task):
+    def __init__(self, width):
+        self.width = width
+
+    def model(self):
+        model = torch.nn.Linear(self.width, 1, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        return model
+
+    def data(self, path):
+        return torch.utils.data.TensorDataset(torch.from_numpy(np.load(path)).float())
+
+    def loss(self, model, batch):
+        return -model(batch[0])[:, 0]
+"""
+
+
+def write_table(path, rows=200, seed=0, without=None):
+    rng = np.random.default_rng(seed)
+    marker = rng.normal(size=rows)
+    columns = {
+        "patient": [f"p{seed}-{i // 2}" for i in range(rows)],
+        "age": rng.integers(20, 90, rows),
+        "marker": marker.round(3),
+        "sex": rng.choice(["F", "M"], rows),
+        "outcome": np.where(marker + 0.4 * rng.normal(size=rows) > 0, "ill", "well"),
+    }
+    columns.pop(without, None)
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])
+    return path
+
+
+def table_study(folder, names="abc", rows=200):
+    """The job file, and each site's table."""
+    (folder / "job.toml").write_text(TABLE_JOB)
+    sites = {n: write_table(folder / f"{n}.csv", rows, seed) for seed, n in enumerate(names)}
+    return folder / "job.toml", sites
+
+
+def python_job(folder, code, more=""):
+    (folder / "task.py").write_text(textwrap.dedent(code))
+    head = 'name = "custom"\ndataset = "clinic"\n[task]\nkind = "python"\nentry = "task.py:Mine"\n'
+    (folder / "job.toml").write_text(head + textwrap.dedent(more))
+    return folder / "job.toml"
+
+
+def vector_study(folder, rows_by_site):
+    """After one round, the weights are the mean of the sites' rows."""
+    width = len(next(iter(rows_by_site.values()))[0])
+    more = f"""
+        options = {{ width = {width} }}
+        [training]
+        rounds = 1
+        validation = 0
+        server_optimizer = "sgd"
+        server_learning_rate = 1
+    """
+    for name, rows in rows_by_site.items():
+        np.save(folder / f"{name}.npy", np.asarray(rows, np.float64))
+    return python_job(folder, VECTOR_TASK, more), {n: folder / f"{n}.npy" for n in rows_by_site}
