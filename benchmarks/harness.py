@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import importlib.util
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -17,6 +18,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import blindsum
 from blindsum.summary import MODEL_FILE, ROUNDS_FILE, RoundRecord, Summary
+from blindsum_server import runner
+from blindsum_server.checkpoint import Checkpoint
 
 JOBS = Path(__file__).parent / "jobs"
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -27,10 +30,6 @@ class Run:
     summary: Summary
     rounds: list[RoundRecord]
     weights: dict[str, Tensor]
-
-    @property
-    def seconds(self) -> float:
-        return sum(record.seconds for record in self.rounds)
 
     def model(self, task: blindsum.Task) -> nn.Module:
         model = task.model()
@@ -44,6 +43,23 @@ def simulate(job: Path, sites: Mapping[str, Path], overrides: Mapping[str, Any])
         lines = (out / ROUNDS_FILE).read_text(encoding="utf-8").splitlines()
         weights = {name: tensor.clone() for name, tensor in load_file(out / MODEL_FILE).items()}
     return Run(summary, [RoundRecord.model_validate_json(line) for line in lines], weights)
+
+
+@contextlib.contextmanager
+def watching(see: Callable[[dict[str, Tensor]], None]) -> Iterator[None]:
+    """Show `see` the coordinator's model after each round of a simulation.
+
+    A job's own validation rows are drawn secretly and afresh, so two jobs never share them.
+    """
+    advance = runner.advance
+
+    def watched(*arguments: Any) -> Checkpoint:
+        after = advance(*arguments)
+        see({info.name: torch.tensor(values) for info, values in after.model.tensors()})
+        return after
+
+    with mock.patch.object(runner, "advance", watched):
+        yield
 
 
 @torch.no_grad()

@@ -1,9 +1,10 @@
 """Fashion-MNIST at epsilon 3: ten sites with shared or full noise, against pooled DP-SGD."""
 
-import time
 import warnings
 
+import fashion
 import torch
+from harness import accuracy, header, module, row, scratch, simulate
 from opacus import GradSampleModule
 from opacus.accountants import RDPAccountant
 from opacus.accountants.utils import get_noise_multiplier
@@ -12,10 +13,8 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 import blindsum
-import fashion
 from blindsum.job.load import load_job
 from blindsum.job.spec import Job
-from harness import accuracy, header, module, row, scratch, simulate
 
 JOB = fashion.EXAMPLE / "job.toml"
 CHUNK = 128  # Examples whose gradients Opacus holds at once.
@@ -71,22 +70,18 @@ def main() -> None:
         sites = fashion.files.prepare(arguments.data, folder)
         test = task.data(folder / "test.safetensors")
 
-        def report(
-            name: str, model: nn.Module, epsilon: float, sigma: float, seconds: float
-        ) -> None:
-            score = accuracy(task, model, test)
-            row(name, f"{epsilon:.2f}", f"{sigma:.3f}", f"{score:.2%}", f"{seconds / 60:.1f}")
+        def report(name: str, model: nn.Module, epsilon: float, sigma: float) -> None:
+            row(name, f"{epsilon:.2f}", f"{sigma:.3f}", f"{accuracy(task, model, test):.2%}")
 
-        header("Training", "Epsilon", "Noise multiplier", "Test accuracy", "Minutes")
+        header("Training", "Epsilon", "Noise multiplier", "Test accuracy")
         for mode in ("shared", "full"):
             run = simulate(JOB, sites, overrides | {"privacy.noise_mode": mode})
-            spent = run.summary.epsilon, run.summary.noise_multiplier, run.seconds
+            spent = run.summary.epsilon, run.summary.noise_multiplier
             report(f"Ten sites, {mode} noise", run.model(task), *spent)
 
         parts = [task.data(path).tensors for path in sites.values()]
-        start = time.perf_counter()
         trained = pooled(task, load_job(JOB, overrides), *map(torch.cat, zip(*parts, strict=True)))
-        report("Pooled DP-SGD (Opacus)", *trained, time.perf_counter() - start)
+        report("Pooled DP-SGD (Opacus)", *trained)
 
 
 if __name__ == "__main__":
