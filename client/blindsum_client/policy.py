@@ -73,15 +73,16 @@ class Policy(Section):
     def refusals(self, job: Job, unit: str, epsilon: float) -> list[RefusalError]:
         """The rules broken by a job that would take `epsilon` from a dataset of this unit."""
         privacy = job.privacy
+        unknown_persons = privacy.unit == "person" and unit != "person"
         rules = [
             (
                 "unit",
-                privacy.unit == "person" and unit != "person",
+                unknown_persons,
                 "the job protects persons, but the dataset was registered without --person",
             ),
             (
                 "allow_no_privacy",
-                not protects(job, unit) and not self.allow_no_privacy,
+                not (protects(job, unit) or unknown_persons or self.allow_no_privacy),
                 f'the dataset needs privacy.unit = "{unit}", and the job has "{privacy.unit}"',
             ),
             (

@@ -198,7 +198,8 @@ class Attempt:
     def _finish(self) -> None:
         if aggregator := self._aggregator:
             aggregator.close()
-            self.dropped = aggregator.dropped | self.dropped
+            blamed = dict.fromkeys(aggregator.at_fault, "its peers could not unseal its shares")
+            self.dropped = blamed | aggregator.dropped | self.dropped
             done = aggregator.present if aggregator.phase == "done" else []
             abort = Instruction(number=self._number, abort=Signal())
             self._tell({k.site: abort for k in aggregator.plan.roster if k.site not in done})
