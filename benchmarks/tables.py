@@ -5,9 +5,10 @@ import contextlib
 import io
 import statistics
 
+from harness import EXAMPLES, existing, header, module, row, scratch
+
 import blindsum
 from blindsum_cli.scoring import evaluate
-from harness import EXAMPLES, existing, header, module, row, scratch
 
 NAMES = ("stroke", "heart", "diabetes")
 

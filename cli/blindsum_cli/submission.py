@@ -11,6 +11,7 @@ from blindsum.job.load import idle_settings
 from blindsum.job.spec import Job, PythonTask
 from blindsum.manifest import Manifest, TensorInfo
 from blindsum.privacy.calibration import calibrate
+from blindsum.summary import epsilon_text
 from blindsum.sums.kinds import TRAINING
 from blindsum.table.network import initial_tensors
 from blindsum.v1.site_pb2 import JobPackage
@@ -64,7 +65,7 @@ def preview(submission: Submission) -> tuple[list[str], list[str]]:
     calibration = calibrate(job)
     sigma = calibration.noise[TRAINING]
     terms = [
-        f"epsilon {_figure(calibration.training_epsilon)}",
+        f"epsilon {epsilon_text(calibration.training_epsilon)}",
         f"noise multiplier {sigma:g}" if sigma else "noise set by each site's declared size",
         f"sample rate {privacy.sample_rate:g}"
         if privacy.per_example and privacy.sample_rate
@@ -75,20 +76,18 @@ def preview(submission: Submission) -> tuple[list[str], list[str]]:
         else "full noise at each site",
     ]
     lines += [
-        f"Privacy: epsilon {_figure(calibration.epsilon)} at delta {privacy.delta:g} for each "
+        f"Privacy: epsilon {epsilon_text(calibration.epsilon)} at delta {privacy.delta:g} for each "
         f"{privacy.unit}, over all that the job releases.",
         f"Training alone: {', '.join(filter(None, terms))}.",
     ]
     if privacy.unit == "site":
-        lines.append(f"Sites' ledgers count it as epsilon {_figure(calibration.ledger_epsilon)}.")
+        lines.append(
+            f"Sites' ledgers count it as epsilon {epsilon_text(calibration.ledger_epsilon)}."
+        )
     if calibration.epsilon > _MEANINGFUL_EPSILON:
         warnings.append(
-            f"Epsilon {_figure(calibration.epsilon)} means little: above {_MEANINGFUL_EPSILON}, "
-            "the guarantee rules out almost nothing. Use more noise or fewer rounds, or set "
-            "privacy.epsilon = 3."
+            f"Epsilon {epsilon_text(calibration.epsilon)} means little: above "
+            f"{_MEANINGFUL_EPSILON}, the guarantee rules out almost nothing. Use more noise or "
+            "fewer rounds, or set privacy.epsilon = 3."
         )
     return lines, warnings
-
-
-def _figure(epsilon: float) -> str:
-    return f"{epsilon:.2f}" if epsilon < 100 else f"{epsilon:.1f}"

@@ -14,8 +14,8 @@ from blindsum.files import private_folder, write_file
 from blindsum.study import Study
 from blindsum_client.policy import RefusalError
 
-# Nobody can write other code whose hash starts with the same 64 bits.
-_LEAST_DIGITS = 16
+# A submitter could make two bundles whose hashes share a shorter start.
+_LEAST_DIGITS = 32
 _MAX_WAITING = 100
 
 

@@ -8,6 +8,7 @@ from blindsum.errors import ProtocolError
 from blindsum.log import Log
 from blindsum.network import CHUNK_BYTES
 from blindsum.study import Study
+from blindsum.summary import epsilon_text
 from blindsum.sums import layout
 from blindsum.sums.contributor import Contributor
 from blindsum.sums.kinds import KIND_NAMES, TRAINING
@@ -110,7 +111,7 @@ class Contributing:
             training = self._study.job.training
             if plan.kind == TRAINING and (training.keep_local or training.keep_optimizer_state):
                 await asyncio.shield(self._worker.commit())
-            link.post(ConnectRequest(job_id=self._study.id, standing=self.standing()))
+            self._post_standing()
             stride = CHUNK_BYTES // integers.itemsize
             for start in range(0, len(integers), stride):
                 await link.room()
@@ -124,7 +125,9 @@ class Contributing:
         else:
             self._failures = 0
             spent = (
-                f"epsilon {self._gate.epsilon:.2f}" if self._study.job.privacy.enabled else "no DP"
+                f"epsilon {epsilon_text(self._gate.epsilon)}"
+                if self._study.job.privacy.enabled
+                else "no DP"
             )
             self._log.info(
                 f"round {plan.round} | sent {KIND_NAMES[plan.kind]}, "
@@ -146,7 +149,14 @@ class Contributing:
         return await asyncio.shield(self._draft[1])
 
     def _offer_keys(self, number: int) -> None:
-        self._post(self._participant.offer_keys(number, self._gate.declare(self._units)))
+        spent = self._gate.epsilon
+        declared = self._gate.declare(self._units)
+        if self._gate.epsilon != spent:
+            self._post_standing()
+        self._post(self._participant.offer_keys(number, declared))
+
+    def _post_standing(self) -> None:
+        self._premises.link.post(ConnectRequest(job_id=self._study.id, standing=self.standing()))
 
     def _claim(self, number: int) -> None:
         if number > self._leased:
@@ -161,7 +171,7 @@ class Contributing:
 
     def _fail(self, number: int, error: Exception) -> None:
         reason = report(error, self._study.job, self._log, f"left sum {number}")
-        self._premises.link.post(ConnectRequest(job_id=self._study.id, standing=self.standing()))
+        self._post_standing()
         self._post(Contribution(number=number, failure=reason))
         self._failures += isinstance(error, WorkError)
         changed = isinstance(error, RefusalError) and error.rule == "data changed"

@@ -2,6 +2,7 @@
 
 import json
 import re
+import tokenize
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
@@ -38,8 +39,13 @@ def read_bundle(task: PythonTask, folder: Path) -> dict[str, bytes]:
 def check_bundle(task: PythonTask, files: Mapping[str, bytes]) -> None:
     if set(files) != {task.entry_file, *task.files}:
         raise InputError("The job's files are not those that task.entry and task.files name.")
-    for name in files:
+    for name, data in files.items():
         _check_name(name)
+        if name.lower().endswith(".py") and not _is_utf8_source(data):
+            raise InputError(
+                f"{name} is not UTF-8, so a site's operator could read other code than Python "
+                "would run. Save it as UTF-8, without a coding line."
+            )
     if len(files) > MAX_BUNDLE_FILES or sum(map(len, files.values())) > MAX_BUNDLE_BYTES:
         raise InputError(
             f"The job's code is over the limit of {MAX_BUNDLE_FILES} files or 2 MiB. "
@@ -52,6 +58,14 @@ def check_bundle(task: PythonTask, files: Mapping[str, bytes]) -> None:
             "Two of the job's files, or a file and a folder, have one name (case does not count). "
             "Rename one."
         )
+
+
+def _is_utf8_source(data: bytes) -> bool:
+    lines = iter(data.splitlines(keepends=True))
+    try:
+        return tokenize.detect_encoding(lines.__next__)[0] in ("utf-8", "utf-8-sig")
+    except SyntaxError:
+        return False
 
 
 def _check_name(name: str) -> None:

@@ -32,7 +32,8 @@ def open_database(path: Path, migrations: Path) -> sa.Engine:
 
 def _configure(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None
-    for pragma in ("busy_timeout=30000", "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+    durable = "journal_mode=WAL", "synchronous=FULL", "fullfsync=ON"
+    for pragma in ("busy_timeout=30000", "foreign_keys=ON", *durable):
         connection.execute(f"PRAGMA {pragma}")
 
 

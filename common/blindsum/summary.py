@@ -50,7 +50,7 @@ class RoundRecord(Scores):
             f"{self.sites} sites" + (f", dropped {dropped}" if dropped else ""),
             f"{self.seconds:.2f} s",
             f"up {bytes_text(self.bytes_up)}, down {bytes_text(self.bytes_down)}",
-            "no DP" if self.epsilon is None else f"epsilon {self.epsilon:.2f}",
+            "no DP" if self.epsilon is None else f"epsilon {epsilon_text(self.epsilon)}",
             "" if self.clip is None else f"clip {self.clip:.3g}",
             self.scores_text(),
         ]
@@ -101,7 +101,14 @@ class Summary(Scores):
     def privacy_text(self) -> str:
         if self.epsilon is None:
             return "no differential privacy"
-        return f"epsilon {self.epsilon:.2f} at delta {self.delta:g} for each {self.unit}"
+        return f"epsilon {epsilon_text(self.epsilon)} at delta {self.delta:g} for each {self.unit}"
+
+
+def epsilon_text(epsilon: float) -> str:
+    """Rounded up, since a lower figure would claim more privacy than there is."""
+    digits = 2 if epsilon < 100 else 1
+    shown = round(epsilon, digits)
+    return f"{shown + (shown < epsilon * (1 - 1e-9)) / 10**digits:.{digits}f}"
 
 
 def bytes_text(count: float) -> str:

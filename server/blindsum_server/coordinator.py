@@ -93,7 +93,7 @@ class Coordinator:
             name=job.name,
             submitter=study.package.submitter,
             submitted=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            detail="queued behind other jobs",
+            detail="queued",
             rounds_planned=job.training.rounds,
             algorithm=job.training.algorithm,
             protocol=job.aggregation.protocol,

@@ -5,12 +5,12 @@ import dataclasses
 import tomllib
 
 import pytest
-from in_process import Federation
-from studies import table_study, vector_study, write_table
 
 from blindsum_client.approvals import Approvals
 from blindsum_client.ledger import Dataset, Ledger
 from blindsum_client.policy import DEFAULT_POLICY, Policy
+from in_process import Federation
+from studies import table_study, vector_study, write_table
 
 
 def with_default_policy(federation, site, person=None, epsilon=100.0, policy=DEFAULT_POLICY):

@@ -4,13 +4,13 @@ import asyncio
 
 import numpy as np
 import pytest
-from in_process import Federation
-from studies import table_study, vector_study
 
 from blindsum.v1.site_pb2 import ConnectResponse
 from blindsum.v1.sum_pb2 import Contribution, Opening
 from blindsum_server import summing
 from blindsum_server.scheduler import Scheduler
+from in_process import Federation
+from studies import table_study, vector_study
 
 NO_DP = {"privacy.unit": "none"}
 ROWS = {name: [[value, -value]] for name, value in zip("abcd", (1, 2, 6, 15), strict=True)}

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from in_process import Federation
-from studies import python_job, table_study, vector_study, write_table
 
 import blindsum
 from blindsum.job.load import load_job
 from blindsum_cli import scoring
 from blindsum_cli.submission import Submission, preview
+from in_process import Federation
+from studies import python_job, table_study, vector_study, write_table
 
 NO_DP = {"privacy.unit": "none"}
 

@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 import pytest
-from in_process import Federation
 from opacus.accountants import RDPAccountant
 from scipy import stats
-from studies import table_study, vector_study
 
 from blindsum.sums.kinds import TRAINING
 from blindsum.v1.sum_pb2 import Plan
 from blindsum_client.gate import Gate
 from blindsum_server import runner
+from in_process import Federation
+from studies import table_study, vector_study
 
 WIDTH = 20_000
 NO_DP = {"privacy.unit": "none"}

@@ -9,6 +9,7 @@ import subprocess
 
 import psutil
 import pytest
+
 from real import COMMAND, RealFederation, blindsum, eventually
 from studies import VECTOR_TASK, python_job, table_study
 

@@ -5,6 +5,7 @@ import os
 import re
 
 import pytest
+
 from real import blindsum
 from studies import VECTOR_TASK, table_study, vector_study
 

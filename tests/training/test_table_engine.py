@@ -1,5 +1,7 @@
 """The built-in table task through the engine, under each unit of privacy."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -9,14 +11,15 @@ from blindsum.manifest import Manifest, TensorInfo
 from blindsum.sums.kinds import STATISTICS
 from blindsum.table.network import initial_tensors
 from blindsum.table.preprocessing import row_statistics, statistics_shape
+from blindsum_client.training import slots
 from blindsum_client.work import WorkError
 from training.rig import PERSON, PLAIN, RECORD, SITE, as_bytes
 
 TASK = {"target": "y", "classes": [0, 1], "columns": {"x": {"min": -4, "max": 4}}}
 
 
-def table_site(rig, text, privacy, **training):
-    raw = {"name": "t", "dataset": "d", "task": TASK, "privacy": privacy}
+def table_site(rig, text, privacy, task=TASK, **training):
+    raw = {"name": "t", "dataset": "d", "task": task, "privacy": privacy}
     job = Job.model_validate(raw | {"training": {"validation": 0} | training})
     tensors = {name: torch.from_numpy(a) for name, a in initial_tensors(job.task, 0).items()}
     infos = [
@@ -83,3 +86,48 @@ def test_the_fingerprint_follows_the_bytes(rig):
     texts = ["x,y\n1,0\n", "x,y\n1,0\n", "x,y\n2,0\n"]
     first, same, other = (table_site(rig, text, RECORD).prepared.fingerprint for text in texts)
     assert first == same != other
+
+
+@pytest.mark.parametrize("hidden", [1, 3])
+def test_weights_that_turn_on_rounding_cannot_make_one_row_move_the_others(
+    rig, monkeypatch, hidden
+):
+    """Every hidden unit sits on its kink, where a row's place in the batch decides the side."""
+    columns = {f"c{i}": {"categories": list("abc")} for i in range(7)}
+    task = {
+        "target": "y",
+        "classes": [0, 1],
+        "columns": columns,
+        "model": "mlp",
+        "hidden": [hidden],
+    }
+    random = np.random.default_rng(0)
+    lines = [",".join([*random.choice(list("abc"), 7), str(i % 2)]) for i in range(203)]
+    drawn = random.integers(2**31, size=len(lines))
+
+    def total(count, weights):
+        # The same draws for the rows that both tables hold, which is the coupling of the argument.
+        source = SimpleNamespace(integers=lambda high, size: drawn[-size:] % high)
+        monkeypatch.setattr(slots, "secret_generator", lambda: source)
+        site = table_site(
+            rig, "\n".join([",".join([*columns, "y"]), *lines[-count:]]), RECORD, task
+        )
+        site.flat.weights[:] = weights
+        site.send()
+        return site.train(bound=1.0)
+
+    for _ in range(6):
+        first = random.normal(size=(hidden, 7)).astype(np.float32)
+        first[:, -1] = -first[:, :-1].sum(axis=1)
+        weights = np.concatenate(
+            [first.repeat(4, axis=1).ravel(), [0] * hidden, [1e3] * hidden, [0]]
+        )
+        for count in (203, 100, 60, 59):
+            assert np.linalg.norm(total(count, weights) - total(count - 1, weights)) <= 1
+
+
+@pytest.mark.parametrize(("count", "size"), [(0, 4), (1, 1), (9, 1), (3, 64), (500, 16)])
+def test_each_example_is_dealt_once_to_a_slot_of_its_own(count, size):
+    batches = list(slots.deal(count, size))
+    assert sorted(place for places, _ in batches for place in places) == list(range(count))
+    assert all(len(places) == len(set(taken) & set(range(size))) for places, taken in batches)

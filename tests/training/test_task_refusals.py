@@ -61,7 +61,9 @@ def test_all_that_privacy_cannot_cover_is_listed(rig):
     assert "fine" not in message
 
 
-@pytest.mark.parametrize(("privacy", "role"), [(SITE, "buffer"), (RECORD, "frozen")])
+@pytest.mark.parametrize(
+    ("privacy", "role"), [(PLAIN, "buffer"), (SITE, "frozen"), (RECORD, "frozen")]
+)
 def test_roles(rig, privacy, role):
     job, folder = rig.job(MIXED, privacy, algorithm="fedavg", keep_local=["2.b*"])
     manifest, data = initial_model(job, folder)
@@ -170,7 +172,7 @@ def test_a_site_checks_the_task_before_opening_data(rig, body, kind):
     site.setup.data.unlink()
     error = failure(site)
     assert error.kind == kind
-    assert "Traceback" in error.trace
+    assert ("Traceback" in error.trace) == (kind != "model")
 
 
 @pytest.mark.parametrize("privacy", [PLAIN, SITE, RECORD])

@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option, Typer
 from blindsum.errors import InputError
 from blindsum.text import require_name
 from blindsum_cli.commands.options import Columns, Folder, Json, JsonLog, Person, names
-from blindsum_cli.terminal import say, table, warn
+from blindsum_cli.terminal import say, table
 
 app = Typer(help="Join a federation, and run a site.", no_args_is_help=True)
 
@@ -48,6 +48,7 @@ def add(
     columns: Columns = None,
 ) -> None:
     """Offer a dataset under a name, and fix its privacy unit and lifetime budget."""
+    from blindsum_cli.datasets import review
     from blindsum_client.folder import MemberFolder
     from blindsum_client.ledger import Dataset, Ledger
 
@@ -66,9 +67,7 @@ def add(
     )
     ledger.add(added)
     say(f'Added "{name}": epsilon {epsilon:g} and delta {delta:g} for each {added.unit}, for life.')
-    for other in (budget.dataset for budget in ledger.budgets()):
-        if other.name != name and other.path and Path(other.path).resolve() == path.resolve():
-            warn(f'"{other.name}" is the same file, so its people are exposed to both budgets.')
+    review(added, ledger)
 
 
 @app.command()

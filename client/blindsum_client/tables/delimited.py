@@ -8,7 +8,15 @@ from pathlib import Path
 
 from blindsum.errors import InputError
 from blindsum.text import count_of
-from blindsum_client.tables.header import HEAD_LINES, Line, Wanted, choose_header, is_header
+from blindsum_client.tables.header import (
+    HEAD_LINES,
+    Line,
+    Wanted,
+    choose_header,
+    exposed,
+    header_candidates,
+    is_header,
+)
 from blindsum_client.tables.quoting import Quotes, cut, join
 from blindsum_client.tables.table import RowTable, span
 
@@ -75,9 +83,13 @@ def open_delimited(
         header = next((line for line in next(head, []) if is_header(line.cells, columns)), None)
         if header is None:
             return DelimitedTable(text, start, columns, declared)
-    elif (header := choose_header(head, wanted)) is None:
+        return DelimitedTable(text, header.end, header.cells, header.separator)
+    candidates = list(header_candidates(head))
+    if (header := choose_header(candidates, wanted)) is None:
         raise InputError(f"{path} is empty. A table needs at least a line of column names.")
-    return DelimitedTable(text, header.end, header.cells, header.separator)
+    table = DelimitedTable(text, header.end, header.cells, header.separator)
+    table.headers = exposed(candidates)
+    return table
 
 
 def _head(text: str, start: int, declared: str | None) -> Iterator[list[Line]]:

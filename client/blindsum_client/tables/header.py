@@ -48,16 +48,16 @@ class Line:
         return sum(not keys.isdisjoint(names) for names in wanted)
 
 
-def choose_header(lines: Iterable[Sequence[Line]], wanted: Wanted) -> Line | None:
-    """The header, given each way to cut each of the first lines that hold anything."""
+def choose_header(candidates: Iterable[Line], wanted: Wanted) -> Line | None:
     return max(
-        _candidates(lines),
+        candidates,
         key=lambda line: (line.matches(wanted), line.separator != " ", span(line.cells)),
         default=None,
     )
 
 
-def _candidates(lines: Iterable[Sequence[Line]]) -> Iterator[Line]:
+def header_candidates(lines: Iterable[Sequence[Line]]) -> Iterator[Line]:
+    """Given each way to cut each of the first lines that hold anything."""
     widest, more_may_follow = 0, False
     for cuts in lines:
         cells = max(cuts, key=lambda cut: (cut.separator != " ", span(cut.cells))).cells
@@ -71,6 +71,23 @@ def _candidates(lines: Iterable[Sequence[Line]]) -> Iterator[Line]:
             return  # the data have begun
         else:
             more_may_follow = more_may_follow and width < min(widest, 3)
+
+
+def exposed(candidates: Sequence[Line]) -> list[list[str]]:
+    """The lines whose cells a job can guess at, for the table's owner to look over."""
+    cut = [line for line in candidates if line.separator != " "]
+    lines = cut if any(span(line.cells) > 1 for line in cut) else candidates
+    least = min(max((span(line.cells) for line in lines), default=0), 2)
+    return [line.cells for line in lines if span(line.cells) >= least]
+
+
+def is_data(cells: Sequence[str]) -> bool:
+    """Over a third are numbers, other than the 0, 1, 2 or the years that can name columns."""
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    numbers = [cell for cell in filled if readings(cell, NATIVE)]
+    whole = [int(cell) for cell in numbers if cell.isdecimal() and len(cell) < 10]
+    counting = len(whole) == len(numbers) > 1 and whole == [*range(whole[0], whole[0] + len(whole))]
+    return len(numbers) > len(filled) / 3 and not counting
 
 
 def _all_words(cells: Sequence[str]) -> bool:
@@ -102,7 +119,8 @@ def locate(
 ) -> list[int]:
     """The position of each name in the header."""
     positions: dict[str, list[int]] = {}
-    for position, cell in enumerate(header):
+    # A first row of data names nothing, or a job could ask what it holds.
+    for position, cell in enumerate(header if named_by_user or not is_data(header) else []):
         positions.setdefault(cell_key(cell), []).append(position)
     absent = [name for name in dict.fromkeys(names) if cell_key(name) not in positions]
     if absent:
@@ -130,7 +148,7 @@ def _explain(
     problem = f"has no column{'s' * (len(absent) > 1)} {listing(shown, len(absent))}."
     if named_by_user:
         return f"{path}, as --columns names it, {problem} Correct --columns or the job."
-    if sum(bool(readings(cell, NATIVE)) for cell in found) > len(found) / 3:
+    if is_data(header):
         return (
             f"{path} {problem} It seems to have no header: "
             "name all its columns, in order, with --columns A,B,..."

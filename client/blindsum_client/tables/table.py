@@ -24,6 +24,8 @@ class Batch(NamedTuple):
 class Table(ABC):
     def __init__(self, header: Sequence[str]) -> None:
         self.header = list(header)
+        # Each line that some job's names could have chosen as the header.
+        self.headers = [self.header]
         # Doubts about the file's layout, for its owner's eyes. Complete once it has been read.
         self.notes: list[str] = []
 

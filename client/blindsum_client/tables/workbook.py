@@ -23,6 +23,8 @@ from blindsum_client.tables.header import (
     Line,
     Wanted,
     choose_header,
+    exposed,
+    header_candidates,
     is_header,
     quoted,
 )
@@ -49,13 +51,16 @@ class _Choice:
 
 
 def open_workbook(path: Path, wanted: Wanted, columns: Sequence[str] | None) -> SheetTable:
-    """The first sheet with the most of the wanted columns, visible sheets before hidden ones."""
+    """The first visible sheet with the most of the wanted columns."""
     best: _Choice | None = None
     rivals: list[str] = []
+    headers: list[list[str]] = []
     try:
         _check_size(path)
         for sheet in _sheets(path):
-            if header := _header(sheet, wanted, columns):
+            candidates = _candidates(sheet, columns)
+            headers += exposed(candidates)
+            if header := choose_header(candidates, wanted):
                 choice = _Choice(sheet, header, header.matches(wanted))
                 if best is None or choice.matches > best.matches:
                     best, rivals = choice, []
@@ -68,6 +73,7 @@ def open_workbook(path: Path, wanted: Wanted, columns: Sequence[str] | None) -> 
     if best is None:
         raise InputError(f"{path} is empty. A table needs at least a row of column names.")
     table = SheetTable(best.sheet, best.header.end, best.header.cells)
+    table.headers = headers
     if rivals:
         table.notes.append(
             f"Only sheet {quoted(best.sheet.name)} was read, though {quoted(rivals[0])} would fit "
@@ -79,20 +85,19 @@ def open_workbook(path: Path, wanted: Wanted, columns: Sequence[str] | None) -> 
 def _sheets(path: Path) -> Iterator[CalamineSheet]:
     # Given a path, the library would go by its extension.
     with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-        for entry in sorted(
-            book.sheets_metadata, key=lambda entry: entry.visible != SheetVisibleEnum.Visible
-        ):
-            if entry.typ == SheetTypeEnum.WorkSheet:
+        for entry in book.sheets_metadata:
+            if (entry.typ, entry.visible) == (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible):
                 yield book.get_sheet_by_name(entry.name)
 
 
-def _header(sheet: CalamineSheet, wanted: Wanted, columns: Sequence[str] | None) -> Line | None:
+def _candidates(sheet: CalamineSheet, columns: Sequence[str] | None) -> list[Line]:
     lines = ([Line(c, NATIVE, end)] for end, c in enumerate(_cells(sheet), 1) if span(c))
     if columns is None:
-        return choose_header(islice(lines, HEAD_LINES), wanted)
-    for (first,) in islice(lines, 1):
-        return first if is_header(first.cells, columns) else Line(list(columns), NATIVE, 0)
-    return None
+        return list(header_candidates(islice(lines, HEAD_LINES)))
+    return [
+        first if is_header(first.cells, columns) else Line(list(columns), NATIVE, 0)
+        for (first,) in islice(lines, 1)
+    ]
 
 
 def _cells(sheet: CalamineSheet) -> Iterator[list[str]]:

@@ -1,7 +1,8 @@
 """The sum on which record and person privacy rest: no unit moves it by more than the bound."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 
@@ -10,15 +11,19 @@ from blindsum_client.training.units import Units
 
 # Far more than the rounding of a float64 norm, even over the largest model.
 _MARGIN = 1 - 1e-6
+# How many values of persons' vectors to hold at once.
+_HELD_VALUES = 2**23
+
+# Places in the list of examples that was asked for, and a float64 row for each.
+Piece: TypeAlias = tuple[Indices, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class RowSource:
-    """Gives a fresh float64 matrix, with a row for each example that depends on it alone."""
+    """Gives each example one row, which depends on it alone, in pieces and in any order."""
 
-    rows: Callable[[Indices], torch.Tensor]
+    rows: Callable[[Indices], Iterator[Piece]]
     width: int
-    chunk: int  # The most examples to ask for at once.
     device: torch.device
 
     def zeros(self, *shape: int) -> torch.Tensor:
@@ -28,8 +33,7 @@ class RowSource:
 def clipped_sum(source: RowSource, units: Units, bound: float, *, mean: bool) -> torch.Tensor:
     """Add each unit's sum or mean of rows, clipped. A unit that is not finite adds nothing."""
     total = source.zeros()
-    for chunk in units.chunks(source.chunk):
-        vectors = _unit_vectors(source, chunk, mean)
+    for vectors in _unit_vectors(source, units, mean):
         norms = torch.linalg.vector_norm(vectors, dim=1)
         usable = norms.isfinite()
         if not usable.all():
@@ -39,13 +43,14 @@ def clipped_sum(source: RowSource, units: Units, bound: float, *, mean: bool) ->
     return total
 
 
-def _unit_vectors(source: RowSource, units: Units, mean: bool) -> torch.Tensor:
+def _unit_vectors(source: RowSource, units: Units, mean: bool) -> Iterator[torch.Tensor]:
     if len(units.examples) == len(units):
-        return source.rows(units.examples)
-    sizes = torch.from_numpy(units.sizes).to(source.device)
-    owners = torch.repeat_interleave(sizes)
-    vectors = source.zeros(len(units))
-    for start in range(0, len(owners), source.chunk):
-        part = slice(start, start + source.chunk)
-        vectors.index_add_(0, owners[part], source.rows(units.examples[part]))
-    return vectors / sizes[:, None] if mean else vectors
+        yield from (rows for _, rows in source.rows(units.examples))
+        return
+    for chunk in units.chunks(max(_HELD_VALUES // source.width, 1)):
+        sizes = torch.from_numpy(chunk.sizes).to(source.device)
+        owners = torch.repeat_interleave(sizes)
+        vectors = source.zeros(len(chunk))
+        for places, rows in source.rows(chunk.examples):
+            vectors.index_add_(0, owners[places], rows)
+        yield vectors / sizes[:, None] if mean else vectors

@@ -43,7 +43,9 @@ def failing(kind: FailureKind, context: str) -> Iterator[None]:
     except WorkError:
         raise
     except MissingColumnsError as error:
-        raise WorkError("columns", str(error), trace_of(error), error.columns) from error
+        raise WorkError("columns", str(error), "", error.columns) from error
+    except BlindsumError as error:
+        raise WorkError(kind, f"{context}: {error}") from error
     except TASK_ERRORS as error:
         if is_out_of_memory(error):
             message = f"{context}: out of memory. Free some, or ask for a smaller model or batch."

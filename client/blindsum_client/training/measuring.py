@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from blindsum.arrays import Floats, Indices
 from blindsum.errors import InputError
-from blindsum.job.spec import PythonTask
 from blindsum.metrics import Scorecard
-from blindsum_client.training.batches import per_example, pick, to_device
-from blindsum_client.training.clipping import RowSource, clipped_sum
+from blindsum_client.training.batches import per_example, pick
+from blindsum_client.training.clipping import Piece, RowSource, clipped_sum
 from blindsum_client.training.failures import TASK_ERRORS
 from blindsum_client.training.isolation import Isolated
 from blindsum_client.training.plain_steps import even_chunks
+from blindsum_client.training.table import TableModel
 from blindsum_client.training.units import Units
 from blindsum_client.training.workbench import Workbench
 
@@ -25,9 +26,12 @@ def statistics(bench: Workbench, units: Units, bound: float, out: Floats) -> Non
     if table is None:
         raise InputError("Only a table has statistics.")
     if bench.job.privacy.per_example:
-        source = RowSource(
-            lambda i: torch.from_numpy(table.statistics(i)), len(out), bench.chunk, _CPU
-        )
+
+        def rows(indices: Indices) -> Iterator[Piece]:
+            for places in even_chunks(np.arange(len(indices)), bench.chunk):
+                yield places, torch.from_numpy(table.statistics(indices[places]))
+
+        source = RowSource(rows, len(out), _CPU)
         out[:] = clipped_sum(source, units, bound, mean=True).numpy()
     else:
         _pool(bench, map(table.statistics, even_chunks(units.examples, bench.chunk)), out)
@@ -47,7 +51,8 @@ def _pool(bench: Workbench, pieces: Iterator[Floats], out: Floats) -> None:
 class Scorer:
     def __init__(self, bench: Workbench) -> None:
         self._bench = bench
-        self._names = bench.job.metric_names
+        task = bench.task
+        self._names = task.scores if isinstance(task, TableModel) else bench.job.metric_names
         self._isolated = Isolated(bench, self._stacked, len(self._names))
 
     @torch.no_grad()
@@ -58,24 +63,19 @@ class Scorer:
             _pool(bench, map(card.rows, self._in_batches(units.examples)), out)
             return
 
-        def rows(indices: Indices) -> torch.Tensor:
-            if bench.examples.table is not None:
-                # The built-in task treats each row by itself.
-                batch = to_device(bench.examples.table.take(indices), bench.device)
-                values = self._values(bench.model, batch, len(indices))
-                return torch.from_numpy(card.rows({k: v.cpu().numpy() for k, v in values.items()}))
-            columns = self._isolated.rows(indices).cpu().numpy().T
-            return torch.from_numpy(card.rows(dict(zip(self._names, columns, strict=True))))
+        def rows(indices: Indices) -> Iterator[Piece]:
+            for places, values in self._isolated.rows(indices):
+                columns = dict(zip(self._names, values.cpu().numpy().T, strict=True))
+                yield places, torch.from_numpy(card.rows(columns))
 
-        source = RowSource(rows, card.length, bench.chunk, _CPU)
+        source = RowSource(rows, card.length, _CPU)
         out[:] = clipped_sum(source, units, bound, mean=True).numpy()
 
     def _values(self, model: torch.nn.Module, batch: Any, size: int) -> dict[str, torch.Tensor]:
         task = self._bench.task
         values = {"loss": per_example(task.loss(model, batch), size, "Task.loss")}
         metrics = task.metrics(model, batch)
-        listed = self._names if isinstance(self._bench.job.task, PythonTask) else list(metrics)
-        for name in listed:
+        for name in self._names:
             if name in metrics:
                 values[name] = per_example(metrics[name], size, f"The metric {name!r}")
             elif name != "loss":

@@ -72,7 +72,7 @@ def open_site(setup: Setup, job: Job, manifest: Manifest, code: TaskCode | None)
     training, validation = units.split(bytes.fromhex(setup.split_key), job.training.validation)
     prepared = Prepared(
         units=len(training),
-        fingerprint=digest("dataset", contents, count).hex(),
+        fingerprint=digest("dataset", contents, count, *(setup.columns or [])).hex(),
         report=report,
         warnings=warnings,
     )

@@ -68,7 +68,7 @@ def _training(bench: Workbench) -> Callable[[Indices], None]:
         # Twice over, since BatchNorm needs two examples, and so that an averaged loss shows.
         pair = np.repeat(example, 2)
         if bench.job.privacy.per_example:
-            gradients.rows(example)
+            list(gradients.rows(example))
         elif bench.job.training.is_local:
             descend(bench, RoundBatches(bench, pair, 1), make_optimizer(bench, 1))
         else:

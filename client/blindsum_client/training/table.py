@@ -79,6 +79,15 @@ class TableModel(Task):
             loss = _log_loss(self._logits(outputs), target)
         return self._gain * loss * torch.rsqrt(1 + features.square().sum(dim=1))
 
+    @property
+    def scores(self) -> list[str]:
+        """The names of the loss and of all that `metrics` gives."""
+        if self._task.classes is None:
+            return ["loss", "squared_error"]
+        return ["loss", "log_loss", "correct"] + ["score", "positive"] * (
+            len(self._task.classes) == 2
+        )
+
     def metrics(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
         """What `Scorecard.rows` needs. A squared error is in units of the target's range."""
         features, target = batch

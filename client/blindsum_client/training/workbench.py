@@ -14,6 +14,10 @@ from blindsum_client.training.weights import Weights
 
 _TABLE_CHUNK = 8192
 _LARGEST_CHUNK = 256
+# Each call has a fixed cost and each empty slot has another, so small models take more slots.
+_TABLE_SLOTS, _FEWEST_SLOTS, _VALUES_FOR_A_CALL = 512, 16, 2**18
+# How many values of gradients to hold at once.
+_CPU_VALUES, _GPU_VALUES = 2**21, 2**27
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +36,16 @@ class Workbench:
         if self.examples.table is not None:
             return _TABLE_CHUNK
         return min(self.job.training.batch_size or DEFAULT_BATCH_SIZE, _LARGEST_CHUNK)
+
+    @property
+    def slots(self) -> int:
+        """The size of every batch under record or person privacy. No data may decide it."""
+        width = sum(tensor.numel() for tensor in self.weights.trainable.values())
+        most = self.chunk if self.examples.table is None else _TABLE_SLOTS
+        if self.device.type != "cpu":
+            return max(min(most, _GPU_VALUES // width), 1)
+        worthwhile = max(_VALUES_FOR_A_CALL // width, _FEWEST_SLOTS)
+        return max(min(most, worthwhile, _CPU_VALUES // width), 1)
 
     def tolerate(self, error: BaseException, count: int) -> None:
         """Under privacy a failure that data may have caused is not an error."""
