@@ -1,0 +1,10 @@
+# The federation's authority and its models. Deleting this claim ends the federation.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: blindsum-coordinator
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests:
+      storage: 20Gi
