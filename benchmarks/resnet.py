@@ -16,15 +16,18 @@ TASK = module(JOB.parent / "task.py").ResNet()
 SHARES = {"a": slice(0, 16), "b": slice(16, 48), "c": slice(48, 96)}
 
 
-def by_hand(first: dict[str, Tensor], sites: Mapping[str, Path]) -> dict[str, Tensor]:
-    training, model, state = load_job(JOB).training, TASK.model(), first
+def in_pytorch(
+    first: dict[str, Tensor], sites: Mapping[str, Path], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    training, model, state = load_job(JOB).training, TASK.model().to(dtype), first
     datasets = [TASK.data(path) for path in sites.values()]
     for _ in range(training.rounds):
         total = dict.fromkeys(state, 0.0)
         for data in datasets:
             model.load_state_dict(state)
             optimizer = torch.optim.SGD(model.parameters(), training.learning_rate)
-            TASK.train(model, [data.tensors] * training.local_steps, optimizer)
+            images, labels = data.tensors
+            TASK.train(model, [[images.to(dtype), labels]] * training.local_steps, optimizer)
             for name, tensor in model.state_dict().items():
                 total[name] += len(data) * tensor.double()
         state = {name: tensor / sum(map(len, datasets)) for name, tensor in total.items()}
@@ -44,17 +47,20 @@ def main() -> None:
         save_file(first, folder / "first.safetensors")
         start = {"task.weights": str(folder / "first.safetensors")}
         masked = simulate(JOB, sites, start).weights
-        others = {
-            "The plain run": simulate(JOB, sites, start | {"aggregation.protocol": "none"}).weights,
-            "The same steps in PyTorch alone": by_hand(first, sites),
-            "The initial model, for scale": first,
-        }
+        plain = simulate(JOB, sites, start | {"aggregation.protocol": "none"}).weights
+        single, double = (in_pytorch(first, sites, kind) for kind in (torch.float32, torch.float64))
 
+    pairs = {
+        "Masked and plain": (masked, plain),
+        "Masked and PyTorch alone": (masked, single),
+        "PyTorch alone, in float32 and float64": (single, double),
+        "Masked and the initial model": (masked, first),
+    }
     groups = {"weights": trained, "buffers": first.keys() - trained}
     sizes = (f"{sum(first[n].numel() for n in names):,} {kind}" for kind, names in groups.items())
-    header("Largest difference of the masked run from", *sizes)
-    for label, other in others.items():
-        gaps = {n: (masked[n].double() - other[n].double()).abs().max().item() for n in first}
+    header("Largest difference between", *sizes)
+    for label, (one, other) in pairs.items():
+        gaps = {n: (one[n].double() - other[n].double()).abs().max().item() for n in first}
         row(label, *(f"{max(gaps[n] for n in names):.2g}" for names in groups.values()))
 
 
