@@ -66,9 +66,17 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is over the limit of 1 MiB for a TOML file. Is it the right one?")
     text = re.sub(r"\r\n?", "\n", decode(data, path))
     try:
-        return tomllib.loads(text)
+        return parse_toml(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. {_remedy(text, error)}") from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises ValueError or RecursionError."""
+    parsed = tomllib.loads(text)
+    # Hexadecimal lets in integers too long for Python to print. Fail here, not in some message.
+    repr(parsed)
+    return parsed
 
 
 def _remedy(text: str, error: Exception) -> str:
@@ -104,7 +112,9 @@ def _explain(model: type[BaseModel], error: ErrorDetails) -> str:
         case "missing":
             return f"{key} is missing. Add it."
         case "extra_forbidden":
-            return f"{key} is not a known key. {_suggest(model, parts, error['input'])}"
+            if parts[-1:] != [name := str(error["loc"][-1])]:  # It only looks like a branch.
+                parts.append(name)
+            return f"{'.'.join(parts)} is not a known key. {_suggest(model, parts, error['input'])}"
         case "value_error":
             problem = error["msg"].removeprefix("Value error, ")
         case "model_type" | "dict_type":

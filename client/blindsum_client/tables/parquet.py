@@ -23,8 +23,13 @@ class ParquetTable(Table):
         distinct = list(dict.fromkeys(names))
         with self._open() as file:
             limits.check_shape(self._path, file.metadata.num_rows, len(names))
-            limits.check_bytes(self._path, _stored_size(file.metadata, set(names)))
+            # Only the chosen columns count. They are measured as they are read, because asking for
+            # a damaged column's metadata makes pyarrow abort the process.
+            large, size = _stored_size(file.metadata) > limits.MAX_BYTES, 0
             for batch in file.iter_batches(batch_rows(len(names)), columns=distinct):
+                if large:
+                    size += batch.nbytes
+                    limits.check_bytes(self._path, size)
                 yield Batch(NATIVE, [_texts(batch.column(name)) for name in names])
 
     @contextmanager
@@ -38,10 +43,9 @@ class ParquetTable(Table):
                 ) from None
 
 
-def _stored_size(metadata: pq.FileMetaData, names: set[str]) -> int:
+def _stored_size(metadata: pq.FileMetaData) -> int:
     groups = map(metadata.row_group, range(metadata.num_row_groups))
-    chunks = (group.column(index) for group in groups for index in range(group.num_columns))
-    return sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema in names)
+    return sum(group.total_byte_size for group in groups)
 
 
 def _texts(column: pa.Array) -> list[str]:

@@ -104,12 +104,28 @@ def _cells(sheet: CalamineSheet) -> Iterator[list[str]]:
     if sheet.end is None:
         return
     width = sheet.end[1] + 1
-    for row in sheet.iter_rows():
+    for row in _values(sheet):
         # The library drops leading columns that no row uses; positions must not depend on that.
         yield [""] * (width - len(row)) + [
             str(value).removesuffix(".0") if isinstance(value, float) else str(value)
             for value in row
         ]
+
+
+def _values(sheet: CalamineSheet) -> Iterator[Sequence[object]]:
+    """A date beyond the calendar costs its own row, since no row may cause an error."""
+    rows = sheet.iter_rows()
+    while True:
+        try:
+            row: Sequence[object] = next(rows)
+        except StopIteration:
+            return
+        except BaseException as error:
+            # The class of the library's panics cannot be imported, and is not an Exception.
+            if not isinstance(error, OverflowError) and type(error).__name__ != "PanicException":
+                raise
+            row = ["#VALUE!"]
+        yield row
 
 
 def _check_size(path: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from blindsum.errors import InputError
 from blindsum.job.spec import Job
 from blindsum.job.table import TableTask
-from blindsum.settings import read_toml, validate
+from blindsum.settings import parse_toml, read_toml, validate
 
 # Setting one of a pair from the command line replaces the other in the file.
 _ALTERNATIVES = (
@@ -24,10 +24,16 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
         key, equals, text = setting.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set {setting!r} should read KEY=VALUE, as in training.rounds=50.")
+        if setting != setting.encode(errors="replace").decode():
+            raise InputError(f"--set {setting!r} is not UTF-8. Put the setting in the job file.")
         try:
-            overrides[key.strip()] = tomllib.loads(f"value = {text}")["value"]
+            overrides[key.strip()] = parse_toml(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
             overrides[key.strip()] = text.strip()
+        except (ValueError, RecursionError):
+            raise InputError(
+                f"--set {key.strip()}: the value is too long a number, or nested too deeply."
+            ) from None
     return overrides
 
 
