@@ -1,11 +1,28 @@
 """A federation of real processes, set up with the commands that users type."""
 
+import contextlib
 import json
 import subprocess
 import sys
 import time
 
-from blindsum_cli.simulation.rehearsal import free_port
+import safetensors.numpy
+
+from blindsum.job.load import load_job
+from blindsum.study import Study
+from blindsum.summary import MODEL_FILE, ROUNDS_FILE
+from blindsum_cli.remote import Remote
+from blindsum_cli.results import write_results
+from blindsum_cli.simulation.rehearsal import enrol, free_port
+from blindsum_cli.submission import Submission
+from blindsum_client.approvals import Approvals
+from blindsum_client.folder import MemberFolder
+from blindsum_client.ledger import Dataset, Ledger
+from blindsum_server.folder import ServerFolder
+from blindsum_server.registry import Registry
+from blindsum_server.store import open_store
+
+NO_PRIVACY = "allow_no_privacy = true\n"
 
 COMMAND = [sys.executable, "-m", "blindsum_cli"]
 
@@ -26,10 +43,11 @@ def eventually(condition, seconds=120):
 
 
 class RealFederation:
-    def __init__(self, root, settings=""):
+    def __init__(self, root, settings="", options=(), host="127.0.0.1"):
         self.root, self.port, self.processes = root, free_port(), {}
         self.server, self.lead = root / "coordinator", root / "lead"
-        blindsum("server", "init", self.server, "--host", "127.0.0.1", "--port", self.port)
+        self.commands = {}  # By name, what to start in place of the plain command.
+        blindsum("server", "init", self.server, "--host", host, "--port", self.port, *options)
         with (self.server / "server.toml").open("a") as file:
             file.write(settings)
 
@@ -60,14 +78,45 @@ class RealFederation:
             (folder / "policy.toml").write_text(policy)
         self.start(name)
 
-    def start(self, name, wait=True, prefix=()):
-        side, sign = ("server", "listening") if name == "coordinator" else ("client", "connected")
+    def enrol(self, name, role="site", data=None, policy=None):
+        """What `invite`, `join` and `add` do, without starting three processes."""
+        server = ServerFolder(self.server)
+        engine = open_store(server)
+        folder = enrol(Registry(server, engine), self.root / name, name, role)
+        engine.dispose()
+        if data:
+            with contextlib.closing(Ledger(folder.ledger)) as ledger:
+                ledger.add(Dataset("clinic", str(data), None, None, 1000, 1e-2))
+        if policy:
+            folder.policy.write_text(policy)
+        return folder
+
+    def populate(self, sites, policy=None):
+        self.enrol("lead", "analyst")
+        for name, data in sites.items():
+            self.enrol(name, data=data, policy=policy)
+
+    def start_all(self, *names):
+        """They start side by side, the daemons perhaps before the coordinator."""
+        for started in [self.start(name, wait=False) for name in ("coordinator", *names)]:
+            eventually(started)
+
+    def redirect(self, name, address):
+        file = self.root / name / "member.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"address": address}))
+
+    def start(self, name, wait=True):
+        serves = (self.root / name / "server.toml").exists()
+        side, sign = ("server", "listening on") if serves else ("client", "connected to")
         with (self.root / f"{name}.log").open("a") as log:
             before = self.log(name).count(sign)
-            command = [*prefix, *COMMAND, side, "run", str(self.root / name)]
+            command = [*self.commands.get(name, COMMAND), side, "run", str(self.root / name)]
             self.processes[name] = subprocess.Popen(command, stdout=log, stderr=log)
-        if wait:
-            eventually(lambda: self.log(name).count(sign) > before)
+
+        def started():
+            return self.log(name).count(sign) > before
+
+        return eventually(started) if wait else started
 
     def stop(self, name, kill=False):
         process = self.processes.pop(name)
@@ -86,3 +135,29 @@ class RealFederation:
 
     def status(self, job_id):
         return json.loads(self.job("status", job_id, "--json").stdout)
+
+    def send(self, job, overrides=None):
+        """As `submit`, from this process. A task's code is approved at every site first."""
+        submission = Submission.build(load_job(job, overrides), job.parent)
+        if code := Study.parse("job", submission.package).code_hash:
+            for policy in self.root.glob("*/policy.toml"):
+                Approvals(MemberFolder(policy.parent).approvals).approve(code)
+        return Remote(self.lead).submit(submission)
+
+    def until(self, job_id, condition=lambda summary: summary.ended):
+        for _, summary in Remote(self.lead).watch(job_id):
+            if condition(summary):
+                return summary
+        raise AssertionError(f"the job ended otherwise: {summary}")
+
+    def results(self, job_id):
+        """The model's tensors and the rounds of a job that finishes."""
+        summary = self.until(job_id)
+        assert summary.state == "finished", summary
+        write_results(out := self.root / job_id, Remote(self.lead).fetch(job_id))
+        rounds = [json.loads(line) for line in (out / ROUNDS_FILE).read_text().splitlines()]
+        return safetensors.numpy.load_file(out / MODEL_FILE), rounds
+
+    def budget(self, name):
+        with contextlib.closing(Ledger(MemberFolder(self.root / name).ledger)) as ledger:
+            return ledger.budgets()[0]

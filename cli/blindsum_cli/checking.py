@@ -1,6 +1,7 @@
 """`client check`: what would go wrong, found before anything is sent or spent."""
 
 import asyncio
+import os
 import secrets
 import tempfile
 from pathlib import Path
@@ -21,6 +22,7 @@ from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Budget, BudgetError, Dataset, Ledger
 from blindsum_client.participation import worker_setup
 from blindsum_client.policy import load_policy
+from blindsum_client.route import check_clock
 from blindsum_client.tables import describe_fit, load_rows
 from blindsum_client.work import Prepared, Setup, WorkError
 from blindsum_client.worker.process import ProcessWorker
@@ -29,7 +31,7 @@ from blindsum_client.worker.process import ProcessWorker
 def check_member(folder: MemberFolder, job_file: Path | None) -> bool:
     """Print the findings, and return whether all is well. A job is judged apart from the link."""
     job = load_job(job_file) if job_file else None
-    connected = _check_connection(folder)
+    connected = _check_connection(folder) & _check_keys(folder)
     if job_file and job:
         return _check_job(folder.require_site(), job, job_file.parent)
     if folder.membership.role != "site":
@@ -42,17 +44,29 @@ def check_member(folder: MemberFolder, job_file: Path | None) -> bool:
 def _check_connection(folder: MemberFolder) -> bool:
     member = folder.membership
     try:
-        Remote(folder.path).sites()
+        check_clock(Remote(folder.path).time())
     except BlindsumError as error:
         return _finding(False, f"connection: {error}")
-    return _finding(True, f"connection: {member.address} knows the {member.role} {member.name}")
+    _finding(True, f"connection: {member.address} knows the {member.role} {member.name}")
+    expires = folder.membership.parsed_certificate.not_valid_after_utc
+    return _finding(True, f"certificate: valid until {expires:%F}, and renewed halfway there")
+
+
+def _check_keys(folder: MemberFolder) -> bool:
+    loose = [key for key in folder.path.glob("*.key") if key.stat().st_mode & 0o077]
+    for key in loose if os.name == "posix" else []:
+        return _finding(False, f"keys: others can read {key}. Run: chmod 600 {folder.path}/*.key")
+    return True
 
 
 def _check_file(dataset: Dataset) -> bool:
-    if dataset.path is None or Path(dataset.path).exists():
-        return _finding(True, f'dataset "{dataset.name}": {dataset.path or "no longer offered"}')
+    name = f'data: dataset "{dataset.name}"'
+    if dataset.path is None or os.access(dataset.path, os.R_OK):
+        return _finding(True, f"{name} is {dataset.path or 'no longer offered'}")
+    if os.path.lexists(dataset.path):
+        return _finding(False, f"{name}: cannot read {dataset.path}. Let this account read it.")
     return _finding(
-        False, f'dataset "{dataset.name}": {dataset.path} is gone. Restore it, or add it again.'
+        False, f"{name}: {dataset.path} is gone. Restore it, or use `blindsum client update`."
     )
 
 

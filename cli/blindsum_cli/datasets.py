@@ -1,10 +1,11 @@
 """What a site's administrator should know on offering a file."""
 
+import filecmp
 from pathlib import Path
 
 from blindsum.errors import InputError
 from blindsum_cli.terminal import say, warn
-from blindsum_client.ledger import Dataset, Ledger
+from blindsum_client.ledger import Budget, Dataset, Ledger
 from blindsum_client.tables.formats import open_table
 from blindsum_client.tables.header import is_data, listing, quoted
 
@@ -15,9 +16,23 @@ def review(dataset: Dataset, ledger: Ledger) -> None:
     path = Path(dataset.path or "")
     _show_headers(path, dataset.header)
     for other in (budget.dataset for budget in ledger.budgets()):
-        known = other.name != dataset.name and other.path and Path(other.path).exists()
-        if known and path.samefile(other.path or ""):
+        if other.name != dataset.name and other.path and _same(path, Path(other.path)):
             warn(f'"{other.name}" is the same file, so its people are exposed to both budgets.')
+
+
+def registered(ledger: Ledger, name: str) -> Budget:
+    if budget := ledger.budget(name):
+        return budget
+    known = ", ".join(budget.dataset.name for budget in ledger.budgets()) or "none"
+    raise InputError(f"This site has no dataset {name!r}. It has: {known}.")
+
+
+def _same(one: Path, other: Path) -> bool:
+    """Also by a link, or as a copy."""
+    try:
+        return one.samefile(other) or filecmp.cmp(one, other, shallow=False)
+    except OSError:
+        return False
 
 
 def _show_headers(path: Path, columns: list[str] | None) -> None:

@@ -2,13 +2,17 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from blindsum.errors import BlindsumError
+from blindsum.identity import seconds_to_renewal
 from blindsum.network import CHUNK_BYTES
 from blindsum.summary import Summary
 from blindsum.text import printable
 from blindsum.v1 import coordinator_pb2 as pb
+from blindsum.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from blindsum_cli.terminal import warn
 from blindsum_client.channel import CALL_SECONDS, Dialler, UnreachableError
 from blindsum_client.folder import MemberFolder
@@ -21,7 +25,24 @@ _RETRY_SECONDS = 1.0
 
 class Remote:
     def __init__(self, folder: Path) -> None:
-        self._calls = Dialler.of(MemberFolder(folder)).calls
+        self._folder = MemberFolder(folder)
+        self._folder.credentials()
+
+    def _calls(self) -> AbstractContextManager[CoordinatorServiceStub]:
+        if seconds_to_renewal(self._folder.membership.parsed_certificate) <= 0:
+            from blindsum_client.joining import renew_if_due
+
+            try:
+                renew_if_due(self._folder)
+            except UnreachableError:
+                raise
+            except (BlindsumError, OSError) as error:
+                warn(f"The certificate is due for renewal, which failed: {error}")
+        return Dialler.of(self._folder).calls()
+
+    def time(self) -> float:
+        with self._calls() as stub:
+            return float(stub.ListSites(pb.ListSitesRequest(), timeout=CALL_SECONDS).time)
 
     def sites(self) -> list[dict[str, Any]]:
         with self._calls() as stub:

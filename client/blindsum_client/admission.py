@@ -1,6 +1,5 @@
 """Deciding on a job by policy, budget and approval, before any row is read or any code runs."""
 
-import datetime
 import secrets
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ from blindsum.job.spec import Job
 from blindsum.privacy.calibration import Calibration, calibrate
 from blindsum.privacy.randomness import KEY_BYTES
 from blindsum.study import Study
-from blindsum_client.ledger import Account, Budget
+from blindsum_client.ledger import Account, Budget, now
 from blindsum_client.policy import Policy, RefusalError, protects
 
 
@@ -58,7 +57,7 @@ def new_account(study: Study, terms: Terms, budget: Budget) -> Account:
         job_name=study.job.name,
         digest=study.digest,
         dataset=budget.dataset.name,
-        opened=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
+        opened=now(),
         protects=protects(study.job, budget.dataset.unit),
         epsilon=terms.epsilon,
         delta=terms.delta,

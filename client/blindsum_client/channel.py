@@ -2,15 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import grpc
 
 from blindsum.errors import BlindsumError, InputError
-from blindsum.network import CHANNEL_OPTIONS, is_loopback
+from blindsum.network import CHANNEL_OPTIONS
 from blindsum.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from blindsum_client.folder import MemberFolder
+from blindsum_client.route import BrokenRouteError, Route
 
 CALL_SECONDS = 30
 UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
@@ -22,51 +23,60 @@ class UnreachableError(BlindsumError):
 
 @dataclass(frozen=True)
 class Dialler:
-    address: str
-    credentials: grpc.ChannelCredentials
-
-    @classmethod
-    def with_pem(cls, address: str, authority: str, certificate: str, key: bytes) -> Self:
-        return cls(
-            address, grpc.ssl_channel_credentials(authority.encode(), key, certificate.encode())
-        )
+    route: Route
+    authority: str
+    certificate: str
+    key: bytes = field(repr=False)
 
     @classmethod
     def of(cls, folder: MemberFolder) -> Self:
-        member = folder.membership
-        key = folder.tls_key.read_bytes()
-        return cls.with_pem(member.address, member.authority, member.certificate, key)
+        member, key = folder.credentials()
+        return cls(
+            Route.to(member.address, member.proxy), member.authority, member.certificate, key
+        )
 
     @contextlib.contextmanager
     def calls(self) -> Iterator[CoordinatorServiceStub]:
         """A stub for blocking calls, whose failures become errors for the user."""
-        with grpc.secure_channel(self._target, self.credentials, self._options) as channel:
+        with grpc.secure_channel(self._target, self._credentials, self._options) as channel:
             try:
                 yield CoordinatorServiceStub(channel)
             except grpc.RpcError as error:
                 raise self.explain(error) from None
 
     def aio_channel(self) -> grpc.aio.Channel:
-        return grpc.aio.secure_channel(self._target, self.credentials, self._options)
+        return grpc.aio.secure_channel(self._target, self._credentials, self._options)
 
     def explain(self, error: grpc.RpcError) -> BlindsumError:
+        """This may block for some seconds, while it looks for the cause."""
         code, details = error.code(), error.details() or ""
         if code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND):
             return InputError(details)
         if code in UNREACHABLE:
+            try:
+                self.route.check(self.authority, self.certificate)
+            except BrokenRouteError as broken:
+                cause = str(broken)
+            else:
+                cause = f"It answers, but the call failed: {details}. Try again."
             return UnreachableError(
-                f"Cannot reach the coordinator at {self.address}. Check that it is running, that "
-                f"the port is open, and that it is this federation's. The cause: {details}"
+                f"Cannot reach the coordinator at {self.route.address}. {cause}"
             )
         return BlindsumError(details)
 
     @property
-    def _target(self) -> str:
-        # Spelled out, so that a host named like another scheme is still a host.
-        return f"dns:///{self.address}"
+    def _credentials(self) -> grpc.ChannelCredentials:
+        authority, certificate = self.authority.encode(), self.certificate.encode()
+        return grpc.ssl_channel_credentials(authority, self.key, certificate)
 
     @property
-    def _options(self) -> list[tuple[str, int]]:
-        # gRPC would send even a loopback address to the proxy that the environment names.
-        direct = is_loopback(self.address.rpartition(":")[0])
-        return [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not direct))]
+    def _target(self) -> str:
+        # Spelled out, so that a host named like another scheme is still a host.
+        return f"dns:///{self.route.address}"
+
+    @property
+    def _options(self) -> list[tuple[str, int | str]]:
+        # By itself gRPC ignores HTTPS_PROXY in capitals, and sends even loopback to a proxy.
+        proxy = self.route.proxy
+        way = ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0)
+        return [*CHANNEL_OPTIONS, way]

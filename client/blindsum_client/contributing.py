@@ -17,6 +17,7 @@ from blindsum.v1.site_pb2 import STANCE_ACCEPTED, ConnectRequest, Standing
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Reason
 from blindsum_client.gate import Gate
 from blindsum_client.inputs import Inputs
+from blindsum_client.pins import require_pinned
 from blindsum_client.policy import RefusalError
 from blindsum_client.premises import Premises
 from blindsum_client.reasons import report
@@ -88,6 +89,9 @@ class Contributing:
         elif step == "plan":
             self.leave_sum()
             self._contributor = contributor = self._participant.join(instruction.plan)
+            own = self._premises.identity.name
+            peers = (keys for keys in contributor.plan.roster if keys.site != own)
+            require_pinned(self._premises.folder.pins, peers)
             request = self._gate.admit(contributor.plan)
             self._post(contributor.start())
             self._cleared = asyncio.Event()

@@ -1,27 +1,36 @@
 """A member's folder: its keys, its certificate, and where a site keeps everything else."""
 
-import functools
+import contextlib
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
+from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from pydantic import BaseModel, ValidationError
+from filelock import FileLock
+from pydantic import AfterValidator, BaseModel, ValidationError
 
 from blindsum.errors import InputError
+from blindsum.files import write_file
 from blindsum.identity import Federation, Identity, Role
+from blindsum.network import check_address
 
 
 class Membership(BaseModel):
-    """What enrolment gave. None of it is secret."""
+    """What enrolment gave."""
 
     version: Literal[1] = 1
     name: str
     role: Role
-    address: str
+    address: Annotated[str, AfterValidator(check_address)]
     authority: str
     certificate: str
     endorsement: str  # In hexadecimal.
+    proxy: str | None = None
+
+    @property
+    def parsed_certificate(self) -> x509.Certificate:
+        return x509.load_pem_x509_certificate(self.certificate.encode())
 
 
 class MemberFolder:
@@ -30,12 +39,15 @@ class MemberFolder:
         self.membership_file = path / "member.json"
         self.identity_key = path / "identity.key"
         self.tls_key = path / "tls.key"
+        self.next_tls_key = path / "tls.next.key"  # While its certificate is being asked for.
+        self.pins = path / "trusted.json"
+        self.withdrawn = path / "withdrawn"
         self.policy = path / "policy.toml"
         self.ledger = path / "ledger.db"
         self.approvals = path / "approvals"
         self.jobs = path / "jobs"
 
-    @functools.cached_property
+    @property
     def membership(self) -> Membership:
         if not self.membership_file.is_file():
             raise InputError(
@@ -49,6 +61,31 @@ class MemberFolder:
                 f"{self.membership_file} is damaged, or from a newer Blindsum. "
                 "Restore it, or upgrade."
             ) from None
+
+    def changing_certificate(self) -> FileLock:
+        return FileLock(self.path / "certificate.lock", mode=0o600)
+
+    def credentials(self) -> tuple[Membership, bytes]:
+        """With the TLS key of its certificate, even if a renewal was interrupted."""
+        for _ in range(2):  # A renewal may be under way.
+            member = self.membership
+            for path in (self.next_tls_key, self.tls_key):
+                with contextlib.suppress(FileNotFoundError, ValueError):
+                    data = path.read_bytes()
+                    public = load_pem_private_key(data, None).public_key()
+                    if public == member.parsed_certificate.public_key():
+                        return member, data
+        raise InputError(
+            f"{self.tls_key} is missing, or is not the key of this member's certificate. "
+            "Ask for a new invite, and run `blindsum client join` on the same folder."
+        )
+
+    def certify(self, membership: Membership) -> None:
+        """Take a certificate for `next_tls_key`. The .crt files are for tools such as grpcurl."""
+        write_file(self.membership_file, membership.model_dump_json(indent=2))
+        self.next_tls_key.replace(self.tls_key)
+        write_file(self.path / "tls.crt", membership.certificate)
+        write_file(self.path / "authority.crt", membership.authority)
 
     def require_site(self) -> "MemberFolder":
         if self.membership.role != "site":

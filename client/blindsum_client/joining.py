@@ -1,39 +1,65 @@
-"""Trading an invite for membership. The private keys are made here and stay here."""
+"""Trading an invite for membership, and renewing it. Private keys are made here, and stay."""
 
+import contextlib
 import datetime
 from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from blindsum.errors import InputError
 from blindsum.files import private_folder, write_file
-from blindsum.identity import Federation, private_pem
+from blindsum.identity import (
+    Federation,
+    new_tls_key,
+    private_pem,
+    renewal_statement,
+    seconds_to_renewal,
+)
 from blindsum.invite import Invite, enrolment_statement
 from blindsum.text import decode
-from blindsum.v1.coordinator_pb2 import EnrolRequest, EnrolResponse
+from blindsum.v1.coordinator_pb2 import EnrolRequest, EnrolResponse, RenewRequest
 from blindsum_client.channel import CALL_SECONDS, Dialler
 from blindsum_client.folder import MemberFolder, Membership
 from blindsum_client.policy import DEFAULT_POLICY
+from blindsum_client.route import Route
 
 _MAX_INVITE_BYTES = 64 * 1024
 
 
-def join(folder: MemberFolder, invite_file: Path) -> Membership:
+def join(folder: MemberFolder, invite_file: Path, proxy: str | None = None) -> Membership:
     invite = read_invite(invite_file)
-    if folder.membership_file.exists() and folder.membership.authority != invite.authority:
+    before = folder.membership if folder.membership_file.exists() else None
+    if before and before.authority != invite.authority:
         raise InputError(
             f"{folder.path} already belongs to another federation. Name a new folder for this one."
         )
-    request = enrolment_request(folder)
-    dialler = Dialler.with_pem(
-        invite.address, invite.authority, invite.certificate, invite.key.encode()
-    )
-    with dialler.calls() as stub:
-        response = stub.Enrol(request, timeout=CALL_SECONDS)
-    return settle(folder, invite.address, invite.authority, response)
+    proxy = before.proxy if before and proxy is None else proxy or None
+    route = Route.to(invite.address, proxy)
+    dialler = Dialler(route, invite.authority, invite.certificate, invite.key.encode())
+    private_folder(folder.path)
+    with folder.changing_certificate():
+        request = enrolment_request(folder)
+        with dialler.calls() as stub:
+            response = stub.Enrol(request, timeout=CALL_SECONDS)
+        return settle(folder, invite, response, proxy)
+
+
+def renew_if_due(folder: MemberFolder) -> bool:
+    """Whether the member has a new certificate. The identity key vouches for its new TLS key."""
+    if seconds_to_renewal(folder.membership.parsed_certificate) > 0:
+        return False
+    with folder.changing_certificate():
+        if seconds_to_renewal((member := folder.membership).parsed_certificate) > 0:
+            return True
+        dialler, request = Dialler.of(folder), _certificate_request(folder)
+        signature = folder.signing_key().sign(renewal_statement(request))
+        with dialler.calls() as stub:
+            asked = RenewRequest(certificate_request=request, signature=signature)
+            certificate = stub.Renew(asked, timeout=CALL_SECONDS).certificate
+        folder.certify(member.model_copy(update={"certificate": certificate.decode()}))
+    return True
 
 
 def is_invite(path: Path) -> bool:
@@ -47,7 +73,10 @@ def is_invite(path: Path) -> bool:
 def read_invite(path: Path) -> Invite:
     invite = _parse_invite(path)
     if invite.expires < datetime.datetime.now(datetime.UTC):
-        raise InputError(f"{path} expired on {invite.expires:%Y-%m-%d}. Ask for a new invite.")
+        raise InputError(
+            f"{path} expired on {invite.expires:%Y-%m-%d}, by this machine's clock. "
+            "Ask for a new invite."
+        )
     return invite
 
 
@@ -68,17 +97,11 @@ def _parse_invite(path: Path) -> Invite:
 
 
 def enrolment_request(folder: MemberFolder) -> EnrolRequest:
-    """The keys are saved first, so an enrolment whose answer was lost can be repeated."""
+    """The identity is saved first, so an enrolment whose answer was lost can be repeated."""
     private_folder(folder.path)
     if not folder.identity_key.exists():
         write_file(folder.identity_key, private_pem(Ed25519PrivateKey.generate()))
-    if not folder.tls_key.exists():
-        write_file(folder.tls_key, private_pem(ec.generate_private_key(ec.SECP256R1())))
-    tls_key = serialization.load_pem_private_key(folder.tls_key.read_bytes(), None)
-    if not isinstance(tls_key, ec.EllipticCurvePrivateKey):
-        raise InputError(f"{folder.tls_key} is not a key that Blindsum made. Name a new folder.")
-    builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
-    request = builder.sign(tls_key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+    request = _certificate_request(folder)
     identity = folder.signing_key()
     return EnrolRequest(
         certificate_request=request,
@@ -87,21 +110,32 @@ def enrolment_request(folder: MemberFolder) -> EnrolRequest:
     )
 
 
+def _certificate_request(folder: MemberFolder) -> bytes:
+    """For a new TLS key, which waits beside the old one until its certificate is saved."""
+    if folder.next_tls_key.exists() and folder.membership_file.exists():
+        with contextlib.suppress(InputError):
+            write_file(folder.tls_key, folder.credentials()[1])
+    key = new_tls_key()
+    write_file(folder.next_tls_key, private_pem(key))
+    builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
+    return builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+
+
 def settle(
-    folder: MemberFolder, address: str, authority: str, response: EnrolResponse
+    folder: MemberFolder, invite: Invite, response: EnrolResponse, proxy: str | None = None
 ) -> Membership:
     membership = Membership.model_validate(
         {
             "name": response.name,
             "role": response.role,
-            "address": address,
-            "authority": authority,
+            "address": invite.address,
+            "proxy": proxy,
+            "authority": invite.authority,
             "certificate": response.certificate.decode(),
             "endorsement": response.endorsement.hex(),
         }
     )
     if membership.role == "site" and not folder.policy.exists():
         write_file(folder.policy, DEFAULT_POLICY)
-    write_file(folder.membership_file, membership.model_dump_json(indent=2))
-    folder.membership = membership
+    folder.certify(membership)
     return membership

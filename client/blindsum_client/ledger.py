@@ -1,7 +1,9 @@
 """The site's record of its datasets' budgets. Each change is on disk before its method returns."""
 
 import dataclasses
+import datetime
 import math
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -79,6 +81,10 @@ class Budget:
     def guaranteed(self) -> bool:
         return all(account.protects for account in self.accounts)
 
+    @property
+    def open_jobs(self) -> list[str]:
+        return [account.job_id for account in self.accounts if not account.closed]
+
     def require(self, epsilon: float, delta: float) -> None:
         for name, cost, left, lifetime in (
             ("epsilon", epsilon, self.epsilon_left, self.dataset.epsilon),
@@ -86,6 +92,10 @@ class Budget:
         ):
             if lifetime - left + cost > lifetime * _SLACK:
                 raise BudgetError(name, cost, left, self.dataset.name)
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
 
 
 class BudgetError(RefusalError):
@@ -120,9 +130,9 @@ class Ledger:
             ):
                 person = "" if old.person is None else f" --person {old.person!r}"
                 raise InputError(
-                    f'Dataset "{old.name}" has a ledger, whose unit and budget are fixed. To point '
-                    f"it at another file, repeat --epsilon {old.epsilon:g} --delta {old.delta:g}"
-                    f"{person}."
+                    f'Dataset "{old.name}" has a ledger, whose unit and budget are fixed: '
+                    f"--epsilon {old.epsilon:g} --delta {old.delta:g}{person}. To point it at "
+                    "another file, use `blindsum client update`."
                 )
             row = self._datasets.update().where(self._datasets.c.name == old.name)
             db.execute(row.values(path=dataset.path, header=dataset.header))
@@ -160,7 +170,7 @@ class Ledger:
             return dataclasses.replace(account, released=True, **{part: spent})
 
     def note(self, job_id: str, **facts: int | str) -> None:
-        """Remember a job's `fingerprint`, `declared` size or `last_number`."""
+        """Set fields of a job's account, such as `fingerprint`, `declared` or `last_number`."""
         with self._engine.begin() as db:
             self._update(db, job_id, **facts)
 
@@ -172,6 +182,28 @@ class Ledger:
                 db.execute(self._accounts.delete().where(self._accounts.c.job_id == job_id))
             else:
                 self._update(db, job_id, closed=True)
+
+    def write_off(self, dataset: str, epsilon: float) -> None:
+        """Count spending that a restored ledger has missed, with its share of the delta."""
+        with self._engine.begin() as db:
+            if (budget := self._budget(db, dataset)) is None:
+                raise InputError(f"The backup has no dataset {dataset!r}. Check --spent.")
+            account = Account(
+                job_id=f"before-restore-{secrets.token_hex(4)}",
+                job_name="spent since the backup",
+                digest=b"",
+                dataset=dataset,
+                opened=now(),
+                protects=True,
+                epsilon=epsilon,
+                delta=budget.dataset.delta * min(epsilon / budget.dataset.epsilon, 1),
+                renyi_order=0.0,
+                cap=0.0,
+                split_key=b"",
+                released=True,
+                closed=True,
+            )
+            db.execute(self._accounts.insert().values(dataclasses.asdict(account)))
 
     def _update(self, db: sa.Connection, job_id: str, **values: object) -> None:
         db.execute(self._accounts.update().where(self._accounts.c.job_id == job_id), values)

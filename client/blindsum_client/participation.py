@@ -40,7 +40,9 @@ class Participation:
         try:
             try:
                 await self._accept()
-                reason = await self._withdrawal
+                while not (await asyncio.wait([self._withdrawal], timeout=POLL_SECONDS))[0]:
+                    self._require_consent()
+                reason = self._withdrawal.result()
                 self._log.warning("withdrew from the job")
             except Exception as error:
                 reason = report(error, self.study.job, self._log, "refused")
@@ -94,6 +96,7 @@ class Participation:
     def _admit(self, terms: admission.Terms) -> tuple[Policy, Dataset, Account] | None:
         """Reserve the job's cost, or return None if the site's operator may yet allow that."""
         premises, study = self._premises, self.study
+        self._require_consent()
         budget = premises.ledger.budget(study.job.dataset)
         if budget is None or budget.dataset.path is None:
             self._stand(Standing(stance=site_pb2.STANCE_NO_DATASET))
@@ -117,6 +120,10 @@ class Participation:
             shown = policy.show_datasets and policy.show_budgets
             raise (error if shown else RefusalError(error.rule, error.discreet)) from None
         return policy, budget.dataset, account
+
+    def _require_consent(self) -> None:
+        if (self._premises.folder.withdrawn / self.study.id).exists():
+            raise RefusalError("withdrawn", "the site's administrator withdrew it from the job")
 
     def _ask(self, wanted: str) -> None:
         self._premises.approvals.ask(wanted, self.study)

@@ -1,6 +1,6 @@
 """Turning a failure into what may leave the site: a rule or a kind, never values or tracebacks."""
 
-from blindsum.errors import ProtocolError
+from blindsum.errors import ProtocolError, StorageError
 from blindsum.job.spec import Job
 from blindsum.job.table import TableTask
 from blindsum.log import Log
@@ -36,5 +36,8 @@ def report(error: Exception, job: Job, log: Log, event: str) -> Reason:
         rule = error.rule if isinstance(error, RefusalError) else "protocol"
         log.warning(f"{event} ({rule}): {error}")
         return Reason(rule=rule, detail=str(error))
+    if isinstance(error, StorageError):
+        log.error(f"{event}: {error}")
+        return Reason(rule="storage", detail="the site cannot write to its disk, which may be full")
     log.error(f"{event}: {error}", exc_info=error)
     return Reason(rule="site", detail="the site had a failure of its own; its log has more")

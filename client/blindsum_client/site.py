@@ -6,7 +6,7 @@ import shutil
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from typing import TypeAlias
 
-from blindsum.errors import InputError, ProtocolError
+from blindsum.errors import InputError, ProtocolError, StorageError
 from blindsum.link import Link
 from blindsum.log import Log
 from blindsum.network import PROTOCOL_VERSION
@@ -87,8 +87,7 @@ class Site:
     async def _outgoing(
         self, welcomed: asyncio.Future[int]
     ) -> AsyncGenerator[ConnectRequest, None]:
-        reserved = (a for budget in self._premises.ledger.budgets() for a in budget.accounts)
-        open_jobs = {account.job_id for account in reserved if not account.closed} | {*self._jobs}
+        open_jobs = {*self._jobs}.union(*(b.open_jobs for b in self._premises.ledger.budgets()))
         session = b"" if self._premises.link.closed else self._session
         hello = Hello(protocol_version=PROTOCOL_VERSION, session=session, open_jobs=open_jobs)
         yield ConnectRequest(received=self._premises.link.received, hello=hello)
@@ -148,7 +147,8 @@ class Site:
     async def _take_part(self, participation: Participation) -> None:
         await participation.run()
         self._jobs.pop(participation.study.id, None)
-        self._settle(participation.study.id)
+        with contextlib.suppress(StorageError):  # Then the coordinator's next word settles it.
+            self._settle(participation.study.id)
 
     async def _stop(self, job_id: str) -> None:
         if job := self._jobs.pop(job_id, None):

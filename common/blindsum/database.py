@@ -1,30 +1,51 @@
-"""Opening a versioned SQLite database, whose commits survive a power cut."""
+"""Opening a versioned database, whose commits survive a power cut."""
 
 import sqlite3
 from pathlib import Path
 
 import sqlalchemy as sa
+from sqlalchemy.engine import ExceptionContext
 
-from blindsum.errors import BlindsumError
+from blindsum.errors import BlindsumError, StorageError
+
+_MIGRATION_LOCK = 0x626C696E6473_00
 
 
 def open_database(path: Path, migrations: Path) -> sa.Engine:
-    """Open or create the database, and bring it up to the newest of the Alembic `migrations`.
-
-    Their files are named `<revision>_<subject>.py`, and revisions sort in order.
-    """
+    """Open or create an SQLite database."""
     path.touch(mode=0o600)
     engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)))
     sa.event.listen(engine, "connect", _configure)
     # The write lock is taken up front, so that a check and its update are one step.
     sa.event.listen(engine, "begin", lambda db: db.exec_driver_sql("BEGIN IMMEDIATE"))
+    explain_failures(engine, str(path), "If its disk is full, free some space.")
+    return upgraded(engine, migrations)
+
+
+def explain_failures(engine: sa.Engine, name: str, remedy: str) -> None:
+    def explain(context: ExceptionContext) -> None:
+        error = context.sqlalchemy_exception
+        if context.is_disconnect or type(error) in (sa.exc.OperationalError, sa.exc.DatabaseError):
+            cause = str(context.original_exception).partition("\n")[0]
+            raise StorageError(f"Cannot use the database {name}: {cause}. {remedy}")
+
+    sa.event.listen(engine, "handle_error", explain)
+
+
+def upgraded(engine: sa.Engine, migrations: Path) -> sa.Engine:
+    """Bring a database up to the newest of the Alembic `migrations`, in one transaction.
+
+    Their files are named `<revision>_<subject>.py`, and revisions sort in order.
+    """
     known = sorted(file.name.partition("_")[0] for file in migrations.glob("[0-9]*.py"))
     with engine.begin() as db:
+        if engine.name == "postgresql":
+            db.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
         found = None
         if sa.inspect(db).has_table("alembic_version"):
             found = db.scalar(sa.text("SELECT version_num FROM alembic_version"))
         if found is not None and found not in known:
-            raise BlindsumError(f"{path} was written by a newer Blindsum. Upgrade this one.")
+            raise BlindsumError(f"{engine.url} was written by a newer Blindsum. Upgrade this one.")
         if found != known[-1]:
             _migrate(db, migrations)
     return engine

@@ -9,5 +9,9 @@ class InputError(BlindsumError):
     """The user's own file or argument is wrong. The command exits with status 2."""
 
 
+class StorageError(BlindsumError):
+    """A disk or database took no write. What was stored before is whole, and it may work later."""
+
+
 class ProtocolError(BlindsumError):
     """The other party sent something malformed, out of turn or forbidden."""

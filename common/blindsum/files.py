@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old one or the new one, never a part."""
 
 import contextlib
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -8,12 +9,29 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from blindsum.errors import BlindsumError
+from blindsum.errors import BlindsumError, StorageError
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a temporary path, which durably replaces `path`, readable by its owner only."""
+    with storing(path.parent), _replacing(path) as temporary:
+        yield temporary
+
+
+@contextlib.contextmanager
+def storing(folder: Path | str) -> Iterator[None]:
+    """Say so plainly if the disk is full."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise StorageError(f"The disk that holds {folder} is full. Free some space.") from None
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".part-")
     os.close(descriptor)
     temporary = Path(name)
@@ -39,7 +57,8 @@ def write_file(path: Path, data: bytes | str) -> None:
 
 
 def private_folder(path: Path) -> Path:
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with storing(path):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
 
 

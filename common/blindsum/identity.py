@@ -1,5 +1,6 @@
 """Who is who: long-lived identity keys, and the authority's word that one belongs to a site."""
 
+import datetime
 import functools
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -15,6 +16,8 @@ from blindsum.hashing import digest
 
 Role: TypeAlias = Literal["site", "analyst", "viewer"]
 AUTHORITY_SIGNATURE = ec.ECDSA(hashes.SHA256())
+# Certificates start early, for machines whose clocks are behind.
+CLOCK_SLACK = datetime.timedelta(hours=24)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,24 @@ def check_signature(identity: bytes, signature: bytes, statement: bytes, what: s
 def fingerprint(identity: bytes) -> str:
     """128 bits of an identity key's hash, for people to compare."""
     return digest("fingerprint", identity)[:16].hex("-", 2)
+
+
+def seconds_to_renewal(certificate: x509.Certificate) -> float:
+    """A certificate is renewed halfway through its life."""
+    issued, expires = (
+        certificate.not_valid_before_utc + CLOCK_SLACK,
+        certificate.not_valid_after_utc,
+    )
+    return (issued + (expires - issued) / 2 - datetime.datetime.now(datetime.UTC)).total_seconds()
+
+
+def renewal_statement(certificate_request: bytes) -> bytes:
+    return digest("renewal", certificate_request)
+
+
+def new_tls_key() -> ec.EllipticCurvePrivateKey:
+    """gRPC's TLS takes ECDSA keys, but not Ed25519."""
+    return ec.generate_private_key(ec.SECP256R1())
 
 
 def private_pem(key: ec.EllipticCurvePrivateKey | Ed25519PrivateKey) -> bytes:

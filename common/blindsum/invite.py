@@ -1,15 +1,16 @@
 """An invite file: where the coordinator is, how to recognise it, and a way to enrol once."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import AwareDatetime, BaseModel
+from pydantic import AfterValidator, AwareDatetime, BaseModel
 
 from blindsum.hashing import digest
+from blindsum.network import check_address
 
 
 class Invite(BaseModel):
     version: Literal[1] = 1
-    address: str
+    address: Annotated[str, AfterValidator(check_address)]
     authority: str
     certificate: str
     key: str

@@ -1,5 +1,6 @@
 """The log: one readable line an event, or one JSON object."""
 
+import contextlib
 import datetime
 from typing import Any, TextIO, TypeAlias
 
@@ -9,6 +10,14 @@ from structlog.typing import EventDict, FilteringBoundLogger, Processor
 from blindsum.text import printable
 
 Log: TypeAlias = FilteringBoundLogger
+
+
+class _Writer(structlog.WriteLogger):
+    def msg(self, message: str) -> None:
+        with contextlib.suppress(OSError):  # A full disk loses lines, and stops nothing.
+            super().msg(message)
+
+    info = warning = error = msg
 
 
 def make_log(stream: TextIO, *, json: bool = False, level: str = "info") -> Log:
@@ -23,7 +32,7 @@ def make_log(stream: TextIO, *, json: bool = False, level: str = "info") -> Log:
     else:
         processors.append(_readable)
     log: Log = structlog.wrap_logger(
-        structlog.WriteLogger(stream),
+        _Writer(stream),
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),
     ).bind()

@@ -1,6 +1,7 @@
 """Settings that both ends of a gRPC connection must agree on."""
 
 import ipaddress
+import re
 
 PROTOCOL_VERSION = 1
 
@@ -10,20 +11,21 @@ MAX_MESSAGE_BYTES = 8 * 1024 * 1024
 
 _BOTH = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
     # A silent link is noticed only when both timeouts have passed.
-    ("grpc.keepalive_timeout_ms", 60_000),
-    ("grpc.http2.ping_timeout_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.ping_timeout_ms", 30_000),
 ]
 SERVER_OPTIONS = [
     *_BOTH,
+    ("grpc.keepalive_time_ms", 20_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
     # Otherwise a second coordinator could bind the same port and take half of the sites.
     ("grpc.so_reuseport", 0),
 ]
-CHANNEL_OPTIONS = [*_BOTH, ("grpc.max_reconnect_backoff_ms", 10_000)]
+# Members ping often enough for a firewall that forgets a connection after five idle seconds.
+CHANNEL_OPTIONS = [*_BOTH, ("grpc.keepalive_time_ms", 3_000)]
 
 
 def is_loopback(host: str) -> bool:
@@ -31,6 +33,13 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def check_address(text: str) -> str:
+    found = re.fullmatch(r"(?:[\w.-]{1,253}|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", text, re.ASCII)
+    if not (found and 0 < int(found[1]) < 65536):
+        raise ValueError("an address is a host and a port")
+    return text
 
 
 def address(host: str, port: int) -> str:

@@ -12,16 +12,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from blindsum.identity import AUTHORITY_SIGNATURE, endorsed, private_pem
+from blindsum.identity import AUTHORITY_SIGNATURE, CLOCK_SLACK, endorsed, new_tls_key, private_pem
 
 _AUTHORITY_LIFE = datetime.timedelta(days=20 * 365)
-# Certificates start early, for machines whose clocks are behind.
-_CLOCK_SLACK = datetime.timedelta(hours=24)
-
-
-def new_key() -> ec.EllipticCurvePrivateKey:
-    """gRPC's TLS takes ECDSA keys, but not Ed25519."""
-    return ec.generate_private_key(ec.SECP256R1())
 
 
 def pem(certificate: x509.Certificate) -> bytes:
@@ -39,7 +32,7 @@ class Authority:
 
     @classmethod
     def create(cls) -> Self:
-        key, name = new_key(), _name(f"Blindsum authority {secrets.token_hex(4)}")
+        key, name = new_tls_key(), _name(f"Blindsum authority {secrets.token_hex(4)}")
         builder = _builder(name, name, key.public_key(), _AUTHORITY_LIFE)
         builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), True)
         builder = builder.add_extension(_key_usage(signs_certificates=True), True)
@@ -106,7 +99,7 @@ def _builder(
 ) -> x509.CertificateBuilder:
     now = datetime.datetime.now(datetime.UTC)
     return x509.CertificateBuilder(
-        issuer, subject, key, x509.random_serial_number(), now - _CLOCK_SLACK, now + life
+        issuer, subject, key, x509.random_serial_number(), now - CLOCK_SLACK, now + life
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key), False)
 
 

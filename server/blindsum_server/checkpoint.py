@@ -1,5 +1,6 @@
 """All that a job needs to go on from a finished round, as one safetensors file."""
 
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -9,9 +10,13 @@ from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
 
 from blindsum.arrays import Array, Floats
-from blindsum.errors import BlindsumError
-from blindsum.files import replacing
+from blindsum.errors import BlindsumError, StorageError
+from blindsum.files import replacing, storing
 from blindsum.manifest import FlatModel, Manifest
+
+# The model, the best one, and in float64 two moments and an average.
+_MODELS_IN_A_CHECKPOINT = 8
+_BLOCK = 256 * 1024
 
 
 class Progress(BaseModel):
@@ -77,16 +82,33 @@ class JobFolder:
             tensors.get("statistics"),
         )
 
+    def needed(self, round: int, best_round: int | None) -> list[Path]:
+        best = [self._file("best", best_round)] if best_round else []
+        return [self._file("round", round), *best, *filter(Path.exists, [self.frozen])]
+
     def prune(self, round: int, best_round: int | None) -> None:
-        kept = {self.frozen, self._file("round", round), self._file("best", best_round or 0)}
-        for path in set(self.path.iterdir()) - kept:
-            path.unlink(missing_ok=True)
+        """Later rounds stay: a standby may have written them while this coordinator was frozen."""
+        for path in set(self.path.iterdir()).difference(self.needed(round, best_round)):
+            number = path.stem.rpartition("-")[2]
+            if path.name.startswith(".") or not number.isdecimal() or int(number) <= round:
+                path.unlink(missing_ok=True)
+
+    def require_room(self, sites: int) -> None:
+        """Raises StorageError unless a round's uploads, and then its checkpoints, would fit."""
+        models = max(sites, _MODELS_IN_A_CHECKPOINT)
+        with storing(self.path), tempfile.TemporaryFile(dir=self.path) as file:
+            for _ in range(models * FlatModel.size(self._manifest) // _BLOCK + 2):
+                file.write(bytes(_BLOCK))
 
     def _file(self, kind: str, round: int) -> Path:
         return self.path / f"{kind}-{round}.safetensors"
 
     def _write(self, kind: str, progress: Progress, tensors: dict[str, Array]) -> None:
         with replacing(self._file(kind, progress.round)) as temporary:
-            safetensors.numpy.save_file(
-                tensors, temporary, {"progress": progress.model_dump_json()}
-            )
+            try:
+                metadata = {"progress": progress.model_dump_json()}
+                safetensors.numpy.save_file(tensors, temporary, metadata)
+            except SafetensorError as error:
+                raise StorageError(
+                    f"Cannot write to {self.path}: {error}. If its disk is full, free some space."
+                ) from None

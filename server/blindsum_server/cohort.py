@@ -1,13 +1,13 @@
 """Where each site stands on one job, and the traffic to and from it."""
 
 import asyncio
-import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from blindsum.errors import ProtocolError
 from blindsum.log import Log
+from blindsum.signals import set_within
 from blindsum.study import Study
 from blindsum.text import printable
 from blindsum.v1 import site_pb2
@@ -103,9 +103,7 @@ class Cohort:
     async def change(self, seconds: float | None) -> None:
         """Wait until something has happened, or for this long."""
         self._changed.clear()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._changed.wait()
+        await set_within(self._changed, seconds)
 
     def refusal(self, seat: Seat) -> str:
         if seat.standing and seat.says(site_pb2.STANCE_REFUSED):

@@ -1,6 +1,7 @@
 """The coordinator: a queue of jobs over the sites that are connected. It has no sockets."""
 
 import asyncio
+import contextlib
 import datetime
 import math
 import re
@@ -9,7 +10,7 @@ import shutil
 from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
-from blindsum.errors import BlindsumError, InputError
+from blindsum.errors import BlindsumError, InputError, StorageError
 from blindsum.files import private_folder, write_file
 from blindsum.identity import Federation
 from blindsum.log import Log
@@ -17,6 +18,7 @@ from blindsum.study import JOB_ID, Study
 from blindsum.summary import RoundRecord, State, Summary
 from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
 from blindsum.v1.sum_pb2 import Signal
+from blindsum_server.active_job import ActiveJob
 from blindsum_server.authority import pem
 from blindsum_server.checkpoint import Checkpoint, JobFolder, Progress
 from blindsum_server.cohort import Cohort
@@ -38,15 +40,17 @@ class Coordinator:
 
     def __init__(self, folder: ServerFolder, log: Log, *, timers: bool = True) -> None:
         self.folder = folder
-        self._engine = open_store(folder)
+        self._engine = open_store(folder, lead=True)
         self.registry = Registry(folder, self._engine)
         self.store = JobStore(self._engine)
         self.sessions = Sessions(self, folder.settings.reconnect_seconds, log)
         self._log = log
         self._federation = Federation(pem(folder.authority.certificate))
         self._phase_seconds = folder.settings.phase_seconds if timers else math.inf
-        self._active: dict[str, tuple[Runner, asyncio.Task[None]]] = {}
+        self._active: dict[str, ActiveJob] = {}
         self._saved = asyncio.Event()
+        for leftover in folder.jobs.glob(".part-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
 
     def start(self) -> None:
         """Start as many of the unfinished jobs as may be active, oldest first."""
@@ -54,14 +58,11 @@ class Coordinator:
             if len(self._active) >= self.folder.settings.max_active_jobs:
                 break
             if summary.id not in self._active:
-                try:
-                    self._activate(summary)
-                except BlindsumError as error:
-                    self._end_queued(summary, "failed", str(error))
+                self._activate(summary)
 
     async def close(self) -> None:
         """Unfinished jobs go on from their last finished round at the next start."""
-        tasks = [task for _, task in self._active.values()]
+        tasks = [job.task for job in self._active.values()]
         self._active.clear()
         for task in tasks:
             task.cancel()
@@ -77,7 +78,13 @@ class Coordinator:
                 f"The queue is at its limit of {MAX_UNFINISHED_JOBS} jobs. Cancel one, or wait."
             )
         package.submitter = submitter
-        name = Study.parse("job", package).job.name
+        study, most = Study.parse("job", package), self.folder.settings.max_model_gb
+        name, size = study.job.name, 4e-9 * sum(tensor.size for tensor in study.manifest.tensors)
+        if size > most:
+            raise InputError(
+                f"The model is {size:.3g} GB as float32, over this coordinator's limit of "
+                f"{most:g}. Use a smaller one, or ask its operator to raise max_model_gb."
+            )
         stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:24].strip("-") or "job"
         return Study.parse(f"{stem}-{secrets.token_hex(4)}", package)
 
@@ -109,6 +116,8 @@ class Coordinator:
         summary = self.store.summary(job_id) if JOB_ID.fullmatch(job_id) else None
         if summary is None:
             raise unknown_job(job_id)
+        if (active := self._active.get(job_id)) and active.stalled and not summary.ended:
+            return summary.model_copy(update={"state": "waiting", "detail": active.stalled})
         return summary
 
     async def watch(self, job_id: str, after: int) -> AsyncIterator[tuple[list[str], Summary]]:
@@ -130,13 +139,18 @@ class Coordinator:
         summary = self.summary(job_id)
         if summary.ended:
             return
-        if job_id not in self._active:
+        if active := self._active.get(job_id):
+            active.end("cancelled", f"cancelled by {by}")
+            active.task.cancel()
+            await asyncio.wait([active.task])
+        else:
             self._end_queued(summary, "cancelled", f"cancelled by {by}")
-            return
-        runner, task = self._active[job_id]
-        runner.end("cancelled", f"cancelled by {by}")
-        task.cancel()
-        await asyncio.wait([task])
+
+    def expel_if_revoked(self, name: str) -> None:
+        """Such a site will not be back, so no sum should wait for it."""
+        session = self.sessions.by_site.get(name)
+        if session and all(site.name != name for site in self.registry.sites()):
+            self.sessions.close(session, "it was revoked")
 
     def export(self, job_id: str) -> Export:
         summary, study = self.summary(job_id), self.store.study(job_id)
@@ -147,48 +161,48 @@ class Coordinator:
         for job_id in open_jobs:
             if job_id not in unfinished and JOB_ID.fullmatch(job_id):
                 session.link.post(ConnectResponse(job_id=job_id, end=Signal()))
-        for runner, _ in self._active.values():
-            runner.cohort.offer(session)
+        for job in self._active.values():
+            job.cohort.offer(session)
 
     def received(self, session: Session, frame: ConnectRequest) -> None:
         if active := self._active.get(frame.job_id):
-            active[0].cohort.receive(session, frame)
+            active.cohort.receive(session, frame)
 
     def closed(self, session: Session) -> None:
-        for runner, _ in self._active.values():
-            runner.cohort.lose(session)
+        for job in self._active.values():
+            job.cohort.lose(session)
 
     def _activate(self, summary: Summary) -> None:
-        study, log = self.store.study(summary.id), self._log.bind(job=summary.id)
-        folder = self._job_folder(study)
+        try:
+            study = self.store.study(summary.id)
+        except InputError as error:
+            self._end_queued(summary, "failed", str(error))
+            return
+        log, folder = self._log.bind(job=summary.id), self._job_folder(study)
         venue = Venue(Cohort(study, log), self._federation, folder.path, self._phase_seconds)
         runner = Runner(venue, self.registry, folder, summary, self._save, log)
-        task = asyncio.create_task(self._run(runner, log))
-        self._active[study.id] = runner, task
-        task.add_done_callback(lambda _: self._release(runner))
+        self._active[study.id] = job = ActiveJob(runner, folder, self._announce, log)
+        job.task.add_done_callback(lambda _: self._release(job))
         for session in self.sessions.by_site.values():
-            runner.cohort.offer(session)
+            job.cohort.offer(session)
 
-    async def _run(self, runner: Runner, log: Log) -> None:
-        try:
-            await runner.run()
-        except Exception:
-            log.exception("the job met an unexpected error")
-            runner.end("failed", "the coordinator met an unexpected error; its log has more")
-
-    def _release(self, runner: Runner) -> None:
-        if self._active.pop(runner.cohort.study.id, None):
-            runner.cohort.dismiss()
-            self.start()
+    def _release(self, job: ActiveJob) -> None:
+        if self._active.pop(job.cohort.study.id, None):
+            job.cohort.dismiss()
+            with contextlib.suppress(StorageError):  # Then the coordinator is about to stand by.
+                self.start()
 
     def _end_queued(self, summary: Summary, state: State, detail: str) -> None:
-        self._save(summary.model_copy(update={"state": state, "detail": detail}), None)
+        self._save(summary.model_copy(update={"state": state, "detail": detail}))
         self._log.info(f"{state} | {detail}", job=summary.id, state=state)
         for session in self.sessions.by_site.values():
             session.link.post(ConnectResponse(job_id=summary.id, end=Signal()))
 
-    def _save(self, summary: Summary, record: RoundRecord | None) -> None:
-        self.store.save(summary, record)
+    def _save(self, summary: Summary, *records: RoundRecord) -> None:
+        self.store.save(summary, *records)
+        self._announce()
+
+    def _announce(self) -> None:
         self._saved.set()
         self._saved = asyncio.Event()
 

@@ -1,5 +1,6 @@
 """The coordinator's folder: its settings, its authority, its database and its jobs' models."""
 
+import datetime
 import functools
 import ipaddress
 import json
@@ -14,6 +15,7 @@ from blindsum.errors import InputError
 from blindsum.files import private_folder, write_file
 from blindsum.network import address, is_loopback
 from blindsum.settings import Section, read_toml, validate
+from blindsum.text import decode
 from blindsum_server.authority import Authority
 
 _DNS_NAME = re.compile(r"(?!-)[a-zA-Z0-9_-]{1,63}(\.[a-zA-Z0-9_-]{1,63}){0,20}")
@@ -37,6 +39,15 @@ bind = {bind}
 
 # Jobs that recruit or train at once. Later ones queue.
 # max_active_jobs = 8
+
+# The largest model that a job may bring, in gigabytes as float32.
+# max_model_gb = 4.0
+
+# The life of a certificate. Members and the coordinator renew theirs halfway through it.
+# certificate_days = 365.0
+
+# By default the database is SQLite, in this folder. With PostgreSQL a standby can take over.
+{database}
 """
 
 
@@ -49,6 +60,16 @@ def _check_host(host: str) -> str:
     raise ValueError("give a DNS name or an IP address, without a scheme or a port")
 
 
+def _check_database(url: str) -> str:
+    if not re.match(r"postgres(ql)?(\+psycopg)?://", url):
+        raise ValueError("give a URL such as postgresql://user@host/name")
+    return url
+
+
+def _database_line(url: str | None) -> str:
+    return f"database = {json.dumps(url)}" if url else '# database = "postgresql://user@host/name"'
+
+
 class Settings(Section):
     version: Literal[1] = 1
     hosts: list[Annotated[str, AfterValidator(_check_host)]] = Field(min_length=1)
@@ -57,6 +78,13 @@ class Settings(Section):
     phase_seconds: float = Field(30.0, gt=0, le=86400)
     reconnect_seconds: float = Field(10.0, ge=0, le=86400)
     max_active_jobs: int = Field(8, ge=1, le=32)
+    max_model_gb: float = Field(4.0, gt=0)
+    certificate_days: float = Field(365.0, ge=5e-5, le=3650)
+    database: Annotated[str, AfterValidator(_check_database)] | None = None
+
+    @property
+    def certificate_life(self) -> datetime.timedelta:
+        return datetime.timedelta(days=self.certificate_days)
 
     @property
     def address(self) -> str:
@@ -71,20 +99,34 @@ class ServerFolder:
         self.database = path / "coordinator.db"
         self.jobs = path / "jobs"
 
-    def create(self, hosts: Sequence[str], port: int, bind: str | None = None) -> None:
+    def create(
+        self, hosts: Sequence[str], port: int, bind: str | None = None, database: str | None = None
+    ) -> None:
         if self.authority_file.exists():
             raise InputError(
                 f"{self.path} already holds a federation's authority, which is never replaced. "
                 f"Edit {self.settings_file} to change its address, or name a new folder."
             )
-        given = {"hosts": list(hosts), "port": port, "bind": bind or ""}
+        given = {"hosts": list(hosts), "port": port, "bind": bind or "", "database": database}
         settings = validate(Settings, given, "server init")
         local = all(map(is_loopback, settings.hosts))
         bind = bind or address(settings.hosts[0] if local else "::", port)
         private_folder(self.path)
-        text = _TEMPLATE.format(hosts=json.dumps(settings.hosts), port=port, bind=json.dumps(bind))
-        write_file(self.settings_file, text)
+        write_file(
+            self.settings_file,
+            _TEMPLATE.format(
+                hosts=json.dumps(settings.hosts),
+                port=port,
+                bind=json.dumps(bind),
+                database=_database_line(database),
+            ),
+        )
         write_file(self.authority_file, Authority.create().to_pem())
+
+    def use_database(self, url: str | None) -> None:
+        text = decode(self.settings_file.read_bytes(), self.settings_file)
+        others = re.sub(r"(?m)^[ #]*database *=.*\n?", "", text).rstrip()
+        write_file(self.settings_file, f"{others}\n{_database_line(url)}\n")
 
     @functools.cached_property
     def settings(self) -> Settings:

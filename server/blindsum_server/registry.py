@@ -2,6 +2,7 @@
 
 import datetime
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -10,16 +11,15 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from blindsum.errors import BlindsumError, InputError, ProtocolError
-from blindsum.identity import Role, check_signature, private_pem
+from blindsum.identity import Role, check_signature, new_tls_key, private_pem, renewal_statement
 from blindsum.invite import Invite, enrolment_statement
 from blindsum.job.spec import MAX_SITES
-from blindsum.text import require_name
-from blindsum.v1.coordinator_pb2 import EnrolRequest, EnrolResponse
-from blindsum_server.authority import new_key, pem, serial
+from blindsum.text import nearest, require_name
+from blindsum.v1.coordinator_pb2 import EnrolRequest, EnrolResponse, RenewRequest
+from blindsum_server.authority import pem, serial
 from blindsum_server.folder import ServerFolder
 
 INVITE_LIFE = datetime.timedelta(days=7)
-MEMBER_LIFE = datetime.timedelta(days=365)
 
 
 class DeniedError(BlindsumError):
@@ -57,7 +57,7 @@ class Registry:
     def invite(self, name: str, role: Role) -> Invite:
         """Replaces any earlier invite of that name. A member's new invite serves only its key."""
         require_name(name, "a member")
-        authority, key = self._folder.authority, new_key()
+        authority, key = self._folder.authority, new_tls_key()
         certificate = authority.for_client(f"invite: {name}", key.public_key(), INVITE_LIFE)
         columns = self._credentials.c
         with self._engine.begin() as db:
@@ -86,7 +86,11 @@ class Registry:
 
     def enrol(self, invite_serial: str, request: EnrolRequest) -> EnrolResponse:
         """Consume an invite. Only the identity that consumed it can repeat the call."""
-        key, authority = _requested_key(request), self._folder.authority
+        statement = enrolment_statement(request.certificate_request)
+        key, authority = (
+            _requested_key(request, request.identity, statement),
+            self._folder.authority,
+        )
         columns = self._credentials.c
         with self._engine.begin() as db:
             unused = columns.used_by.is_(None) | (columns.used_by == request.identity)
@@ -98,8 +102,7 @@ class Registry:
                 raise DeniedError("This invite has been used. Ask for a new one.")
             member = Member(row.name, row.role, request.identity)
             self._admit(db, member)
-            certificate = authority.for_client(member.name, key, MEMBER_LIFE)
-            self._record(db, certificate, member.name, member.role, is_invite=False)
+            certificate = self._certify(db, member, key, invite_serial)
         is_site = member.role == "site"
         return EnrolResponse(
             name=member.name,
@@ -107,6 +110,34 @@ class Registry:
             certificate=pem(certificate),
             endorsement=authority.endorse(member.name, member.identity) if is_site else b"",
         )
+
+    def renew(self, caller: Credential, request: RenewRequest) -> bytes:
+        with self._engine.begin() as db:
+            query = self._members.select().where(self._members.c.name == caller.name)
+            if (row := db.execute(query.with_for_update()).first()) is None:
+                raise DeniedError(f"{caller.name} has been revoked.")
+            member = Member(**row._asdict())
+            statement = renewal_statement(request.certificate_request)
+            key = _requested_key(request, member.identity, statement)
+            return pem(self._certify(db, member, key, caller.serial))
+
+    def revoke(self, name: str) -> None:
+        """Forget a member, or one who was only invited. Only a new invite lets it in again."""
+        with self._engine.begin() as db:
+            known = {*db.scalars(sa.select(self._credentials.c.name))}
+            known |= {member.name for member in self._all(db)}
+            if name not in known:
+                guess = nearest(name, known)
+                hint = f"Is it {guess}?" if guess else f"There are: {', '.join(sorted(known))}."
+                raise InputError(f"Nobody named {name!r} is enrolled or invited. {hint}")
+            for table in (self._members, self._credentials):
+                db.execute(table.delete().where(table.c.name == name))
+
+    def valid(self, serials: Collection[str]) -> set[str]:
+        columns = self._credentials.c
+        query = sa.select(columns.serial).where(columns.expires > time.time())
+        with self._engine.begin() as db:
+            return set(db.scalars(query)).intersection(serials)
 
     def credential(self, certificate_serial: str) -> Credential | None:
         """None unless this certificate was issued here and is valid now."""
@@ -146,9 +177,21 @@ class Registry:
                 raise DeniedError(f"This folder is enrolled as {other.name}. Join in a new one.")
             if other.name.casefold() == member.name.casefold():
                 raise DeniedError(
-                    f"{other.name} is enrolled with another key. Join in that member's own folder."
+                    f"{other.name} is enrolled with another key. Join in that member's own folder, "
+                    "or have the operator revoke it first."
                 )
         db.execute(self._members.insert(), vars(member))
+
+    def _certify(
+        self, db: sa.Connection, member: Member, key: ec.EllipticCurvePublicKey, calling: str
+    ) -> x509.Certificate:
+        """Of the member's older certificates, only the one that is `calling` stays valid."""
+        columns, life = self._credentials.c, self._folder.settings.certificate_life
+        older = columns.name == member.name, columns.serial != calling, ~columns.is_invite
+        db.execute(self._credentials.delete().where(*older))
+        certificate = self._folder.authority.for_client(member.name, key, life)
+        self._record(db, certificate, member.name, member.role, is_invite=False)
+        return certificate
 
     def _record(
         self, db: sa.Connection, issued: x509.Certificate, name: str, role: Role, *, is_invite: bool
@@ -158,10 +201,11 @@ class Registry:
         db.execute(self._credentials.insert(), vars(credential))
 
 
-def _requested_key(request: EnrolRequest) -> ec.EllipticCurvePublicKey:
+def _requested_key(
+    request: EnrolRequest | RenewRequest, identity: bytes, statement: bytes
+) -> ec.EllipticCurvePublicKey:
     try:
-        statement = enrolment_statement(request.certificate_request)
-        check_signature(request.identity, request.signature, statement, "the request")
+        check_signature(identity, request.signature, statement, "the request")
         signed = x509.load_pem_x509_csr(request.certificate_request)
         key = signed.public_key()
         if (

@@ -3,11 +3,11 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
-from blindsum.errors import BlindsumError
+from blindsum.errors import BlindsumError, StorageError
 from blindsum.log import Log
 from blindsum.metrics import Scorecard, higher_is_better
 from blindsum.public_input import PublicInput
@@ -30,7 +30,9 @@ from blindsum_server.summing import Venue
 from blindsum_server.totals import Total, Totals
 from blindsum_server.update import advance
 
-Save = Callable[[Summary, RoundRecord | None], None]
+
+class Save(Protocol):
+    def __call__(self, summary: Summary, *records: RoundRecord) -> None: ...
 
 
 class Runner:
@@ -52,18 +54,21 @@ class Runner:
         self._log = log
         self._scheduler = Scheduler(self.cohort, registry, self._wait)
         self._totals = Totals(venue, self._scheduler, log, self._run)
-        self._checkpoint = folder.load(summary.rounds)
-        self.cohort.last_number = self._checkpoint.progress.last_number
-        self._frozen = None
-        if folder.frozen.exists():
-            self._frozen = PublicInput.of("frozen", np.fromfile(folder.frozen, np.uint8))
-        self._closed_at = time.monotonic()
 
     async def run(self) -> None:
+        """From the last saved round to the end. After a StorageError it can be called again."""
         try:
-            self.end("finished", await self._train())
+            await asyncio.to_thread(self._load)
+            ending: tuple[State, str] = "finished", await self._train()
+        except StorageError:
+            raise
         except BlindsumError as error:
-            self.end("failed", str(error))
+            ending = "failed", str(error)
+        self.end(*ending)
+
+    def touch(self) -> None:
+        """Raises StorageError if the database takes no writes."""
+        self._save(self._summary)
 
     def end(self, state: State, detail: str) -> None:
         self._record(state=state, detail=detail)
@@ -72,9 +77,17 @@ class Runner:
         text = " | ".join(filter(None, [*words, summary.scores_text()]))
         (self._log.error if state == "failed" else self._log.info)(text, state=state)
 
+    def _load(self) -> None:
+        self._checkpoint = self._folder.load(self._summary.rounds)
+        self._frozen = None
+        if self._folder.frozen.exists():
+            self._frozen = PublicInput.of("frozen", np.fromfile(self._folder.frozen, np.uint8))
+
     async def _train(self) -> str:
         """Returns what there is to say about how the job ended."""
         training, resumed = self._job.training, bool(self._summary.sites)
+        cohort, progress = self.cohort, self._checkpoint.progress
+        cohort.last_number = max(cohort.last_number, progress.last_number)
         await self._scheduler.recruit(self._summary.accepted if resumed else [])
         self._closed_at = time.monotonic()
         notes = []
@@ -93,7 +106,7 @@ class Runner:
                 raise
             notes.append(f"stopped early: {error}")
         if training.validation and self._summary.rounds < training.rounds:
-            self._record(None, **await self._evaluate(FINAL_EVALUATION))
+            self._record(**await self._evaluate(FINAL_EVALUATION))
         if training.validation and self._summary.metrics_round != self._summary.rounds:
             notes.append("too few sites could evaluate the last round")
         return "; ".join(notes)
@@ -181,9 +194,11 @@ class Runner:
         if detail != before.detail:
             self._log.info(detail)
 
-    def _run(self) -> None:
-        if self._summary.state != "running":
-            self._record(state="running", detail="")
+    def _run(self, trouble: str) -> None:
+        news = self._summary.state != "running"
+        if news or trouble != self._summary.detail:
+            self._record(state="running", detail=trouble)
+        if news:
             ready = sorted(seat.site for seat in self.cohort.seats.values() if seat.ready)
             self._log.info(f"running with {', '.join(ready)}", sites=ready)
 
@@ -191,7 +206,7 @@ class Runner:
         spent = self._summary.epsilon
         return None if spent is None else max(spent, self.cohort.epsilon)
 
-    def _record(self, record: RoundRecord | None = None, **changes: object) -> None:
+    def _record(self, *records: RoundRecord, **changes: object) -> None:
         """Save the summary, if it has changed, with the sites' latest answers."""
         before, seats = self._summary, self.cohort.seats
         accepted = {site for site, seat in seats.items() if seat.says(STANCE_ACCEPTED)}
@@ -211,5 +226,5 @@ class Runner:
             }
         )
         if summary != before:
-            self._save(summary, record)
+            self._save(summary, *records)
             self._summary = summary

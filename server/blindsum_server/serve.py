@@ -1,52 +1,95 @@
 """Running the coordinator on its one port, with mutual TLS, until it is told to stop."""
 
-import datetime
+import asyncio
+import contextlib
+from typing import Any
 
 import grpc
 
-from blindsum.errors import BlindsumError
+from blindsum.errors import BlindsumError, StorageError
 from blindsum.files import exclusive
-from blindsum.identity import private_pem
+from blindsum.identity import new_tls_key, private_pem, seconds_to_renewal
 from blindsum.log import Log
 from blindsum.network import SERVER_OPTIONS
-from blindsum.signals import stop_on_signals
+from blindsum.signals import set_within, stop_on_signals
 from blindsum.v1.coordinator_pb2_grpc import add_CoordinatorServiceServicer_to_server
-from blindsum_server.authority import new_key, pem
+from blindsum_server.access import Access
+from blindsum_server.authority import pem
 from blindsum_server.coordinator import Coordinator
 from blindsum_server.folder import ServerFolder
+from blindsum_server.postgres import LockHeldError
 from blindsum_server.service import Service
+from blindsum_server.standard_services import add_standard_services
 
-_CERTIFICATE_LIFE = datetime.timedelta(days=365)
+# How soon a revocation reaches live streams, and a standby tries for the lock.
+_REVIEW_SECONDS = 0.5
 
 
 async def serve(folder: ServerFolder, log: Log) -> None:
-    settings = folder.settings
-    with exclusive(folder.path, "coordinator"), stop_on_signals() as stop:
-        coordinator = Coordinator(folder, log)
-        server = grpc.aio.server(options=SERVER_OPTIONS)
-        add_CoordinatorServiceServicer_to_server(Service(coordinator, log), server)
+    shared = folder.settings.database is not None
+    alone = contextlib.nullcontext() if shared else exclusive(folder.path, "coordinator")
+    with alone, stop_on_signals() as stop:
+        said = ""
+        while not stop.is_set():
+            try:
+                coordinator, said = Coordinator(folder, log), ""
+                await _lead(coordinator, log, stop)
+            except StorageError as error:
+                if str(error) != said:
+                    say = log.info if isinstance(error, LockHeldError) else log.error
+                    say(f"standing by: {(said := str(error))}")
+                await set_within(stop, _REVIEW_SECONDS)
+        log.info("stopped")
+
+
+async def _lead(coordinator: Coordinator, log: Log, stop: asyncio.Event) -> None:
+    """Raises StorageError on losing the database, after which all is read from it afresh."""
+    folder, access = coordinator.folder, Access(coordinator.registry, log)
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    try:
+        add_CoordinatorServiceServicer_to_server(Service(coordinator, access, log), server)
+        add_standard_services(server, access)
         try:
-            server.add_secure_port(settings.bind, _credentials(folder))
+            server.add_secure_port(folder.settings.bind, _Certificate(folder, log).credentials())
         except RuntimeError:
             raise BlindsumError(
-                f"Cannot listen on {settings.bind}. Stop what is using that port, or change "
-                f"`bind` in {folder.settings_file}."
+                f"Cannot listen on {folder.settings.bind}. Stop what is using that port, or "
+                f"change `bind` in {folder.settings_file}."
             ) from None
         await server.start()
-        try:
-            log.info(f"listening on {settings.bind} as {settings.address}")
-            coordinator.start()
-            await stop.wait()
-        finally:
-            await coordinator.close()
-            await server.stop(0.5)
-            log.info("stopped")
+        log.info(f"listening on {folder.settings.bind} as {folder.settings.address}")
+        coordinator.start()
+        while not await set_within(stop, _REVIEW_SECONDS):
+            for name in access.review():
+                log.warning(f"cut off {name}, whose certificate is no longer valid", member=name)
+                coordinator.expel_if_revoked(name)
+    finally:
+        await server.stop(None)
+        await coordinator.close()
 
 
-def _credentials(folder: ServerFolder) -> grpc.ServerCredentials:
-    """The coordinator's own key is made at each start, and never stored."""
-    authority, key = folder.authority, new_key()
-    certificate = authority.for_server(folder.settings.hosts, key.public_key(), _CERTIFICATE_LIFE)
-    return grpc.ssl_server_credentials(
-        [(private_pem(key), pem(certificate))], pem(authority.certificate), require_client_auth=True
-    )
+class _Certificate:
+    """The coordinator's own key is made at each start and each renewal, and never stored."""
+
+    def __init__(self, folder: ServerFolder, log: Log) -> None:
+        self._folder = folder
+        self._log = log
+
+    def credentials(self) -> grpc.ServerCredentials:
+        fetcher: Any = self._before_handshake  # The stubs forget that None means no change.
+        return grpc.dynamic_ssl_server_credentials(
+            self._issue(), fetcher, require_client_authentication=True
+        )
+
+    def _before_handshake(self) -> grpc.ServerCertificateConfiguration | None:
+        if seconds_to_renewal(self._current) > 0:
+            return None
+        self._log.info("renewed the coordinator's certificate")
+        return self._issue()
+
+    def _issue(self) -> grpc.ServerCertificateConfiguration:
+        authority, settings, key = self._folder.authority, self._folder.settings, new_tls_key()
+        life = settings.certificate_life
+        self._current = authority.for_server(settings.hosts, key.public_key(), life)
+        pair = private_pem(key), pem(self._current)
+        return grpc.ssl_server_certificate_configuration([pair], pem(authority.certificate))

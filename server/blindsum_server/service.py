@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import tempfile
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from blindsum.errors import InputError
-from blindsum.files import private_folder
+from blindsum.files import private_folder, storing
 from blindsum.identity import fingerprint
 from blindsum.log import Log
 from blindsum.network import CHUNK_BYTES
@@ -15,7 +16,7 @@ from blindsum.study import MAX_PACKAGE_BYTES
 from blindsum.summary import Summary
 from blindsum.v1 import coordinator_pb2 as pb
 from blindsum.v1.coordinator_pb2_grpc import CoordinatorServiceServicer
-from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse
+from blindsum.v1.site_pb2 import ConnectRequest
 from blindsum_server.access import MEMBERS, Access, Context
 from blindsum_server.coordinator import Coordinator, unknown_job
 from blindsum_server.registry import Credential, DeniedError
@@ -24,25 +25,34 @@ _LISTED_JOBS = 200
 
 
 class Service(CoordinatorServiceServicer):
-    def __init__(self, coordinator: Coordinator, log: Log) -> None:
+    def __init__(self, coordinator: Coordinator, access: Access, log: Log) -> None:
         self._coordinator = coordinator
-        self._call = Access(coordinator.registry, log).call
+        self._access = access
+        self._call = access.call
         self._log = log
 
     async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.EnrolResponse:
         async with self._call(context, ["invite"]) as invite:
+            self._access.count_issue(invite)
             response = self._coordinator.registry.enrol(invite.serial, request)
             self._log.info(f"{response.role} {response.name} enrolled", member=response.name)
             return response
 
-    async def Connect(
+    async def Renew(self, request: pb.RenewRequest, context: Context) -> pb.RenewResponse:
+        async with self._call(context, MEMBERS) as member:
+            self._access.count_issue(member)
+            certificate = self._coordinator.registry.renew(member, request)
+            self._log.info(f"{member.name} renewed its certificate", member=member.name)
+            return pb.RenewResponse(certificate=certificate)
+
+    async def Connect(  # type: ignore[override]
         self, request_iterator: AsyncIterator[ConnectRequest], context: Context
-    ) -> AsyncIterator[ConnectResponse]:
+    ) -> None:
         async with self._call(context, ["site"]) as site:
             frames = self._coordinator.sessions.converse(site.name, request_iterator)
             async with contextlib.aclosing(frames):
                 async for frame in frames:
-                    yield frame
+                    await context.write(frame)
 
     async def ListSites(
         self, request: pb.ListSitesRequest, context: Context
@@ -58,7 +68,8 @@ class Service(CoordinatorServiceServicer):
                         catalogue=sessions.catalogues.get(site.name),
                     )
                     for site in self._coordinator.registry.sites()
-                ]
+                ],
+                time=time.time(),
             )
 
     async def SubmitJob(
@@ -69,7 +80,7 @@ class Service(CoordinatorServiceServicer):
             study = self._coordinator.parse(analyst.name, first.package)
             most = 8 * sum(tensor.size for tensor in study.manifest.tensors) + MAX_PACKAGE_BYTES
             jobs = private_folder(self._coordinator.folder.jobs)
-            with tempfile.TemporaryDirectory(prefix=".part-", dir=jobs) as scratch:
+            with storing(jobs), tempfile.TemporaryDirectory(prefix=".part-", dir=jobs) as scratch:
                 weights = Path(scratch, "weights")
                 with weights.open("wb") as file:
                     async for part in request_iterator:
@@ -88,14 +99,14 @@ class Service(CoordinatorServiceServicer):
         async with self._call(context, MEMBERS) as caller:
             return pb.GetJobResponse(status=_status(self._visible(caller, request.job_id)))
 
-    async def WatchJob(
+    async def WatchJob(  # type: ignore[override]
         self, request: pb.WatchJobRequest, context: Context
-    ) -> AsyncIterator[pb.WatchJobResponse]:
+    ) -> None:
         async with self._call(context, MEMBERS) as caller:
             self._visible(caller, request.job_id)
             after = min(request.after_round, 2**31 - 1)
             async for lines, summary in self._coordinator.watch(request.job_id, after):
-                yield pb.WatchJobResponse(rounds=lines, status=_status(summary))
+                await context.write(pb.WatchJobResponse(rounds=lines, status=_status(summary)))
 
     async def CancelJob(
         self, request: pb.CancelJobRequest, context: Context
@@ -104,18 +115,22 @@ class Service(CoordinatorServiceServicer):
             await self._coordinator.cancel(request.job_id, analyst.name)
             return pb.CancelJobResponse(status=_status(self._coordinator.summary(request.job_id)))
 
-    async def FetchJob(
+    async def FetchJob(  # type: ignore[override]
         self, request: pb.FetchJobRequest, context: Context
-    ) -> AsyncIterator[pb.FetchJobResponse]:
+    ) -> None:
         async with self._call(context, ["analyst", "site"]) as caller:
             summary = self._coordinator.summary(request.job_id)
             if caller.role == "site" and caller.name not in summary.sites:
                 raise DeniedError(f"{caller.name} took no part in this job, so cannot fetch it.")
+            fetchers = self._coordinator.store.study(summary.id).job.fetchers
+            if fetchers is not None and caller.name not in (*fetchers, summary.submitter):
+                raise DeniedError(f"{caller.name} is not among this job's `fetchers`.")
             files = self._coordinator.export(request.job_id).files()
             while file := await asyncio.to_thread(next, files, None):
                 path, data = file
                 for start in range(0, max(len(data), 1), CHUNK_BYTES):
-                    yield pb.FetchJobResponse(path=path, data=data[start : start + CHUNK_BYTES])
+                    piece = data[start : start + CHUNK_BYTES]
+                    await context.write(pb.FetchJobResponse(path=path, data=piece))
 
     def _visible(self, caller: Credential, job_id: str) -> Summary:
         summary = self._coordinator.summary(job_id)

@@ -4,16 +4,23 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from blindsum.database import open_database
+from blindsum.database import open_database, upgraded
 from blindsum.study import Study
 from blindsum.summary import RoundRecord, Summary
 from blindsum.v1.site_pb2 import JobPackage
+from blindsum_server import postgres
 from blindsum_server.folder import ServerFolder
 
+MIGRATIONS = Path(__file__).with_name("migrations")
 
-def open_store(folder: ServerFolder) -> sa.Engine:
-    folder.settings  # noqa: B018  Refuses a folder that is not a coordinator's.
-    return open_database(folder.database, Path(__file__).with_name("migrations"))
+
+def open_store(folder: ServerFolder, *, lead: bool = False) -> sa.Engine:
+    """With `lead`, as the one coordinator that may run jobs from a shared database."""
+    settings = folder.settings
+    if (url := settings.database) is None:
+        return open_database(folder.database, MIGRATIONS)
+    engine = postgres.lead(url, settings.phase_seconds) if lead else postgres.connect(url)
+    return upgraded(engine, MIGRATIONS)
 
 
 class JobStore:
@@ -28,11 +35,11 @@ class JobStore:
         with self._engine.begin() as db:
             db.execute(self._jobs.insert(), row)
 
-    def save(self, summary: Summary, record: RoundRecord | None = None) -> None:
+    def save(self, summary: Summary, *records: RoundRecord) -> None:
         """A round counts as finished once this has returned."""
         with self._engine.begin() as db:
             db.execute(self._jobs.update().where(self._jobs.c.id == summary.id), _row(summary))
-            if record:
+            for record in records:
                 row = {"job_id": summary.id, "round": record.round}
                 db.execute(self._rounds.insert(), row | {"record": record.model_dump_json()})
 
@@ -40,7 +47,7 @@ class JobStore:
         found = self._summaries(sa.select(self._jobs.c.summary).where(self._jobs.c.id == job_id))
         return found[0] if found else None
 
-    def newest(self, limit: int) -> list[Summary]:
+    def newest(self, limit: int | None) -> list[Summary]:
         query = sa.select(self._jobs.c.summary).order_by(self._jobs.c.position.desc())
         return self._summaries(query.limit(limit))
 

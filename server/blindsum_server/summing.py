@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from blindsum.errors import ProtocolError
+from blindsum.errors import ProtocolError, StorageError
+from blindsum.files import storing
 from blindsum.identity import Federation
 from blindsum.network import CHUNK_BYTES
 from blindsum.public_input import PublicInput
@@ -46,6 +47,7 @@ class Attempt:
         self._inputs = inputs
         self._aggregator: Aggregator | None = None
         self._absent: set[str] = set()
+        self._spool_failure: StorageError | None = None
         self._cohort.last_number += 1
         self._number = self._cohort.last_number
 
@@ -152,6 +154,8 @@ class Attempt:
 
     async def _wait(self, deadline: float) -> None:
         await self._cohort.change(deadline - time.monotonic() if deadline < math.inf else None)
+        if self._spool_failure:
+            raise self._spool_failure
 
     async def _send_inputs(self, site: str) -> None:
         seat = self._seats[site]
@@ -171,13 +175,21 @@ class Attempt:
                 seat.held[item.name] = item.digest
 
     def _receive(self, seat: Seat, contribution: Contribution) -> None:
-        if contribution.number < self._number or seat.site not in self._seats:
+        if (
+            contribution.number < self._number
+            or seat.site not in self._seats
+            or self._spool_failure
+        ):
             return  # Late for an earlier sum, which it must never enter.
         if contribution.HasField("failure"):
             if contribution.number == self._number:
                 self._drop(seat.site, reason_text(contribution.failure))
         elif self._aggregator and contribution.number == self._number:
-            self._aggregator.receive(seat.site, contribution)
+            try:
+                with storing(self._venue.spool):
+                    self._aggregator.receive(seat.site, contribution)
+            except StorageError as error:
+                self._spool_failure = error
         else:
             self._drop(seat.site, "a message came out of turn")
 
@@ -188,7 +200,7 @@ class Attempt:
 
     def _drop(self, site: str, why: str) -> None:
         self.dropped.setdefault(site, why)
-        if self._aggregator:
+        if self._aggregator and not self._spool_failure:
             self._aggregator.drop(site, why)
 
     def _tell(self, instructions: Mapping[str, Instruction]) -> None:

@@ -20,6 +20,7 @@ from blindsum_server.summing import Attempt, Venue
 _FIRST_TRAINING_RANGE, _FIRST_OTHER_RANGE = 2.0**4, 2.0**24
 _WIDENING = 2.0**8
 _MAX_IMPLAUSIBLE = 5
+_ABORTS_TO_REPORT = 3
 _LONGEST_PAUSE = 10.0
 
 
@@ -37,10 +38,10 @@ class Total:
 
 
 class Totals:
-    """`running` is called whenever an attempt starts."""
+    """`running` is called whenever an attempt starts, with why earlier ones keep failing."""
 
     def __init__(
-        self, venue: Venue, scheduler: Scheduler, log: Log, running: Callable[[], None]
+        self, venue: Venue, scheduler: Scheduler, log: Log, running: Callable[[str], None]
     ) -> None:
         self._venue = venue
         self._study = venue.cohort.study
@@ -54,11 +55,11 @@ class Totals:
     ) -> Total:
         """Raises TooFewSitesError, or BlindsumError if no total makes sense."""
         dropped: dict[str, str] = {}
-        aborts = implausible = 0
+        aborts, implausible, trouble = 0, 0, ""
         while True:
             self._attempts += 1
             seats = await self._scheduler.choose(kind, self._attempts, progress.rounds_done)
-            self._running()
+            self._running(trouble if aborts >= _ABORTS_TO_REPORT else "")
             attempt = Attempt(self._venue, seats, inputs)
             draft = Plan(kind=kind, round=round, clip=progress.clip)
             draft.ranges.extend(self._ranges(draft, progress))
@@ -84,7 +85,8 @@ class Totals:
                 attempt.bench(self._attempts)
             dropped |= attempt.dropped
             causes = "".join(f"; {site} dropped ({why})" for site, why in attempt.dropped.items())
-            self._log.warning(f"repeating {KIND_NAMES[kind]} of round {round}: {problem}{causes}")
+            trouble = f"repeating {KIND_NAMES[kind]} of round {round}: {problem}{causes}"
+            self._log.warning(trouble)
             await asyncio.sleep(min(0.02 * (2 ** min(aborts, 10) - 1), _LONGEST_PAUSE))
 
     def _ranges(self, draft: Plan, progress: Progress) -> list[float]:

@@ -1,7 +1,7 @@
 """`blindsum client`: a site administrator's commands."""
 
 import asyncio
-import json as jsonlib
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,23 +10,30 @@ from typer import Argument, Exit, Option, Typer
 
 from blindsum.errors import InputError
 from blindsum.text import require_name
-from blindsum_cli.commands.options import Columns, Folder, Json, JsonLog, Person, names
-from blindsum_cli.terminal import say, table
+from blindsum_cli.commands import datasets
+from blindsum_cli.commands.options import BackupFile, BackupOut, Folder, JobId, JsonLog
+from blindsum_cli.terminal import say, table, warn
 
 app = Typer(help="Join a federation, and run a site.", no_args_is_help=True)
 
-DatasetName = Annotated[str, Argument(metavar="DATASET", help="The name that jobs ask for.")]
+app.add_typer(datasets.app)
 
 
 @app.command()
-def join(folder: Folder, invite: Annotated[Path, Argument(metavar="INVITE")]) -> None:
+def join(
+    folder: Folder,
+    invite: Annotated[Path, Argument(metavar="INVITE")],
+    proxy: Annotated[
+        str | None, Option(metavar="URL", help="An HTTP proxy to keep, in place of HTTPS_PROXY.")
+    ] = None,
+) -> None:
     """Enrol with an invite, as a site or an analyst. Keys are made here and stay here."""
     from blindsum.identity import fingerprint
     from blindsum_client import joining
     from blindsum_client.folder import MemberFolder
 
     own = MemberFolder(folder)
-    member = joining.join(own, invite)
+    member = joining.join(own, invite, proxy)
     say(f"Joined {member.address} as the {member.role} {member.name}.")
     if member.role == "site":
         say(f"Fingerprint: {fingerprint(own.identity().public)}")
@@ -35,39 +42,6 @@ def join(folder: Folder, invite: Annotated[Path, Argument(metavar="INVITE")]) ->
         say(f"  blindsum client run {folder}")
     else:
         say(f"Next: blindsum sites --as {folder}")
-
-
-@app.command()
-def add(
-    folder: Folder,
-    dataset: DatasetName,
-    path: Annotated[Path, Argument(metavar="PATH", help="A table, or what a Python task reads.")],
-    epsilon: Annotated[float, Option(metavar="E", help="The lifetime budget, over all jobs.")],
-    delta: Annotated[float, Option(metavar="D", help="The lifetime delta.")] = 1e-4,
-    person: Person = None,
-    columns: Columns = None,
-) -> None:
-    """Offer a dataset under a name, and fix its privacy unit and lifetime budget."""
-    from blindsum_cli.datasets import review
-    from blindsum_client.folder import MemberFolder
-    from blindsum_client.ledger import Dataset, Ledger
-
-    site = MemberFolder(folder).require_site()
-    if not 0 < epsilon <= 1e9:
-        raise InputError(f"--epsilon {epsilon:g} is not a budget. Give a number above 0, like 10.")
-    if not 0 < delta < 1:
-        raise InputError(f"--delta {delta:g} is not between 0 and 1. The default is 1e-4.")
-    if person is not None and not person.strip():
-        raise InputError("--person is empty. Name a column, or leave the option out.")
-    path.stat()
-    name, where = require_name(dataset, "a dataset"), str(path.absolute())
-    ledger, added = (
-        Ledger(site.ledger),
-        Dataset(name, where, person, names(columns), epsilon, delta),
-    )
-    ledger.add(added)
-    say(f'Added "{name}": epsilon {epsilon:g} and delta {delta:g} for each {added.unit}, for life.')
-    review(added, ledger)
 
 
 @app.command()
@@ -91,30 +65,6 @@ def check(
 
     if not check_member(MemberFolder(folder), job):
         raise Exit(1)
-
-
-@app.command()
-def budget(
-    folder: Folder,
-    dataset: Annotated[str | None, Argument(metavar="[DATASET]", show_default=False)] = None,
-    json: Json = False,
-) -> None:
-    """Show each dataset's lifetime budget, and the jobs that have drawn on it."""
-    from blindsum_cli.budgets import budget_facts, show_budget
-    from blindsum_client.folder import MemberFolder
-    from blindsum_client.ledger import Ledger
-
-    budgets = Ledger(MemberFolder(folder).require_site().ledger).budgets()
-    chosen = [budget for budget in budgets if dataset in (None, budget.dataset.name)]
-    if dataset is not None and not chosen:
-        raise InputError(f"This site has no dataset {dataset!r}. Leave the name out to list all.")
-    if json:
-        print(jsonlib.dumps([budget_facts(budget) for budget in chosen], indent=2))
-    elif not chosen:
-        say(f"No datasets yet. Add one with `blindsum client add {folder} DATASET PATH`.")
-    else:
-        for one in chosen:
-            show_budget(one)
 
 
 @app.command()
@@ -147,3 +97,97 @@ def approve(
         say(f"To approve it: blindsum client approve {folder} {approvals.find(which).hash}")
     else:
         say(f"Approved {approvals.approve(which)}.")
+
+
+@app.command()
+def trust(
+    folder: Folder,
+    name: Annotated[str | None, Argument(metavar="[NAME]", show_default=False)] = None,
+    given: Annotated[str | None, Argument(metavar="[FINGERPRINT]", show_default=False)] = None,
+    remove: Annotated[bool, Option("--remove", help="Unpin NAME.")] = False,
+    off: Annotated[
+        bool, Option("--off", help="Forget all pins, and trust the coordinator.")
+    ] = False,
+) -> None:
+    """Show this site's fingerprint, or pin a peer's. A site with pins sums with no other sites."""
+    from blindsum.identity import fingerprint
+    from blindsum_client.folder import MemberFolder
+    from blindsum_client.pins import Pins, load_pins, parse_fingerprint, save_pins
+
+    site = MemberFolder(folder).require_site()
+    if (given is not None) + remove != (name is not None) or (off and name):
+        raise InputError("Give NAME FINGERPRINT, or NAME --remove, or --off, or nothing to list.")
+    if off:
+        site.pins.unlink(missing_ok=True)
+    pins = load_pins(site.pins)
+    if name is not None:
+        pins = pins or Pins()
+        if given is not None:
+            pins.peers[require_name(name, "a site")] = parse_fingerprint(given)
+        elif pins.peers.pop(name, None) is None:
+            raise InputError(
+                f"{name!r} is not pinned. `blindsum client trust {folder}` lists pins."
+            )
+        save_pins(site.pins, pins)
+    say(f"This site, {site.membership.name}: {fingerprint(site.identity().public)}")
+    if pins is None:
+        say("No peers are pinned, so it takes the coordinator's word for who they are.")
+    else:
+        say("It joins a sum only if every other site in it is pinned here:")
+        table(["site", "fingerprint"], sorted(pins.peers.items()), "Nobody is, so it joins none.")
+
+
+@app.command()
+def withdraw(folder: Folder, job_id: JobId) -> None:
+    """Take this site out of a job, for good. What has already left cannot be called back."""
+    from blindsum_client import withdrawal
+    from blindsum_client.approvals import Approvals
+    from blindsum_client.folder import MemberFolder
+    from blindsum_client.ledger import Ledger
+
+    site = MemberFolder(folder).require_site()
+    ledger, asked = Ledger(site.ledger), Approvals(site.approvals).requests()
+    known = [account.job_id for budget in ledger.budgets() for account in budget.accounts]
+    if job_id not in (*known, *(request.job_id for request in asked)):
+        raise InputError(f"This site has no job {job_id!r}. `blindsum client budget` lists them.")
+    withdrawal.withdraw(site, ledger, job_id)
+    spent = (account := ledger.account(job_id)) and account.released
+    say(f"Withdrew from {job_id}. {'Its budget stays spent' if spent else 'It cost nothing'}.")
+
+
+@app.command()
+def backup(folder: Folder, out: BackupOut) -> None:
+    """Write the keys, policy, approvals and ledger to one file. The daemon may be running."""
+    from blindsum_client.backup import back_up
+    from blindsum_client.folder import MemberFolder
+
+    back_up(MemberFolder(folder), out)
+    say(f"Wrote {out}. It holds this member's keys: keep it secret. It holds no datasets.")
+
+
+@app.command()
+def restore(
+    folder: Folder,
+    backup: BackupFile,
+    spent: Annotated[
+        list[str] | None,
+        Option(metavar="DATASET=E", help="Epsilon of jobs accepted since the backup."),
+    ] = None,
+) -> None:
+    """Make a member's folder from a backup. Never replaces an existing one."""
+    from blindsum_client import backup as backups
+    from blindsum_client.folder import MemberFolder
+
+    amounts: dict[str, float] = {}
+    for item in spent or []:
+        if not (found := re.fullmatch(r"(.+)=([0-9]{1,9}(\.[0-9]+)?)", item)):
+            raise InputError(f"--spent {item!r} should be a dataset and an epsilon: stroke=3.")
+        amounts[found[1]] = amounts.get(found[1], 0.0) + float(found[2])
+    for job_id in backups.restore(backup, MemberFolder(folder), amounts):
+        say(f"{job_id} was open. It counts as spent in full, and this site has left it.")
+    say(f"Restored {folder}.")
+    if not amounts:
+        warn(
+            "The ledger knows no job accepted since the backup, and would let that budget be "
+            "spent twice. If there was one, restore again with --spent DATASET=E."
+        )

@@ -10,6 +10,8 @@ Folder = Annotated[Path, Argument(metavar="DIR", show_default=False)]
 JobFile = Annotated[Path, Argument(metavar="JOB", help="A job file.", show_default=False)]
 JobId = Annotated[str, Argument(metavar="ID", help="As `job submit` printed.", show_default=False)]
 As = Annotated[Path, Option("--as", metavar="DIR", help="The folder made by `client join`.")]
+BackupFile = Annotated[Path, Argument(metavar="BACKUP", show_default=False)]
+BackupOut = Annotated[Path, Option("--out", metavar="FILE", help="Where to write the backup.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 JsonLog = Annotated[bool, Option("--json", help="Log one JSON object a line.")]
 Set = Annotated[

@@ -9,10 +9,15 @@ from typer import Argument, Option, Typer
 
 from blindsum.errors import InputError
 from blindsum.identity import Role
-from blindsum_cli.commands.options import Folder, JsonLog
+from blindsum_cli.commands.options import BackupFile, BackupOut, Folder, JsonLog
 from blindsum_cli.terminal import say
 
 app = Typer(help="Run a federation's coordinator.", no_args_is_help=True)
+
+Name = Annotated[str, Argument(metavar="NAME", help="The member's name.")]
+Database = Annotated[
+    str | None, Option(metavar="URL", help="An empty PostgreSQL database, in place of SQLite.")
+]
 
 
 @app.command()
@@ -25,12 +30,13 @@ def init(
     bind: Annotated[
         str | None, Option(metavar="ADDRESS:PORT", help="Where to listen, if that differs.")
     ] = None,
+    database: Database = None,
 ) -> None:
     """Make a new federation's authority and settings. Never replaces an existing one."""
     from blindsum_server.folder import ServerFolder
 
     server = ServerFolder(folder)
-    server.create(host, port, bind)
+    server.create(host, port, bind, database)
     say(f"Made a coordinator for {server.settings.address} in {folder}. Next:")
     say(f"  blindsum server invite {folder} NAME --out NAME.invite")
     say(f"  blindsum server run {folder}")
@@ -49,7 +55,7 @@ def run(folder: Folder, json: JsonLog = False) -> None:
 @app.command()
 def invite(
     folder: Folder,
-    name: Annotated[str, Argument(metavar="NAME", help="The member's name.")],
+    name: Name,
     out: Annotated[Path, Option(metavar="FILE", help="Where to write the invite.")],
     role: Annotated[Role, Option(case_sensitive=False)] = "site",
 ) -> None:
@@ -70,3 +76,46 @@ def invite(
         temporary.write_text(made.model_dump_json(indent=2), encoding="utf-8")
     say(f"Wrote {out} for the {role} {name}. It is a secret, and expires {made.expires:%Y-%m-%d}.")
     say(f"The member runs: blindsum client join DIR {out.name}")
+
+
+@app.command()
+def revoke(folder: Folder, name: Name) -> None:
+    """End a member's access, or an unused invite. Its live calls are cut within a second."""
+    from blindsum_server.folder import ServerFolder
+    from blindsum_server.registry import Registry
+    from blindsum_server.store import open_store
+
+    server = ServerFolder(folder)
+    Registry(server, open_store(server)).revoke(name)
+    say(f"Revoked {name}. Only a new invite lets it in again.")
+
+
+@app.command()
+def probe(folder: Folder) -> None:
+    """Call the health service on this machine. Exits with 0 only if it is serving."""
+    from blindsum_server import standard_services
+    from blindsum_server.folder import ServerFolder
+
+    standard_services.probe(ServerFolder(folder))
+    say("serving")
+
+
+@app.command()
+def backup(folder: Folder, out: BackupOut) -> None:
+    """Write the authority, members, jobs and models to one file. The coordinator may be running."""
+    from blindsum.text import count_of
+    from blindsum_server.backup import back_up
+    from blindsum_server.folder import ServerFolder
+
+    jobs = back_up(ServerFolder(folder), out)
+    say(f"Wrote {out}, with {count_of(jobs, 'job')}. It holds the authority's key: keep it secret.")
+
+
+@app.command()
+def restore(folder: Folder, backup: BackupFile, database: Database = None) -> None:
+    """Make a coordinator's folder from a backup. Never replaces an existing one."""
+    from blindsum_server import backup as backups
+    from blindsum_server.folder import ServerFolder
+
+    backups.restore(backup, ServerFolder(folder), database)
+    say(f"Restored {folder}. Repeat any `server revoke` since the backup, then run it.")

@@ -88,7 +88,7 @@ def enrol(registry: Registry, path: Path, name: str, role: Role) -> MemberFolder
     folder, invite = MemberFolder(path), registry.invite(name, role)
     certificate = x509.load_pem_x509_certificate(invite.certificate.encode())
     response = registry.enrol(serial(certificate), enrolment_request(folder))
-    settle(folder, invite.address, invite.authority, response)
+    settle(folder, invite, response)
     return folder
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from blindsum.arrays import Array, Floats
+from blindsum.files import storing
 from blindsum_client.work import Prepared, Request, Setup, WorkError
 from blindsum_client.worker.wire import Call, Reply
 
@@ -65,7 +66,7 @@ class ProcessWorker:
     def _file(self, name: str, size: int) -> Path:
         """Real blocks, not a hole: a full disk is then an error here, not a crash in the worker."""
         file = self._folder / name
-        with file.open("ab") as opened:
+        with storing(file.parent), file.open("ab") as opened:
             opened.write(bytes(max(0, size - opened.tell())))
         return file
 

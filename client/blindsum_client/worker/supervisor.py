@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Protocol, TypeAlias
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Protocol, TypeAlias, TypeVar
 
 from blindsum.arrays import Array, Floats
 from blindsum.public_input import PublicInput
@@ -24,6 +24,17 @@ class Worker(Protocol):
 
 
 WorkerFactory: TypeAlias = Callable[[Setup], Worker]
+Result = TypeVar("Result")
+
+
+async def _outlasting_crashes(attempt: Callable[[], Awaitable[Result]]) -> Result:
+    """A worker that was killed has released nothing, so a second can do its work for free."""
+    try:
+        return await attempt()
+    except WorkError as error:
+        if error.kind != "crash":
+            raise
+    return await attempt()
 
 
 class Supervisor:
@@ -47,7 +58,7 @@ class Supervisor:
 
     async def start(self) -> None:
         async with self._turn:
-            await self._running()
+            await _outlasting_crashes(self._running)
 
     def compute(
         self, inputs: Sequence[PublicInput], request: Request, length: int
@@ -80,7 +91,7 @@ class Supervisor:
     async def _compute(
         self, inputs: Sequence[PublicInput], request: Request, length: int
     ) -> Floats:
-        async with self._turn:
+        async def attempt() -> Floats:
             worker = await self._running()
             async with self._guard(self._seconds):
                 for item in inputs:
@@ -88,6 +99,9 @@ class Supervisor:
                         await worker.load(item.name, item.data)
                     self._loaded[item.name] = item.digest
                 return await worker.compute(request, length)
+
+        async with self._turn:
+            return await _outlasting_crashes(attempt)
 
     async def _commit(self) -> None:
         async with self._turn, self._guard(self._seconds):

@@ -138,6 +138,7 @@ class Job(Section):
     name: Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_one_line)]
     dataset: Name
     sites: list[Name] | None = Field(None, max_length=MAX_SITES)
+    fetchers: list[Name] | None = Field(None, max_length=MAX_SITES)
     wait: float = Field(60.0, ge=0, le=365 * 86400)
     seed: int = Field(0, ge=0, lt=2**63)
     task: Annotated[

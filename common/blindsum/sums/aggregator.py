@@ -1,5 +1,6 @@
 """The coordinator's side of one sum. This base class is the protocol `none`."""
 
+import contextlib
 from collections.abc import Callable
 from typing import IO, Literal, TypeAlias
 
@@ -102,7 +103,8 @@ class Aggregator:
     def close(self) -> None:
         """Discard the spooled uploads."""
         while self._uploads:
-            self._uploads.popitem()[1].close()
+            with contextlib.suppress(OSError):
+                self._uploads.popitem()[1].close()
 
     def _take(self, site: str, contribution: Contribution) -> bool:
         """Take a message of the current phase. True if it was the site's last in this phase."""
@@ -124,5 +126,6 @@ class Aggregator:
         if not data or len(data) % width or not in_place:
             raise ProtocolError("a chunk of the upload does not fit")
         upload.write(data)
+        upload.flush()  # So that a full disk shows here, and nowhere later.
         self.total[chunk.offset // width : end // width] += np.frombuffer(data, self.total.dtype)
         return end == self.total.nbytes

@@ -41,6 +41,11 @@ class CoordinatorServiceStub:
                 request_serializer=blindsum_dot_v1_dot_coordinator__pb2.EnrolRequest.SerializeToString,
                 response_deserializer=blindsum_dot_v1_dot_coordinator__pb2.EnrolResponse.FromString,
                 _registered_method=True)
+        self.Renew = channel.unary_unary(
+                '/blindsum.v1.CoordinatorService/Renew',
+                request_serializer=blindsum_dot_v1_dot_coordinator__pb2.RenewRequest.SerializeToString,
+                response_deserializer=blindsum_dot_v1_dot_coordinator__pb2.RenewResponse.FromString,
+                _registered_method=True)
         self.Connect = channel.stream_stream(
                 '/blindsum.v1.CoordinatorService/Connect',
                 request_serializer=blindsum_dot_v1_dot_site__pb2.ConnectRequest.SerializeToString,
@@ -89,6 +94,13 @@ class CoordinatorServiceServicer:
 
     def Enrol(self, request, context):
         """Trades an invite, once, for a member's certificate. The only call that an invite allows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Renew(self, request, context):
+        """Trades a member's certificate, while it is valid, for a later one. Any member.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -144,7 +156,7 @@ class CoordinatorServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def FetchJob(self, request, context):
-        """A job's results folder. Analysts, and sites that took part in a round.
+        """A job's results folder. Analysts, and sites that took part, unless the job's `fetchers` says less.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -157,6 +169,11 @@ def add_CoordinatorServiceServicer_to_server(servicer, server):
                     servicer.Enrol,
                     request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.EnrolRequest.FromString,
                     response_serializer=blindsum_dot_v1_dot_coordinator__pb2.EnrolResponse.SerializeToString,
+            ),
+            'Renew': grpc.unary_unary_rpc_method_handler(
+                    servicer.Renew,
+                    request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.RenewRequest.FromString,
+                    response_serializer=blindsum_dot_v1_dot_coordinator__pb2.RenewResponse.SerializeToString,
             ),
             'Connect': grpc.stream_stream_rpc_method_handler(
                     servicer.Connect,
@@ -227,6 +244,33 @@ class CoordinatorService:
             '/blindsum.v1.CoordinatorService/Enrol',
             blindsum_dot_v1_dot_coordinator__pb2.EnrolRequest.SerializeToString,
             blindsum_dot_v1_dot_coordinator__pb2.EnrolResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Renew(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/blindsum.v1.CoordinatorService/Renew',
+            blindsum_dot_v1_dot_coordinator__pb2.RenewRequest.SerializeToString,
+            blindsum_dot_v1_dot_coordinator__pb2.RenewResponse.FromString,
             options,
             channel_credentials,
             insecure,

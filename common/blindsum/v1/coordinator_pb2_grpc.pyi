@@ -36,6 +36,8 @@ class CoordinatorServiceStub:
     def __new__(cls, channel: _aio.Channel) -> CoordinatorServiceAsyncStub: ...
     Enrol: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.EnrolRequest, _coordinator_pb2.EnrolResponse]
     """Trades an invite, once, for a member's certificate. The only call that an invite allows."""
+    Renew: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.RenewRequest, _coordinator_pb2.RenewResponse]
+    """Trades a member's certificate, while it is valid, for a later one. Any member."""
     Connect: _grpc.StreamStreamMultiCallable[_site_pb2.ConnectRequest, _site_pb2.ConnectResponse]
     """A site's daemon keeps this open. Sites only."""
     ListSites: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.ListSitesRequest, _coordinator_pb2.ListSitesResponse]
@@ -51,7 +53,7 @@ class CoordinatorServiceStub:
     CancelJob: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.CancelJobRequest, _coordinator_pb2.CancelJobResponse]
     """Ends a job, keeping its model so far. Analysts only."""
     FetchJob: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.FetchJobRequest, _coordinator_pb2.FetchJobResponse]
-    """A job's results folder. Analysts, and sites that took part in a round."""
+    """A job's results folder. Analysts, and sites that took part, unless the job's `fetchers` says less."""
 
 @_typing.type_check_only
 class CoordinatorServiceAsyncStub(CoordinatorServiceStub):
@@ -60,6 +62,8 @@ class CoordinatorServiceAsyncStub(CoordinatorServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Enrol: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.EnrolRequest, _coordinator_pb2.EnrolResponse]  # type: ignore[assignment]
     """Trades an invite, once, for a member's certificate. The only call that an invite allows."""
+    Renew: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.RenewRequest, _coordinator_pb2.RenewResponse]  # type: ignore[assignment]
+    """Trades a member's certificate, while it is valid, for a later one. Any member."""
     Connect: _aio.StreamStreamMultiCallable[_site_pb2.ConnectRequest, _site_pb2.ConnectResponse]  # type: ignore[assignment]
     """A site's daemon keeps this open. Sites only."""
     ListSites: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.ListSitesRequest, _coordinator_pb2.ListSitesResponse]  # type: ignore[assignment]
@@ -75,7 +79,7 @@ class CoordinatorServiceAsyncStub(CoordinatorServiceStub):
     CancelJob: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.CancelJobRequest, _coordinator_pb2.CancelJobResponse]  # type: ignore[assignment]
     """Ends a job, keeping its model so far. Analysts only."""
     FetchJob: _aio.UnaryStreamMultiCallable[_coordinator_pb2.FetchJobRequest, _coordinator_pb2.FetchJobResponse]  # type: ignore[assignment]
-    """A job's results folder. Analysts, and sites that took part in a round."""
+    """A job's results folder. Analysts, and sites that took part, unless the job's `fetchers` says less."""
 
 class CoordinatorServiceServicer(metaclass=_abc_1.ABCMeta):
     """Schedules jobs over the sites that dial in."""
@@ -87,6 +91,14 @@ class CoordinatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_coordinator_pb2.EnrolResponse, _abc.Awaitable[_coordinator_pb2.EnrolResponse]]:
         """Trades an invite, once, for a member's certificate. The only call that an invite allows."""
+
+    @_abc_1.abstractmethod
+    def Renew(
+        self,
+        request: _coordinator_pb2.RenewRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.RenewResponse, _abc.Awaitable[_coordinator_pb2.RenewResponse]]:
+        """Trades a member's certificate, while it is valid, for a later one. Any member."""
 
     @_abc_1.abstractmethod
     def Connect(
@@ -150,6 +162,6 @@ class CoordinatorServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _coordinator_pb2.FetchJobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.FetchJobResponse], _abc.AsyncIterator[_coordinator_pb2.FetchJobResponse]]:
-        """A job's results folder. Analysts, and sites that took part in a round."""
+        """A job's results folder. Analysts, and sites that took part, unless the job's `fetchers` says less."""
 
 def add_CoordinatorServiceServicer_to_server(servicer: CoordinatorServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
