@@ -84,6 +84,17 @@ def test_impossible_date_costs_only_its_row(tmp_path, old, new):
     assert values[5:, 0].tolist() == [33]
 
 
+@pytest.mark.parametrize(
+    "row",
+    [b'<row r="900"><c r="z900"><v>1</v></c></row>', b'<row r="900"><c><v>1</v></c></row>'],
+    ids=["lower case", "place unsaid"],
+)
+def test_stray_cell_counts_towards_the_limit_however_it_is_placed(monkeypatch, row):
+    monkeypatch.setattr(limits, "MAX_SHEET_CELLS", 1000)
+    data = SHEET.encode() + b":" + sheet(b"</sheetData>", row + b"</sheetData>")
+    assert "spans 900 rows" in str(attempt("workbook", data))
+
+
 def test_parquet_column_at_odds_with_its_metadata_is_refused():
     """This one ended the process. The column becomes required, yet keeps two definition levels."""
     data = changed(files.parquet_seeds()[0], b"\x25\x02\x18\x02id", b"\x25\x00\x18\x02id")

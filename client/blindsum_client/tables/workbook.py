@@ -30,7 +30,11 @@ from blindsum_client.tables.header import (
 )
 from blindsum_client.tables.table import NATIVE, RowTable, span
 
-_FILLED_CELL = re.compile(rb"<(?:\w+:)?c\s[^<>]*?\br=.([A-Z]{1,7})([0-9]{1,10})[^<>]*(?<!/)>")
+_FILLED_CELL = re.compile(rb"<(?:\w+:)?c\s[^<>]*?\br=.([A-Za-z]{1,7})([0-9]{1,10})[^<>]*(?<!/)>")
+# A cell may leave its place unsaid, and is then in the row around it.
+_ROW_OF_UNPLACED = re.compile(
+    rb"<(?:\w+:)?row\s[^<>]*?\br=.([0-9]{1,10})[^<>]*>\s*<(?:\w+:)?c\b(?![^<>]*\br=)[^<>]*>"
+)
 
 
 class SheetTable(RowTable):
@@ -144,14 +148,15 @@ def _check_size(path: Path) -> None:
             with archive.open(name) as member:
                 while chunk := member.read(1 << 20):
                     cells = _FILLED_CELL.findall(tail + chunk)
+                    unplaced = _ROW_OF_UNPLACED.findall(tail + chunk)
                     tail = chunk[-1000:]
-                    rows = max([rows, *map(int, {row for _, row in cells})])
+                    rows = max([rows, *map(int, {*unplaced, *(row for _, row in cells)})])
                     columns = max([columns, *map(_column_number, {column for column, _ in cells})])
                     limits.check_sheet(path, rows, columns)
 
 
 def _column_number(letters: bytes) -> int:
     number = 0
-    for letter in letters:
+    for letter in letters.upper():
         number = number * 26 + letter - ord("A") + 1
     return number
