@@ -11,7 +11,7 @@ import numpy as np
 from harness import header, row, scratch
 from perceptron import SITES, Curves, Federation
 
-FEDAVG = {"algorithm": "fedavg", "rounds": 40, "local_epochs": 2, "batch_size": 10}
+FEDAVG = {"algorithm": "fedavg", "rounds": 30, "local_epochs": 2, "batch_size": 20}
 RATES = (0.01, 0.03, 0.1)
 MUS = (0.01, 0.1, 1.0)
 LAST = 5  # Rounds whose accuracies are averaged, since skew makes the curves jump.
