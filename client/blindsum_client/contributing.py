@@ -1,18 +1,18 @@
 """A site's part in the sums of a job that it has accepted."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from blindsum.arrays import Floats
+from blindsum.arrays import STRIDE, Array, Floats
 from blindsum.errors import ProtocolError
 from blindsum.log import Log
-from blindsum.network import CHUNK_BYTES
 from blindsum.study import Study
 from blindsum.summary import epsilon_text
-from blindsum.sums import layout
+from blindsum.sums import layout, ring
 from blindsum.sums.contributor import Contributor
 from blindsum.sums.kinds import KIND_NAMES, TRAINING
 from blindsum.sums.participant import Participant
+from blindsum.threads import off_loop
 from blindsum.v1.site_pb2 import STANCE_ACCEPTED, ConnectRequest, Standing
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Reason
 from blindsum_client.gate import Gate
@@ -27,6 +27,7 @@ from blindsum_client.worker.supervisor import Supervisor
 # Sum numbers are noted on disk this many at a time. After a restart all of them count as used.
 _NUMBER_LEASE = 1024
 _MAX_FAILURES_IN_A_ROW = 3
+_CHUNKS_AT_ONCE = 4
 
 
 class Contributing:
@@ -101,7 +102,9 @@ class Contributing:
         elif step == "abort":
             self.leave_sum()
         else:
-            self._post(contributor.receive(instruction))
+            self._post(answer := contributor.receive(instruction))
+            if answer and answer.HasField("opening"):
+                self._draw_ahead(contributor.plan)
         if self._contributor and self._contributor.may_upload:
             self._cleared.set()
 
@@ -111,17 +114,15 @@ class Contributing:
             vector = await self._compute(plan, request)
             await cleared.wait()
             self._draft = None
-            integers = await asyncio.to_thread(self._gate.release, plan, vector)
+            chunks = ring.chunks(await off_loop(len(vector), self._gate.release, plan, vector))
             training = self._study.job.training
             if plan.kind == TRAINING and (training.keep_local or training.keep_optimizer_state):
                 await asyncio.shield(self._worker.commit())
             self._post_standing()
-            stride = CHUNK_BYTES // integers.itemsize
-            for start in range(0, len(integers), stride):
+            while not contributor.uploaded:
                 await link.room()
-                if not contributor.may_upload:
-                    raise ProtocolError("the sum ended during the upload")
-                self._post(contributor.upload(integers[start : start + stride]))
+                for message in await off_loop(len(vector), _mask, contributor, chunks):
+                    self._post(message)
             self._offer_keys(max(plan.number + 1, self._last_number))
         except Exception as error:
             self._contributor = self._draft = None
@@ -152,6 +153,11 @@ class Contributing:
             self._draft = source, self._worker.compute(inputs, request, length)
         return await asyncio.shield(self._draft[1])
 
+    def _draw_ahead(self, plan: Plan) -> None:
+        """While the coordinator opens the sum and steps the model, this site has nothing to do."""
+        if plan.noise_multiplier and (length := ring.length(plan)) > STRIDE:
+            asyncio.get_running_loop().run_in_executor(None, self._gate.noise.draw_ahead, length)
+
     def _offer_keys(self, number: int) -> None:
         spent = self._gate.epsilon
         declared = self._gate.declare(self._units)
@@ -181,3 +187,13 @@ class Contributing:
         changed = isinstance(error, RefusalError) and error.rule == "data changed"
         if changed or self._failures >= _MAX_FAILURES_IN_A_ROW:
             self._give_up(reason)
+
+
+def _mask(contributor: Contributor, chunks: Iterator[Array]) -> list[Contribution]:
+    """The next few messages, made while the last few are being sent."""
+    messages: list[Contribution] = []
+    while len(messages) < _CHUNKS_AT_ONCE and contributor.may_upload:
+        messages.append(contributor.upload(next(chunks)))
+    if not messages:
+        raise ProtocolError("the sum ended during the upload")
+    return messages

@@ -8,11 +8,11 @@ each unit already, since only it sees them apart; with local steps it has added 
 
 import dataclasses
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from blindsum.arrays import Array, Floats
-from blindsum.network import CHUNK_BYTES
+from blindsum.arrays import Array, Floats, all_finite, squared_norm, strides
 from blindsum.privacy import accounting
 from blindsum.privacy.accounting import Gaussian
 from blindsum.privacy.calibration import Calibration, local_training
@@ -22,8 +22,29 @@ from blindsum.sums import layout, ring
 from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, TRAINING, Kind, kinds_of
 from blindsum.v1.sum_pb2 import Plan
 from blindsum_client.ledger import Account, Ledger, Part
+from blindsum_client.noise import NoiseStock
 from blindsum_client.policy import RefusalError
 from blindsum_client.work import LocalNoise, Request, WorkError
+
+
+@dataclasses.dataclass(frozen=True)
+class Clipped:
+    """A segment, and what to multiply it by to bring it within its bound."""
+
+    values: Floats
+    factor: float = 1.0
+    bound: float = math.inf
+
+    def pieces(self) -> Iterator[Floats]:
+        """Copies, measured again, since the worker can still write to the values."""
+        squares = 0.0
+        for span in strides(len(self.values)):
+            piece = self.values[span] * self.factor
+            if self.bound < math.inf:
+                squares += squared_norm(piece)
+                if not math.sqrt(squares) <= self.bound * (1 + 1e-9):
+                    raise WorkError("crash", "The update changed while it was being sent.")
+            yield piece
 
 
 class Gate:
@@ -46,6 +67,7 @@ class Gate:
         self._account = account
         self._speed = examples_per_second
         self._declared = account.declared
+        self.noise = NoiseStock()
 
     def declare(self, units: int) -> int:
         """The site's size, released once a job. Only this, never the true one, sets any number."""
@@ -83,13 +105,13 @@ class Gate:
             local_noise=noise,
         )
 
-    def release(self, plan: Plan, vector: Floats) -> Array:
-        """The integers to hide and send. They are paid for, whether or not they arrive."""
-        vector = self._clipped(plan, vector)
+    def release(self, plan: Plan, vector: Floats) -> Iterator[Array]:
+        """The integers to hide and send, in pieces. They are paid for before the first is made."""
+        segments = self._clipped(plan, vector)
         self._charge(self._part(plan.kind), self._cost(plan.kind, plan.noise_multiplier))
         if layout.is_noised(self._job, plan.kind):
-            return _noised(plan, vector)
-        return _weighted(plan, vector, layout.weights(self._job, plan)[self._site])
+            return _noised(plan, segments, self.noise)
+        return _weighted(plan, segments, layout.weights(self._job, plan)[self._site])
 
     def allowed(self) -> dict[Kind, float]:
         """The kinds of sum that the cap still allows, with the least noise that a plan may give."""
@@ -116,25 +138,23 @@ class Gate:
             return 0.0
         return accounting.epsilon(spent, self._calibration.order, self._job.privacy.delta)
 
-    def _clipped(self, plan: Plan, vector: Floats) -> Floats:
-        if not np.isfinite(vector).all():
+    def _clipped(self, plan: Plan, vector: Floats) -> list[Clipped]:
+        """The vector's segments. Only the first can have a bound that is the gate's to enforce."""
+        first = plan.segments[0]
+        norm = math.sqrt(squared_norm(vector[: first.length]))
+        if not (math.isfinite(norm) and len(vector) == first.length) and not all_finite(vector):
             # Zero is within a site's bound, but in a sum over units it would stand for them all.
             # The worker leaves out each bad unit itself, so no row brings such a sum here.
             if self._job.privacy.unit != "site":
                 raise WorkError("not finite", "The update is not finite. Lower the learning rate.")
-            vector = np.zeros(len(vector))
-        first = plan.segments[0]
-        if self._job.privacy.per_example or first.bound == math.inf:
-            return vector
-        # A copy, so that what was measured is what is sent, whatever the worker does meanwhile.
-        vector = np.array(vector)
-        with np.errstate(over="ignore"):
-            norm = float(np.linalg.norm(vector[: first.length]))
-        if norm > first.bound:
-            vector[: first.length] *= first.bound / norm
-        if plan.segments[-1].name == layout.UNCLIPPED:
-            return np.append(vector, 0.5 if norm <= first.bound else -0.5)
-        return vector
+            vector, norm = np.zeros(len(vector)), 0.0
+        segments = [Clipped(vector[span]) for _, span in ring.spans(plan)]
+        if not self._job.privacy.per_example and first.bound < math.inf:
+            factor = first.bound / max(norm, first.bound)
+            segments[0] = Clipped(vector[: first.length], factor, first.bound)
+            if plan.segments[-1].name == layout.UNCLIPPED:
+                segments[-1] = Clipped(np.array([0.5 if norm <= first.bound else -0.5]))
+        return segments
 
     def _charge(self, part: Part, divergence: float) -> None:
         self._account = self._ledger.charge(self._study.id, part, divergence)
@@ -169,27 +189,23 @@ class Gate:
         return local
 
 
-def _noised(plan: Plan, vector: Floats) -> Array:
+def _noised(plan: Plan, segments: list[Clipped], noise: NoiseStock) -> Iterator[Array]:
     """Noise first, then rounding. Nothing is weighted or clamped."""
-    integers = np.empty(ring.length(plan), ring.dtype(plan))
-    generator = secret_generator()
-    for segment, span in ring.spans(plan):
-        for start in range(span.start, span.stop, CHUNK_BYTES):
-            piece = slice(start, min(start + CHUNK_BYTES, span.stop))
-            values = vector[piece] + generator.normal(0, segment.noise, piece.stop - start)
-            integers[piece] = ring.encode(values, segment.step, plan)
-    return integers
+    for segment, clipped in zip(plan.segments, segments, strict=True):
+        for values in clipped.pieces():
+            values += noise.take(len(values), segment.noise)
+            yield ring.encode(values, segment.step, plan)
 
 
-def _weighted(plan: Plan, vector: Floats, weight: float) -> Array:
+def _weighted(plan: Plan, segments: list[Clipped], weight: float) -> Iterator[Array]:
     """A segment that does not fit its range is counted, and filled with randomness."""
-    integers = np.zeros(ring.length(plan), ring.dtype(plan))
-    *pieces, (_, counters) = ring.spans(plan)
-    for index, (segment, span) in enumerate(pieces):
-        values = vector[span]
-        if max(values.max(initial=0), -values.min(initial=0)) <= plan.ranges[index]:
-            integers[span] = ring.encode(values * weight, segment.step, plan)
-        else:
-            integers[span] = ring.scrambled(segment.length, plan)
-            integers[counters.start + index] = 1
-    return integers
+    overflows = []
+    for segment, clipped, most in zip(plan.segments, segments, plan.ranges, strict=False):
+        largest = max(clipped.values.max(initial=0), -clipped.values.min(initial=0))
+        overflows.append(largest * clipped.factor > most)
+        for values in clipped.pieces():
+            if overflows[-1]:
+                yield ring.scrambled(len(values), plan)
+            else:
+                yield ring.encode(values * weight, segment.step, plan)
+    yield np.array(overflows, ring.dtype(plan))

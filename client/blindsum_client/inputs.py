@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 import numpy as np
+from blake3 import blake3
 
 from blindsum.arrays import Array
 from blindsum.errors import ProtocolError
@@ -27,24 +28,28 @@ class Inputs:
         if isinstance(task, TableTask):
             self._sizes["statistics"] = range(size := 8 + 8 * statistics_shape(task)[0], size + 1)
         self._held: dict[str, PublicInput] = {}
-        self._arriving: dict[str, tuple[Array, int]] = {}
+        self._arriving: dict[str, tuple[Array, int, blake3]] = {}
         self._changed = asyncio.Event()
 
     def receive(self, chunk: InputChunk) -> None:
         if chunk.size not in self._sizes.get(chunk.name, ()):
             raise ProtocolError("an input does not fit the job")
         if chunk.offset == 0:
-            self._arriving[chunk.name] = np.empty(chunk.size, np.uint8), 0
-        data, have = self._arriving.pop(chunk.name, (None, 0))
-        piece = np.frombuffer(chunk.data, np.uint8)
-        end = have + len(piece)
-        if data is None or chunk.offset != have or end > len(data):
+            self._held.pop(chunk.name, None)
+            self._arriving[chunk.name] = np.empty(chunk.size, np.uint8), 0, blake3()
+        if chunk.name not in self._arriving:
             raise ProtocolError("an input's chunks came out of order")
-        data[have:end] = piece
+        data, have, hasher = self._arriving.pop(chunk.name)
+        piece = chunk.data
+        end = have + len(piece)
+        if chunk.offset != have or end > len(data):
+            raise ProtocolError("an input's chunks came out of order")
+        data[have:end] = np.frombuffer(piece, np.uint8)
+        hasher.update(piece)
         if end < len(data):
-            self._arriving[chunk.name] = data, end
+            self._arriving[chunk.name] = data, end, hasher
         else:
-            self._held[chunk.name] = PublicInput.of(chunk.name, data)
+            self._held[chunk.name] = PublicInput(chunk.name, data, hasher.digest())
             self._changed.set()
 
     async def named(self, wanted: Iterable[Input]) -> list[PublicInput]:

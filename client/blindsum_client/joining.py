@@ -5,6 +5,7 @@ import datetime
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -88,7 +89,7 @@ def _parse_invite(path: Path) -> Invite:
         Federation(invite.authority.encode())
         x509.load_pem_x509_certificate(invite.certificate.encode())
         serialization.load_pem_private_key(invite.key.encode(), None)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
         raise InputError(
             f"{path} is not a whole invite. Ask the coordinator's operator for the file that "
             "`blindsum server invite` wrote."

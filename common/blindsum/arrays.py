@@ -1,5 +1,7 @@
-"""Names for the kinds of array that pass between modules."""
+"""Names for NumPy's array types, and passes over vectors too large for the cache."""
 
+import math
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,3 +11,20 @@ Array: TypeAlias = NDArray[Any]
 Floats: TypeAlias = NDArray[np.float64]
 Singles: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.int64]
+
+# So many float64 values, and a few temporaries of that size, stay in a core's cache.
+STRIDE = 2**15
+
+
+def strides(stop: int, start: int = 0, size: int = STRIDE) -> Iterator[slice]:
+    return (slice(at, min(at + size, stop)) for at in range(start, stop, size))
+
+
+def squared_norm(values: Floats) -> float:
+    """Without BLAS, whose idle threads would spin."""
+    return float(np.einsum("i,i", values, values))
+
+
+def all_finite(values: Floats) -> bool:
+    """One pass and no temporary, unless the values are large enough to overflow it."""
+    return math.isfinite(squared_norm(values)) or bool(np.isfinite(values).all())

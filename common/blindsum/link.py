@@ -1,8 +1,10 @@
 """One end of a session: frames arrive once and in order, however often the stream breaks."""
 
 import asyncio
+import copy
+import functools
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Generic, TypeVar
 
 from blindsum.errors import ProtocolError
@@ -27,7 +29,7 @@ class Link(Generic[Frame]):
         self.received = 0
         self.closed = False
         self._frame_type: type[Frame] = frame_type
-        self._kept: deque[tuple[Frame, int]] = deque()
+        self._kept: deque[tuple[Callable[[], Frame], int]] = deque()
         self._kept_bytes = 0
         self._acknowledged = 0
         self._owed_bytes = 0
@@ -39,14 +41,18 @@ class Link(Generic[Frame]):
         """Queue a frame at once, and return its size. A closed link discards it."""
         if frame.WhichOneof("body") is None:
             raise ValueError("the peer would not count a frame without a body")
-        size = frame.ByteSize()
+        # Copied when it is written, since it may be posted to many links, each with its own count.
+        self.post_later(functools.partial(copy.deepcopy, frame), size := frame.ByteSize())
+        return size
+
+    def post_later(self, make: Callable[[], Frame], size: int) -> None:
+        """Queue a frame that is made only as it is written, so that no link holds a model."""
         if self._kept_bytes > _MAX_BACKLOG_BYTES:
             self.close()
         if not self.closed:
-            self._kept.append((frame, size))
+            self._kept.append((make, size))
             self._kept_bytes += size
             self._news.set()
-        return size
 
     async def room(self) -> None:
         """Bulk senders wait here between chunks, which bounds what is kept."""
@@ -90,12 +96,12 @@ class Link(Generic[Frame]):
         sent = self._acknowledged
         while self.is_current(stream):
             sent = max(sent, self._acknowledged)
-            frame = self._frame_type()
             if sent < self._acknowledged + len(self._kept):
-                # A copy, since one frame may be posted to many links, each with its own count.
-                frame.CopyFrom(self._kept[sent - self._acknowledged][0])
+                frame = self._kept[sent - self._acknowledged][0]()
                 sent += 1
-            elif self._owed_bytes < _ACKNOWLEDGE_BYTES:
+            elif self._owed_bytes >= _ACKNOWLEDGE_BYTES:
+                frame = self._frame_type()
+            else:
                 self._news.clear()
                 await self._news.wait()
                 continue

@@ -20,7 +20,7 @@ def connect(url: str, **options: Any) -> sa.Engine:
     try:
         parsed = sa.make_url(url).set(drivername="postgresql+psycopg")
         patience = {"connect_timeout": 10, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
-        engine = sa.create_engine(parsed, connect_args=patience, **options)
+        engine = sa.create_engine(parsed, connect_args=patience, client_encoding="utf8", **options)
     except (ValueError, sa.exc.ArgumentError):
         raise InputError("The database's URL is not like postgresql://user@host/name.") from None
     except ImportError:

@@ -1,6 +1,7 @@
 """One job, as a sequence of sums: statistics, then training and evaluation round by round."""
 
 import asyncio
+import dataclasses
 import math
 import time
 from typing import Protocol
@@ -22,8 +23,9 @@ from blindsum.sums.kinds import (
     input_names,
     kinds_of,
 )
+from blindsum.threads import off_loop
 from blindsum.v1.site_pb2 import STANCE_ACCEPTED, STANCE_REFUSED
-from blindsum_server.checkpoint import JobFolder
+from blindsum_server.checkpoint import Checkpoint, JobFolder
 from blindsum_server.registry import Registry
 from blindsum_server.scheduler import RetiredError, Scheduler, TooFewSitesError
 from blindsum_server.summing import Venue
@@ -57,9 +59,13 @@ class Runner:
 
     async def run(self) -> None:
         """From the last saved round to the end. After a StorageError it can be called again."""
+        self._saving: asyncio.Task[None] | None = None
         try:
             await asyncio.to_thread(self._load)
-            ending: tuple[State, str] = "finished", await self._train()
+            try:
+                ending: tuple[State, str] = "finished", await self._train()
+            finally:
+                await self._saved()
         except StorageError:
             raise
         except BlindsumError as error:
@@ -94,7 +100,7 @@ class Runner:
         try:
             if STATISTICS in kinds_of(self._study) and self._checkpoint.statistics is None:
                 await self._gather_statistics()
-            while self._summary.rounds < training.rounds:
+            while self._checkpoint.progress.round < training.rounds:
                 if self._checkpoint.progress.evaluations_since_best >= (
                     training.patience or math.inf
                 ):
@@ -102,9 +108,10 @@ class Runner:
                     break
                 await self._round()
         except RetiredError as error:
-            if not self._summary.rounds:
+            if not self._checkpoint.progress.round:
                 raise
             notes.append(f"stopped early: {error}")
+        await self._saved()
         if training.validation and self._summary.rounds < training.rounds:
             self._record(**await self._evaluate(FINAL_EVALUATION))
         if training.validation and self._summary.metrics_round != self._summary.rounds:
@@ -118,40 +125,55 @@ class Runner:
         self._record(sites=sorted({*self._summary.sites, *total.survivors}))
 
     async def _round(self) -> None:
-        job, number = self._job, self._summary.rounds + 1
+        job, cohort, number = self._job, self.cohort, self._checkpoint.progress.round + 1
         total = await self._total(TRAINING, number)
-        self._checkpoint = await asyncio.to_thread(advance, job, self._checkpoint, total)
+        await self._saved()
+        size = len(total.integers)
+        self._checkpoint = await off_loop(size, advance, job, self._checkpoint, total)
+        plan, survivors, dropped = total.plan, total.survivors, total.dropped
+        del total  # It is as large as the model.
         changes: dict[str, object] = {}
         if job.training.validation and number == job.training.rounds:
             changes = await self._evaluate(FINAL_EVALUATION)
         elif number in job.evaluation_rounds:
             changes = await self._evaluate(EVALUATION)
-        self._checkpoint.progress.last_number = self.cohort.last_number
-        await asyncio.to_thread(self._folder.save, self._checkpoint)
 
-        cohort, now = self.cohort, time.monotonic()
+        now, progress = time.monotonic(), self._checkpoint.progress.model_copy(deep=True)
+        progress.last_number = cohort.last_number
         record = RoundRecord(
             **Scores.model_validate(changes).model_dump(),
             round=number,
             seconds=now - self._closed_at,
-            sites=len(total.survivors),
-            participants=total.survivors,
-            dropped=total.dropped,
+            sites=len(survivors),
+            participants=survivors,
+            dropped=dropped,
             bytes_up=cohort.bytes_up,
             bytes_down=cohort.bytes_down,
             epsilon=self._epsilon(),
-            clip=total.plan.clip if job.privacy.enabled and job.privacy.clip_quantile else None,
-        )
-        self._record(
-            record,
-            rounds=number,
-            sites=sorted({*self._summary.sites, *total.survivors}),
-            noise_multiplier=total.plan.noise_multiplier or job.privacy.noise_multiplier,
-            **changes,
+            clip=plan.clip if job.privacy.enabled and job.privacy.clip_quantile else None,
         )
         self._closed_at, cohort.bytes_up, cohort.bytes_down = now, 0, 0
-        self._folder.prune(number, self._summary.best_round)
-        self._log.info(record.line(job.training.rounds), **record.model_dump())
+        changes["noise_multiplier"] = plan.noise_multiplier or job.privacy.noise_multiplier
+        checkpoint = dataclasses.replace(self._checkpoint, progress=progress)
+        self._saving = asyncio.create_task(self._store(checkpoint, record, changes))
+
+    async def _store(
+        self, checkpoint: Checkpoint, record: RoundRecord, changes: dict[str, object]
+    ) -> None:
+        """Runs beside the next round's sum. A round is finished, and logged, only once stored."""
+        await asyncio.to_thread(self._folder.save, checkpoint)
+        if not self._summary.ended:
+            sites = sorted({*self._summary.sites, *record.participants})
+            self._record(record, rounds=record.round, sites=sites, **changes)
+            self._log.info(record.line(self._job.training.rounds), **record.model_dump())
+        size = len(checkpoint.model.weights)
+        await off_loop(size, self._folder.prune, self._summary.rounds, self._summary.best_round)
+
+    async def _saved(self) -> None:
+        if self._saving:
+            await asyncio.wait([self._saving])
+            saving, self._saving = self._saving, None
+            saving.result()
 
     async def _evaluate(self, kind: Kind) -> dict[str, object]:
         """The changes to the summary. There are none if too few sites can evaluate."""
@@ -181,7 +203,7 @@ class Runner:
         for name in input_names(self._study, kind):
             if name == "model":
                 model = checkpoint.model if kind == TRAINING else checkpoint.result()
-                inputs.append(PublicInput.of(name, model.data))
+                inputs.append(await off_loop(len(model.weights), PublicInput.of, name, model.data))
             elif name == "statistics" and checkpoint.statistics is not None:
                 inputs.append(PublicInput.of(name, checkpoint.statistics))
             elif self._frozen:

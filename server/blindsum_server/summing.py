@@ -1,6 +1,7 @@
 """One attempt at one sum: carrying the protocol's messages, and closing its phases by timers."""
 
 import asyncio
+import functools
 import math
 import statistics
 import tempfile
@@ -9,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from blindsum.arrays import strides
 from blindsum.errors import ProtocolError, StorageError
 from blindsum.files import storing
 from blindsum.identity import Federation
@@ -18,7 +20,8 @@ from blindsum.sums import layout
 from blindsum.sums.aggregator import Aggregator, SumAbortedError
 from blindsum.sums.keys import check_keys
 from blindsum.sums.masking_aggregator import MaskingAggregator
-from blindsum.v1.site_pb2 import ConnectResponse, InputChunk
+from blindsum.threads import off_loop
+from blindsum.v1.site_pb2 import ConnectResponse
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Signal, SiteKeys
 from blindsum_server.cohort import Cohort, Seat, reason_text
 
@@ -61,7 +64,11 @@ class Attempt:
             sending = [asyncio.create_task(self._send_inputs(s)) for s in aggregator.present]
             while aggregator.phase != "done":
                 await self._close_phase(aggregator)
-                self._tell(aggregator.advance())
+                if aggregator.phase == "opening":  # Nothing may touch it while it unmasks.
+                    self._cohort.on_contribution = self._cohort.on_absence = None
+                    await off_loop(len(aggregator.total), aggregator.advance)
+                else:
+                    self._tell(aggregator.advance())
             return aggregator
         finally:
             self._cohort.on_contribution = self._cohort.on_absence = None
@@ -162,15 +169,13 @@ class Attempt:
         session = seat.session
         for item in self._inputs:
             if session and seat.held.pop(item.name, None) != item.digest:
-                for offset in range(0, len(item.data), CHUNK_BYTES):
+                for piece in strides(len(item.data), size=CHUNK_BYTES):
                     await session.link.room()
                     if site in self.dropped:
                         return
-                    data = item.data[offset : offset + CHUNK_BYTES].tobytes()
-                    chunk = InputChunk(
-                        name=item.name, size=len(item.data), offset=offset, data=data
-                    )
-                    self._cohort.post(seat, ConnectResponse(input=chunk))
+                    frame = functools.partial(_input_frame, self._cohort.study.id, item, piece)
+                    session.link.post_later(frame, piece.stop - piece.start)
+                    self._cohort.bytes_down += piece.stop - piece.start
             if seat.session is session:
                 seat.held[item.name] = item.digest
 
@@ -215,3 +220,11 @@ class Attempt:
             done = aggregator.present if aggregator.phase == "done" else []
             abort = Instruction(number=self._number, abort=Signal())
             self._tell({k.site: abort for k in aggregator.plan.roster if k.site not in done})
+
+
+def _input_frame(job_id: str, item: PublicInput, piece: slice) -> ConnectResponse:
+    frame = ConnectResponse(job_id=job_id)
+    chunk = frame.input
+    chunk.name, chunk.size, chunk.offset = item.name, len(item.data), piece.start
+    chunk.data = item.data[piece].tobytes()
+    return frame

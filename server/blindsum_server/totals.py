@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from blindsum.arrays import Floats
+from blindsum.arrays import Array, Floats
 from blindsum.errors import BlindsumError
 from blindsum.log import Log
 from blindsum.public_input import PublicInput
 from blindsum.sums import layout, ring
 from blindsum.sums.aggregator import SumAbortedError
 from blindsum.sums.kinds import KIND_NAMES, TRAINING, Kind
+from blindsum.threads import off_loop
 from blindsum.v1.sum_pb2 import Plan
 from blindsum_server.checkpoint import Progress
 from blindsum_server.scheduler import Scheduler
@@ -27,9 +28,13 @@ _LONGEST_PAUSE = 10.0
 @dataclass(frozen=True)
 class Total:
     plan: Plan
-    values: Floats
+    integers: Array
     survivors: list[str]
     dropped: dict[str, str]  # Why, by site, in any of the attempts.
+
+    @property
+    def values(self) -> Floats:
+        return ring.decode(self.integers, self.plan)
 
     @property
     def noise(self) -> float:
@@ -65,10 +70,10 @@ class Totals:
             draft.ranges.extend(self._ranges(draft, progress))
             try:
                 opened = await attempt.run(draft)
-                values = ring.decode(opened.total, opened.plan)
+                await off_loop(len(opened.total), ring.check, opened.total, opened.plan)
                 dropped |= attempt.dropped
                 left_out = {s: why for s, why in dropped.items() if s not in opened.survivors}
-                return Total(opened.plan, values, opened.survivors, left_out)
+                return Total(opened.plan, opened.total, opened.survivors, left_out)
             except ring.RangeExceededError as error:
                 problem = "its values need a wider scale"
                 self._widen(progress.ranges[kind], error.segments)

@@ -34,7 +34,9 @@ def state_dict(model: FlatModel, fixed: Mapping[str, Array]) -> dict[str, Array]
     tensors = dict(fixed)
     for info, view in model.tensors():
         whole = "float" not in info.dtype
-        tensors[info.name] = np.asarray(np.rint(view) if whole else view).astype(info.dtype)
+        tensors[info.name] = np.asarray(np.rint(view) if whole else view).astype(
+            info.dtype, copy=False
+        )
     return {
         name: tensors[info.name]
         for info in model.manifest.tensors

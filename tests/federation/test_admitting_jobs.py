@@ -161,7 +161,7 @@ def test_nothing_of_a_bundle_runs_until_it_is_approved(tmp_path, every_job):
             approvals = Approvals(folder.approvals)
             (request,) = approvals.requests()
             assert "| class Mine(blindsum.Task):" in approvals.describe(request)
-            approvals.approve(job_id if every_job else request.hash[:16])
+            approvals.approve(job_id if every_job else request.hash[:32])
             return await federation.until_ended(job_id)
 
     assert asyncio.run(scenario()).state == "finished"
@@ -171,7 +171,7 @@ def test_a_ledgers_unit_and_budget_are_fixed(tmp_path):
     ledger, dataset = Ledger(tmp_path / "ledger.db"), Dataset("d", "/one", None, None, 5.0, 1e-4)
     ledger.add(dataset)
     for change in ({"epsilon": 50.0}, {"delta": 1e-3}, {"person": "id"}):
-        with pytest.raises(Exception, match=r"repeat --epsilon 5 --delta 0\.0001"):
+        with pytest.raises(Exception, match=r"fixed: --epsilon 5 --delta 0\.0001"):
             ledger.add(dataclasses.replace(dataset, **change))
     ledger.add(moved := dataclasses.replace(dataset, path="/two"))
     assert ledger.budget("d").dataset == moved

@@ -44,7 +44,7 @@ def test_a_site_stops_at_the_cap_however_many_rounds_are_asked(tmp_path, monkeyp
     def discard(total, plan):
         raise summing.SumAbortedError("again")
 
-    monkeypatch.setattr("blindsum.sums.ring.decode", discard)
+    monkeypatch.setattr("blindsum.sums.ring.check", discard)
     monkeypatch.setattr("blindsum_server.totals._LONGEST_PAUSE", 0.01)
     monkeypatch.setattr(Scheduler, "_has_budget", lambda *_: True)
     monkeypatch.setattr(summing.statistics, "median_high", lambda noises: 2.0)

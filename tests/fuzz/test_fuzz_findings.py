@@ -54,7 +54,6 @@ def test_job_is_refused(data, message):
     assert message in str(attempt("job", data))
 
 
-@pytest.mark.xfail(strict=True, reason="joining.py lets two errors of cryptography through")
 @pytest.mark.parametrize(
     ("field", "old", "new"),
     [

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +30,9 @@ class InlineWorker:
     async def prepare(self) -> Prepared:
         return self._engine.prepare()
 
-    async def load(self, name: str, data: Array) -> None:
-        self._engine.load(name, data)
-
-    async def compute(self, request: Request, length: int) -> Floats:
+    async def compute(self, inputs: Mapping[str, Array], request: Request, length: int) -> Floats:
+        for name, data in inputs.items():
+            self._engine.load(name, data)
         vector = np.empty(length)
         self._engine.compute(request, vector)
         return vector

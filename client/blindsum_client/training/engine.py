@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from blindsum.arrays import Array, Floats
+from blindsum.arrays import Array, Floats, all_finite
 from blindsum.job.spec import Job, PythonTask
 from blindsum.manifest import Manifest
 from blindsum.metrics import Scorecard
@@ -74,7 +74,7 @@ class TorchEngine:
         bench.skipped.log(site)
         if not privacy.enabled:
             bench.examples.require_readable()
-            if not np.isfinite(out).all():
+            if not all_finite(out):
                 raise WorkError("not finite", "The scores are too large to add up.")
 
     def commit(self) -> None:

@@ -14,7 +14,7 @@ from blindsum.errors import InputError
 from blindsum.files import private_folder, replacing
 
 _FORMAT = "1"
-# A round that is tried again starts from the one before it. The third is to spare.
+# A coordinator that is killed can lose two rounds: the one in progress, and the one being saved.
 _ROUNDS_KEPT = 3
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from blindsum.arrays import Floats
+from blindsum.arrays import Floats, all_finite
 from blindsum_client.training import isolation
 from blindsum_client.training.kept import Kept
 from blindsum_client.training.optimising import make_optimizer
@@ -45,7 +45,7 @@ class Trainer:
         else:
             out[:] = 0
         bench.model.zero_grad(set_to_none=True)
-        if np.isfinite(out).all() and not (kept and kept.has_nan()):
+        if all_finite(out) and not (kept and kept.has_nan()):
             return kept
         if not bench.job.privacy.enabled:
             raise WorkError(

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from blindsum.arrays import Array, Floats
+from blindsum.arrays import Array, Floats, strides
 from blindsum.errors import InputError
 from blindsum.manifest import FlatModel, Manifest
 from blindsum_client.training.roles import named_tensors
@@ -59,12 +59,12 @@ class Weights:
         """Weights, then buffers, less what was loaded: rounding to a narrow type is no change."""
         start = 0
         for tensor, loaded in self._loaded():
-            part = torch.from_numpy(out[start : start + tensor.numel()])
-            part.copy_(tensor.detach().reshape(-1))
-            part -= loaded.reshape(-1).double()
+            change = torch.from_numpy(out[start : start + tensor.numel()])
+            now, before = tensor.detach().reshape(-1).cpu(), loaded.reshape(-1)
+            for piece in strides(len(change)):
+                change[piece].copy_(now[piece]).sub_(before[piece].double())
             if not tensor.requires_grad:
-                # A constant mask may hold infinities.
-                part[(tensor.cpu() == loaded).reshape(-1)] = 0
+                change[now == before] = 0  # A constant mask may hold infinities.
             start += tensor.numel()
 
     def _loaded(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -9,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from blindsum_client.work import Engine, WorkError
+from blindsum_client.worker.mapping import MappedFile
 from blindsum_client.worker.wire import Call, Failure, Reply
 
 
@@ -26,9 +27,9 @@ def main() -> None:
     call = Call.model_validate_json(lines.get())
     if call.setup is None:
         raise ValueError("the first call brings the setup")
-    engine = TorchEngine(call.setup)
+    engine, files = TorchEngine(call.setup), [*map(MappedFile, call.files)]
     while True:
-        replies.write(_answer(engine, call).model_dump_json().encode() + b"\n")
+        replies.write(_answer(engine, call, *files).model_dump_json().encode() + b"\n")
         replies.flush()
         call = Call.model_validate_json(lines.get())
 
@@ -39,16 +40,18 @@ def _listen(calls: BinaryIO, lines: queue.SimpleQueue[bytes]) -> None:
     os._exit(0)  # Even in the middle of training: nobody is left to take the result.
 
 
-def _answer(engine: Engine, call: Call) -> Reply:
+def _answer(engine: Engine, call: Call, inputs: MappedFile, result: MappedFile) -> Reply:
     try:
         if call.method == "prepare":
             return Reply(prepared=engine.prepare())
         if call.method == "commit":
             engine.commit()
-        elif call.file and call.request:
-            engine.compute(call.request, np.memmap(call.file, np.float64, "r+", shape=call.length))
-        elif call.file:
-            engine.load(call.name, np.memmap(call.file, np.uint8, "c", shape=call.length))
+        elif call.request:
+            data = inputs.first(sum(call.inputs.values()))
+            for name, size in call.inputs.items():
+                engine.load(name, data[:size])
+                data = data[size:]
+            engine.compute(call.request, result.first(8 * call.length).view(np.float64))
     except WorkError as error:
         message, trace = (
             text[-20_000:].encode(errors="backslashreplace").decode()

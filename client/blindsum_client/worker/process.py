@@ -3,17 +3,18 @@
 import asyncio
 import contextlib
 import os
-import shutil
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from pydantic import ValidationError
 
 from blindsum.arrays import Array, Floats
-from blindsum.files import storing
+from blindsum.threads import off_loop
 from blindsum_client.work import Prepared, Request, Setup, WorkError
+from blindsum_client.worker.mapping import MappedFile, make_files
 from blindsum_client.worker.wire import Call, Reply
 
 _MAX_LINE_BYTES = 16 * 1024 * 1024
@@ -22,7 +23,12 @@ _MAX_LINE_BYTES = 16 * 1024 * 1024
 class ProcessWorker:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._folder = Path(tempfile.mkdtemp(prefix="vectors-", dir=setup.state.parent))
+        self._stack = contextlib.ExitStack()
+        scratch = tempfile.TemporaryDirectory(prefix="vectors-", dir=setup.state.parent)
+        self._paths, self._descriptors = make_files(
+            Path(self._stack.enter_context(scratch)), self._stack
+        )
+        self._inputs, self._result = map(MappedFile, self._paths)
         self._process: asyncio.subprocess.Process | None = None
 
     async def prepare(self) -> Prepared:
@@ -30,26 +36,29 @@ class ProcessWorker:
             *(sys.executable, "-P", "-m", "blindsum_client.worker"),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
+            pass_fds=self._descriptors,
             limit=_MAX_LINE_BYTES,
             # Threads that spin while they wait would starve the daemon and other jobs.
             env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
             start_new_session=True,  # Ctrl-C is for the daemon, which then stops this.
         )
-        prepared = (await self._call(Call(method="prepare", setup=self._setup))).prepared
+        call = Call(method="prepare", setup=self._setup, files=self._paths)
+        prepared = (await self._call(call)).prepared
         if prepared is None:
             raise WorkError("crash", "The worker gave no account of the data.")
         return prepared
 
-    async def load(self, name: str, data: Array) -> None:
-        file = self._file("input", data.nbytes)
-        with file.open("r+b") as opened:
-            opened.write(data.data)
-        await self._call(Call(method="load", name=name, file=file, length=len(data)))
+    async def compute(self, inputs: Mapping[str, Array], request: Request, length: int) -> Floats:
+        sizes = {name: len(data) for name, data in inputs.items()}
 
-    async def compute(self, request: Request, length: int) -> Floats:
-        file = self._file("output", 8 * length)
-        await self._call(Call(method="compute", request=request, file=file, length=length))
-        return np.fromfile(file, np.float64, length)
+        def hand_over() -> Floats:
+            if inputs:
+                np.concatenate([*inputs.values()], out=self._inputs.first(sum(sizes.values())))
+            return self._result.first(8 * length).view(np.float64)
+
+        result = await off_loop(length + sum(sizes.values()), hand_over)
+        await self._call(Call(method="compute", inputs=sizes, request=request, length=length))
+        return result
 
     async def commit(self) -> None:
         await self._call(Call(method="commit"))
@@ -61,14 +70,7 @@ class ProcessWorker:
             if self._process.stdin:
                 self._process.stdin.close()
             await self._process.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _file(self, name: str, size: int) -> Path:
-        """Real blocks, not a hole: a full disk is then an error here, not a crash in the worker."""
-        file = self._folder / name
-        with storing(file.parent), file.open("ab") as opened:
-            opened.write(bytes(max(0, size - opened.tell())))
-        return file
+        self._stack.close()
 
     async def _call(self, call: Call) -> Reply:
         process = self._process

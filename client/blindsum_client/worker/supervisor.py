@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Protocol, TypeAlias, TypeVar
 
 from blindsum.arrays import Array, Floats
@@ -17,8 +17,9 @@ class Worker(Protocol):
     """An Engine, wherever it runs."""
 
     async def prepare(self) -> Prepared: ...
-    async def load(self, name: str, data: Array) -> None: ...
-    async def compute(self, request: Request, length: int) -> Floats: ...
+    async def compute(self, inputs: Mapping[str, Array], request: Request, length: int) -> Floats:
+        """Load these inputs first. The result is only borrowed, until the next call."""
+
     async def commit(self) -> None: ...
     async def close(self) -> None: ...
 
@@ -94,11 +95,10 @@ class Supervisor:
         async def attempt() -> Floats:
             worker = await self._running()
             async with self._guard(self._seconds):
-                for item in inputs:
-                    if self._loaded.pop(item.name, None) != item.digest:
-                        await worker.load(item.name, item.data)
-                    self._loaded[item.name] = item.digest
-                return await worker.compute(request, length)
+                new = [item for item in inputs if self._loaded.pop(item.name, None) != item.digest]
+                vector = await worker.compute({i.name: i.data for i in new}, request, length)
+            self._loaded |= {item.name: item.digest for item in inputs}
+            return vector
 
         async with self._turn:
             return await _outlasting_crashes(attempt)

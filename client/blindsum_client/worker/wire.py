@@ -3,15 +3,17 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from blindsum_client.work import FailureKind, Message, Prepared, Request, Setup
 
 
 class Call(Message):
-    method: Literal["prepare", "load", "compute", "commit"]
+    method: Literal["prepare", "compute", "commit"]
     setup: Setup | None = None
+    files: list[Path] = Field(default_factory=list)  # For inputs, and for the result.
+    inputs: dict[str, int] = Field(default_factory=dict)  # Sizes of the new ones, end to end.
     request: Request | None = None
-    name: str = ""
-    file: Path | None = None
     length: int = 0
 
 

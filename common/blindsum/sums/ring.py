@@ -1,13 +1,14 @@
 """Between real numbers and integers modulo 2^bits."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from blindsum.arrays import Array, Floats
 from blindsum.errors import BlindsumError
+from blindsum.network import CHUNK_BYTES
 from blindsum.sums.layout import OVERFLOW
 from blindsum.v1.sum_pb2 import Plan, Segment
 
@@ -41,11 +42,25 @@ def spans(plan: Plan) -> Iterator[tuple[Segment, slice]]:
 
 def encode(values: Floats, step: float, plan: Plan) -> Array:
     """Round to the nearest grid point and reduce. Nothing is clamped."""
-    points = np.rint(np.asarray(values, np.float64) / step)
+    points = np.multiply(values, 1 / step, dtype=np.float64)  # Exact: a step is a power of two.
+    np.rint(points, out=points)
     # A cast would turn these into an ordinary integer, without a word.
-    if not np.abs(points).max(initial=0) < 2.0**63:
+    if not -(2.0**63) < points.min(initial=0) <= points.max(initial=0) < 2.0**63:
         raise ValueError("a value is not finite, or is far beyond its segment's limit")
     return points.astype(np.int64).astype(dtype(plan))
+
+
+def chunks(pieces: Iterable[Array]) -> Iterator[Array]:
+    """Encoded pieces, joined until each is worth a message."""
+    held: list[Array] = []
+    size = 0
+    for piece in pieces:
+        held.append(piece)
+        if (size := size + piece.nbytes) >= CHUNK_BYTES:
+            yield np.concatenate(held)
+            held, size = [], 0
+    if size:
+        yield np.concatenate(held)
 
 
 def scrambled(count: int, plan: Plan) -> Array:
@@ -58,9 +73,8 @@ def scrambled(count: int, plan: Plan) -> Array:
     return np.frombuffer(bytearray(secrets.token_bytes(count * ring.itemsize)), ring)
 
 
-def decode(total: Array, plan: Plan) -> Floats:
-    """The real numbers of an opened total, without its overflow counters."""
-    signed = total.view(f"<i{plan.bits // 8}")
+def check(total: Array, plan: Plan) -> None:
+    """Raise unless an opened total can be decoded, and could have come from honest sites."""
     pieces = list(spans(plan))
     if pieces[-1][0].name == OVERFLOW:
         segment, span = pieces.pop()
@@ -68,10 +82,28 @@ def decode(total: Array, plan: Plan) -> Floats:
             raise ImplausibleTotalError("its counters are impossible")
         if total[span].any():
             raise RangeExceededError(np.flatnonzero(total[span]).tolist())
-    values = signed[: pieces[-1][1].stop].astype(np.float64)
     for segment, span in pieces:
-        part = values[span]
-        part *= segment.step
-        if max(part.max(initial=0), -part.min(initial=0)) > segment.limit:
+        part = _signed(total[span])
+        if max(int(part.max(initial=0)), -int(part.min(initial=0))) * segment.step > segment.limit:
             raise ImplausibleTotalError(f"its {segment.name} are larger than clipping allows")
+
+
+def reals(total: Array, plan: Plan, wanted: slice) -> Floats:
+    """The real numbers in a stretch of a checked total."""
+    values = _signed(total[wanted]).astype(np.float64)
+    for segment, span in spans(plan):
+        if span.start >= wanted.stop:
+            break
+        values[max(span.start - wanted.start, 0) : max(span.stop - wanted.start, 0)] *= segment.step
     return values
+
+
+def decode(total: Array, plan: Plan) -> Floats:
+    """All the real numbers of an opened total, without its overflow counters."""
+    check(total, plan)
+    last = plan.segments[-1]
+    return reals(total, plan, slice(0, len(total) - last.length * (last.name == OVERFLOW)))
+
+
+def _signed(integers: Array) -> Array:
+    return integers.view(f"<i{integers.itemsize}")

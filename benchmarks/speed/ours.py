@@ -1,0 +1,65 @@
+"""Starting Blindsum as deployed: processes, mutual TLS, workers, ledgers and checkpoints."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import sys
+
+import safetensors.numpy
+import workload
+from trial import HERE, Figures, Trial
+
+from blindsum.job.spec import Job
+from blindsum.summary import MODEL_FILE, ROUNDS_FILE
+from blindsum.sums.layout import threshold
+from blindsum_cli.remote import Remote
+from blindsum_cli.results import write_results
+from blindsum_cli.simulation.rehearsal import Rehearsal
+
+sys.path.append(str(HERE.parents[1] / "tests"))
+from relay import Relay
+
+COMMAND = [sys.executable, "-m", "blindsum_cli"]
+SIGMA = 0.01  # Noise costs the same at any size, and under a small one the average can be checked.
+
+
+def blindsum(trial: Trial, *, delay: float | None = None) -> Figures:
+    """Masked, with site-level DP. With a `delay` each way, sites dial through a counting relay."""
+    clip = 2 * workload.SPREAD * math.sqrt(trial.size)
+    job = Job.model_validate(
+        {
+            "name": "speed",
+            "dataset": "speed",
+            "task": {"kind": "python", "entry": "task.py:Step", "options": {"size": trial.size}},
+            "training": {"algorithm": "fedavg", "rounds": trial.rounds, "validation": 0},
+            "privacy": {"unit": "site", "clip": clip, "noise_multiplier": SIGMA},
+        }
+    )
+    data = {f"site{site}": trial.folder / f"{site}.txt" for site in range(trial.sites)}
+    for site, path in enumerate(data.values()):
+        path.write_text(str(site))
+    rehearsal = Rehearsal(trial.folder, job, HERE, data)
+    trial.port = rehearsal.server.settings.port
+    trial.start([*COMMAND, "server", "run", rehearsal.server.path], server=True)
+    with contextlib.nullcontext() if delay is None else Relay(trial.port, delay=delay) as relay:
+        for site in rehearsal.sites.values():
+            if relay:
+                moved = site.membership.model_copy(update={"address": f"127.0.0.1:{relay.port}"})
+                site.membership_file.write_text(moved.model_dump_json())
+            trial.start([*COMMAND, "client", "run", site.path])
+        remote = Remote(rehearsal.analyst.path)
+        job_id = remote.submit(rehearsal.submission)
+        trial.wait(lambda: " rounds | " in trial.log(0)[-2000:])
+    write_results(out := trial.folder / "results", remote.fetch(job_id))
+    rounds = [json.loads(line) for line in (out / ROUNDS_FILE).read_text().splitlines()]
+    if [line["sites"] for line in rounds] != [trial.sites] * trial.rounds:
+        raise RuntimeError(f"Not every site was in every round:\n{trial.log(0)[-3000:]}")
+    honest = threshold(job, trial.sites) - job.privacy.colluders
+    figures = trial.figures(
+        [line["seconds"] for line in rounds[1:]],
+        safetensors.numpy.load_file(out / MODEL_FILE)["vector"] / trial.rounds,
+        SIGMA * clip / math.sqrt(honest * trial.sites * trial.rounds),
+    )
+    floats = 4 * trial.size * trial.sites * trial.rounds
+    return dataclasses.replace(figures, upload_ratio=relay and relay.bytes_up / floats)

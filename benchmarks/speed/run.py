@@ -1,0 +1,121 @@
+"""A masked and noised round of Blindsum, beside Flower, NVIDIA FLARE and bare gRPC. Linux only."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import venv
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import rivals
+from ours import blindsum
+from trial import Figures, Trial
+
+MILLION = 10**6
+# Sites, parameters and rounds.
+SHAPES = [(4, 1000, 300), (4, MILLION, 30), (10, MILLION, 16), (4, 11 * MILLION, 8)]
+SLOW_ROUNDS = 3
+DELAY = 0.25
+
+
+def measure(run: Callable[[Trial], Figures], sites: int, size: int, rounds: int) -> Figures:
+    with tempfile.TemporaryDirectory(prefix="blindsum-speed-") as folder:
+        trial = Trial(Path(folder), sites, size, rounds)
+        try:
+            return run(trial)
+        finally:
+            trial.stop()
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*names: str) -> None:
+    print()
+    row(*names)
+    print("|---" * len(names) + "|")
+
+
+def rounds(peers: Path) -> None:
+    flower, flare = peers / "flower" / "bin", peers / "flare" / "bin"
+    others = {
+        "Floor, with masks and noise": partial(rivals.floor, private=True),
+        "Flower, plain FedAvg": partial(rivals.flower, programs=flower),
+        "FLARE, plain FedAvg": partial(rivals.flare, programs=flare, homomorphic=False),
+    }
+    header("Sites x parameters", "Contender", "Seconds a round", "Blindsum's ratio", "Server's MB")
+    for sites, size, count in SHAPES:
+        ours = measure(blindsum, sites, size, count)
+        for name, run in {"Blindsum": None, **others}.items():
+            if size >= MILLION or not name.endswith("FedAvg"):
+                _compare(
+                    f"{sites} x {size:,}",
+                    name,
+                    ours,
+                    measure(run, sites, size, count) if run else ours,
+                )
+
+
+def secure(peers: Path) -> None:
+    flower, flare = peers / "flower" / "bin", peers / "flare" / "bin"
+    header("Sites x parameters", "Contender", "Seconds a round", "Blindsum's ratio", "Server's MB")
+    ours = measure(blindsum, *SHAPES[1])
+    for name, run in {
+        "Flower, SecAgg+": partial(rivals.flower_secagg, programs=flower),
+        "FLARE, homomorphic": partial(rivals.flare, programs=flare, homomorphic=True),
+    }.items():
+        _compare(f"4 x {MILLION:,}", name, ours, measure(run, 4, MILLION, SLOW_ROUNDS))
+
+
+def wire(_: Path) -> None:
+    near, far = (measure(partial(blindsum, delay=delay), 4, 1000, 12) for delay in (0.0, DELAY))
+    header("Round trips a round", "Upload to float32, with TLS")
+    upload = measure(partial(blindsum, delay=0.0), 4, MILLION, 5).upload_ratio
+    row(f"{(far.seconds - near.seconds) / (2 * DELAY):.2f}", f"{upload:.4f}")
+
+
+def growth(_: Path) -> None:
+    header("Sites", "Parameters", "Seconds a round", "Coordinator's MB")
+    for sites, millions in ((4, 11), (20, 11), (3, 11), (3, 110), (3, 150)):
+        ours = measure(blindsum, sites, millions * MILLION, 4)
+        row(sites, f"{millions}M", f"{ours.seconds:.3g}", f"{ours.server_megabytes:,.0f}")
+
+
+def _compare(shape: str, name: str, ours: Figures, theirs: Figures) -> None:
+    ratio = f"{ours.seconds / theirs.seconds:.2g}"
+    row(shape, name, f"{theirs.seconds:.3g}", ratio, f"{theirs.server_megabytes:,.0f}")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (rounds, secure, wire, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--peers", type=Path, default=Path("out/peers"), help="their environments")
+    arguments = parser.parse_args()
+    peers = arguments.peers.absolute()
+    if "SPEED_ISOLATED" not in os.environ:
+        for name, packages in rivals.PACKAGES.items():
+            if not (peers / name).exists():
+                venv.create(peers / name, with_pip=True)
+            subprocess.run([peers / name / "bin" / "pip", "install", "-q", *packages], check=True)
+        # FLARE points a socket at an outside address to learn its own. Here there is no outside.
+        alone = [
+            "unshare",
+            "--net",
+            "--map-root-user",
+            "sh",
+            "-c",
+            'ip link set lo up && exec "$@"',
+        ]
+        command = [*alone, "sh", sys.executable, *sys.argv]
+        os.execvpe(command[0], command, os.environ | {"SPEED_ISOLATED": "1"})
+    for name in arguments.only or parts:
+        parts[name](peers)
+
+
+if __name__ == "__main__":
+    main()
