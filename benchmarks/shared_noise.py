@@ -61,7 +61,7 @@ def pooled(
 
 def main() -> None:
     parser = fashion.parser(__doc__)
-    parser.add_argument("--rounds", type=int, help="fewer than the job's, for a quick look")
+    parser.add_argument("--rounds", type=int, help="in place of the job's")
     arguments = parser.parse_args()
     overrides = {"training.rounds": arguments.rounds} if arguments.rounds else {}
     warnings.filterwarnings("ignore", "Full backward hook is firing|Optimal order is the largest")
@@ -73,15 +73,17 @@ def main() -> None:
         def report(name: str, model: nn.Module, epsilon: float, sigma: float) -> None:
             row(name, f"{epsilon:.2f}", f"{sigma:.3f}", f"{accuracy(task, model, test):.2%}")
 
-        header("Training", "Epsilon", "Noise multiplier", "Test accuracy")
-        for mode in ("shared", "full"):
+        def federate(mode: str) -> None:
             run = simulate(JOB, sites, overrides | {"privacy.noise_mode": mode})
             spent = run.summary.epsilon, run.summary.noise_multiplier
             report(f"Ten sites, {mode} noise", run.model(task), *spent)
 
+        header("Training", "Epsilon", "Noise multiplier", "Test accuracy")
+        federate("shared")
         parts = [task.data(path).tensors for path in sites.values()]
         trained = pooled(task, load_job(JOB, overrides), *map(torch.cat, zip(*parts, strict=True)))
         report("Pooled DP-SGD (Opacus)", *trained)
+        federate("full")
 
 
 if __name__ == "__main__":
