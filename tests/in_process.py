@@ -11,6 +11,7 @@ from pathlib import Path
 import safetensors.numpy
 
 from blindsum.job.load import load_job
+from blindsum.link import unpack
 from blindsum.log import make_log
 from blindsum.summary import MODEL_FILE
 from blindsum_cli.simulation.inline import InlineWorker
@@ -68,7 +69,7 @@ class Federation:
         site = Site(self.folders[name], InlineWorker, make_log(self.logs[name]), timers=False)
 
         async def tapped(frames, hook, keep):
-            async for frame in frames:
+            async for frame in unpack(frames):
                 if (pause := hook(name, frame)) is not None:
                     await pause
                 keep.append(frame)

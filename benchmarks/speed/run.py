@@ -85,13 +85,31 @@ def growth(_: Path) -> None:
         row(sites, f"{millions}M", f"{ours.seconds:.3g}", f"{ours.server_megabytes:,.0f}")
 
 
+def steps(_: Path) -> None:
+    from local import MODES, gradient_step
+
+    header("Network", "Blindsum, ms", *(f"Opacus {mode}" for mode in MODES), "Ratio to the best")
+    for network in ("MLP", "CNN"):
+        ours, *theirs = gradient_step(network).values()
+        row(network, *(f"{1000 * s:.0f}" for s in (ours, *theirs)), f"{ours / min(theirs):.2f}")
+
+
+def tables(_: Path) -> None:
+    from local import table_loading
+
+    header("Rows", "Seconds", "Added MB")
+    for rows in (100_000, MILLION):
+        seconds, megabytes = table_loading(rows)
+        row(f"{rows:,}", f"{seconds:.2f}", f"{megabytes:,.0f}")
+
+
 def _compare(shape: str, name: str, ours: Figures, theirs: Figures) -> None:
     ratio = f"{ours.seconds / theirs.seconds:.2g}"
     row(shape, name, f"{theirs.seconds:.3g}", ratio, f"{theirs.server_megabytes:,.0f}")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (rounds, secure, wire, growth)}
+    parts = {part.__name__: part for part in (rounds, secure, wire, growth, steps, tables)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--peers", type=Path, default=Path("out/peers"), help="their environments")

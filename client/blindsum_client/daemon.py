@@ -6,6 +6,7 @@ import random
 import grpc
 from cryptography import x509
 
+from blindsum.allocator import keep_small_blocks
 from blindsum.errors import BlindsumError, ProtocolError, StorageError
 from blindsum.files import exclusive
 from blindsum.identity import CLOCK_SLACK, seconds_to_renewal
@@ -31,6 +32,7 @@ _LONGEST_RENEWAL_PAUSE = 3600.0
 
 
 async def run_daemon(folder: MemberFolder, log: Log) -> None:
+    keep_small_blocks()
     load_policy(folder.require_site().policy)
     with exclusive(folder.path, "daemon"), stop_on_signals() as stop:
         site = Site(folder, ProcessWorker, log)

@@ -111,6 +111,12 @@ class Ledger:
             sa.Table(name, sa.MetaData(), autoload_with=self._engine)
             for name in ("datasets", "accounts")
         )
+        # Built once, since every release runs both.
+        chosen = self._accounts.c.job_id == sa.bindparam("job")
+        self._read, self._write = (
+            self._accounts.select().where(chosen),
+            self._accounts.update().where(chosen),
+        )
 
     def close(self) -> None:
         self._engine.dispose()
@@ -206,10 +212,10 @@ class Ledger:
             db.execute(self._accounts.insert().values(dataclasses.asdict(account)))
 
     def _update(self, db: sa.Connection, job_id: str, **values: object) -> None:
-        db.execute(self._accounts.update().where(self._accounts.c.job_id == job_id), values)
+        db.execute(self._write, {"job": job_id, **values})
 
     def _account(self, db: sa.Connection, job_id: str) -> Account | None:
-        row = db.execute(self._accounts.select().where(self._accounts.c.job_id == job_id)).first()
+        row = db.execute(self._read, {"job": job_id}).first()
         return Account(**row._asdict()) if row else None
 
     def _budget(self, db: sa.Connection, name: str) -> Budget | None:

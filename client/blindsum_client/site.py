@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from typing import TypeAlias
 
 from blindsum.errors import InputError, ProtocolError, StorageError
-from blindsum.link import Link
+from blindsum.link import Link, unpack
 from blindsum.log import Log
 from blindsum.network import PROTOCOL_VERSION
 from blindsum.study import JOB_ID, Study
@@ -59,7 +59,7 @@ class Site:
         welcomed: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         advertising = None
         try:
-            async for frame in exchange(self._outgoing(welcomed)):
+            async for frame in unpack(exchange(self._outgoing(welcomed))):
                 if not welcomed.done():
                     welcomed.set_result(self._resume(frame.welcome, frame.received))
                     advertising = asyncio.create_task(self._advertise())

@@ -3,8 +3,9 @@
 import asyncio
 import copy
 import functools
+import itertools
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from typing import Generic, TypeVar
 
 from blindsum.errors import ProtocolError
@@ -12,9 +13,19 @@ from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse
 
 WINDOW_BYTES = 4 * 1024 * 1024
 _ACKNOWLEDGE_BYTES = WINDOW_BYTES // 4
+_PACKED_BYTES = 64 * 1024
 _MAX_BACKLOG_BYTES = 64 * WINDOW_BYTES
 
 Frame = TypeVar("Frame", ConnectRequest, ConnectResponse)
+
+
+async def unpack(messages: AsyncIterable[Frame]) -> AsyncIterator[Frame]:
+    message: Frame
+    async for message in messages:
+        frames: list[Frame] = [message, *message.following]
+        message.ClearField("following")
+        for frame in frames:
+            yield frame
 
 
 class Link(Generic[Frame]):
@@ -92,19 +103,27 @@ class Link(Generic[Frame]):
         return stream == self._stream and not self.closed
 
     async def frames(self, stream: int) -> AsyncGenerator[Frame, None]:
-        """What to write to a stream: each frame not yet acknowledged, then new ones."""
+        """What to write to a stream: each frame not yet acknowledged, then new ones.
+
+        Small ones that are waiting together go as one, which the peer must `unpack`.
+        """
         sent = self._acknowledged
         while self.is_current(stream):
-            sent = max(sent, self._acknowledged)
-            if sent < self._acknowledged + len(self._kept):
-                frame = self._kept[sent - self._acknowledged][0]()
+            sent, frame, size = max(sent, self._acknowledged), None, 0
+            for make, more in itertools.islice(self._kept, sent - self._acknowledged, None):
+                size += more
+                if frame is None:
+                    frame = make()
+                elif size <= _PACKED_BYTES:
+                    frame.following.append(make())
+                else:
+                    break
                 sent += 1
-            elif self._owed_bytes >= _ACKNOWLEDGE_BYTES:
-                frame = self._frame_type()
-            else:
+            if frame is None and self._owed_bytes < _ACKNOWLEDGE_BYTES:
                 self._news.clear()
                 await self._news.wait()
                 continue
+            frame = self._frame_type() if frame is None else frame
             frame.received, self._owed_bytes = self.received, 0
             yield frame
 

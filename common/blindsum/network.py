@@ -5,7 +5,7 @@ import re
 
 PROTOCOL_VERSION = 1
 
-# Larger chunks can triple the sender's cost, by crossing glibc's mmap threshold.
+# Larger chunks save little, and leave a core's cache.
 CHUNK_BYTES = 256 * 1024
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024
 
@@ -25,7 +25,7 @@ SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),
 ]
 # Members ping often enough for a firewall that forgets a connection after five idle seconds.
-CHANNEL_OPTIONS = [*_BOTH, ("grpc.keepalive_time_ms", 3_000)]
+CHANNEL_OPTIONS = [*_BOTH, ("grpc.keepalive_time_ms", 3_000), ("grpc.enable_retries", 0)]
 
 
 def is_loopback(host: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from blindsum.allocator import keep_small_blocks
 from blindsum.errors import BlindsumError, StorageError
 from blindsum.files import exclusive
 from blindsum.identity import new_tls_key, private_pem, seconds_to_renewal
@@ -26,6 +27,7 @@ _REVIEW_SECONDS = 0.5
 
 
 async def serve(folder: ServerFolder, log: Log) -> None:
+    keep_small_blocks()
     shared = folder.settings.database is not None
     alone = contextlib.nullcontext() if shared else exclusive(folder.path, "coordinator")
     with alone, stop_on_signals() as stop:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from blindsum.errors import BlindsumError, ProtocolError
-from blindsum.link import Link
+from blindsum.link import Link, unpack
 from blindsum.log import Log
 from blindsum.network import PROTOCOL_VERSION
 from blindsum.v1.site_pb2 import Catalogue, ConnectRequest, ConnectResponse, Hello, Welcome
@@ -107,7 +107,7 @@ class Sessions:
         self, session: Session, stream: int, incoming: AsyncIterator[ConnectRequest]
     ) -> None:
         try:
-            async for frame in incoming:
+            async for frame in unpack(incoming):
                 if not session.link.is_current(stream):
                     return
                 if session.link.accept(frame):

@@ -29,6 +29,9 @@ class JobStore:
         self._jobs, self._rounds = (
             sa.Table(name, sa.MetaData(), autoload_with=engine) for name in ("jobs", "rounds")
         )
+        # Built once, since every round runs both.
+        self._update = self._jobs.update().where(self._jobs.c.id == sa.bindparam("job"))
+        self._append = self._rounds.insert()
 
     def add(self, study: Study, summary: Summary) -> None:
         row = {"id": study.id, "package": study.package.SerializeToString(), **_row(summary)}
@@ -38,10 +41,10 @@ class JobStore:
     def save(self, summary: Summary, *records: RoundRecord) -> None:
         """A round counts as finished once this has returned."""
         with self._engine.begin() as db:
-            db.execute(self._jobs.update().where(self._jobs.c.id == summary.id), _row(summary))
+            db.execute(self._update, {"job": summary.id, **_row(summary)})
             for record in records:
                 row = {"job_id": summary.id, "round": record.round}
-                db.execute(self._rounds.insert(), row | {"record": record.model_dump_json()})
+                db.execute(self._append, row | {"record": record.model_dump_json()})
 
     def summary(self, job_id: str) -> Summary | None:
         found = self._summaries(sa.select(self._jobs.c.summary).where(self._jobs.c.id == job_id))

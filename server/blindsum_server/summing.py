@@ -60,8 +60,9 @@ class Attempt:
         sending: list[asyncio.Task[None]] = []
         try:
             self._aggregator = aggregator = self._begin(draft, await self._gather_keys())
-            self._tell(aggregator.start())
+            # Started first, so that a small model is ready to share the plan's message.
             sending = [asyncio.create_task(self._send_inputs(s)) for s in aggregator.present]
+            self._tell(aggregator.start())
             while aggregator.phase != "done":
                 await self._close_phase(aggregator)
                 if aggregator.phase == "opening":  # Nothing may touch it while it unmasks.

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError, Message
 
 from blindsum.errors import ProtocolError
 from blindsum.job.spec import Job
-from blindsum.link import Link
+from blindsum.link import Link, unpack
 from blindsum.study import Study
 from blindsum.sums import layout, ring
 from blindsum.sums.keys import check_keys
@@ -213,7 +213,7 @@ async def _converse(data: bytes) -> None:
         assert acknowledged <= posted
         if action % 3 == 2:
             # A new stream carries exactly what the peer has not acknowledged, in order.
-            async with contextlib.aclosing(link.frames(link.new_stream())) as stream:
+            async with contextlib.aclosing(unpack(link.frames(link.new_stream()))) as stream:
                 for number in range(acknowledged, posted):
                     assert (await anext(stream)).job_id == str(number)
 

@@ -8,7 +8,7 @@ import pytest
 
 from blindsum import link as link_module
 from blindsum.errors import ProtocolError
-from blindsum.link import WINDOW_BYTES, Link
+from blindsum.link import WINDOW_BYTES, Link, unpack
 from blindsum.network import CHUNK_BYTES
 from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse, InputChunk
 from blindsum.v1.sum_pb2 import Contribution, UploadChunk
@@ -38,7 +38,7 @@ class Direction:
         self.writers.append(asyncio.create_task(self._write(stream, self.wire)))
 
     async def _write(self, stream, wire):
-        async for frame in self.sender.frames(stream):
+        async for frame in unpack(self.sender.frames(stream)):
             wire.append(type(frame).FromString(frame.SerializeToString()))
             await asyncio.sleep(0)
 

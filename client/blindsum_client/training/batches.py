@@ -37,6 +37,12 @@ def _map_columns(batch: Any, function: Callable[[Any], Any]) -> Any:
     return batch
 
 
+def values_in(batch: Any) -> int:
+    sizes: list[int] = []
+    _map_columns(batch, lambda c: sizes.append(c.numel() if isinstance(c, torch.Tensor) else 0))
+    return sum(sizes)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     return batch if device.type == "cpu" else map_tensors(batch, lambda tensor: tensor.to(device))
 

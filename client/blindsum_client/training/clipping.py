@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple
 
 import torch
 
 from blindsum.arrays import Indices
+from blindsum_client.training.ghost import Packing
 from blindsum_client.training.units import Units
 
 # Far more than the rounding of a float64 norm, even over the largest model.
@@ -14,8 +15,13 @@ _MARGIN = 1 - 1e-6
 # How many values of persons' vectors to hold at once.
 _HELD_VALUES = 2**23
 
-# Places in the list of examples that was asked for, and a float64 row for each.
-Piece: TypeAlias = tuple[Indices, torch.Tensor]
+
+class Piece(NamedTuple):
+    """Places in the list of examples that was asked for, and a float64 row for each."""
+
+    places: Indices
+    rows: torch.Tensor
+    packing: Packing | None = None  # Only where each unit is one example.
 
 
 @dataclass(frozen=True)
@@ -32,25 +38,27 @@ class RowSource:
 
 def clipped_sum(source: RowSource, units: Units, bound: float, *, mean: bool) -> torch.Tensor:
     """Add each unit's sum or mean of rows, clipped. A unit that is not finite adds nothing."""
-    total = source.zeros()
-    for vectors in _unit_vectors(source, units, mean):
-        norms = torch.linalg.vector_norm(vectors, dim=1)
+    total, whole = source.zeros(), Packing(((source.width,),))
+    for vectors, packing in _unit_vectors(source, units, mean):
+        norms = (packing or whole).norms(vectors)
         usable = norms.isfinite()
         if not usable.all():
             vectors, norms = vectors[usable], norms[usable]
         limit = bound * _MARGIN
-        total += torch.where(norms > limit, limit / norms, 1.0) @ vectors
+        (packing or whole).add(total, torch.where(norms > limit, limit / norms, 1.0), vectors)
     return total
 
 
-def _unit_vectors(source: RowSource, units: Units, mean: bool) -> Iterator[torch.Tensor]:
+def _unit_vectors(
+    source: RowSource, units: Units, mean: bool
+) -> Iterator[tuple[torch.Tensor, Packing | None]]:
     if len(units.examples) == len(units):
-        yield from (rows for _, rows in source.rows(units.examples))
+        yield from (piece[1:] for piece in source.rows(units.examples))
         return
     for chunk in units.chunks(max(_HELD_VALUES // source.width, 1)):
         sizes = torch.from_numpy(chunk.sizes).to(source.device)
         owners = torch.repeat_interleave(sizes)
         vectors = source.zeros(len(chunk))
-        for places, rows in source.rows(chunk.examples):
+        for places, rows, _ in source.rows(chunk.examples):
             vectors.index_add_(0, owners[places], rows)
-        yield vectors / sizes[:, None] if mean else vectors
+        yield vectors / sizes[:, None] if mean else vectors, None

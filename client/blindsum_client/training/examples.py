@@ -1,12 +1,12 @@
 """Reading a dataset so that an example that cannot be read costs only itself."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from blindsum.arrays import Indices
 from blindsum.errors import InputError
@@ -87,6 +87,12 @@ def _as_it_is(read: Any) -> Any:
 class Examples:
     def __init__(self, dataset: Any, device: torch.device, skipped: Skipped, private: bool) -> None:
         self.table = dataset if isinstance(dataset, TableData) else None
+        # For datasets that are known to give many examples at once as they would give each alone.
+        self.whole: Callable[[Indices], Any] | None = (
+            self.table.take if self.table is not None else None
+        )
+        if type(dataset) is TensorDataset:
+            self.whole = lambda indices: [column[indices] for column in dataset.tensors]
         self._reader = _Reader(dataset, private)
         self._device = device
         self._skipped = skipped

@@ -8,23 +8,30 @@ import contextlib
 import math
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.func import grad, vmap
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
 from blindsum.arrays import Indices
-from blindsum_client.training.batches import form, map_tensors, per_example, to_device
+from blindsum_client.training import ghost
+from blindsum_client.training.batches import form, map_tensors, per_example, to_device, values_in
 from blindsum_client.training.clipping import Piece, RowSource
 from blindsum_client.training.failures import TASK_ERRORS
+from blindsum_client.training.ghost import Packing
 from blindsum_client.training.scratch import Measure, ScratchModel
 from blindsum_client.training.slots import deal
 from blindsum_client.training.workbench import Workbench
 
 _MAX_FORMS = 10_000
+# Slots fill more evenly the more examples are dealt at once.
+_READ_AHEAD_VALUES = 2**24
 
 
 def gradients(bench: Workbench) -> "Isolated":
@@ -54,6 +61,15 @@ class _SharedTablesOnly(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+@dataclass(frozen=True)
+class _Method:
+    """How all examples of one form are computed."""
+
+    slots: int  # One means a loop.
+    ghosts: Mapping[str, nn.Linear] = field(default_factory=dict)
+    packing: Packing | None = None
+
+
 class Isolated:
     """Rows of `measure`, or of its gradient by some tensors. A failed example's row is NaN."""
 
@@ -67,116 +83,129 @@ class Isolated:
         self._bench = bench
         self._run = ScratchModel(bench.task, bench.model, measure)
         self._by = by or {}
-        self._vectorises: dict[Hashable, bool] = {}
-        self._size = bench.slots
+        self._methods: dict[Hashable, _Method] = {}
         self.source = RowSource(self.rows, width, bench.device)
 
     def rows(self, indices: Indices) -> Iterator[Piece]:
-        table = self._bench.examples.table
-        for places, slots in deal(len(indices), self._size):
-            if table is None:
-                yield places, self._by_form(indices[places], slots)
-            else:
-                yield (
-                    places,
-                    self._together(self._seated(table.take(indices[places]), slots), slots),
+        if (whole := self._bench.examples.whole) and len(indices):
+            first = whole(indices[:1])
+            method = self._method(form(first), first)
+            for places, slots in deal(len(indices), method.slots):
+                yield Piece(
+                    places, self._compute(method, whole(indices[places]), slots), method.packing
                 )
-
-    def _seated(self, batch: Any, slots: Indices) -> Any:
-        def seat(column: torch.Tensor) -> torch.Tensor:
-            seats = column.new_zeros((self._size, *column.shape[1:]))
-            return seats.index_copy_(0, torch.from_numpy(slots), column).unsqueeze(1)
-
-        return map_tensors(batch, seat)
-
-    def _by_form(self, indices: Indices, slots: Indices) -> torch.Tensor:
+            return
         groups: dict[Hashable, dict[int, Any]] = {}
-        for slot, index in zip(slots.tolist(), indices.tolist(), strict=True):
+        held = 0
+        for place, index in enumerate(indices.tolist()):
             try:
                 single = self._bench.examples.alone(index)
-                groups.setdefault(form(single), {})[slot] = single
+                groups.setdefault(form(single), {})[place] = single
+                held += values_in(single) + 1
             except TASK_ERRORS as error:
-                self._bench.skipped.add(error)
-        found = []
-        for key, group in groups.items():
-            if self._can_vectorise(key, next(iter(group.values()))):
-                found.append(self._halving(group))
-            else:
-                found.append(self._looping(list(group.values())))
-        if len(found) == 1 and len(found[0]) == len(slots):
-            return found[0]
-        rows = self.source.zeros(len(slots)).fill_(math.nan)
-        for group, part in zip(groups.values(), found, strict=True):
-            rows[np.searchsorted(slots, list(group))] = part
-        return rows
+                yield Piece(np.array([place]), self._failed(error, self.source.width))
+            if held > _READ_AHEAD_VALUES or place == len(indices) - 1:
+                for key, group in groups.items():
+                    yield from self._group_rows(key, np.array([*group]), [*group.values()])
+                groups, held = {}, 0
 
-    def _can_vectorise(self, key: Hashable, single: Any) -> bool:
+    def _group_rows(self, key: Hashable, places: Indices, singles: list[Any]) -> Iterator[Piece]:
+        method = self._method(key, singles[0])
+        for chosen, slots in deal(len(singles), method.slots):
+            batch = singles[chosen[0]]
+            if len(chosen) > 1:
+                batch = map_tensors(default_collate([singles[at] for at in chosen]), _unnested)
+            yield Piece(places[chosen], self._compute(method, batch, slots), method.packing)
+
+    def _method(self, key: Hashable, single: Any) -> _Method:
         """Tried on zeros, so that no example's values decide it for the others."""
-        if self._size == 1:
-            return False
-        if key not in self._vectorises:
-            if len(self._vectorises) >= _MAX_FORMS:
-                self._vectorises.clear()
-            try:
+        if key not in self._methods:
+            if len(self._methods) >= _MAX_FORMS:
+                self._methods.clear()
+            self._methods[key] = _Method(1)
+            with contextlib.suppress(*TASK_ERRORS):
                 blank = map_tensors(single, torch.zeros_like)
-                # Also as it will really run, since a mode turns off some of torch's fast paths.
-                for mode in (_SharedTablesOnly(), contextlib.nullcontext()):
-                    with mode:
-                        self._together(default_collate([blank, blank]), np.arange(2))
-                self._vectorises[key] = True
-            except TASK_ERRORS:
-                self._vectorises[key] = False
-        return self._vectorises[key]
+                if (method := self._vectorised(blank)).slots > 1:
+                    # Also as it will really run, since a mode turns off some of torch's fast paths.
+                    for mode in (_SharedTablesOnly(), contextlib.nullcontext()):
+                        with mode:
+                            self._together(replace(method, slots=2), blank, np.arange(1))
+                    self._methods[key] = method
+        return self._methods[key]
 
-    def _halving(self, group: dict[int, Any]) -> torch.Tensor:
-        seated = list(group.items())
+    def _vectorised(self, blank: Any) -> _Method:
+        bench, ghosts = self._bench, ghost.candidates(self._bench.model, self._by)
+        # A person's rows are added before their norm is taken, so they have to be written out.
+        if ghosts and bench.job.privacy.unit == "record":
+            ghosts = ghost.factorable(
+                ghosts, lambda it: self._run(it, to_device(blank, bench.device))
+            )
+            blocks = (tuple(t.shape) if n in ghosts else (t.numel(),) for n, t in self._by.items())
+            packing = Packing(tuple(blocks))
+            if ghosts:
+                return _Method(bench.slots(sum(packing.widths)), ghosts, packing)
+        return _Method(bench.slots(sum(t.numel() for t in bench.weights.trainable.values())))
+
+    def _compute(self, method: _Method, batch: Any, slots: Indices) -> torch.Tensor:
         try:
-            blank = map_tensors(seated[0][1], torch.zeros_like)
-            stacked = default_collate([group.get(slot, blank) for slot in range(self._size)])
-            return self._together(stacked, np.array(list(group)))
+            return self._together(method, batch, slots) if method.slots > 1 else self._alone(batch)
         except TASK_ERRORS as error:
-            if len(group) == 1:
-                return self._failed(error)
-        half = len(seated) // 2
-        return torch.cat([self._halving(dict(seated[:half])), self._halving(dict(seated[half:]))])
+            if len(slots) == 1:
+                packing = method.packing
+                return self._failed(error, sum(packing.widths) if packing else self.source.width)
+        halves = slice(len(slots) // 2), slice(len(slots) // 2, None)
+        return torch.cat(
+            [self._compute(method, map_tensors(batch, itemgetter(h)), slots[h]) for h in halves]
+        )
 
-    def _together(self, stacked: Any, slots: Indices) -> torch.Tensor:
-        function = grad(self._run) if self._by else self._run
+    def _together(self, method: _Method, batch: Any, slots: Indices) -> torch.Tensor:
+        ghosts, device = method.ghosts, self._bench.device
+        taken = torch.from_numpy(slots).to(device)
+
+        def seated(column: torch.Tensor) -> torch.Tensor:
+            """Each example as a batch of one, in its slot, among zeros."""
+            seats = column.new_zeros((method.slots, *column.shape[1:]))
+            return seats.index_copy_(0, taken, column).unsqueeze(1)
+
+        def tapped(given: dict[str, torch.Tensor], batch: Any) -> Any:
+            with ghost.tapped(ghosts, given) as inputs:
+                return self._run({k: v for k, v in given.items() if k not in ghosts}, batch), inputs
+
+        given = {
+            name: (tensor.new_zeros(len(tensor)) if name in ghosts else tensor.detach().clone())
+            for name, tensor in self._by.items()
+        }
+        function = grad(tapped, has_aux=True) if self._by else tapped
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            found: Any = vmap(function, in_dims=(None, 0), randomness="different")(
-                self._copies(), to_device(stacked, self._bench.device)
+            found, inputs = vmap(function, in_dims=(None, 0), randomness="different")(
+                given, map_tensors(to_device(batch, device), seated)
             )
-        parts = [found[name] for name in self._by] if self._by else [found]
-        taken = torch.from_numpy(slots).to(self._bench.device)
-        return self._joined([part.index_select(0, taken) for part in parts], len(slots))
-
-    def _looping(self, singles: list[Any]) -> torch.Tensor:
-        rows = [self._alone(single) for single in singles]
-        return rows[0] if len(rows) == 1 else torch.cat(rows)
+        parts = [] if self._by else [found]
+        for name in self._by:
+            parts += [found[name], inputs[name]] if name in ghosts else [found[name]]
+        return _joined([part.index_select(0, taken) for part in parts], len(slots))
 
     def _alone(self, single: Any) -> torch.Tensor:
-        try:
-            given = {name: copy.requires_grad_() for name, copy in self._copies().items()}
-            found = self._run(given, to_device(single, self._bench.device))
-            if not given:
-                return self._joined([found], 1)
-            parts = torch.autograd.grad(found, list(given.values()), materialize_grads=True)
-            return self._joined([part.to_dense() for part in parts], 1)
-        except TASK_ERRORS as error:
-            return self._failed(error)
+        given = {name: it.detach().clone().requires_grad_() for name, it in self._by.items()}
+        found = self._run(given, to_device(single, self._bench.device))
+        if not given:
+            return _joined([found], 1)
+        parts = torch.autograd.grad(found, list(given.values()), materialize_grads=True)
+        return _joined([part.to_dense() for part in parts], 1)
 
-    def _copies(self) -> dict[str, torch.Tensor]:
-        return {name: tensor.detach().clone() for name, tensor in self._by.items()}
-
-    def _failed(self, error: BaseException) -> torch.Tensor:
+    def _failed(self, error: BaseException, width: int) -> torch.Tensor:
         self._bench.skipped.add(error)
-        return self.source.zeros(1).fill_(math.nan)
+        return torch.full((1, width), math.nan, dtype=torch.float64, device=self._bench.device)
 
-    def _joined(self, parts: Sequence[torch.Tensor], count: int) -> torch.Tensor:
-        shape = count, self.source.width
-        rows = torch.empty(shape, dtype=torch.float64, device=self._bench.device)
-        widths = [part.numel() // count for part in parts]
-        for part, columns in zip(parts, rows.split(widths, dim=1), strict=True):
-            columns.copy_(part.detach().reshape(columns.shape))
-        return rows
+
+def _unnested(column: torch.Tensor) -> torch.Tensor:
+    return column[:, 0]
+
+
+def _joined(parts: Sequence[torch.Tensor], count: int) -> torch.Tensor:
+    widths = [part.numel() // count for part in parts]
+    rows = parts[0].new_empty((count, sum(widths)), dtype=torch.float64)
+    for part, columns in zip(parts, rows.split(widths, dim=1), strict=True):
+        columns.copy_(part.detach().reshape(columns.shape))
+    return rows

@@ -69,7 +69,7 @@ class TaskCode:
 
     def _take_out(self) -> dict[str, ModuleType]:
         present = self._roots & sys.modules.keys()
-        if not present:
-            return {}
-        names = [name for name in list(sys.modules) if name.partition(".")[0] in present]
+        names = list(present)
+        if any(hasattr(sys.modules[name], "__path__") for name in present):  # Only packages nest.
+            names = [name for name in list(sys.modules) if name.partition(".")[0] in present]
         return {name: sys.modules.pop(name) for name in names}

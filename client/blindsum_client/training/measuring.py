@@ -29,7 +29,7 @@ def statistics(bench: Workbench, units: Units, bound: float, out: Floats) -> Non
 
         def rows(indices: Indices) -> Iterator[Piece]:
             for places in even_chunks(np.arange(len(indices)), bench.chunk):
-                yield places, torch.from_numpy(table.statistics(indices[places]))
+                yield Piece(places, torch.from_numpy(table.statistics(indices[places])))
 
         source = RowSource(rows, len(out), _CPU)
         out[:] = clipped_sum(source, units, bound, mean=True).numpy()
@@ -64,9 +64,9 @@ class Scorer:
             return
 
         def rows(indices: Indices) -> Iterator[Piece]:
-            for places, values in self._isolated.rows(indices):
+            for places, values, _ in self._isolated.rows(indices):
                 columns = dict(zip(self._names, values.cpu().numpy().T, strict=True))
-                yield places, torch.from_numpy(card.rows(columns))
+                yield Piece(places, torch.from_numpy(card.rows(columns)))
 
         source = RowSource(rows, card.length, _CPU)
         out[:] = clipped_sum(source, units, bound, mean=True).numpy()

@@ -37,10 +37,8 @@ class Workbench:
             return _TABLE_CHUNK
         return min(self.job.training.batch_size or DEFAULT_BATCH_SIZE, _LARGEST_CHUNK)
 
-    @property
-    def slots(self) -> int:
-        """The size of every batch under record or person privacy. No data may decide it."""
-        width = sum(tensor.numel() for tensor in self.weights.trainable.values())
+    def slots(self, width: int) -> int:
+        """The size of every batch under record or person privacy, for gradients this wide."""
         most = self.chunk if self.examples.table is None else _TABLE_SLOTS
         if self.device.type != "cpu":
             return max(min(most, _GPU_VALUES // width), 1)

@@ -45,6 +45,7 @@ def _divergence(sigma: float, rate: float, order: float) -> float:
     return max(0.0, min([order / (2 * sigma**2), *bounds]))
 
 
+@functools.lru_cache(16)
 def epsilon(divergence: float, order: float, delta: float) -> float:
     """The epsilon of a Renyi divergence at one order."""
     from dp_accounting.rdp import compute_epsilon

@@ -322,6 +322,7 @@ class ConnectRequest(_message.Message):
     STANDING_FIELD_NUMBER: _builtins.int
     CONTRIBUTION_FIELD_NUMBER: _builtins.int
     GOODBYE_FIELD_NUMBER: _builtins.int
+    FOLLOWING_FIELD_NUMBER: _builtins.int
     received: _builtins.int
     """How many counted frames the sender has received in this session."""
     job_id: _builtins.str
@@ -337,6 +338,10 @@ class ConnectRequest(_message.Message):
     def goodbye(self) -> _sum_pb2.Signal:
         """The daemon is stopping: do not wait for it."""
 
+    @_builtins.property
+    def following(self) -> _containers.RepeatedCompositeFieldContainer[Global___ConnectRequest]:
+        """Small frames that follow this one, and share its message to save gRPC's cost for each."""
+
     def __init__(
         self,
         *,
@@ -347,10 +352,11 @@ class ConnectRequest(_message.Message):
         standing: Global___Standing | None = ...,
         contribution: _sum_pb2.Contribution | None = ...,
         goodbye: _sum_pb2.Signal | None = ...,
+        following: _abc.Iterable[Global___ConnectRequest] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catalogue", b"catalogue", "contribution", b"contribution", "goodbye", b"goodbye", "hello", b"hello", "standing", b"standing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catalogue", b"catalogue", "contribution", b"contribution", "goodbye", b"goodbye", "hello", b"hello", "job_id", b"job_id", "received", b"received", "standing", b"standing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catalogue", b"catalogue", "contribution", b"contribution", "following", b"following", "goodbye", b"goodbye", "hello", b"hello", "job_id", b"job_id", "received", b"received", "standing", b"standing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "catalogue", "standing", "contribution", "goodbye"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
@@ -371,6 +377,7 @@ class ConnectResponse(_message.Message):
     INPUT_FIELD_NUMBER: _builtins.int
     INSTRUCTION_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    FOLLOWING_FIELD_NUMBER: _builtins.int
     received: _builtins.int
     job_id: _builtins.str
     @_builtins.property
@@ -385,6 +392,8 @@ class ConnectResponse(_message.Message):
     def end(self) -> _sum_pb2.Signal:
         """The job is over."""
 
+    @_builtins.property
+    def following(self) -> _containers.RepeatedCompositeFieldContainer[Global___ConnectResponse]: ...
     def __init__(
         self,
         *,
@@ -395,10 +404,11 @@ class ConnectResponse(_message.Message):
         input: Global___InputChunk | None = ...,
         instruction: _sum_pb2.Instruction | None = ...,
         end: _sum_pb2.Signal | None = ...,
+        following: _abc.Iterable[Global___ConnectResponse] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "end", b"end", "input", b"input", "instruction", b"instruction", "offer", b"offer", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "end", b"end", "input", b"input", "instruction", b"instruction", "job_id", b"job_id", "offer", b"offer", "received", b"received", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "end", b"end", "following", b"following", "input", b"input", "instruction", b"instruction", "job_id", b"job_id", "offer", b"offer", "received", b"received", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["welcome", "offer", "input", "instruction", "end"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015

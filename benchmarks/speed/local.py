@@ -1,0 +1,122 @@
+"""What a site does by itself: private gradients beside Opacus, and loading large tables."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from networks import Images
+from opacus import PrivacyEngine
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from blindsum.job.spec import Job
+from blindsum.manifest import FlatModel, Manifest
+from blindsum.sums.kinds import TRAINING
+from blindsum_cli.submission import Submission
+from blindsum_client.training.engine import TorchEngine
+from blindsum_client.work import LocalNoise, Request, Setup
+
+HERE = Path(__file__).parent
+BATCH, STEPS, TURNS = 256, 10, 5
+MODES = ("hooks", "ew", "functorch", "ghost")
+
+
+def gradient_step(network: str) -> dict[str, float]:
+    """Seconds for a step of DP-SGD on one thread, by Blindsum and by each of Opacus's modes."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    task = Images(network)
+    with tempfile.TemporaryDirectory() as folder:
+        runs = {"Blindsum": _ours(network, len(task.data(Path())), Path(folder))}
+        runs |= {mode: _opacus(task.model(), task.data(Path()), mode) for mode in MODES}
+        times: dict[str, list[float]] = {name: [] for name in runs}
+        for _ in range(TURNS + 1):
+            for name, run in runs.items():
+                began = time.process_time()
+                run()
+                times[name].append((time.process_time() - began) / STEPS)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def _ours(network: str, count: int, folder: Path) -> Callable[[], None]:
+    job = Job.model_validate(
+        {
+            "name": "step",
+            "dataset": "step",
+            "task": {
+                "kind": "python",
+                "entry": "networks.py:Images",
+                "options": {"network": network},
+            },
+            "training": {"algorithm": "fedavg", "batch_size": BATCH, "validation": 0},
+        }
+    )
+    package = Submission.build(job, HERE).package
+    places = {"code": HERE, "state": folder, "data": folder, "person": None, "columns": None}
+    engine = TorchEngine(
+        Setup(site="a", job=package.job, manifest=package.manifest, split_key="00" * 16, **places)
+    )
+    engine.prepare()
+    model = FlatModel(Manifest.model_validate_json(package.manifest))
+    model.weights[:] = np.random.default_rng(0).normal(0, 0.03, len(model.weights))
+    engine.load("model", model.data)
+    noise = LocalNoise(sigma=1, rate=BATCH / count, steps=STEPS, expected_units=BATCH)
+    request = Request(kind=TRAINING, round=1, bound=1, resolution=0, local_noise=noise)
+    return lambda: engine.compute(request, np.empty(len(model.weights)))
+
+
+def _opacus(model: nn.Module, data: TensorDataset, mode: str) -> Callable[[], None]:
+    loss: Any = nn.CrossEntropyLoss()
+    model, optimizer, *rest, loader = PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), 0.01),
+        criterion=loss,
+        data_loader=DataLoader(data, BATCH),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        grad_sample_mode=mode,
+    )
+
+    def run() -> None:
+        for _, (images, labels) in zip(range(STEPS), loader, strict=False):
+            optimizer.zero_grad()
+            (rest[0] if rest else loss)(model(images), labels).backward()
+            optimizer.step()
+
+    return run
+
+
+def table_loading(rows: int) -> tuple[float, float]:
+    """Seconds and added megabytes to load made-up rows of the diabetes job, in a fresh process."""
+    job = HERE.parents[1] / "examples" / "diabetes" / "job.toml"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "blindsum_cli", "job", "sample", job, "--rows", "100000"]
+        head, _, body = subprocess.check_output(command).partition(b"\n")
+        (path := Path(folder, "rows.csv")).write_bytes(head + b"\n" + body * (rows // 100_000))
+        seconds, megabytes = subprocess.check_output(
+            [sys.executable, "-c", _LOAD, job, path]
+        ).split()
+    return float(seconds), float(megabytes)
+
+
+_LOAD = """
+import pathlib, sys, time
+from blindsum.job.load import load_job
+from blindsum_client.tables import load_rows
+
+def peak():
+    return int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e3
+
+job, table = map(pathlib.Path, sys.argv[1:])
+task, before, began = load_job(job).task, peak(), time.process_time()
+load_rows(table, task)
+print(time.process_time() - began, peak() - before)
+"""
