@@ -2,12 +2,13 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from blindsum.backup import restoring, writing_backup
 from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Ledger
+from blindsum_client.withdrawal import withdraw
 
 _KIND = "member"
 
@@ -28,7 +29,12 @@ def back_up(folder: MemberFolder, out: Path) -> None:
             archive.write(scratch / "ledger", folder.ledger.name)
 
 
-def restore(backup: Path, folder: MemberFolder, spent: Mapping[str, float]) -> list[str]:
+def restore(
+    backup: Path,
+    folder: MemberFolder,
+    spent: Iterable[tuple[str, tuple[float, float] | None]],
+    left: Iterable[str],
+) -> list[str]:
     """Returns the jobs that were open. They count as spent in full, and cannot go on.
 
     The site no longer knows which of their sums it has answered, or what it has released.
@@ -40,6 +46,8 @@ def restore(backup: Path, folder: MemberFolder, spent: Mapping[str, float]) -> l
         open_jobs = [job_id for budget in ledger.budgets() for job_id in budget.open_jobs]
         for job_id in open_jobs:
             ledger.note(job_id, released=True, closed=True)
-        for dataset, epsilon in spent.items():
-            ledger.write_off(dataset, epsilon)
+        for dataset, cost in spent:
+            ledger.write_off(dataset, cost)
+        for job_id in left:
+            withdraw(MemberFolder(unpacked), ledger, job_id)
     return open_jobs

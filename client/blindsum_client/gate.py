@@ -103,6 +103,7 @@ class Gate:
             bound=plan.clip if noise else plan.segments[0].bound,
             resolution=layout.resolution(self._job, plan) if scores else 0.0,
             local_noise=noise,
+            examples_per_second=self._speed,
         )
 
     def release(self, plan: Plan, vector: Floats) -> Iterator[Array]:

@@ -189,10 +189,11 @@ class Ledger:
             else:
                 self._update(db, job_id, closed=True)
 
-    def write_off(self, dataset: str, epsilon: float) -> None:
-        """Count spending that a restored ledger has missed, with its share of the delta."""
+    def write_off(self, dataset: str, cost: tuple[float, float] | None) -> None:
+        """Count an epsilon and delta that a restored ledger missed. None is a job without DP."""
+        epsilon, delta = cost or (0.0, 0.0)
         with self._engine.begin() as db:
-            if (budget := self._budget(db, dataset)) is None:
+            if self._budget(db, dataset) is None:
                 raise InputError(f"The backup has no dataset {dataset!r}. Check --spent.")
             account = Account(
                 job_id=f"before-restore-{secrets.token_hex(4)}",
@@ -200,9 +201,9 @@ class Ledger:
                 digest=b"",
                 dataset=dataset,
                 opened=now(),
-                protects=True,
+                protects=cost is not None,
                 epsilon=epsilon,
-                delta=budget.dataset.delta * min(epsilon / budget.dataset.epsilon, 1),
+                delta=delta,
                 renyi_order=0.0,
                 cap=0.0,
                 split_key=b"",

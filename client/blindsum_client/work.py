@@ -81,6 +81,7 @@ class Request(Message):
     bound: float  # The norm to which each record's or person's contribution is clipped.
     resolution: float  # For a Scorecard.
     local_noise: LocalNoise | None = None
+    examples_per_second: float | None = None  # As the operator declared it.
 
 
 class Engine(Protocol):

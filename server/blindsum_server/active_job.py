@@ -30,8 +30,11 @@ class ActiveJob:
     async def _keep(self) -> None:
         while True:
             try:
-                return await self._run()
+                await self._run()
+                return
             except StorageError as error:
+                if self.task.cancelling():  # The error came while the job was being stopped.
+                    return
                 self._log.error(f"paused: {error}")
             self._stall("paused, because the coordinator cannot store anything; see its log")
             await self._wait_for_room()

@@ -134,17 +134,14 @@ class Registry:
                 db.execute(table.delete().where(table.c.name == name))
 
     def valid(self, serials: Collection[str]) -> set[str]:
-        columns = self._credentials.c
-        query = sa.select(columns.serial).where(columns.expires > time.time())
+        query = sa.select(self._credentials.c.serial).where(self._honoured())
         with self._engine.begin() as db:
             return set(db.scalars(query)).intersection(serials)
 
     def credential(self, certificate_serial: str) -> Credential | None:
         """None unless this certificate was issued here and is valid now."""
-        columns = self._credentials.c
-        query = self._credentials.select().where(
-            columns.serial == certificate_serial, columns.expires > time.time()
-        )
+        chosen = self._credentials.c.serial == certificate_serial
+        query = self._credentials.select().where(chosen, self._honoured())
         with self._engine.begin() as db:
             row = db.execute(query).first()
         return Credential(**row._asdict()) if row else None
@@ -164,6 +161,12 @@ class Registry:
         )
         with self._engine.begin() as db:
             return sorted(db.scalars(query))
+
+    def _honoured(self) -> sa.ColumnElement[bool]:
+        """Membership counts too, since an enrolment can cross with a revocation."""
+        columns = self._credentials.c
+        belongs = columns.is_invite | columns.name.in_(sa.select(self._members.c.name))
+        return (columns.expires > time.time()) & belongs
 
     def _all(self, db: sa.Connection) -> list[Member]:
         rows = db.execute(self._members.select().order_by(self._members.c.name))

@@ -9,9 +9,12 @@ import safetensors.torch
 import torch
 
 import blindsum
+from blindsum.errors import StorageError
 from blindsum.job.load import load_job
+from blindsum.v1.sum_pb2 import Plan
 from blindsum_cli import scoring
 from blindsum_cli.submission import Submission, preview
+from blindsum_server.checkpoint import JobFolder
 from in_process import Federation
 from studies import python_job, table_study, vector_study, write_table
 
@@ -299,3 +302,44 @@ def test_simulate_works_inside_a_notebooks_event_loop(tmp_path):
         return blindsum.simulate(*table_study(tmp_path), tmp_path / "out", quiet=True)
 
     assert asyncio.run(cell()).rounds == 4
+
+
+def test_a_job_that_is_cancelled_while_its_round_cannot_be_saved_stays_cancelled(
+    tmp_path, monkeypatch
+):
+    federation, failed = Federation(*table_study(tmp_path), {"training.rounds": 50}), []
+    save = JobFolder.save
+
+    def full(folder, checkpoint):
+        if checkpoint.progress.round == 2:
+            failed.append(True)
+            raise StorageError("full")
+        save(folder, checkpoint)
+
+    def stall(site, frame):
+        plan = Plan.FromString(frame.instruction.plan)
+        return asyncio.sleep(3600) if plan.round == 3 else None
+
+    async def scenario():
+        async with federation.running(), asyncio.timeout(60):
+            job_id = await federation.submit()
+            while not failed:
+                await asyncio.sleep(0.01)
+            await asyncio.wait_for(federation.coordinator.cancel(job_id, "lead"), 1.5)
+            return federation.coordinator.summary(job_id)
+
+    monkeypatch.setattr(JobFolder, "save", full)
+    federation.downward = stall
+    summary = asyncio.run(scenario())
+    assert (summary.state, summary.rounds) == ("cancelled", 1)
+
+
+def test_under_site_privacy_a_slow_site_goes_by_its_declared_speed(tmp_path):
+    local = {"algorithm": "fedprox", "mu": 0, "local_steps": 5, "batch_size": 1, "round_seconds": 2}
+    overrides = {f"training.{key}": value for key, value in local.items()}
+    overrides |= {"privacy.unit": "site", "privacy.noise_multiplier": 0.01, "privacy.clip": 1}
+    federation = Federation(*vector_study(tmp_path, {name: [[1.0]] for name in "abc"}), overrides)
+    with federation.folders["a"].policy.open("a") as policy:
+        policy.write("examples_per_second = 1.0")
+    federation.run()
+    assert federation.model["weight"][0, 0] == pytest.approx(0.1 * (2 + 5 + 5) / 3, abs=0.03)

@@ -115,7 +115,10 @@ def test_a_running_federation_is_backed_up_and_restored(tmp_path, new_database):
             "not a member's"
             in blindsum("client", "restore", site, tmp_path / "server.zip", status=2).stderr
         )
-        assert running in blindsum("client", "restore", site, saved, "--spent", "clinic=4").stdout
+        since = "--spent", "clinic=4,1e-5", "--spent", "clinic=none", "--leave", "later-job"
+        assert running in blindsum("client", "restore", site, saved, *since).stdout
+        assert not federation.budget("a").guaranteed
+        assert (site / "withdrawn" / "later-job").exists()
         assert federation.budget("a").epsilon_left == pytest.approx(1000 - 3 - 3 - 4)
         federation.start("a")
         assert "closed" in federation.until(running, lambda it: "a" in it.refusals).refusals["a"]

@@ -1,10 +1,13 @@
 """Clipped sums of gradients, against a plain loop and against Opacus."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import default_collate
 
+from blindsum_client.training import slots
 from training.rig import PERSON, PLAIN, RECORD, line
 
 CLASSIFY = """
@@ -161,3 +164,27 @@ def test_getitems_is_used_but_never_on_two_examples_at_once(rig):
     rows = line(20)
     plain = rig.site(rows, "", RECORD).train(bound=100)
     np.testing.assert_allclose(rig.site(rows, body, RECORD).train(bound=100), plain)
+
+
+RIDGE = """
+    def model(self):
+        return nn.ParameterDict({"ridge": nn.Parameter(torch.ones(()))})
+    def loss(self, model, batch):
+        return torch.linalg.inv(batch[0][:, :1, None].square() + model["ridge"])[:, 0, 0]
+"""
+
+
+def test_weights_under_which_empty_slots_raise_give_nobody_a_say_over_others(rig, monkeypatch):
+    in_turn = SimpleNamespace(integers=lambda high, size: np.arange(size) % high)
+    monkeypatch.setattr(slots, "secret_generator", lambda: in_turn)
+
+    def total(count, seen_before):
+        site = rig.site([(torch.ones(1), torch.zeros(()))] * count, RIDGE, RECORD)
+        if seen_before:
+            assert site.train()[0] > 0
+        site.flat.weights[:] = 0
+        site.send()
+        return site.train()[0]
+
+    totals = [total(count, seen) for count in (31, 32) for seen in (False, True)]
+    assert max(totals) - min(totals) <= 1

@@ -1,7 +1,7 @@
 """`blindsum client`: a site administrator's commands."""
 
 import asyncio
-import re
+import contextlib
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -171,23 +171,37 @@ def restore(
     backup: BackupFile,
     spent: Annotated[
         list[str] | None,
-        Option(metavar="DATASET=E", help="Epsilon of jobs accepted since the backup."),
+        Option(metavar="DATASET=E,D", help="A job's epsilon and delta since the backup, or none."),
+    ] = None,
+    leave: Annotated[
+        list[str] | None, Option(metavar="ID", help="A job since the backup, never to join again.")
     ] = None,
 ) -> None:
     """Make a member's folder from a backup. Never replaces an existing one."""
+    from blindsum.study import JOB_ID
     from blindsum_client import backup as backups
     from blindsum_client.folder import MemberFolder
 
-    amounts: dict[str, float] = {}
-    for item in spent or []:
-        if not (found := re.fullmatch(r"(.+)=([0-9]{1,9}(\.[0-9]+)?)", item)):
-            raise InputError(f"--spent {item!r} should be a dataset and an epsilon: stroke=3.")
-        amounts[found[1]] = amounts.get(found[1], 0.0) + float(found[2])
-    for job_id in backups.restore(backup, MemberFolder(folder), amounts):
+    for job_id in leave or []:
+        if not JOB_ID.fullmatch(job_id):
+            raise InputError(f"--leave {job_id!r} is not a job's id. The site's log has them.")
+    costs = [*map(_spending, spent or [])]
+    for job_id in backups.restore(backup, MemberFolder(folder), costs, leave or []):
         say(f"{job_id} was open. It counts as spent in full, and this site has left it.")
     say(f"Restored {folder}.")
-    if not amounts:
+    if not (spent and leave):
         warn(
-            "The ledger knows no job accepted since the backup, and would let that budget be "
-            "spent twice. If there was one, restore again with --spent DATASET=E."
+            "The ledger knows no job accepted since the backup, and would let that budget be spent "
+            "twice. For each such job, restore again with --spent DATASET=E,D and --leave ID."
         )
+
+
+def _spending(item: str) -> tuple[str, tuple[float, float] | None]:
+    dataset, _, cost = item.partition("=")
+    if cost == "none":
+        return dataset, None
+    with contextlib.suppress(ValueError):
+        epsilon, delta = map(float, cost.split(","))
+        if 0 < epsilon <= 1e9 and 0 < delta < 1:
+            return dataset, (epsilon, delta)
+    raise InputError(f"--spent {item!r} should be like stroke=3,1e-5, or stroke=none without DP.")

@@ -76,7 +76,7 @@ def factorable(
         vectors[name] += 1 if given.numel() == layer.in_features else 2
         return functional.linear(given, layer.weight.detach(), layer.bias)
 
-    weights = {name: it.weight.detach().clone().requires_grad_() for name, it in layers.items()}
+    weights = {name: torch.zeros_like(it.weight, requires_grad=True) for name, it in layers.items()}
     with _hooked(layers, cut):
         found = loss(weights)
     others: Any = [None] * len(weights)

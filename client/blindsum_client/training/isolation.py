@@ -118,18 +118,18 @@ class Isolated:
             yield Piece(places[chosen], self._compute(method, batch, slots), method.packing)
 
     def _method(self, key: Hashable, single: Any) -> _Method:
-        """Tried on zeros, so that no example's values decide it for the others."""
+        """Tried with zeros for data and weights, so that who brought the form, or when, is moot."""
         if key not in self._methods:
             if len(self._methods) >= _MAX_FORMS:
                 self._methods.clear()
             self._methods[key] = _Method(1)
-            with contextlib.suppress(*TASK_ERRORS):
+            with contextlib.suppress(*TASK_ERRORS), self._run.on_zeros():
                 blank = map_tensors(single, torch.zeros_like)
                 if (method := self._vectorised(blank)).slots > 1:
                     # Also as it will really run, since a mode turns off some of torch's fast paths.
                     for mode in (_SharedTablesOnly(), contextlib.nullcontext()):
                         with mode:
-                            self._together(replace(method, slots=2), blank, np.arange(1))
+                            self._together(replace(method, slots=1), blank, np.arange(1))
                     self._methods[key] = method
         return self._methods[key]
 
@@ -163,8 +163,11 @@ class Isolated:
         taken = torch.from_numpy(slots).to(device)
 
         def seated(column: torch.Tensor) -> torch.Tensor:
-            """Each example as a batch of one, in its slot, among zeros."""
-            seats = column.new_zeros((method.slots, *column.shape[1:]))
+            """Each example as a batch of one, in its slot, among zeros.
+
+            One seat is always empty: if zeros raise, they must do so for a full batch too.
+            """
+            seats = column.new_zeros((method.slots + 1, *column.shape[1:]))
             return seats.index_copy_(0, taken, column).unsqueeze(1)
 
         def tapped(given: dict[str, torch.Tensor], batch: Any) -> Any:
@@ -172,7 +175,7 @@ class Isolated:
                 return self._run({k: v for k, v in given.items() if k not in ghosts}, batch), inputs
 
         given = {
-            name: (tensor.new_zeros(len(tensor)) if name in ghosts else tensor.detach().clone())
+            name: (tensor.new_zeros(len(tensor)) if name in ghosts else self._run.copy(tensor))
             for name, tensor in self._by.items()
         }
         function = grad(tapped, has_aux=True) if self._by else tapped

@@ -41,12 +41,25 @@ class ScratchModel:
         self._task = task
         self._model = model
         self._measured = _Measured(model, measure)
+        self._zeros = False
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(tensor) if self._zeros else tensor.detach().clone()
+
+    @contextlib.contextmanager
+    def on_zeros(self) -> Iterator[None]:
+        """Meanwhile every copy is zero, whatever the coordinator has sent."""
+        self._zeros = True
+        try:
+            yield
+        finally:
+            self._zeros = False
 
     def __call__(self, given: Mapping[str, torch.Tensor], batch: Any) -> torch.Tensor:
         """`given` takes the place of some parameters, and must hold copies too."""
         own = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
         tensors = {
-            f"model.{name}": given[name] if name in given else tensor.detach().clone()
+            f"model.{name}": given[name] if name in given else self.copy(tensor)
             for name, tensor in own.items()
         }
         with self._forgetting():

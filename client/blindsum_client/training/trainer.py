@@ -5,6 +5,7 @@ import torch
 from torch.optim import Optimizer
 
 from blindsum.arrays import Floats, all_finite
+from blindsum.privacy.calibration import DEFAULT_BATCH_SIZE
 from blindsum_client.training import isolation
 from blindsum_client.training.kept import Kept
 from blindsum_client.training.optimising import make_optimizer
@@ -96,7 +97,12 @@ class Trainer:
             bench.weights.restore(start.local if start else None)
             bench.model.train()
 
-        steps = self._pace.steps(planned_steps(bench, len(indices)), rehearse)
+        steps, training = planned_steps(bench, len(indices)), bench.job.training
+        if not bench.job.privacy.enabled:
+            steps = self._pace.steps(steps, rehearse)
+        elif training.round_seconds and (speed := request.examples_per_second):
+            fitting = training.round_seconds * speed / (training.batch_size or DEFAULT_BATCH_SIZE)
+            steps = min(steps, max(int(fitting), 1))
         if not steps:
             return True
         with self._pace.timing(steps):

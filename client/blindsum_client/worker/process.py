@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -29,6 +30,7 @@ class ProcessWorker:
             Path(self._stack.enter_context(scratch)), self._stack
         )
         self._inputs, self._result = map(MappedFile, self._paths)
+        self._files_in_use, self._closed = threading.Lock(), False
         self._process: asyncio.subprocess.Process | None = None
 
     async def prepare(self) -> Prepared:
@@ -52,9 +54,12 @@ class ProcessWorker:
         sizes = {name: len(data) for name, data in inputs.items()}
 
         def hand_over() -> Floats:
-            if inputs:
-                np.concatenate([*inputs.values()], out=self._inputs.first(sum(sizes.values())))
-            return self._result.first(8 * length).view(np.float64)
+            with self._files_in_use:
+                if self._closed:
+                    raise WorkError("crash", "The worker was stopped.")
+                if inputs:
+                    np.concatenate([*inputs.values()], out=self._inputs.first(sum(sizes.values())))
+                return self._result.first(8 * length).view(np.float64)
 
         result = await off_loop(length + sum(sizes.values()), hand_over)
         await self._call(Call(method="compute", inputs=sizes, request=request, length=length))
@@ -70,7 +75,9 @@ class ProcessWorker:
             if self._process.stdin:
                 self._process.stdin.close()
             await self._process.wait()
-        self._stack.close()
+        with self._files_in_use:  # A closed descriptor's number may soon name another file.
+            self._closed = True
+            self._stack.close()
 
     async def _call(self, call: Call) -> Reply:
         process = self._process
