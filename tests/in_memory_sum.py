@@ -19,11 +19,11 @@ from blindsum.job.spec import Job
 from blindsum.manifest import Manifest, TensorInfo
 from blindsum.study import Study
 from blindsum.sums import layout, ring
-from blindsum.sums.aggregator import Aggregator
 from blindsum.sums.contributor import Contributor
 from blindsum.sums.kinds import TRAINING, Kind, input_names
-from blindsum.sums.masking_aggregator import MaskingAggregator
 from blindsum.sums.participant import Participant
+from blindsum.sums.protocols import protocol_of
+from blindsum.sums.relaying import RelayingContributor
 from blindsum.v1.site_pb2 import JobPackage
 from blindsum.v1.sum_pb2 import Contribution, Input, Instruction, Plan
 
@@ -120,17 +120,13 @@ class Sum:
 
     def __post_init__(self) -> None:
         self.vectors = self.vectors or {
-            name: np.frombuffer(
-                np.random.default_rng(index).bytes(ring.length(self.plan) * self.plan.bits // 8),
-                ring.dtype(self.plan),
-            )
+            name: _random_vector(self.plan, index, self.consortium.study.job.aggregation.protocol)
             for index, name in enumerate(self.consortium.names)
         }
         self.spools: list[io.BytesIO] = []
         self.received: list[tuple[str, Contribution]] = []
         self.contributors: dict[str, Contributor] = {}
-        kind = MaskingAggregator if self.consortium.study.job.masked else Aggregator
-        self.aggregator = kind(self.plan, self._spool)
+        self.aggregator = protocol_of(self.consortium.study.job).aggregator(self.plan, self._spool)
         self.instructions = self.aggregator.start()
 
     def run(self, until: str = "done") -> "Sum":
@@ -172,9 +168,31 @@ class Sum:
             yield reply
         contributor, vector = self.contributors[site], self.vectors[site]
         if contributor.may_upload:
-            for start in range(0, len(vector), self.chunk):
-                yield contributor.upload(vector[start : start + self.chunk].copy())
+            size = (
+                contributor.stride if isinstance(contributor, RelayingContributor) else self.chunk
+            )
+            for start in range(0, len(vector), size):
+                yield contributor.upload(vector[start : start + size].copy())
+        for relayed in self.aggregator.relay(site):
+            yield (answer := contributor.receive(relayed))
+            if answer.HasField("complaint"):
+                return
 
     def _spool(self) -> io.BytesIO:
         self.spools.append(io.BytesIO())
         return self.spools[-1]
+
+
+def _random_vector(plan: Plan, seed: int, protocol: str) -> Array:
+    """Prime fields hold only totals that do not wrap, which is all that a plan allows."""
+    random = np.random.default_rng(seed)
+    if protocol in ("masking", "none"):
+        return np.frombuffer(random.bytes(ring.length(plan) * plan.bits // 8), ring.dtype(plan))
+    return unwrapping_vector(plan, seed)
+
+
+def unwrapping_vector(plan: Plan, seed: int) -> Array:
+    most = 2 ** (plan.bits - 2) // len(plan.roster)
+    values = np.random.default_rng(seed).integers(-most, most, ring.length(plan))
+    values[:2] = most, -most
+    return values.astype(ring.dtype(plan))

@@ -14,6 +14,7 @@ from blindsum.privacy.calibration import calibrate
 from blindsum.summary import epsilon_text
 from blindsum.sums.kinds import TRAINING
 from blindsum.table.network import initial_tensors
+from blindsum.text import count_of
 from blindsum.v1.site_pb2 import JobPackage
 
 # Beyond this, e^epsilon bounds the odds by a factor that rules out almost nothing.
@@ -56,6 +57,12 @@ def preview(submission: Submission) -> tuple[list[str], list[str]]:
         lines.append(f"Code, for sites to approve: {code_hash(job.task, submission.package.files)}")
     if not job.masked:
         warnings.append("Without masking, the coordinator sees each site's own update.")
+    if job.aggregation.protocol == "homomorphic":
+        warnings.append(
+            "A homomorphic sum hides nothing from a coordinator that cheats or colludes."
+        )
+    if job.aggregation.grouped:
+        lines.append(_tolerance(job))
     if not privacy.enabled:
         warnings.append(
             "This job has no differential privacy: its totals and model can reveal rows."
@@ -91,3 +98,18 @@ def preview(submission: Submission) -> tuple[list[str], list[str]]:
             "fewer rounds, or set privacy.epsilon = 3."
         )
     return lines, warnings
+
+
+def _tolerance(job: Job) -> str:
+    given, size = job.aggregation, job.group_size
+    bad = count_of(given.tolerate, "bad site")
+    head = f"Rule: {given.rule}, over groups of {size} or more, from {job.quorum} sites."
+    if given.rule == "mean":
+        return f"{head} It withstands no poisoning, but sites are scored."
+    promise = (
+        "has no proven tolerance"
+        if given.rule in ("foolsgold", "rffl")
+        else f"tolerates the updates of {bad}"
+    )
+    spare = job.quorum_with_spares
+    return f"{head} It {promise}. With {spare} sites, {bad} cannot force a round to be skipped."

@@ -3,10 +3,12 @@
 import secrets
 from dataclasses import dataclass
 
+from blindsum.errors import InputError
 from blindsum.job.spec import Job
 from blindsum.privacy.calibration import Calibration, calibrate
 from blindsum.privacy.randomness import KEY_BYTES
 from blindsum.study import Study
+from blindsum.sums.protocols import protocol_of
 from blindsum_client.ledger import Account, Budget, now
 from blindsum_client.policy import Policy, RefusalError, protects
 
@@ -41,6 +43,10 @@ def check(
         raise RefusalError("analysts", "this site does not serve the job's submitter")
     if broken := policy.refusals(study.job, budget.dataset.unit, terms.epsilon):
         raise RefusalError(", ".join(r.rule for r in broken), "; ".join(map(str, broken)))
+    try:
+        protocol_of(study.job, "this site")
+    except InputError as error:
+        raise RefusalError("protocol", str(error)) from None
     if not known:
         budget.require(terms.epsilon, terms.delta)
 

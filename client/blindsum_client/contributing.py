@@ -28,6 +28,12 @@ from blindsum_client.worker.supervisor import Supervisor
 _NUMBER_LEASE = 1024
 _MAX_FAILURES_IN_A_ROW = 3
 _CHUNKS_AT_ONCE = 4
+_HIDDEN = {
+    "masking": "masked",
+    "sharing": "in shares",
+    "homomorphic": "encrypted",
+    "none": "not masked",
+}
 
 
 class Contributing:
@@ -103,7 +109,7 @@ class Contributing:
             self.leave_sum()
         else:
             self._post(answer := contributor.receive(instruction))
-            if answer and answer.HasField("opening"):
+            if answer and answer.HasField("opening") and step != "relayed":
                 self._draw_ahead(contributor.plan)
         if self._contributor and self._contributor.may_upload:
             self._cleared.set()
@@ -114,7 +120,8 @@ class Contributing:
             vector = await self._compute(plan, request)
             await cleared.wait()
             self._draft = None
-            chunks = ring.chunks(await off_loop(len(vector), self._gate.release, plan, vector))
+            pieces = await off_loop(len(vector), self._gate.release, plan, vector)
+            chunks = ring.chunks(pieces, contributor.stride)
             training = self._study.job.training
             if plan.kind == TRAINING and (training.keep_local or training.keep_optimizer_state):
                 await asyncio.shield(self._worker.commit())
@@ -136,7 +143,7 @@ class Contributing:
             )
             self._log.info(
                 f"round {plan.round} | sent {KIND_NAMES[plan.kind]}, "
-                f"{'masked' if self._study.job.masked else 'not masked'}, "
+                f"{_HIDDEN[self._study.job.aggregation.protocol]}, "
                 f"{len(plan.roster)} sites | {spent}"
             )
 

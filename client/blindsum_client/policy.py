@@ -13,7 +13,7 @@ DEFAULT_POLICY = """\
 # What this site accepts. It is read afresh for each job. The values below are the safe ones.
 version = 1
 
-# No sum may be opened with fewer sites than this in it.
+# No hidden sum may be opened with fewer sites than this in it. That goes for groups too.
 min_sites = 3
 
 # A job must hold against the coordinator joined by at least this many sites.
@@ -37,6 +37,14 @@ allow_no_privacy = false
 
 # Accept jobs in which the coordinator sees this site's own update, with its noise but no mask.
 allow_unmasked = false
+
+# Accept homomorphic sums. A coordinator that cheats, or is joined by one site, can then see this
+# site's own update, with its noise.
+allow_homomorphic = false
+
+# Accept groups in jobs without differential privacy. They are drawn afresh for each round, so
+# their totals can be subtracted to estimate this site's own update.
+allow_regrouping = false
 
 # What other members see in `blindsum sites`.
 show_datasets = true
@@ -66,6 +74,8 @@ class Policy(Section):
     allow_site_unit: bool = False
     allow_no_privacy: bool = False
     allow_unmasked: bool = False
+    allow_homomorphic: bool = False
+    allow_regrouping: bool = False
     show_datasets: bool = True
     show_budgets: bool = True
     examples_per_second: float | None = Field(None, gt=0, le=1e12)
@@ -94,6 +104,18 @@ class Policy(Section):
                 "allow_unmasked",
                 not job.masked and not self.allow_unmasked,
                 'this site needs aggregation.protocol = "masking"',
+            ),
+            (
+                "allow_homomorphic",
+                job.aggregation.protocol == "homomorphic" and not self.allow_homomorphic,
+                'this site needs aggregation.protocol = "masking" or "sharing"',
+            ),
+            (
+                "allow_regrouping",
+                job.masked
+                and job.aggregation.grouped
+                and not (protects(job, unit) or self.allow_regrouping),
+                "this site needs differential privacy in a job with groups",
             ),
             (
                 "min_sites",

@@ -42,17 +42,24 @@ class RoundRecord(Scores):
     bytes_down: int
     epsilon: float | None
     clip: float | None = None  # When it adapts.
+    groups: tuple[int, int] | None = None  # How many opened, of how many.
+    skipped: bool = False  # Too few did, so the model stayed as it was.
+    contributions: dict[str, float] = Field(default_factory=dict)  # Each site's score so far.
 
     def line(self, rounds: int) -> str:
         dropped = ", ".join(f"{site} ({why})" for site, why in self.dropped.items())
         parts = [
             f"round {self.round}/{rounds}",
             f"{self.sites} sites" + (f", dropped {dropped}" if dropped else ""),
+            "{} of {} groups".format(*self.groups) + ", skipped" * self.skipped
+            if self.groups
+            else "",
             f"{self.seconds:.2f} s",
             f"up {bytes_text(self.bytes_up)}, down {bytes_text(self.bytes_down)}",
             "no DP" if self.epsilon is None else f"epsilon {epsilon_text(self.epsilon)}",
             "" if self.clip is None else f"clip {self.clip:.3g}",
             self.scores_text(),
+            f"lowest {_ranked(self.contributions, 3)}" if self.contributions else "",
         ]
         return " | ".join(filter(None, parts))
 
@@ -78,6 +85,8 @@ class Summary(Scores):
     noise_multiplier: float | None = None  # Of training, where all sites have the same.
     metrics_round: int | None = None  # The round whose model `metrics` describes.
     best_round: int | None = None
+    contributions: dict[str, float] = Field(default_factory=dict)  # Where there are groups.
+    suspended: list[str] = Field(default_factory=list)
 
     @property
     def ended(self) -> bool:
@@ -96,12 +105,19 @@ class Summary(Scores):
             ),
             f"Privacy: {self.privacy_text()}; protocol {self.protocol}",
             *([f"Validation{stale}: {self.scores_text()}"] if self.metrics else []),
+            *([f"Contributions: {_ranked(self.contributions)}"] if self.contributions else []),
+            *([f"Suspended: {', '.join(self.suspended)}"] if self.suspended else []),
         ]
 
     def privacy_text(self) -> str:
         if self.epsilon is None:
             return "no differential privacy"
         return f"epsilon {epsilon_text(self.epsilon)} at delta {self.delta:g} for each {self.unit}"
+
+
+def _ranked(scores: dict[str, float], most: int | None = None) -> str:
+    lowest = sorted(scores, key=scores.__getitem__)[:most]
+    return ", ".join(f"{site} {scores[site]:.2f}" for site in lowest)
 
 
 def epsilon_text(epsilon: float) -> str:

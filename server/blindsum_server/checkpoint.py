@@ -19,6 +19,12 @@ _MODELS_IN_A_CHECKPOINT = 8
 _BLOCK = 256 * 1024
 
 
+class Contribution(BaseModel):
+    score: float = 0.0
+    rounds: int = 0
+    low_rounds: int = 0  # In a row.
+
+
 class Progress(BaseModel):
     version: Literal[1] = 1
     round: int = 0
@@ -29,6 +35,10 @@ class Progress(BaseModel):
     rounds_done: dict[str, int] = Field(default_factory=dict)  # By site.
     best_score: float | None = None  # Signed so that higher is better.
     evaluations_since_best: int = 0
+    skipped: int = 0  # Rounds in which too few groups opened.
+    contributions: dict[str, Contribution] = Field(default_factory=dict)
+    suspended: list[str] = Field(default_factory=list)
+    reputations: dict[str, float] = Field(default_factory=dict)  # RFFL's.
 
 
 @dataclass
@@ -38,6 +48,7 @@ class Checkpoint:
     optimiser: dict[str, Array] = field(default_factory=dict)
     average: Floats | None = None  # Of the weights, over the last rounds.
     statistics: Floats | None = None  # A table's moments, after the deviation of their noise.
+    histories: dict[str, Array] = field(default_factory=dict)  # FoolsGold's, by site.
 
     def result(self) -> FlatModel:
         """The model that the job would end with now."""
@@ -60,6 +71,7 @@ class JobFolder:
         optional = {"average": checkpoint.average, "statistics": checkpoint.statistics}
         tensors = {name: array for name, array in optional.items() if array is not None}
         tensors |= {f"optimiser.{name}": array for name, array in checkpoint.optimiser.items()}
+        tensors |= {f"history.{site}": array for site, array in checkpoint.histories.items()}
         self._write("round", checkpoint.progress, {"model": checkpoint.model.data, **tensors})
 
     def save_best(self, progress: Progress, model: FlatModel) -> None:
@@ -73,13 +85,17 @@ class JobFolder:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except (OSError, SafetensorError, ValueError) as error:
             raise BlindsumError(f"The checkpoint {path.name} cannot be read: {error}") from None
-        prefix = "optimiser."
+
+        def under(prefix: str) -> dict[str, Array]:
+            return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
         return Checkpoint(
             progress,
             FlatModel(self._manifest, tensors["model"]),
-            {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)},
+            under("optimiser."),
             tensors.get("average"),
             tensors.get("statistics"),
+            under("history."),
         )
 
     def needed(self, round: int, best_round: int | None) -> list[Path]:

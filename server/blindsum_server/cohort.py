@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from blindsum.errors import ProtocolError
 from blindsum.log import Log
@@ -20,6 +20,11 @@ _MAX_NUMBER_JUMP = 1 << 24
 _MAX_REASON = 500
 
 
+class Listener(Protocol):
+    def receive(self, site: str, contribution: Contribution) -> None: ...
+    def lose(self, site: str, why: str) -> None: ...
+
+
 @dataclass(eq=False)
 class Seat:
     """One site in one job."""
@@ -32,6 +37,9 @@ class Seat:
     held: dict[str, bytes] = field(default_factory=dict)  # The digest of each input it has.
     strikes: int = 0  # Sums that it has spoiled or missed in a row.
     benched_until: int = 0  # The first attempt at a sum that it may join again.
+    sum: Listener | None = None  # The one that it is in now.
+    units: int = 0  # Its declared size, once it has been in a sum.
+    suspended: bool = False
     patience: float = 1.0  # Doubles whenever it is late.
 
     def says(self, *stances: "site_pb2.Stance.ValueType") -> bool:
@@ -51,11 +59,9 @@ class Cohort:
         self.study = study
         self.seats: dict[str, Seat] = {}
         self.last_number = 0
+        self._used = 0  # By a site before it restarted. It must not disturb the sum in progress.
         self.epsilon = 0.0  # The largest that any site has reported.
         self.bytes_up = self.bytes_down = 0
-        # The sum in progress sets these.
-        self.on_contribution: Callable[[Seat, Contribution], None] | None = None
-        self.on_absence: Callable[[str, str], None] | None = None
         self._log = log
         self._changed = asyncio.Event()
 
@@ -87,8 +93,8 @@ class Cohort:
         elif frame.contribution.HasField("keys"):
             if frame.contribution.number >= self.last_number:
                 seat.keys = frame.contribution.number, frame.contribution.keys
-        elif self.on_contribution:
-            self.on_contribution(seat, frame.contribution)
+        elif seat.sum:
+            seat.sum.receive(seat.site, frame.contribution)
         self._changed.set()
 
     def post(self, seat: Seat, frame: ConnectResponse) -> None:
@@ -99,6 +105,12 @@ class Cohort:
     def dismiss(self) -> None:
         for seat in self.seats.values():
             self.post(seat, ConnectResponse(end=Signal()))
+
+    def take_number(self) -> None:
+        self.last_number = max(self.last_number, self._used) + 1
+
+    def wake(self) -> None:
+        self._changed.set()
 
     async def change(self, seconds: float | None) -> None:
         """Wait until something has happened, or for this long."""
@@ -120,7 +132,7 @@ class Cohort:
         news = not seat.says(standing.stance)
         if not seat.ready and standing.stance == site_pb2.STANCE_ACCEPTED:
             seat.held.clear()
-            self.last_number = max(self.last_number, standing.last_number)
+            self._used = max(self._used, standing.last_number)
         seat.standing, seat.fresh = standing, True
         self.epsilon = max(self.epsilon, standing.epsilon)
         if news and seat.says(site_pb2.STANCE_ACCEPTED):
@@ -131,8 +143,8 @@ class Cohort:
             self._absent(seat, "withdrew")
 
     def _absent(self, seat: Seat, why: str) -> None:
-        if self.on_absence:
-            self.on_absence(seat.site, why)
+        if seat.sum:
+            seat.sum.lose(seat.site, why)
         self._changed.set()
 
 

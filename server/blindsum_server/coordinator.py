@@ -16,6 +16,7 @@ from blindsum.identity import Federation
 from blindsum.log import Log
 from blindsum.study import JOB_ID, Study
 from blindsum.summary import RoundRecord, State, Summary
+from blindsum.sums.protocols import protocol_of
 from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
 from blindsum.v1.sum_pb2 import Signal
 from blindsum_server.active_job import ActiveJob
@@ -85,6 +86,10 @@ class Coordinator:
                 f"The model is {size:.3g} GB as float32, over this coordinator's limit of "
                 f"{most:g}. Use a smaller one, or ask its operator to raise max_model_gb."
             )
+        protocol_of(study.job, "the coordinator")
+        possible = len(self.registry.sites()) + len(self.registry.invited_sites())
+        if not study.job.sites and (problem := study.job.too_few_for_groups(possible)):
+            raise InputError(f"The rule {problem}.")
         stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:24].strip("-") or "job"
         return Study.parse(f"{stem}-{secrets.token_hex(4)}", package)
 

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from blindsum.errors import BlindsumError, InputError, ProtocolError
 from blindsum.identity import Role, check_signature, new_tls_key, private_pem, renewal_statement
 from blindsum.invite import Invite, enrolment_statement
-from blindsum.job.spec import MAX_SITES
+from blindsum.job.aggregation import MAX_SITES
 from blindsum.text import nearest, require_name
 from blindsum.v1.coordinator_pb2 import EnrolRequest, EnrolResponse, RenewRequest
 from blindsum_server.authority import pem, serial

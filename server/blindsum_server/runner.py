@@ -23,13 +23,14 @@ from blindsum.sums.kinds import (
     input_names,
     kinds_of,
 )
+from blindsum.text import count_of
 from blindsum.threads import off_loop
 from blindsum.v1.site_pb2 import STANCE_ACCEPTED, STANCE_REFUSED
 from blindsum_server.checkpoint import Checkpoint, JobFolder
 from blindsum_server.registry import Registry
 from blindsum_server.scheduler import RetiredError, Scheduler, TooFewSitesError
 from blindsum_server.summing import Venue
-from blindsum_server.totals import Total, Totals
+from blindsum_server.totals import Tally, Totals
 from blindsum_server.update import advance
 
 
@@ -112,6 +113,10 @@ class Runner:
                 raise
             notes.append(f"stopped early: {error}")
         await self._saved()
+        if skipped := self._checkpoint.progress.skipped:
+            notes.append(f"{count_of(skipped, 'round')} skipped, since too few groups opened")
+            if skipped == self._summary.rounds:
+                raise BlindsumError(f"nothing was learnt: {notes[-1]}")
         if training.validation and self._summary.rounds < training.rounds:
             self._record(**await self._evaluate(FINAL_EVALUATION))
         if training.validation and self._summary.metrics_round != self._summary.rounds:
@@ -128,9 +133,12 @@ class Runner:
         job, cohort, number = self._job, self.cohort, self._checkpoint.progress.round + 1
         total = await self._total(TRAINING, number)
         await self._saved()
-        size = len(total.integers)
+        before = self._checkpoint.progress
+        size = len(self._checkpoint.model.weights) * len(total.totals)
         self._checkpoint = await off_loop(size, advance, job, self._checkpoint, total)
-        plan, survivors, dropped = total.plan, total.survivors, total.dropped
+        survivors, dropped, opened = total.survivors, total.dropped, len(total.totals)
+        groups = (opened, opened + len(total.spoiled)) if job.aggregation.grouped else None
+        sigma = total.totals[0].plan.noise_multiplier if opened else self._summary.noise_multiplier
         del total  # It is as large as the model.
         changes: dict[str, object] = {}
         if job.training.validation and number == job.training.rounds:
@@ -150,10 +158,18 @@ class Runner:
             bytes_up=cohort.bytes_up,
             bytes_down=cohort.bytes_down,
             epsilon=self._epsilon(),
-            clip=plan.clip if job.privacy.enabled and job.privacy.clip_quantile else None,
+            clip=before.clip if job.privacy.enabled and job.privacy.clip_quantile else None,
+            groups=groups,
+            skipped=progress.skipped > before.skipped,
+            contributions={
+                s: round(it.score, 3) for s, it in sorted(progress.contributions.items())
+            },
         )
         self._closed_at, cohort.bytes_up, cohort.bytes_down = now, 0, 0
-        changes["noise_multiplier"] = plan.noise_multiplier or job.privacy.noise_multiplier
+        changes["noise_multiplier"] = sigma or job.privacy.noise_multiplier
+        changes |= {"contributions": record.contributions, "suspended": progress.suspended}
+        for site in progress.suspended[len(before.suspended) :]:
+            self._log.warning(f"{site} is suspended: its contribution score stayed low", site=site)
         checkpoint = dataclasses.replace(self._checkpoint, progress=progress)
         self._saving = asyncio.create_task(self._store(checkpoint, record, changes))
 
@@ -182,7 +198,7 @@ class Runner:
             total = await self._total(kind, progress.round)
         except TooFewSitesError:
             return {}
-        card = Scorecard(job, layout.resolution(job, total.plan))
+        card = Scorecard(job, layout.resolution(job, total.totals[0].plan))
         estimates = card.read(total.values, total.noise)
         changes: dict[str, object] = {
             "metrics": {name: estimate.value for name, estimate in estimates.items()},
@@ -198,8 +214,10 @@ class Runner:
                 changes["best_round"] = progress.round
         return changes
 
-    async def _total(self, kind: Kind, round: int) -> Total:
+    async def _total(self, kind: Kind, round: int) -> Tally:
         checkpoint, inputs = self._checkpoint, []
+        for site in checkpoint.progress.suspended:
+            self.cohort.seat(site).suspended = True
         for name in input_names(self._study, kind):
             if name == "model":
                 model = checkpoint.model if kind == TRAINING else checkpoint.result()

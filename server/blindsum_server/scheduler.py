@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 
 from blindsum.errors import BlindsumError
+from blindsum.job.spec import Job
 from blindsum.sums.kinds import TRAINING, Kind
 from blindsum.text import count_of
 from blindsum.v1.site_pb2 import STANCE_ACCEPTED, STANCE_PENDING, STANCE_PREPARING
@@ -47,18 +48,18 @@ class Scheduler:
             late = time.monotonic() >= deadline
             if earlier and (late or not silent):
                 return
-            if ready >= job.min_sites and (not silent or (late and not loading and not job.sites)):
+            if ready >= job.quorum and (not silent or (late and not loading and not job.sites)):
                 return
             if not earlier:
                 invited = [] if job.sites else self._registry.invited_sites()
                 declined = any(seat.declined for seat in seats.values())
-                if ready + len(silent + invited) < job.min_sites and (declined or late):
+                if ready + len(silent + invited) < job.quorum and (declined or late):
                     # The others' answers belong in the explanation, if they are on their way.
                     if late or not any(_about_to_answer(seats.get(site)) for site in silent):
                         raise TooFewSitesError(self._shortage(ready + len(silent + invited)))
-                elif ready + len(silent) < job.min_sites:
+                elif ready + len(silent) < job.quorum:
                     silent += invited
-            more = job.min_sites - ready - len(silent)
+            more = job.quorum - ready - len(silent)
             self._say(self._waiting_for(silent, enrolled, more))
             await self._cohort.change(_RECHECK_SECONDS)
 
@@ -69,9 +70,9 @@ class Scheduler:
             willing = [seat for seat in self._cohort.seats.values() if not seat.declined]
             able = [seat for seat in willing if self._has_budget(seat, kind, rounds_done)]
             ready = sorted((seat for seat in able if seat.ready), key=lambda seat: seat.site)
-            if len(ready) >= job.min_sites:
+            if len(ready) >= job.quorum:
                 break
-            if len(able) < job.min_sites:
+            if len(able) < job.quorum:
                 if len(able) < len(willing):
                     raise RetiredError("too few sites have any of the job's budget left")
                 raise TooFewSitesError(self._shortage(len(able)))
@@ -79,15 +80,21 @@ class Scheduler:
             self._say(f"paused, {self._waiting_for(absent, absent, 0)}")
             await self._cohort.change(None)
 
+        # A suspended site is probably a bad one, so a round without it needs one spare group less.
+        trusted = [seat for seat in ready if not seat.suspended]
+        enough = max(
+            job.quorum_with_spares - (len(ready) - len(trusted)) * job.group_size, job.quorum
+        )
+        ready = trusted if len(trusted) >= enough else ready
         size = len(ready)
         if kind == TRAINING:
             accepted = sum(seat.says(STANCE_ACCEPTED) for seat in willing)
-            size = max(job.min_sites, math.floor(accepted * job.training.participation + 1e-9))
+            size = max(enough, math.floor(accepted * job.training.participation + 1e-9))
         # Sampling in turns keeps each site within its public limit of rounds.
         random.SystemRandom().shuffle(ready)
         ready.sort(key=lambda s: (max(s.benched_until, attempt), rounds_done.get(s.site, 0)))
         rested = sum(seat.benched_until <= attempt for seat in ready)
-        return sorted(ready[: min(size, max(rested, job.min_sites))], key=lambda seat: seat.site)
+        return sorted(ready[: min(size, max(rested, enough))], key=lambda seat: seat.site)
 
     def _has_budget(self, seat: Seat, kind: Kind, rounds_done: Mapping[str, int]) -> bool:
         """As far as is known: a site that has not answered yet may have."""
@@ -115,7 +122,8 @@ class Scheduler:
     def _shortage(self, most: int) -> str:
         seats = sorted(self._cohort.seats.values(), key=lambda seat: seat.site)
         refusals = [f"{s.site} refused ({self._cohort.refusal(s)})" for s in seats if s.declined]
-        head = f"a sum needs {self._job.min_sites} sites, and only {most} can take part"
+        what = "a round of its groups" if self._job.aggregation.grouped else "a sum"
+        head = f"{what} needs {self._job.quorum} sites, and only {most} can take part"
         return f"{head}: {'; '.join(refusals[:_MOST_NAMED]) or 'enrol more'}"
 
 
@@ -125,3 +133,11 @@ def _answered(seat: Seat) -> bool:
 
 def _about_to_answer(seat: Seat | None) -> bool:
     return bool(seat and seat.session and not seat.says(STANCE_PENDING))
+
+
+def groups_of(job: Job, seats: list[Seat]) -> list[list[Seat]]:
+    """Drawn afresh and in secret, so that no site can count on its company."""
+    if not job.aggregation.grouped:
+        return [seats]
+    count, shuffled = len(seats) // job.group_size, random.SystemRandom().sample(seats, len(seats))
+    return [sorted(shuffled[at::count], key=lambda seat: seat.site) for at in range(count)]

@@ -3,10 +3,9 @@
 import asyncio
 import functools
 import math
-import statistics
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from blindsum.public_input import PublicInput
 from blindsum.sums import layout
 from blindsum.sums.aggregator import Aggregator, SumAbortedError
 from blindsum.sums.keys import check_keys
-from blindsum.sums.masking_aggregator import MaskingAggregator
+from blindsum.sums.protocols import protocol_of
 from blindsum.threads import off_loop
 from blindsum.v1.site_pb2 import ConnectResponse
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Signal, SiteKeys
@@ -27,7 +26,7 @@ from blindsum_server.cohort import Cohort, Seat, reason_text
 
 _SPOOL_IN_MEMORY = 1024 * 1024
 # Once enough sites have uploaded, the others get this many times as long as those took.
-_STRAGGLER_FACTOR = 4
+STRAGGLER_FACTOR = 4
 _LONGEST_BENCH = 64
 
 
@@ -43,6 +42,7 @@ class Venue:
 
 class Attempt:
     def __init__(self, venue: Venue, seats: Sequence[Seat], inputs: Sequence[PublicInput]) -> None:
+        """It takes the cohort's last number, which the groups of one sum share."""
         self.dropped: dict[str, str] = {}  # Why, by site.
         self._venue = venue
         self._cohort = venue.cohort
@@ -50,13 +50,14 @@ class Attempt:
         self._inputs = inputs
         self._aggregator: Aggregator | None = None
         self._absent: set[str] = set()
-        self._spool_failure: StorageError | None = None
-        self._cohort.last_number += 1
+        self._failure: StorageError | SumAbortedError | None = None
+        self._deferred: list[Callable[[], None]] | None = None
         self._number = self._cohort.last_number
 
     async def run(self, draft: Plan) -> Aggregator:
         """The aggregator, with its total open. Raises SumAbortedError."""
-        self._cohort.on_contribution, self._cohort.on_absence = self._receive, self._lose
+        for seat in self._seats.values():
+            seat.sum = self
         sending: list[asyncio.Task[None]] = []
         try:
             self._aggregator = aggregator = self._begin(draft, await self._gather_keys())
@@ -65,17 +66,31 @@ class Attempt:
             self._tell(aggregator.start())
             while aggregator.phase != "done":
                 await self._close_phase(aggregator)
-                if aggregator.phase == "opening":  # Nothing may touch it while it unmasks.
-                    self._cohort.on_contribution = self._cohort.on_absence = None
-                    await off_loop(len(aggregator.total), aggregator.advance)
-                else:
-                    self._tell(aggregator.advance())
+                self._tell(await self._advance(aggregator))
+                if aggregator.phase == "opening" and "opening" in aggregator.long_phases:
+                    sending += [
+                        asyncio.create_task(self._relay(aggregator, s)) for s in aggregator.present
+                    ]
             return aggregator
         finally:
-            self._cohort.on_contribution = self._cohort.on_absence = None
+            for seat in self._seats.values():
+                seat.sum = None
             for task in sending:
                 task.cancel()
             self._finish()
+
+    @property
+    def sites(self) -> list[str]:
+        return list(self._seats)
+
+    def give_up(self) -> None:
+        """End the sum, and blame whoever it still waits for."""
+        self._failure = self._failure or SumAbortedError("it was too slow")
+        waiting = self._aggregator.waiting if self._aggregator else self._lacking()
+        for site in list(waiting):
+            self._seats[site].patience = min(2 * self._seats[site].patience, 2.0**20)
+            self.dropped.setdefault(site, "too slow beside the other groups")
+        self._cohort.wake()
 
     def bench(self, attempt: int) -> None:
         """A site that keeps spoiling sums sits out more and more of them."""
@@ -91,18 +106,18 @@ class Attempt:
             elif opened:
                 seat.strikes = 0
 
-    async def _gather_keys(self) -> list[SiteKeys]:
-        def lacking() -> list[Seat]:
-            seats = (seat for seat in self._seats.values() if seat.site not in self.dropped)
-            return [seat for seat in seats if not seat.keys or seat.keys[0] != self._number]
+    def _lacking(self) -> list[str]:
+        seats = (seat for seat in self._seats.values() if seat.site not in self.dropped)
+        return [seat.site for seat in seats if not seat.keys or seat.keys[0] != self._number]
 
+    async def _gather_keys(self) -> list[SiteKeys]:
         ask = Instruction(number=self._number, send_keys=Signal())
-        self._tell({seat.site: ask for seat in lacking()})
+        self._tell(dict.fromkeys(self._lacking(), ask))
         deadline = time.monotonic() + self._venue.phase_seconds
-        while lacking() and time.monotonic() < deadline:
+        while self._lacking() and time.monotonic() < deadline:
             await self._wait(deadline)
-        for seat in lacking():
-            self._drop(seat.site, "sent no keys in time")
+        for site in self._lacking():
+            self._drop(site, "sent no keys in time")
         roster = []
         for site, seat in self._seats.items():
             if seat.keys and site not in self.dropped:
@@ -114,39 +129,35 @@ class Attempt:
                         keys, self._venue.federation, self._cohort.study.digest, self._number
                     )
                     roster.append(keys)
+                    seat.units = keys.units
                 except ProtocolError as error:
                     self._drop(site, str(error))
         return roster
 
     def _begin(self, draft: Plan, roster: list[SiteKeys]) -> Aggregator:
         study = self._cohort.study
-        if len(roster) < study.job.min_sites:
+        if not roster or len(roster) < layout.threshold(study.job, len(roster)):
             raise SumAbortedError(f"only {len(roster)} of {len(self._seats)} sites sent keys")
         choices = Plan(number=self._number, roster=roster)
         choices.MergeFrom(draft)
         for item in self._inputs:
             choices.inputs.add(name=item.name, digest=item.digest)
-        # Honest sites all calibrate the same noise, and one liar does not move the median.
-        standings = (self._seats[keys.site].standing for keys in roster)
-        choices.noise_multiplier = statistics.median_high(
-            standing.noise_multipliers.get(draft.kind, 0.0) for standing in standings if standing
-        )
         try:
             plan = layout.complete(study, choices)
         except ProtocolError as error:
             raise SumAbortedError(str(error)) from None
-        protocol = MaskingAggregator if study.job.masked else Aggregator
+        protocol = protocol_of(study.job).aggregator
         folder = str(self._venue.spool)
         return protocol(plan, lambda: tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY, dir=folder))
 
     async def _close_phase(self, aggregator: Aggregator) -> None:
         began, seconds = time.monotonic(), self._venue.phase_seconds
-        uploading = aggregator.phase == "upload"
+        uploading = aggregator.phase in aggregator.long_phases
         last = began + seconds + (self._cohort.study.job.training.timeout if uploading else 0)
         enough_at = math.inf
 
         def deadline(site: str) -> float:
-            grace = max(seconds, _STRAGGLER_FACTOR * (enough_at - began))
+            grace = max(seconds, STRAGGLER_FACTOR * (enough_at - began))
             return min(last, enough_at + grace * self._seats[site].patience)
 
         while aggregator.waiting and not aggregator.hopeless:
@@ -160,10 +171,36 @@ class Attempt:
             else:
                 await self._wait(min(map(deadline, aggregator.waiting)))
 
+    async def _advance(self, aggregator: Aggregator) -> dict[str, Instruction]:
+        """Opening a long vector takes a thread, and whatever happens meanwhile waits for it."""
+        size = len(aggregator.total) if aggregator.phase in ("agreement", "opening") else 0
+        deferred: list[Callable[[], None]] = []
+        self._deferred = deferred
+        try:
+            with storing(self._venue.spool):
+                return await off_loop(size, aggregator.advance)
+        finally:
+            self._deferred = None
+            for event in deferred:
+                event()
+
+    async def _relay(self, aggregator: Aggregator, site: str) -> None:
+        seat = self._seats[site]
+        try:
+            for instruction in aggregator.relay(site):
+                self._tell({site: instruction})
+                await asyncio.sleep(0)
+                if seat.session:
+                    await seat.session.link.room()
+        except OSError as error:
+            self._failure = StorageError(f"Cannot read from {self._venue.spool}: {error}.")
+            self._cohort.wake()
+
     async def _wait(self, deadline: float) -> None:
-        await self._cohort.change(deadline - time.monotonic() if deadline < math.inf else None)
-        if self._spool_failure:
-            raise self._spool_failure
+        if not self._failure:
+            await self._cohort.change(deadline - time.monotonic() if deadline < math.inf else None)
+        if self._failure:
+            raise self._failure
 
     async def _send_inputs(self, site: str) -> None:
         seat = self._seats[site]
@@ -180,33 +217,34 @@ class Attempt:
             if seat.session is session:
                 seat.held[item.name] = item.digest
 
-    def _receive(self, seat: Seat, contribution: Contribution) -> None:
-        if (
-            contribution.number < self._number
-            or seat.site not in self._seats
-            or self._spool_failure
-        ):
+    def receive(self, site: str, contribution: Contribution) -> None:
+        if contribution.number < self._number or self._failure:
             return  # Late for an earlier sum, which it must never enter.
         if contribution.HasField("failure"):
             if contribution.number == self._number:
-                self._drop(seat.site, reason_text(contribution.failure))
+                self._drop(site, reason_text(contribution.failure))
+        elif self._deferred is not None:
+            self._deferred.append(functools.partial(self.receive, site, contribution))
         elif self._aggregator and contribution.number == self._number:
             try:
                 with storing(self._venue.spool):
-                    self._aggregator.receive(seat.site, contribution)
+                    self._aggregator.receive(site, contribution)
             except StorageError as error:
-                self._spool_failure = error
+                self._failure = error
         else:
-            self._drop(seat.site, "a message came out of turn")
+            self._drop(site, "a message came out of turn")
 
-    def _lose(self, site: str, why: str) -> None:
-        if site in self._seats and site not in self.dropped:
+    def lose(self, site: str, why: str) -> None:
+        if site not in self.dropped:
             self._absent.add(site)
             self._drop(site, why)
 
     def _drop(self, site: str, why: str) -> None:
+        if self._deferred is not None:
+            self._deferred.append(functools.partial(self._drop, site, why))
+            return
         self.dropped.setdefault(site, why)
-        if self._aggregator and not self._spool_failure:
+        if self._aggregator and not self._failure:
             self._aggregator.drop(site, why)
 
     def _tell(self, instructions: Mapping[str, Instruction]) -> None:

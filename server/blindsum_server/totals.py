@@ -2,8 +2,12 @@
 
 import asyncio
 import math
+import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from blindsum.arrays import Array, Floats
 from blindsum.errors import BlindsumError
@@ -11,35 +15,55 @@ from blindsum.log import Log
 from blindsum.public_input import PublicInput
 from blindsum.sums import layout, ring
 from blindsum.sums.aggregator import SumAbortedError
-from blindsum.sums.kinds import KIND_NAMES, TRAINING, Kind
+from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, KIND_NAMES, TRAINING, Kind
 from blindsum.threads import off_loop
 from blindsum.v1.sum_pb2 import Plan
 from blindsum_server.checkpoint import Progress
-from blindsum_server.scheduler import Scheduler
-from blindsum_server.summing import Attempt, Venue
+from blindsum_server.cohort import Seat
+from blindsum_server.scheduler import Scheduler, groups_of
+from blindsum_server.summing import STRAGGLER_FACTOR, Attempt, Venue
 
 _FIRST_TRAINING_RANGE, _FIRST_OTHER_RANGE = 2.0**4, 2.0**24
 _WIDENING = 2.0**8
 _MAX_IMPLAUSIBLE = 5
 _ABORTS_TO_REPORT = 3
 _LONGEST_PAUSE = 10.0
+# One slow member holds up every group, so its deadline stops doubling here.
+_MOST_PATIENCE = 4
 
 
 @dataclass(frozen=True)
 class Total:
+    """One opened sum."""
+
     plan: Plan
     integers: Array
     survivors: list[str]
+
+
+@dataclass(frozen=True)
+class Tally:
+    """All that one step of a job opened: a total, or one for each group."""
+
+    totals: list[Total]
+    spoiled: list[list[str]]  # The groups that gave none.
     dropped: dict[str, str]  # Why, by site, in any of the attempts.
 
     @property
+    def survivors(self) -> list[str]:
+        return sorted(site for total in self.totals for site in total.survivors)
+
+    @property
     def values(self) -> Floats:
-        return ring.decode(self.integers, self.plan)
+        summed: Floats = np.sum([ring.decode(it.integers, it.plan) for it in self.totals], axis=0)
+        return summed
 
     @property
     def noise(self) -> float:
         """The standard deviation of the noise in each coordinate of the first segment."""
-        return self.plan.segments[0].noise * math.sqrt(len(self.survivors))
+        return math.sqrt(
+            sum(it.plan.segments[0].noise ** 2 * len(it.survivors) for it in self.totals)
+        )
 
 
 class Totals:
@@ -57,42 +81,103 @@ class Totals:
 
     async def get(
         self, kind: Kind, round: int, inputs: Sequence[PublicInput], progress: Progress
-    ) -> Total:
-        """Raises TooFewSitesError, or BlindsumError if no total makes sense."""
-        dropped: dict[str, str] = {}
+    ) -> Tally:
+        """Raises TooFewSitesError, or BlindsumError if no total makes sense.
+
+        A round of training in groups is not repeated for groups that fail, even if all do.
+        """
+        job, dropped = self._study.job, dict[str, str]()
+        grouped = job.aggregation.grouped
         aborts, implausible, trouble = 0, 0, ""
         while True:
             self._attempts += 1
             seats = await self._scheduler.choose(kind, self._attempts, progress.rounds_done)
             self._running(trouble if aborts >= _ABORTS_TO_REPORT else "")
-            attempt = Attempt(self._venue, seats, inputs)
-            draft = Plan(kind=kind, round=round, clip=progress.clip)
-            draft.ranges.extend(self._ranges(draft, progress))
-            try:
-                opened = await attempt.run(draft)
-                await off_loop(len(opened.total), ring.check, opened.total, opened.plan)
+            self._venue.cohort.take_number()
+            attempts = [Attempt(self._venue, group, inputs) for group in groups_of(job, seats)]
+            outcomes = await self._open_all(attempts, self._draft(kind, round, seats, progress))
+            totals = [outcome for outcome in outcomes if isinstance(outcome, Total)]
+            failed = [
+                (a, it)
+                for a, it in zip(attempts, outcomes, strict=True)
+                if not isinstance(it, Total)
+            ]
+            narrow = [it for _, it in failed if isinstance(it, ring.RangeExceededError)]
+            for attempt in attempts:
                 dropped |= attempt.dropped
-                left_out = {s: why for s, why in dropped.items() if s not in opened.survivors}
-                return Total(opened.plan, opened.total, opened.survivors, left_out)
-            except ring.RangeExceededError as error:
-                problem = "its values need a wider scale"
-                self._widen(progress.ranges[kind], error.segments)
-            except ring.ImplausibleTotalError as error:
-                problem = f"its total was discarded, because {error}"
-                if (implausible := implausible + 1) >= _MAX_IMPLAUSIBLE:
-                    raise BlindsumError(
-                        f"{implausible} totals in a row were impossible, so a site is faulty"
-                    ) from None
-            except SumAbortedError as error:
-                problem = str(error)
-                aborts += 1
-            finally:
-                attempt.bench(self._attempts)
-            dropped |= attempt.dropped
-            causes = "".join(f"; {site} dropped ({why})" for site, why in attempt.dropped.items())
-            trouble = f"repeating {KIND_NAMES[kind]} of round {round}: {problem}{causes}"
+            # A bad site can claim an overflow. One group's word is taken once, at the first range.
+            first = _FIRST_TRAINING_RANGE if kind == TRAINING else _FIRST_OTHER_RANGE
+            believed = len(narrow) > min(job.aggregation.tolerate, len(attempts) - 1)
+            claimed = {index for error in narrow for index in error.segments}
+            if widens := {i for i in claimed if believed or progress.ranges[kind][i] == first}:
+                self._widen(progress.ranges[kind], widens)
+            elif totals or (grouped and kind == TRAINING):
+                for attempt, error in failed:
+                    group, why = ", ".join(attempt.sites), _explain(attempt, error)
+                    self._log.warning(f"round {round} goes without the group of {group}: {why}")
+                inside = {site for total in totals for site in total.survivors}
+                left_out = {site: why for site, why in dropped.items() if site not in inside}
+                return Tally(totals, [attempt.sites for attempt, _ in failed], left_out)
+            attempt, error = failed[0]
+            aborts += isinstance(error, SumAbortedError) and not widens
+            implausible += isinstance(error, ring.ImplausibleTotalError) and not widens
+            if implausible >= _MAX_IMPLAUSIBLE:
+                raise BlindsumError(
+                    f"{implausible} totals in a row were impossible, so a site is faulty"
+                )
+            trouble = f"repeating {KIND_NAMES[kind]} of round {round}: {_explain(attempt, error)}"
             self._log.warning(trouble)
             await asyncio.sleep(min(0.02 * (2 ** min(aborts, 10) - 1), _LONGEST_PAUSE))
+
+    async def _open_all(self, attempts: list[Attempt], draft: Plan) -> list[Total | BlindsumError]:
+        """Side by side. Once half are done, the rest get as long as a straggler would."""
+        if len(attempts) == 1:
+            return [await self._open(attempts[0], draft)]
+        tasks, began = (
+            [asyncio.create_task(self._open(it, draft)) for it in attempts],
+            time.monotonic(),
+        )
+        try:
+            pending = set(tasks)
+            while 2 * len(pending) > len(tasks):
+                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            grace = max(self._venue.phase_seconds, STRAGGLER_FACTOR * (time.monotonic() - began))
+            if pending and grace < math.inf:
+                seats = self._venue.cohort.seats
+                waiting = (a for a, task in zip(attempts, tasks, strict=True) if task in pending)
+                patience = max(seats[site].patience for it in waiting for site in it.sites)
+                await asyncio.wait(pending, timeout=grace * min(patience, _MOST_PATIENCE))
+                for attempt, task in zip(attempts, tasks, strict=True):
+                    if not task.done():
+                        attempt.give_up()
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _open(self, attempt: Attempt, draft: Plan) -> Total | BlindsumError:
+        try:
+            opened = await attempt.run(draft)
+            await off_loop(len(opened.total), ring.check, opened.total, opened.plan)
+            return Total(opened.plan, opened.total, opened.survivors)
+        except (ring.RangeExceededError, ring.ImplausibleTotalError, SumAbortedError) as error:
+            return error.with_traceback(None)  # The frames would keep a total alive.
+        finally:
+            attempt.bench(self._attempts)
+
+    def _draft(self, kind: Kind, round: int, seats: list[Seat], progress: Progress) -> Plan:
+        job, draft = self._study.job, Plan(kind=kind, round=round, clip=progress.clip)
+        # Honest sites all calibrate the same noise, and one liar does not move the median.
+        standings = (seat.standing for seat in seats if seat.standing)
+        sigma = statistics.median_high(it.noise_multipliers.get(kind, 0.0) for it in standings)
+        draft.noise_multiplier = sigma
+        if job.aggregation.grouped and kind in (EVALUATION, FINAL_EVALUATION):
+            honest = job.group_size - job.privacy.colluders if job.shares_noise else 1
+            units, noise = sum(seat.units for seat in seats), max(sigma, 1e-9) / math.sqrt(honest)
+            draft.resolution = max(layout.resolution_of(job, units, len(seats), noise), 1.0)
+        draft.ranges.extend(self._ranges(draft, progress))
+        return draft
 
     def _ranges(self, draft: Plan, progress: Progress) -> list[float]:
         if layout.is_noised(self._study.job, draft.kind):
@@ -103,8 +188,17 @@ class Totals:
         return progress.ranges.setdefault(TRAINING, [_FIRST_TRAINING_RANGE] * parts)
 
     @staticmethod
-    def _widen(ranges: list[float], segments: list[int]) -> None:
+    def _widen(ranges: list[float], segments: set[int]) -> None:
         for index in segments:
             if ranges[index] * _WIDENING > layout.MAX_RANGE:
                 raise BlindsumError("training has diverged. Lower the learning rate")
             ranges[index] *= _WIDENING
+
+
+def _explain(attempt: Attempt, error: BlindsumError) -> str:
+    problem = str(error)
+    if isinstance(error, ring.RangeExceededError):
+        problem = "its values need a wider scale"
+    elif isinstance(error, ring.ImplausibleTotalError):
+        problem = f"its total was discarded, because {error}"
+    return problem + "".join(f"; {site} dropped ({why})" for site, why in attempt.dropped.items())

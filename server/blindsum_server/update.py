@@ -1,36 +1,48 @@
-"""From an opened training total to the next model. Only public numbers divide the total."""
+"""From the totals of a round of training to the next model."""
 
 import dataclasses
+import itertools
 import math
 
 import numpy as np
 
-from blindsum.arrays import Array, Floats, strides
+from blindsum.arrays import Array, strides
 from blindsum.errors import BlindsumError
 from blindsum.job.spec import MAX_CLIP, MIN_CLIP, Job
 from blindsum.manifest import FlatModel
-from blindsum.sums import layout, ring
-from blindsum_server import optimisers
+from blindsum_server import contributions, optimisers
 from blindsum_server.checkpoint import Checkpoint
-from blindsum_server.totals import Total
+from blindsum_server.combining import Means, Update
+from blindsum_server.totals import Tally
 
 # As in Andrew et al. 2021, "Differentially Private Learning with Adaptive Clipping".
 _CLIP_RATE = 0.2
 
 
-def advance(job: Job, before: Checkpoint, total: Total) -> Checkpoint:
+def advance(job: Job, before: Checkpoint, tally: Tally) -> Checkpoint:
     """The checkpoint after one more round. `before` stays as it is, whatever happens."""
-    manifest, progress = before.model.manifest, before.progress.model_copy(deep=True)
+    after = dataclasses.replace(before, progress=before.progress.model_copy(deep=True))
+    progress, grouped = after.progress, job.aggregation.grouped
     progress.round += 1
-    for site in total.survivors:
+    for site in itertools.chain(tally.survivors, *tally.spoiled):
         progress.rounds_done[site] = progress.rounds_done.get(site, 0) + 1
-    divisor, split = _divisor(job, total), manifest.weight_count
+    scored = [(group, 0.0) for group in tally.spoiled]
+    if len(tally.totals) < job.aggregation.least_groups:
+        progress.skipped += 1
+        scored += [(total.survivors, 1.0) for total in tally.totals]
+    else:
+        means = Means(job, tally.totals, before.model.manifest.weight_count)
+        gram = means.gram() if grouped else None
+        if gram is not None:
+            scored += zip(means.groups, contributions.group_scores(gram).tolist(), strict=True)
+        _step(job, before, after, means.update(gram, after))
+    contributions.record(job, progress, scored)
+    return after
 
-    def mean(span: slice) -> Floats:
-        values = ring.reals(total.integers, total.plan, span)
-        values /= divisor
-        return values
 
+def _step(job: Job, before: Checkpoint, after: Checkpoint, mean: Update) -> None:
+    manifest, progress = before.model.manifest, after.progress
+    split, steps = manifest.weight_count, progress.round - progress.skipped
     model, average = FlatModel(manifest), None
     state: dict[str, Array] = {}
     if progress.round > job.training.rounds * (1 - job.training.average) + 1e-9:
@@ -40,7 +52,7 @@ def advance(job: Job, before: Checkpoint, total: Total) -> Checkpoint:
         earlier = {name: values[piece] for name, values in before.optimiser.items()}
         with np.errstate(over="ignore", invalid="ignore"):
             model.weights[piece], later = optimisers.step(
-                job.training, progress.round, before.model.weights[piece], mean(piece), earlier
+                job.training, steps, before.model.weights[piece], mean(piece), earlier
             )
         if not np.isfinite(model.weights[piece]).all():
             raise BlindsumError("training has diverged. Lower the learning rate")
@@ -58,21 +70,9 @@ def advance(job: Job, before: Checkpoint, total: Total) -> Checkpoint:
             np.maximum(model.buffers[span], 0, out=model.buffers[span])
 
     quantile = job.privacy.clip_quantile
-    if quantile is not None and total.plan.segments[-1].name == layout.UNCLIPPED:
+    if quantile is not None and job.privacy.enabled:
         unclipped = min(max(float(mean(slice(end, end + 1))[0]) + 0.5, 0.0), 1.0)
         clip = progress.clip * math.exp(_CLIP_RATE * (quantile - unclipped))
         progress.clip = min(max(clip, MIN_CLIP), MAX_CLIP)
 
-    return dataclasses.replace(
-        before, progress=progress, model=model, optimiser=state, average=average
-    )
-
-
-def _divisor(job: Job, total: Total) -> float:
-    if not layout.is_noised(job, total.plan.kind):
-        weights = layout.weights(job, total.plan)
-        return sum(weights[site] for site in total.survivors) or 1.0
-    if job.privacy.per_example and job.privacy.sample_rate:
-        units = sum(keys.units for keys in total.plan.roster if keys.site in total.survivors)
-        return job.privacy.sample_rate * max(units, 1)
-    return len(total.survivors)
+    after.model, after.optimiser, after.average = model, state, average

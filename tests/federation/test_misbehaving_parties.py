@@ -7,7 +7,7 @@ import pytest
 
 from blindsum.v1.site_pb2 import ConnectResponse
 from blindsum.v1.sum_pb2 import Contribution, Opening
-from blindsum_server import summing
+from blindsum_server import summing, totals
 from blindsum_server.scheduler import Scheduler
 from in_process import Federation
 from studies import table_study, vector_study
@@ -32,7 +32,7 @@ def run_until_logged(federation, name, text):
 
 
 def test_sites_refuse_less_noise_than_they_calibrated(tmp_path, monkeypatch):
-    monkeypatch.setattr(summing.statistics, "median_high", lambda noises: 0.99 * max(noises))
+    monkeypatch.setattr(totals.statistics, "median_high", lambda noises: 0.99 * max(noises))
     federation = Federation(*table_study(tmp_path))
     run_until_logged(federation, "a", "less noise than this site calibrated")
     assert not any(map(federation.uploads, "abc"))
@@ -47,7 +47,7 @@ def test_a_site_stops_at_the_cap_however_many_rounds_are_asked(tmp_path, monkeyp
     monkeypatch.setattr("blindsum.sums.ring.check", discard)
     monkeypatch.setattr("blindsum_server.totals._LONGEST_PAUSE", 0.01)
     monkeypatch.setattr(Scheduler, "_has_budget", lambda *_: True)
-    monkeypatch.setattr(summing.statistics, "median_high", lambda noises: 2.0)
+    monkeypatch.setattr(totals.statistics, "median_high", lambda noises: 2.0)
     overrides = {"training.rounds": 3, "privacy.noise_multiplier": 2.0}
     federation = Federation(*vector_study(tmp_path, ROWS), overrides)
     run_until_logged(federation, "a", "epsilon is spent")

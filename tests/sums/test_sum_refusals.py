@@ -74,7 +74,7 @@ def test_a_roster_below_the_jobs_minimum(consortium):
     plan = consortium.plan()
     del plan.roster[2:]
     plan.threshold = 2
-    refuses(consortium, plan, "below the job's 3")
+    refuses(consortium, plan, "below its threshold")
 
 
 def test_masking_itself_refuses_a_threshold_that_allows_two_majorities(consortium):

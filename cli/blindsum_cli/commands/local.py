@@ -40,25 +40,26 @@ def simulate(
     ] = "inline",
     person: Person = None,
     columns: Columns = None,
+    misbehave: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=KIND",
+            help="A site that does flip, negate, garbage, noise, zeros or copy.",
+        ),
+    ] = None,
 ) -> None:
     """Run a job on local files, with the real protocol. No site's budget is spent."""
     from blindsum.job.load import parse_overrides
     from blindsum_cli import simulation
 
-    sites: dict[str, str] = {}
-    for entry in site:
-        name, _, path = entry.partition("=")
-        if not path:
-            raise InputError(f"--site {entry!r} should read NAME=PATH, as in bern=bern.csv.")
-        if name in sites:
-            raise InputError(f"--site names {name!r} twice. Give each site its own name.")
-        sites[name] = path
+    sites = _by_site("--site", site, "NAME=PATH, as in bern=bern.csv")
+    bad = _by_site("--misbehave", misbehave or [], "NAME=KIND, as in bern=flip")
     settings = parse_overrides(overrides or [])
     if person is not None:
         settings["privacy.person"] = person
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     summary = simulation.simulate(
-        job, sites, out, overrides=settings, engine=engine, columns=names(columns)
+        job, sites, out, overrides=settings, engine=engine, columns=names(columns), misbehave=bad
     )
     for line in summary.lines():
         say(line)
@@ -88,3 +89,15 @@ def evaluate(
 
     evaluation = scoring.evaluate(model_dir, table, names(columns))
     print(jsonlib.dumps(evaluation.as_json(), indent=2) if json else "\n".join(evaluation.lines()))
+
+
+def _by_site(option: str, entries: list[str], form: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for entry in entries:
+        name, _, value = entry.partition("=")
+        if not value:
+            raise InputError(f"{option} {entry!r} should read {form}.")
+        if name in found:
+            raise InputError(f"{option} names {name!r} twice. Give each site its own name.")
+        found[name] = value
+    return found

@@ -1,10 +1,11 @@
 """Running a whole federation on one machine. The engines differ only in where sites run."""
 
 import contextlib
+import functools
 import os
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,17 +28,26 @@ def simulate(
     engine: Literal["inline", "processes"] = "inline",
     columns: Sequence[str] | None = None,
     quiet: bool = False,
+    misbehave: Mapping[str, str] | None = None,
 ) -> Summary:
     """Run the job file `job` with one site for each name and path, and write results to `out`.
 
     `overrides` maps dotted keys to values, as in `{"training.rounds": 50}`. `columns` names the
-    columns of tables that have no header. Returns the contents of summary.json, as attributes.
+    columns of tables that have no header. `misbehave` maps sites to ways of going wrong.
+    Returns the contents of summary.json, as attributes.
     Raises InputError for a bad argument or file, and BlindsumError if the job fails.
     """
+    run: Callable[[Rehearsal, Path, Show], tuple[Summary, str]]
     if engine == "inline":
-        from blindsum_cli.simulation.inline import run
+        from blindsum_cli.simulation import inline, misbehaviour
+
+        run = functools.partial(inline.run, bad=misbehaviour.Misbehaviour(misbehave or {}, sites))
     elif engine == "processes":
-        from blindsum_cli.simulation.processes import run
+        from blindsum_cli.simulation import processes
+
+        if misbehave:
+            raise InputError("Real daemons cannot misbehave. Use --engine inline.")
+        run = processes.run
     else:
         raise InputError(f'There is no engine {engine!r}. Use "inline" or "processes".')
     paths = {name: Path(path) for name, path in sites.items()}

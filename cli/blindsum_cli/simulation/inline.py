@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,10 @@ import numpy as np
 from blindsum.arrays import Array, Floats
 from blindsum.log import make_log
 from blindsum.summary import Summary
+from blindsum.sums.kinds import TRAINING
+from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse
 from blindsum_cli.results import write_results
+from blindsum_cli.simulation.misbehaviour import Misbehaviour
 from blindsum_cli.simulation.rehearsal import ANALYST, Rehearsal, Show
 from blindsum_client.site import Site
 from blindsum_client.training.engine import TorchEngine
@@ -24,8 +27,9 @@ from blindsum_server.coordinator import Coordinator
 class InlineWorker:
     """Blocks the event loop, so that torch's global state serves one site at a time."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._engine = TorchEngine(setup)
+    def __init__(self, setup: Setup, bad: Misbehaviour | None = None) -> None:
+        self._site, self._bad = setup.site, bad or Misbehaviour({}, [])
+        self._engine = TorchEngine(setup, functools.partial(self._bad.data, setup.site))
 
     async def prepare(self) -> Prepared:
         return self._engine.prepare()
@@ -35,7 +39,8 @@ class InlineWorker:
             self._engine.load(name, data)
         vector = np.empty(length)
         self._engine.compute(request, vector)
-        return vector
+        trains = request.kind == TRAINING
+        return self._bad.update(self._site, request.round, vector) if trains else vector
 
     async def commit(self) -> None:
         self._engine.commit()
@@ -44,26 +49,36 @@ class InlineWorker:
         pass
 
 
-def run(rehearsal: Rehearsal, out: Path, show: Show) -> tuple[Summary, str]:
+def run(rehearsal: Rehearsal, out: Path, show: Show, bad: Misbehaviour) -> tuple[Summary, str]:
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
     else:  # A notebook has a loop of its own, which cannot be entered again.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            return thread.submit(run, rehearsal, out, show).result()
-    return asyncio.run(_run(rehearsal, out, show))
+            return thread.submit(run, rehearsal, out, show, bad).result()
+    return asyncio.run(_run(rehearsal, out, show, bad))
 
 
-async def _run(rehearsal: Rehearsal, out: Path, show: Show) -> tuple[Summary, str]:
+async def _run(
+    rehearsal: Rehearsal, out: Path, show: Show, bad: Misbehaviour
+) -> tuple[Summary, str]:
     log = make_log(sys.stderr, level="warning")
     async with contextlib.AsyncExitStack() as stack:
         coordinator = Coordinator(rehearsal.server, log.bind(at="coordinator"), timers=False)
         stack.push_async_callback(coordinator.close)
+
+        def connect(
+            name: str, frames: AsyncIterator[ConnectRequest]
+        ) -> AsyncIterator[ConnectResponse]:
+            return coordinator.sessions.converse(name, bad.frames(name, frames))
+
         for name, folder in rehearsal.sites.items():
-            site = Site(folder, InlineWorker, log.bind(at=name), timers=False)
+            site = Site(
+                folder, functools.partial(InlineWorker, bad=bad), log.bind(at=name), timers=False
+            )
             stack.push_async_callback(site.close)
-            exchange = functools.partial(coordinator.sessions.converse, name)
+            exchange = functools.partial(connect, name)
             stack.callback(asyncio.create_task(site.converse(exchange, lambda: None)).cancel)
 
         weights = rehearsal.root / "weights.safetensors"

@@ -14,6 +14,7 @@ from blindsum.identity import Role
 from blindsum.job.spec import Job
 from blindsum.study import Study
 from blindsum.summary import Summary
+from blindsum.sums.protocols import protocol_of
 from blindsum.text import count_of, require_name
 from blindsum_cli.submission import Submission
 from blindsum_client.admission import Terms
@@ -79,7 +80,7 @@ class Rehearsal:
             Approvals(site.approvals).approve(self._code_hash)
         if self.consents():
             policy = {"min_sites": 1, "min_colluders": 0, "max_job_epsilon": epsilon}
-            policy |= dict.fromkeys(("allow_site_unit", "allow_no_privacy", "allow_unmasked"), True)
+            policy |= {key: True for key in Policy.model_fields if key.startswith("allow_")}
             write_file(site.policy, "".join(f"{k} = {json.dumps(v)}\n" for k, v in policy.items()))
 
 
@@ -114,6 +115,9 @@ def _check(job: Job, data: Mapping[str, Path]) -> None:
             f"more, or rehearse with --set aggregation.min_sites={len(data)}"
             f"{colluders * (job.privacy.colluders >= len(data))}."
         )
+    if problem := job.too_few_for_groups(len(job.sites or data)):
+        raise InputError(f"The rule {problem}.")
+    protocol_of(job)
     if job.privacy.unit == "person" and job.privacy.person is None:
         raise InputError(
             'privacy.unit = "person" needs the column that names the person. Give --person COL, '

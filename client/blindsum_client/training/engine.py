@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,9 @@ from blindsum_client.work import Prepared, Request, Setup, WorkError
 class TorchEngine:
     """Implements `work.Engine`. Engines may share a process if they are called one at a time."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, alter: Callable[[Any], Any] = lambda dataset: dataset) -> None:
+        """The simulator can `alter` the dataset that the task opens."""
+        self._alter = alter
         self._setup = setup
         self._store = KeptStore(setup.state)
         self._code: TaskCode | None = None
@@ -41,7 +44,7 @@ class TorchEngine:
         if isinstance(job.task, PythonTask):
             self._code = TaskCode(job.task, setup.code)
         with self._running("Cannot prepare the task"):
-            opened = open_site(setup, job, manifest, self._code)
+            opened = open_site(setup, job, manifest, self._code, self._alter)
             self._ready = opened, Trainer(opened.bench, opened.training), Scorer(opened.bench)
         return opened.prepared
 

@@ -28,6 +28,13 @@ def require_indexing(dataset: object) -> None:
         raise InputError(NEEDS_INDEXING)
 
 
+def _at_once(dataset: Any) -> Callable[[Indices], Any] | None:
+    """For datasets that are known to give many examples at once as they would give each alone."""
+    if type(dataset) is TensorDataset:
+        return lambda indices: [column[indices] for column in dataset.tensors]
+    return dataset.take if isinstance(dataset, TableData) else None
+
+
 @dataclass
 class _Read:
     indices: Indices
@@ -52,8 +59,8 @@ class _Reader(Dataset[_Read]):
         return [self._dataset[index] for index in indices]
 
     def __getitem__(self, indices: Indices) -> _Read:
-        if isinstance(self._dataset, TableData):
-            return _Read(indices, [(len(indices), self._dataset.take(indices))])
+        if whole := _at_once(self._dataset):
+            return _Read(indices, [(len(indices), whole(indices))])
         try:
             return _Read(indices, [(len(indices), default_collate(self.fetch(indices.tolist())))])
         except TASK_ERRORS as error:
@@ -87,12 +94,7 @@ def _as_it_is(read: Any) -> Any:
 class Examples:
     def __init__(self, dataset: Any, device: torch.device, skipped: Skipped, private: bool) -> None:
         self.table = dataset if isinstance(dataset, TableData) else None
-        # For datasets that are known to give many examples at once as they would give each alone.
-        self.whole: Callable[[Indices], Any] | None = (
-            self.table.take if self.table is not None else None
-        )
-        if type(dataset) is TensorDataset:
-            self.whole = lambda indices: [column[indices] for column in dataset.tensors]
+        self.whole = _at_once(dataset)
         self._reader = _Reader(dataset, private)
         self._device = device
         self._skipped = skipped

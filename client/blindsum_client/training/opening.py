@@ -1,5 +1,6 @@
 """Building a job's task at a site, checking it, and only then opening the data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,9 @@ class Opened:
     prepared: Prepared
 
 
-def open_site(setup: Setup, job: Job, manifest: Manifest, code: TaskCode | None) -> Opened:
+def open_site(
+    setup: Setup, job: Job, manifest: Manifest, code: TaskCode | None, alter: Callable[[Any], Any]
+) -> Opened:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with seeded(job.seed, device):
         task = _build_task(setup, job, code)
@@ -46,7 +49,7 @@ def open_site(setup: Setup, job: Job, manifest: Manifest, code: TaskCode | None)
         model = _checked_model(task, job, manifest).to(device)
         with failing("data", "Cannot open the dataset"):
             contents = _contents(setup.data)
-            dataset: Any = task.data(setup.data)
+            dataset: Any = alter(task.data(setup.data))
         with failing("task", "Cannot use the dataset"):
             require_indexing(dataset)
             count = len(dataset)

@@ -75,6 +75,7 @@ def idle_settings(job: Job) -> list[str]:
         ("privacy", "clip_quantile", not privacy.enabled, unit),
         ("privacy", "sample_rate", not privacy.per_example, unit),
         ("privacy", "person", privacy.unit != "person", unit),
+        ("aggregation", "tolerate", not job.aggregation.grouped, "without a rule or groups"),
         ("aggregation", "max_weight", privacy.enabled and not job.noises_locally, unit),
     ]
     idle = {

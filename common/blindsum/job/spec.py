@@ -12,10 +12,10 @@ from pydantic import (
     model_validator,
 )
 
+from blindsum.job.aggregation import MAX_SITES, Aggregation
 from blindsum.job.table import Bound, TableTask, match_key
 from blindsum.settings import AnyCase, Name, Section, fold
 
-MAX_SITES = 500
 MAX_ROUNDS = 100_000
 MAX_LOCAL_STEPS = 1_000_000
 MIN_CLIP, MAX_CLIP = 1e-6, 1e6
@@ -123,13 +123,6 @@ class Privacy(Section):
         return self.unit in ("record", "person")
 
 
-class Aggregation(Section):
-    protocol: Annotated[Literal["masking", "none"], AnyCase] = "masking"
-    rule: Annotated[Literal["mean"], AnyCase] = "mean"
-    min_sites: int = Field(3, ge=1, le=MAX_SITES)
-    max_weight: float = Field(1.0, gt=0, le=1)
-
-
 class Compression(Section):
     method: Annotated[Literal["none"], AnyCase] = "none"
 
@@ -221,6 +214,15 @@ class Job(Section):
         return None
 
     def _sites_problem(self) -> str | None:
+        aggregation = self.aggregation
+        if self.masked and (size := aggregation.group_size) and size < self.min_sites:
+            return (
+                f"aggregation.group_size is {size}, but a hidden sum needs {self.min_sites} sites "
+                "(aggregation.min_sites, and more than privacy.colluders). Raise it, or set "
+                'aggregation.protocol = "none" for rules on single updates'
+            )
+        if aggregation.suspend_after and not aggregation.grouped:
+            return "aggregation.suspend_after needs scores: set aggregation.rule or group_size"
         if self.sites is None:
             return None
         if len(set(self.sites)) < len(self.sites):
@@ -230,10 +232,46 @@ class Job(Section):
                 f"sites names {len(self.sites)}, but a sum needs {self.min_sites} "
                 "(aggregation.min_sites, and more than privacy.colluders). Name more sites"
             )
-        return None
+        return self.too_few_for_groups(len(self.sites))
+
+    def too_few_for_groups(self, sites: int) -> str | None:
+        """Why this many sites cannot form the job's groups, and what would do."""
+        given = self.aggregation
+        if not given.grouped or sites >= self.quorum:
+            return None
+        remedies = [f"Use {self.quorum} sites"]
+        extra = given.least_groups - 2 * given.tolerate
+        if given.rule != "mean" and (fewer := (sites // self.group_size - extra) // 2) > 0:
+            remedies.append(f"set aggregation.tolerate = {fewer}")
+        if self.masked:
+            remedies.append(
+                f'set aggregation.protocol = "none", which needs {given.least_groups} sites, and '
+                "their consent to show single updates with full noise"
+            )
+        return (
+            f"{given.rule} with tolerate = {given.tolerate} needs {given.least_groups} groups of "
+            f"{self.group_size}, and there are {sites} sites. {'; or '.join(remedies)}"
+        )
+
+    @property
+    def group_size(self) -> int:
+        """The fewest sites in a group, where there are groups."""
+        return self.aggregation.group_size or (self.min_sites if self.masked else 1)
+
+    @property
+    def quorum(self) -> int:
+        """The fewest sites with which a round can run."""
+        groups = self.aggregation.least_groups if self.aggregation.grouped else 0
+        return max(self.min_sites, groups * self.group_size)
+
+    @property
+    def quorum_with_spares(self) -> int:
+        """With this many, `tolerate` bad sites cannot spoil so many groups that a round is lost."""
+        return self.quorum + self.aggregation.grouped * self.aggregation.tolerate * self.group_size
 
     @property
     def masked(self) -> bool:
+        """Whether a site's own vector is hidden from the coordinator, by any protocol."""
         return self.aggregation.protocol != "none"
 
     @property
@@ -244,7 +282,8 @@ class Job(Section):
     @property
     def shares_noise(self) -> bool:
         """Whether the sites of a sum add one noise between them, rather than one each."""
-        return self.privacy.enabled and self.masked and self.privacy.noise_mode == "shared"
+        unopenable = self.aggregation.protocol in ("masking", "sharing")
+        return self.privacy.enabled and unopenable and self.privacy.noise_mode == "shared"
 
     @property
     def noises_locally(self) -> bool:

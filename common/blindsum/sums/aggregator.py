@@ -1,7 +1,7 @@
 """The coordinator's side of one sum. This base class is the protocol `none`."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Literal, TypeAlias
 
 import numpy as np
@@ -19,12 +19,21 @@ class SumAbortedError(BlindsumError):
     """The sum cannot be opened. Its sites must still count it as released."""
 
 
+def discard(files: dict[str, IO[bytes]]) -> None:
+    while files:
+        with contextlib.suppress(OSError):
+            files.popitem()[1].close()
+
+
 class Aggregator:
     """Feed it with `receive` and `drop` until nobody is `waiting`, then call `advance`.
 
     Each upload is added as it arrives, and copied to a file from `spool`, so that it can be
     taken out again if its site drops.
     """
+
+    # The phases in which whole vectors travel.
+    long_phases: tuple[Phase, ...] = ("upload",)
 
     def __init__(self, plan: Plan, spool: Spool) -> None:
         self.plan = plan
@@ -95,16 +104,18 @@ class Aggregator:
             raise RuntimeError("drop the sites that have not answered first")
         if self.phase == "upload":
             self.survivors = list(self.present)
-            self.close()
+            discard(self._uploads)
         instructions = self._next_phase()
         self.waiting = set(instructions)
         return instructions
 
+    def relay(self, site: str) -> Iterator[Instruction]:
+        """What to stream to a site after the opening phase's own instruction."""
+        return iter(())
+
     def close(self) -> None:
-        """Discard the spooled uploads."""
-        while self._uploads:
-            with contextlib.suppress(OSError):
-                self._uploads.popitem()[1].close()
+        """Discard what is spooled."""
+        discard(self._uploads)
 
     def _take(self, site: str, contribution: Contribution) -> bool:
         """Take a message of the current phase. True if it was the site's last in this phase."""

@@ -2,6 +2,7 @@
 
 from blindsum.arrays import Array
 from blindsum.errors import ProtocolError
+from blindsum.network import CHUNK_BYTES
 from blindsum.sums import ring
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, UploadChunk
 
@@ -11,6 +12,7 @@ class Contributor:
         self.plan = plan
         self._size = ring.length(plan) * ring.dtype(plan).itemsize
         self._sent = 0
+        self.stride = CHUNK_BYTES // ring.dtype(plan).itemsize  # Values for each `upload`.
 
     def start(self) -> Contribution | None:
         """What to send on accepting the plan."""
@@ -35,10 +37,9 @@ class Contributor:
         # Masks add up only in the ring's own type, and in a wider one would not hide the carry.
         if integers.dtype != ring.dtype(self.plan) or integers.ndim != 1 or not integers.size:
             raise ValueError("a chunk is a flat array from ring.encode, and not empty")
-        self._hide(integers)
-        chunk = UploadChunk(offset=self._sent, data=integers.tobytes())
+        chunk = UploadChunk(offset=self._sent, data=self._hide(integers))
         self._sent += integers.nbytes
         return Contribution(number=self.plan.number, upload=chunk)
 
-    def _hide(self, integers: Array) -> None:
-        pass
+    def _hide(self, integers: Array) -> bytes:
+        return integers.tobytes()

@@ -42,7 +42,7 @@ class Part:
 def threshold(job: Job, sites: int) -> int:
     """The fewest of a roster whose sum may be opened."""
     if not job.masked:
-        return job.min_sites
+        return job.group_size if job.aggregation.grouped else job.min_sites
     return max(2 * sites // 3 + 1, (sites + job.privacy.colluders) // 2 + 1, job.min_sites)
 
 
@@ -65,12 +65,16 @@ def complete(study: Study, draft: Plan) -> Plan:
         threshold=threshold(job, len(draft.roster)),
     )
     if plan.threshold > len(plan.roster):
-        raise ProtocolError(f"a roster of {len(plan.roster)} is below the job's {job.min_sites}")
+        raise ProtocolError(f"a roster of {len(plan.roster)} is below its threshold")
     if plan.kind == TRAINING and job.privacy.clip is not None:
         adaptive = job.privacy.enabled and job.privacy.clip_quantile is not None
         plan.clip = draft.clip if adaptive else job.privacy.clip
         if not MIN_CLIP <= plan.clip <= MAX_CLIP:
             raise ProtocolError("the clip norm is out of range")
+    if job.aggregation.grouped and plan.kind in (EVALUATION, FINAL_EVALUATION):
+        if not 1 <= draft.resolution <= MAX_RANGE:
+            raise ProtocolError("the resolution is out of range")
+        plan.resolution = draft.resolution
     if is_noised(job, plan.kind):
         if not 0 < draft.noise_multiplier < 1e9:
             raise ProtocolError("the noise multiplier is out of range")
@@ -110,9 +114,13 @@ def resolution(job: Job, plan: Plan) -> float:
     """Expected validation units over the noise in the total of a unit vector."""
     if not job.privacy.enabled:
         return math.inf
+    noise = _site_noise(job, plan)
+    return plan.resolution or resolution_of(job, _declared(plan), len(plan.roster), noise)
+
+
+def resolution_of(job: Job, declared: int, sites: int, site_noise: float) -> float:
     held_out = job.training.validation
-    units = _declared(plan) * held_out / (1 - held_out) or len(plan.roster)
-    return units / (_site_noise(job, plan) * math.sqrt(len(plan.roster)))
+    return (declared * held_out / (1 - held_out) or sites) / (site_noise * math.sqrt(sites))
 
 
 def weights(job: Job, plan: Plan) -> dict[str, float]:

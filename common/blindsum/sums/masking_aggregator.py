@@ -1,64 +1,31 @@
 """The coordinator's side of masking: relay shares, add uploads, agree on survivors, unmask."""
 
-from collections import Counter
-
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from blindsum.errors import ProtocolError
-from blindsum.identity import check_signature
 from blindsum.sums import shamir
-from blindsum.sums.aggregator import Aggregator, Spool, SumAbortedError
-from blindsum.sums.keys import plan_hash, seed_commitment, survivors_statement
+from blindsum.sums.aggregator import Spool, SumAbortedError
+from blindsum.sums.keys import seed_commitment
 from blindsum.sums.masking_contributor import SEALED_BYTES
 from blindsum.sums.masks import apply_masks, pair_mask, self_mask
+from blindsum.sums.sealing_aggregator import SealingAggregator
 from blindsum.v1.sum_pb2 import (
-    Agreements,
     Contribution,
     Instruction,
     Plan,
     Shares,
     SiteKeys,
-    SiteList,
 )
 
 
-class MaskingAggregator(Aggregator):
+class MaskingAggregator(SealingAggregator):
+    _always_signs = False
+
     def __init__(self, plan: Plan, spool: Spool) -> None:
         super().__init__(plan, spool)
         self.phase = "shares"
-        self._hash = plan_hash(self.serialised_plan)
-        self._roster = {keys.site: keys for keys in plan.roster}
-        self._index = {site: index for index, site in enumerate(self._roster)}
         self._shares: dict[str, Shares] = {}
-        self._signatures: dict[str, bytes] = {}
         self._openings: dict[str, list[bytes]] = {}
-        self._complaints: dict[str, set[str]] = {}
-
-    def receive(self, site: str, contribution: Contribution) -> None:
-        may_complain = self.phase == "upload" and site in self.waiting
-        complains = contribution.number == self.plan.number and contribution.complaint.sites
-        if complains and may_complain:
-            accused = set(contribution.complaint.sites) & self._roster.keys()
-            self._complaints[site] = accused
-            self.drop(site, f"could not unseal the shares of {', '.join(sorted(accused))}")
-        else:
-            super().receive(site, contribution)
-
-    @property
-    def hopeless(self) -> bool:
-        if self.phase == "shares":  # Nobody uploads without shares from the whole roster.
-            return bool(self.dropped)
-        if self.phase in ("opening", "done"):  # A site that has answered is free to go.
-            return len(self._openings) + len(self.waiting) < self.plan.threshold
-        return super().hopeless
-
-    @property
-    def at_fault(self) -> set[str]:
-        # One site's word against another's settles nothing; two against one does.
-        counts = Counter(site for accused in self._complaints.values() for site in accused)
-        dealers = {site for site, count in counts.items() if count > 1}
-        wronged = {site for site, accused in self._complaints.items() if accused & dealers}
-        return (super().at_fault - wronged) | dealers
 
     def _take(self, site: str, contribution: Contribution) -> bool:
         if self.phase == "shares":
@@ -70,16 +37,12 @@ class MaskingAggregator(Aggregator):
             if len(contribution.shares.commitment) != len(self._hash):
                 raise ProtocolError("the commitment is not a digest")
             self._shares[site] = contribution.shares
-        elif self.phase == "agreement":
-            statement = survivors_statement(self._hash, self.survivors)
-            identity = self._roster[site].identity
-            check_signature(identity, contribution.agreement, statement, "the survivors")
-            self._signatures[site] = contribution.agreement
         elif self.phase == "opening":
             shares = list(contribution.opening.shares)
             if [len(share) for share in shares] != [shamir.SHARE_BYTES] * len(self._roster):
                 raise ProtocolError("the opening does not fit the roster")
             self._openings[site] = shares
+            self._opened.add(site)
         else:
             return super()._take(site, contribution)
         return True
@@ -89,15 +52,8 @@ class MaskingAggregator(Aggregator):
         if self.phase == "shares":
             self.phase = "upload"
             return {s: Instruction(number=number, shares=self._shares_for(s)) for s in self.present}
-        if self.phase == "upload":
-            self.phase = "agreement" if self.dropped else "opening"
-            survivors = SiteList(sites=self.survivors)
-            return self._tell_all(Instruction(number=number, survivors=survivors))
-        if self.phase == "agreement":
-            self.phase = "opening"
-            agreements = Agreements(signatures=self._signatures)
-            return self._tell_all(Instruction(number=number, agreements=agreements))
-        self._unmask()
+        if self.phase == "opening":
+            self._unmask()
         return super()._next_phase()
 
     def _shares_for(self, site: str) -> Shares:

@@ -6,13 +6,13 @@ from google.protobuf.message import DecodeError
 
 from blindsum.errors import ProtocolError
 from blindsum.identity import Federation, Identity
-from blindsum.job.spec import MAX_SITES
+from blindsum.job.aggregation import MAX_SITES
 from blindsum.study import Study
 from blindsum.sums import layout
 from blindsum.sums.contributor import Contributor
 from blindsum.sums.keys import SumKeys, check_keys, plan_hash
 from blindsum.sums.kinds import input_names, kinds_of
-from blindsum.sums.masking_contributor import MaskingContributor
+from blindsum.sums.protocols import protocol_of
 from blindsum.v1.sum_pb2 import Contribution, Plan
 
 
@@ -61,9 +61,8 @@ class Participant:
         self._unused = None
         self._check_roster(plan, keys)
         self._check_terms(plan)
-        if self._study.job.masked:
-            return MaskingContributor(plan, plan_hash(serialised_plan), keys, self._identity)
-        return Contributor(plan)
+        make = protocol_of(self._study.job).contributor
+        return make(plan, plan_hash(serialised_plan), keys, self._identity)
 
     def _check_roster(self, plan: Plan, own: SumKeys) -> None:
         roster, named = plan.roster, self._study.job.sites

@@ -1,14 +1,14 @@
 """Between real numbers and integers modulo 2^bits."""
 
+import math
 import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from blindsum.arrays import Array, Floats
+from blindsum.arrays import Array, Floats, squared_norm, strides
 from blindsum.errors import BlindsumError
-from blindsum.network import CHUNK_BYTES
 from blindsum.sums.layout import OVERFLOW
 from blindsum.v1.sum_pb2 import Plan, Segment
 
@@ -50,16 +50,17 @@ def encode(values: Floats, step: float, plan: Plan) -> Array:
     return points.astype(np.int64).astype(dtype(plan))
 
 
-def chunks(pieces: Iterable[Array]) -> Iterator[Array]:
-    """Encoded pieces, joined until each is worth a message."""
+def chunks(pieces: Iterable[Array], size: int) -> Iterator[Array]:
+    """Encoded pieces, cut and joined into chunks of `size` values, and a last one."""
     held: list[Array] = []
-    size = 0
+    count = 0
     for piece in pieces:
         held.append(piece)
-        if (size := size + piece.nbytes) >= CHUNK_BYTES:
-            yield np.concatenate(held)
-            held, size = [], 0
-    if size:
+        if (count := count + len(piece)) >= size:
+            joined, whole = np.concatenate(held), count - count % size
+            yield from (joined[span] for span in strides(whole, size=size))
+            held, count = [joined[whole:]], count - whole
+    if count:
         yield np.concatenate(held)
 
 
@@ -83,14 +84,26 @@ def check(total: Array, plan: Plan) -> None:
         if total[span].any():
             raise RangeExceededError(np.flatnonzero(total[span]).tolist())
     for segment, span in pieces:
-        part = _signed(total[span])
-        if max(int(part.max(initial=0)), -int(part.min(initial=0))) * segment.step > segment.limit:
+        part = signed(total[span])
+        largest = max(int(part.max(initial=0)), -int(part.min(initial=0))) * segment.step
+        if largest > segment.limit or _too_long(part, segment, len(plan.roster)):
             raise ImplausibleTotalError(f"its {segment.name} are larger than clipping allows")
+
+
+def _too_long(part: Array, segment: Segment, sites: int) -> bool:
+    """Whether its norm is more than clipped vectors, their noise and their rounding can give."""
+    if segment.bound == math.inf:
+        return False
+    # With noise, the limit is the bound times the most units, and ten deviations.
+    most = segment.limit if segment.noise else segment.bound * (1 + 1e-6)
+    most += math.sqrt(len(part)) * (segment.noise * math.sqrt(sites) + sites * segment.step)
+    squares = sum(squared_norm(part[piece].astype(np.float64)) for piece in strides(len(part)))
+    return math.sqrt(squares) * segment.step > most
 
 
 def reals(total: Array, plan: Plan, wanted: slice) -> Floats:
     """The real numbers in a stretch of a checked total."""
-    values = _signed(total[wanted]).astype(np.float64)
+    values = signed(total[wanted]).astype(np.float64)
     for segment, span in spans(plan):
         if span.start >= wanted.stop:
             break
@@ -105,5 +118,5 @@ def decode(total: Array, plan: Plan) -> Floats:
     return reals(total, plan, slice(0, len(total) - last.length * (last.name == OVERFLOW)))
 
 
-def _signed(integers: Array) -> Array:
+def signed(integers: Array) -> Array:
     return integers.view(f"<i{integers.itemsize}")

@@ -171,6 +171,7 @@ class Plan(_message.Message):
     NOISE_MULTIPLIER_FIELD_NUMBER: _builtins.int
     CLIP_FIELD_NUMBER: _builtins.int
     RANGES_FIELD_NUMBER: _builtins.int
+    RESOLUTION_FIELD_NUMBER: _builtins.int
     JOB_DIGEST_FIELD_NUMBER: _builtins.int
     COLLUDERS_FIELD_NUMBER: _builtins.int
     THRESHOLD_FIELD_NUMBER: _builtins.int
@@ -184,6 +185,8 @@ class Plan(_message.Message):
     """A site refuses less than it calibrated itself."""
     clip: _builtins.float
     """The norm to which a whole update is clipped, when that adapts from round to round."""
+    resolution: _builtins.float
+    """For scores in groups, which must all use the same bins: see blindsum.metrics.Scorecard."""
     job_digest: _builtins.bytes
     """These follow from the job and the fields above. Each site recomputes them."""
     colluders: _builtins.int
@@ -210,6 +213,7 @@ class Plan(_message.Message):
         noise_multiplier: _builtins.float = ...,
         clip: _builtins.float = ...,
         ranges: _abc.Iterable[_builtins.float] | None = ...,
+        resolution: _builtins.float = ...,
         job_digest: _builtins.bytes = ...,
         colluders: _builtins.int = ...,
         threshold: _builtins.int = ...,
@@ -218,7 +222,7 @@ class Plan(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "clip", b"clip", "colluders", b"colluders", "inputs", b"inputs", "job_digest", b"job_digest", "kind", b"kind", "noise_multiplier", b"noise_multiplier", "number", b"number", "ranges", b"ranges", "roster", b"roster", "round", b"round", "segments", b"segments", "threshold", b"threshold"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "clip", b"clip", "colluders", b"colluders", "inputs", b"inputs", "job_digest", b"job_digest", "kind", b"kind", "noise_multiplier", b"noise_multiplier", "number", b"number", "ranges", b"ranges", "resolution", b"resolution", "roster", b"roster", "round", b"round", "segments", b"segments", "threshold", b"threshold"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -226,7 +230,9 @@ Global___Plan: _TypeAlias = Plan  # noqa: Y015
 
 @_typing.final
 class Shares(_message.Message):
-    """Shamir shares of a site's self-mask seed and mask key, sealed from one site to another."""
+    """Shamir shares of a site's self-mask seed and mask key, sealed from one site to another.
+    In a homomorphic sum one site seals its key instead, and the others send none.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -274,14 +280,16 @@ Global___Shares: _TypeAlias = Shares  # noqa: Y015
 
 @_typing.final
 class UploadChunk(_message.Message):
-    """Part of a site's vector: little-endian integers modulo 2^bits, masked."""
+    """Part of a site's vector: little-endian integers modulo 2^bits, masked. Under sharing it is a
+    sealed share of one block for each site, and in a homomorphic sum that block's ciphertexts.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     OFFSET_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
-    """In bytes. Chunks come in order."""
+    """In bytes of the plain vector. Chunks come in order."""
     data: _builtins.bytes
     def __init__(
         self,
@@ -363,7 +371,9 @@ Global___Agreements: _TypeAlias = Agreements  # noqa: Y015
 
 @_typing.final
 class Opening(_message.Message):
-    """One share for each site of the roster, in order: of its seed if it survived, else of its key."""
+    """One share for each site of the roster, in order: of its seed if it survived, else of its key.
+    In answer to a relayed block: one entry, with its sum of shares or its decryption.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -437,9 +447,12 @@ class Instruction(_message.Message):
     SURVIVORS_FIELD_NUMBER: _builtins.int
     AGREEMENTS_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
+    RELAYED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     plan: _builtins.bytes
     """A serialised Plan. It travels as bytes so that all sites hash the same ones."""
+    relayed: _builtins.bytes
+    """Under sharing and homomorphic sums: the next block to open, answered by an `opening`."""
     @_builtins.property
     def send_keys(self) -> Global___Signal: ...
     @_builtins.property
@@ -460,12 +473,13 @@ class Instruction(_message.Message):
         survivors: Global___SiteList | None = ...,
         agreements: Global___Agreements | None = ...,
         abort: Global___Signal | None = ...,
+        relayed: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "agreements", b"agreements", "plan", b"plan", "send_keys", b"send_keys", "shares", b"shares", "step", b"step", "survivors", b"survivors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "agreements", b"agreements", "plan", b"plan", "relayed", b"relayed", "send_keys", b"send_keys", "shares", b"shares", "step", b"step", "survivors", b"survivors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "agreements", b"agreements", "number", b"number", "plan", b"plan", "send_keys", b"send_keys", "shares", b"shares", "step", b"step", "survivors", b"survivors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "agreements", b"agreements", "number", b"number", "plan", b"plan", "relayed", b"relayed", "send_keys", b"send_keys", "shares", b"shares", "step", b"step", "survivors", b"survivors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["send_keys", "plan", "shares", "survivors", "agreements", "abort"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["send_keys", "plan", "shares", "survivors", "agreements", "abort", "relayed"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
