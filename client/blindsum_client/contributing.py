@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from blindsum.arrays import STRIDE, Array, Floats
 from blindsum.errors import ProtocolError
@@ -27,7 +28,7 @@ from blindsum_client.worker.supervisor import Supervisor
 # Sum numbers are noted on disk this many at a time. After a restart all of them count as used.
 _NUMBER_LEASE = 1024
 _MAX_FAILURES_IN_A_ROW = 3
-_CHUNKS_AT_ONCE = 4
+_CHUNKS_AT_ONCE = 3
 _HIDDEN = {
     "masking": "masked",
     "sharing": "in shares",
@@ -183,8 +184,8 @@ class Contributing:
 
     def _post(self, contribution: Contribution | None) -> None:
         if contribution is not None:
-            frame = ConnectRequest(job_id=self._study.id, contribution=contribution)
-            self._premises.link.post(frame)
+            frame = partial(ConnectRequest, job_id=self._study.id, contribution=contribution)
+            self._premises.link.post_later(frame, contribution.ByteSize())
 
     def _fail(self, number: int, error: Exception) -> None:
         reason = report(error, self._study.job, self._log, f"left sum {number}")

@@ -12,8 +12,8 @@ Floats: TypeAlias = NDArray[np.float64]
 Singles: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.int64]
 
-# So many float64 values, and a few temporaries of that size, stay in a core's cache.
-STRIDE = 2**15
+# So many float64 values, and a few temporaries of that size, stay in the cache.
+STRIDE = 2**16
 
 
 def strides(stop: int, start: int = 0, size: int = STRIDE) -> Iterator[slice]:

@@ -82,16 +82,16 @@ class Link(Generic[Frame]):
             self._acknowledged += 1
             self._room.set()
 
-    def accept(self, frame: ConnectRequest | ConnectResponse) -> bool:
-        """Count an incoming frame. False if it was only an acknowledgement."""
+    def accept(self, frame: ConnectRequest | ConnectResponse) -> int:
+        """Count an incoming frame, and return its size: zero if it was only an acknowledgement."""
         self.acknowledge(frame.received)
         if frame.WhichOneof("body") is None:
-            return False
+            return 0
         self.received += 1
-        self._owed_bytes += frame.ByteSize()
+        self._owed_bytes += (size := frame.ByteSize())
         if self._owed_bytes >= _ACKNOWLEDGE_BYTES:
             self._news.set()
-        return True
+        return size
 
     def new_stream(self) -> int:
         """End the current stream, and return the number of the next."""

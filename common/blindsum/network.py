@@ -5,8 +5,8 @@ import re
 
 PROTOCOL_VERSION = 1
 
-# Larger chunks save little, and leave a core's cache.
-CHUNK_BYTES = 256 * 1024
+# Each message has a cost of its own, and larger chunks than this save little more of it.
+CHUNK_BYTES = 512 * 1024
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024
 
 _BOTH = [

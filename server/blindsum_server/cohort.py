@@ -23,6 +23,7 @@ _MAX_REASON = 500
 class Listener(Protocol):
     def receive(self, site: str, contribution: Contribution) -> None: ...
     def lose(self, site: str, why: str) -> None: ...
+    def awaits(self, site: str) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -83,11 +84,11 @@ class Cohort:
             seat.held.clear()
             self._absent(seat, "went offline")
 
-    def receive(self, session: Session, frame: ConnectRequest) -> None:
+    def receive(self, session: Session, frame: ConnectRequest, size: int) -> None:
         seat = self.seats.get(session.site)
         if seat is None or seat.session is not session:
             return
-        self.bytes_up += frame.ByteSize()
+        self.bytes_up += size
         if frame.HasField("standing"):
             self._take_standing(seat, frame.standing)
         elif frame.contribution.HasField("keys"):
@@ -95,6 +96,8 @@ class Cohort:
                 seat.keys = frame.contribution.number, frame.contribution.keys
         elif seat.sum:
             seat.sum.receive(seat.site, frame.contribution)
+            if frame.contribution.HasField("upload") and seat.sum.awaits(seat.site):
+                return  # Nothing that anyone waits for has changed.
         self._changed.set()
 
     def post(self, seat: Seat, frame: ConnectResponse) -> None:

@@ -50,7 +50,8 @@ class Means:
         if rule == "trimmed_mean":
             return lambda span: rules.trimmed_mean(self.rows(span), tolerate)
         if gram is None:
-            return lambda span: self.rows(span)[0]
+            (only,), (divisor,) = self._totals, self._divisors
+            return lambda span: ring.reals(only.integers, only.plan, span) / divisor
         gram = gram[:-1, :-1]
         if rule == "mean":
             weights = np.array([_size(total) for total in self._totals], float)

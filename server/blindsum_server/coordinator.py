@@ -28,6 +28,7 @@ from blindsum_server.folder import ServerFolder
 from blindsum_server.registry import Registry
 from blindsum_server.runner import Runner
 from blindsum_server.sessions import Session, Sessions
+from blindsum_server.spools import Spools
 from blindsum_server.store import JobStore, open_store
 from blindsum_server.summing import Venue
 from blindsum_server.weights import read_initial
@@ -169,9 +170,9 @@ class Coordinator:
         for job in self._active.values():
             job.cohort.offer(session)
 
-    def received(self, session: Session, frame: ConnectRequest) -> None:
+    def received(self, session: Session, frame: ConnectRequest, size: int) -> None:
         if active := self._active.get(frame.job_id):
-            active.cohort.receive(session, frame)
+            active.cohort.receive(session, frame, size)
 
     def closed(self, session: Session) -> None:
         for job in self._active.values():
@@ -184,7 +185,9 @@ class Coordinator:
             self._end_queued(summary, "failed", str(error))
             return
         log, folder = self._log.bind(job=summary.id), self._job_folder(study)
-        venue = Venue(Cohort(study, log), self._federation, folder.path, self._phase_seconds)
+        venue = Venue(
+            Cohort(study, log), self._federation, Spools(folder.path), self._phase_seconds
+        )
         runner = Runner(venue, self.registry, folder, summary, self._save, log)
         self._active[study.id] = job = ActiveJob(runner, folder, self._announce, log)
         job.task.add_done_callback(lambda _: self._release(job))

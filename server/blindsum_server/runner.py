@@ -49,6 +49,7 @@ class Runner:
         log: Log,
     ) -> None:
         self.cohort = venue.cohort
+        self._spools = venue.spools
         self._study = venue.cohort.study
         self._job = self._study.job
         self._folder = folder
@@ -66,6 +67,7 @@ class Runner:
             try:
                 ending: tuple[State, str] = "finished", await self._train()
             finally:
+                self._spools.close()
                 await self._saved()
         except StorageError:
             raise

@@ -29,7 +29,7 @@ class Session:
 
 class Listener(Protocol):
     def opened(self, session: Session, open_jobs: Iterable[str]) -> None: ...
-    def received(self, session: Session, frame: ConnectRequest) -> None: ...
+    def received(self, session: Session, frame: ConnectRequest, size: int) -> None: ...
     def closed(self, session: Session) -> None: ...
 
 
@@ -110,8 +110,8 @@ class Sessions:
             async for frame in unpack(incoming):
                 if not session.link.is_current(stream):
                     return
-                if session.link.accept(frame):
-                    self._take(session, frame)
+                if size := session.link.accept(frame):
+                    self._take(session, frame, size)
         except ProtocolError as error:
             self.close(session, f"it broke the protocol: {error}")
         except Exception:
@@ -120,7 +120,7 @@ class Sessions:
             self.close(session, "its message could not be handled")
         self._detach(session, stream)
 
-    def _take(self, session: Session, frame: ConnectRequest) -> None:
+    def _take(self, session: Session, frame: ConnectRequest, size: int) -> None:
         body = frame.WhichOneof("body")
         if body == "goodbye":
             self.close(session, "its daemon was stopped")
@@ -131,4 +131,4 @@ class Sessions:
                     break
                 shown.datasets.append(dataset)
         else:
-            self._listener.received(session, frame)
+            self._listener.received(session, frame, size)

@@ -3,11 +3,9 @@
 import asyncio
 import functools
 import math
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from blindsum.arrays import strides
 from blindsum.errors import ProtocolError, StorageError
@@ -15,7 +13,7 @@ from blindsum.files import storing
 from blindsum.identity import Federation
 from blindsum.network import CHUNK_BYTES
 from blindsum.public_input import PublicInput
-from blindsum.sums import layout
+from blindsum.sums import layout, ring
 from blindsum.sums.aggregator import Aggregator, SumAbortedError
 from blindsum.sums.keys import check_keys
 from blindsum.sums.protocols import protocol_of
@@ -23,8 +21,8 @@ from blindsum.threads import off_loop
 from blindsum.v1.site_pb2 import ConnectResponse
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Signal, SiteKeys
 from blindsum_server.cohort import Cohort, Seat, reason_text
+from blindsum_server.spools import Spools
 
-_SPOOL_IN_MEMORY = 1024 * 1024
 # Once enough sites have uploaded, the others get this many times as long as those took.
 STRAGGLER_FACTOR = 4
 _LONGEST_BENCH = 64
@@ -36,7 +34,7 @@ class Venue:
 
     cohort: Cohort
     federation: Federation
-    spool: Path
+    spools: Spools
     phase_seconds: float  # Infinite where sites take turns in one process.
 
 
@@ -147,8 +145,8 @@ class Attempt:
         except ProtocolError as error:
             raise SumAbortedError(str(error)) from None
         protocol = protocol_of(study.job).aggregator
-        folder = str(self._venue.spool)
-        return protocol(plan, lambda: tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY, dir=folder))
+        size = ring.length(plan) * ring.dtype(plan).itemsize
+        return protocol(plan, functools.partial(self._venue.spools.take, size))
 
     async def _close_phase(self, aggregator: Aggregator) -> None:
         began, seconds = time.monotonic(), self._venue.phase_seconds
@@ -177,7 +175,7 @@ class Attempt:
         deferred: list[Callable[[], None]] = []
         self._deferred = deferred
         try:
-            with storing(self._venue.spool):
+            with storing(self._venue.spools.folder):
                 return await off_loop(size, aggregator.advance)
         finally:
             self._deferred = None
@@ -193,7 +191,7 @@ class Attempt:
                 if seat.session:
                     await seat.session.link.room()
         except OSError as error:
-            self._failure = StorageError(f"Cannot read from {self._venue.spool}: {error}.")
+            self._failure = StorageError(f"Cannot read from {self._venue.spools.folder}: {error}.")
             self._cohort.wake()
 
     async def _wait(self, deadline: float) -> None:
@@ -227,12 +225,15 @@ class Attempt:
             self._deferred.append(functools.partial(self.receive, site, contribution))
         elif self._aggregator and contribution.number == self._number:
             try:
-                with storing(self._venue.spool):
+                with storing(self._venue.spools.folder):
                     self._aggregator.receive(site, contribution)
             except StorageError as error:
                 self._failure = error
         else:
             self._drop(site, "a message came out of turn")
+
+    def awaits(self, site: str) -> bool:
+        return bool(self._aggregator and site in self._aggregator.waiting and not self._failure)
 
     def lose(self, site: str, why: str) -> None:
         if site not in self.dropped:

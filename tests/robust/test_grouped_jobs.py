@@ -196,7 +196,7 @@ def test_what_needs_a_sites_consent(tmp_path, policy, overrides, rule):
 
 @pytest.mark.parametrize("protocol", ["sharing", "homomorphic"])
 def test_a_relayed_sum_resumes_where_its_stream_was_cut(tmp_path, protocol):
-    rows = {name: np.full((1, 70_000), value) for value, name in enumerate("abc")}
+    rows = {name: np.full((1, 140_000), value) for value, name in enumerate("abc")}
     federation = Federation(
         *vector_study(tmp_path, rows), PLAIN | {"aggregation.protocol": protocol}
     )

@@ -39,7 +39,7 @@ import blindsum
 
 class Mine(blindsum.Task):
     def model(self):
-        layers = torch.nn.Linear(8, 7000), torch.nn.Dropout(0.1), torch.nn.Linear(7000, 1)
+        layers = torch.nn.Linear(8, 14000), torch.nn.Dropout(0.1), torch.nn.Linear(14000, 1)
         return torch.nn.Sequential(*layers)
     def data(self, path):
         return torch.utils.data.TensorDataset(torch.from_numpy(np.load(path)).float())

@@ -15,6 +15,8 @@ from blindsum.v1.sum_pb2 import Plan
 from blindsum_client import gate
 from blindsum_client.noise import NoiseStock
 from blindsum_client.work import WorkError
+from blindsum_server.spools import Spools
+from in_memory_sum import Consortium, make_study
 from in_process import Federation
 from real import RealFederation
 from studies import vector_study
@@ -106,3 +108,13 @@ def test_quick_commands_import_neither_torch_nor_the_accountant(tmp_path, words)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "dp_accounting", "scipy", "sqlalchemy"}
+
+
+def test_a_reused_spool_takes_back_only_what_this_sum_wrote(tmp_path):
+    consortium, spools, per_chunk = Consortium(make_study(5 * STRIDE), 4), Spools(tmp_path), STRIDE
+    for leaves in ({}, {"s1": "upload"}):
+        run = consortium.begin(leaves=leaves, chunk=per_chunk)
+        run.aggregator._spool = lambda: spools.take(20 * STRIDE)
+        assert run.run().aggregator.total.tolist() == run.plain_sum(run.aggregator.survivors)
+        assert len(spools._idle) == 4
+    spools.close()

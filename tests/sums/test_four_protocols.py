@@ -48,7 +48,7 @@ def test_all_four_open_the_same_total_whoever_drops_out(data):
         assert all(spool.closed for spool in run.spools)
 
 
-@pytest.mark.parametrize(("protocol", "weights"), [("sharing", 100_000), ("homomorphic", 9000)])
+@pytest.mark.parametrize(("protocol", "weights"), [("sharing", 200_000), ("homomorphic", 9000)])
 def test_many_blocks_with_sites_that_stop_partway(protocol, weights):
     run = consortium_of(protocol, 7, weights).begin(leaves={"s1": "upload", "s4": "opening"}).run()
     assert sum(site == "s0" and m.HasField("upload") for site, m in run.received) >= 3
@@ -124,7 +124,7 @@ def test_nothing_is_opened_without_a_threshold_of_signatures_even_if_nobody_is_m
 @pytest.mark.parametrize("trick", ["one dealer", "one dealer repeated", "a later block", "twice"])
 def test_a_site_adds_exactly_the_survivors_shares_of_each_block_once(trick):
     run = (
-        consortium_of("sharing", 4, 70_000 if trick == "a later block" else 8)
+        consortium_of("sharing", 4, 140_000 if trick == "a later block" else 8)
         .begin()
         .run(until="opening")
     )

@@ -6,8 +6,8 @@ from typing import IO, Literal, TypeAlias
 
 import numpy as np
 
+from blindsum.arrays import strides
 from blindsum.errors import BlindsumError, ProtocolError
-from blindsum.network import CHUNK_BYTES
 from blindsum.sums import ring
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, UploadChunk
 
@@ -73,12 +73,11 @@ class Aggregator:
         self.dropped[site] = why
         if upload := self._uploads.pop(site, None):
             with upload:
+                count, width = upload.tell() // self.total.itemsize, self.total.itemsize
                 upload.seek(0)
-                start = 0
-                while data := upload.read(CHUNK_BYTES):
-                    chunk = np.frombuffer(data, self.total.dtype)
-                    self.total[start : start + len(chunk)] -= chunk
-                    start += len(chunk)
+                for piece in strides(count):
+                    data = upload.read(width * (piece.stop - piece.start))
+                    self.total[piece] -= np.frombuffer(data, self.total.dtype)
 
     @property
     def hopeless(self) -> bool:

@@ -4,7 +4,7 @@ from blindsum.arrays import Array
 from blindsum.errors import ProtocolError
 from blindsum.network import CHUNK_BYTES
 from blindsum.sums import ring
-from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, UploadChunk
+from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan
 
 
 class Contributor:
@@ -37,9 +37,10 @@ class Contributor:
         # Masks add up only in the ring's own type, and in a wider one would not hide the carry.
         if integers.dtype != ring.dtype(self.plan) or integers.ndim != 1 or not integers.size:
             raise ValueError("a chunk is a flat array from ring.encode, and not empty")
-        chunk = UploadChunk(offset=self._sent, data=self._hide(integers))
+        message = Contribution(number=self.plan.number)  # Filled in place, to spare a copy.
+        message.upload.offset, message.upload.data = self._sent, self._hide(integers)
         self._sent += integers.nbytes
-        return Contribution(number=self.plan.number, upload=chunk)
+        return message
 
     def _hide(self, integers: Array) -> bytes:
         return integers.tobytes()

@@ -6,12 +6,11 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from blindsum.arrays import Array
-from blindsum.network import CHUNK_BYTES
+from blindsum.arrays import STRIDE, Array
 from blindsum.sums.keys import derive, exchange
 from blindsum.v1.sum_pb2 import SiteKeys
 
-_ZEROS = memoryview(bytes(CHUNK_BYTES))
+_ZEROS = memoryview(bytes(4 * STRIDE))
 
 
 class Mask:
@@ -37,8 +36,8 @@ def pair_mask(plan: bytes, owner: SiteKeys, key: X25519PrivateKey, peer: SiteKey
 def apply_masks(masks: Iterable[Mask], integers: Array) -> None:
     """Mask the next stretch of a vector, in place."""
     masks = list(masks)
-    stride = CHUNK_BYTES // integers.itemsize
-    scratch = bytearray(min(integers.nbytes, CHUNK_BYTES) + 16)
+    stride = len(_ZEROS) // integers.itemsize
+    scratch = bytearray(min(integers.nbytes, len(_ZEROS)) + 16)
     for start in range(0, len(integers), stride):
         chunk = integers[start : start + stride]
         stream = np.frombuffer(scratch, chunk.dtype, len(chunk))
