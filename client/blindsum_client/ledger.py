@@ -169,7 +169,9 @@ class Ledger:
         """Record a release before it leaves. Refuses, recording nothing, past the job's cap."""
         with self._engine.begin() as db:
             account = self._account(db, job_id)
-            if account is None or not account.affords(part, divergence):
+            if account is None or account.closed:
+                raise RefusalError("withdrawn", "this site has left the job")
+            if not account.affords(part, divergence):
                 raise RefusalError("budget", "the job's epsilon is spent at this site")
             spent = getattr(account, part) + divergence
             self._update(db, job_id, released=True, **{part: spent})

@@ -24,6 +24,7 @@ from blindsum_server.standard_services import add_standard_services
 
 # How soon a revocation reaches live streams, and a standby tries for the lock.
 _REVIEW_SECONDS = 0.5
+_GRACE_SECONDS = 0.5
 
 
 async def serve(folder: ServerFolder, log: Log) -> None:
@@ -66,8 +67,10 @@ async def _lead(coordinator: Coordinator, log: Log, stop: asyncio.Event) -> None
                 log.warning(f"cut off {name}, whose certificate is no longer valid", member=name)
                 coordinator.expel_if_revoked(name)
     finally:
-        await server.stop(None)
+        stopping = asyncio.create_task(server.stop(_GRACE_SECONDS))  # It takes no new calls.
         await coordinator.close()
+        await stopping
+        await asyncio.sleep(0.05)  # gRPC prints a traceback for a cut call that has not unwound.
 
 
 class _Certificate:

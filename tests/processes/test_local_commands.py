@@ -57,11 +57,11 @@ def test_a_task_that_hangs_or_dies_fails_at_its_site_alone(tmp_path):
         print("chatter that must not reach the daemon")
         if model.weight.item() and batch[0].sum() == -1:
             __import__("time").sleep(1000)
-        if model.weight.item() and batch[0].sum() == -2 and not os.path.exists(mark := "died"):
-            open(mark, "w").close()
+        if model.weight.item() and batch[0].sum() == -2 and len(glob.glob("died*")) < 2:
+            open(f"died{os.getpid()}", "w").close()  # Twice, since one death is retried for free.
             os._exit(3)
         return -model"""
-    code = "import os\n" + VECTOR_TASK.replace("\n        return -model", faults)
+    code = "import glob, os\n" + VECTOR_TASK.replace("\n        return -model", faults)
     (tmp_path / "task.py").write_text(code)
     settings = ["privacy.unit=none", "training.rounds=2", "training.timeout=8"]
     options = [word for setting in settings for word in ("--set", setting)]

@@ -60,6 +60,7 @@ def test_sites_come_and_go_during_a_job(tmp_path):
         assert job_id in blindsum("client", "remove", tmp_path / "c", "clinic").stdout
         assert "only 2 can take part" in federation.until(job_id).detail
         assert [federation.stop(name) for name in ("c", "coordinator")] == [0, 0]
+        assert "Traceback" not in federation.log("coordinator")
     blindsum("client", "update", tmp_path / "c", "clinic", sites["a"])
     assert federation.budget("c").epsilon_left == pytest.approx(997)
 
