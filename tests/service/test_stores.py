@@ -186,16 +186,21 @@ def test_full_disks_pause_a_job_and_corrupt_nothing(tmp_path):
     ):
         federation.populate(sites, NO_PRIVACY)
         federation.start_all(*sites)
-        job_id = federation.send(job, LONG | {"privacy.unit": "none"})
-        for name, words in (("coordinator", "cannot store"), ("a", "a dropped (storage")):
+
+        def outlasts_a_full_disk(job_id, name, words):
             goes_on(federation, job_id)
             with filled(tmp_path / name) as top_up:
                 eventually(
-                    lambda w=words: top_up() and w in Remote(federation.lead).status(job_id).detail
+                    lambda: top_up() and words in Remote(federation.lead).status(job_id).detail
                 )
             assert "free some space" in federation.log(name).lower()
-        goes_on(federation, job_id)
-        rounds = Remote(federation.lead).cancel(job_id).rounds
+            goes_on(federation, job_id)
+            return Remote(federation.lead).cancel(job_id).rounds
+
+        # Only a private job writes to a site's ledger in each round.
+        outlasts_a_full_disk(federation.send(job, LONG), "a", "a dropped (storage")
+        job_id = federation.send(job, LONG | {"privacy.unit": "none"})
+        rounds = outlasts_a_full_disk(job_id, "coordinator", "cannot store")
         federation.job("fetch", job_id, "--out", tmp_path / "out")
         assert len(list((federation.server / "jobs" / job_id).iterdir())) <= 2
     model = safetensors.numpy.load_file(tmp_path / "out" / "model" / "model.safetensors")
