@@ -13,7 +13,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from blindsum.summary import RoundRecord, Summary
+from blindsum.summary import RoundRecord, Summary, epsilon_text
 from blindsum.text import printable
 from blindsum_cli.terminal import note
 
@@ -62,7 +62,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
             elif record.metrics or record.dropped:
                 note(record.line(summary.rounds_planned))
         if self._bar:
-            spent = "" if summary.epsilon is None else f"epsilon {summary.epsilon:.2f}"
+            spent = "" if summary.epsilon is None else f"epsilon {epsilon_text(summary.epsilon)}"
             self._bar.update(
                 self._task,
                 total=summary.rounds_planned,

@@ -96,6 +96,8 @@ def submit(
 @app.command("list")
 def list_jobs(member: As, json: Json = False) -> None:
     """List the newest jobs."""
+    from blindsum.summary import epsilon_text
+
     jobs = _remote(member).jobs()
     if json:
         print(jsonlib.dumps([job.model_dump() for job in jobs], indent=2))
@@ -103,7 +105,7 @@ def list_jobs(member: As, json: Json = False) -> None:
     rows = [
         [
             *(job.id, job.name, job.state, f"{job.rounds}/{job.rounds_planned}"),
-            *("no DP" if job.epsilon is None else f"{job.epsilon:.2f}", job.submitter),
+            *("no DP" if job.epsilon is None else epsilon_text(job.epsilon), job.submitter),
         ]
         for job in jobs
     ]
