@@ -43,6 +43,9 @@ class Seat:
     suspended: bool = False
     patience: float = 1.0  # Doubles whenever it is late.
 
+    def was_late(self) -> None:
+        self.patience = min(2 * self.patience, 2.0**20)
+
     def says(self, *stances: "site_pb2.Stance.ValueType") -> bool:
         return self.standing is not None and self.standing.stance in stances
 

@@ -86,7 +86,7 @@ class Attempt:
         self._failure = self._failure or SumAbortedError("it was too slow")
         waiting = self._aggregator.waiting if self._aggregator else self._lacking()
         for site in list(waiting):
-            self._seats[site].patience = min(2 * self._seats[site].patience, 2.0**20)
+            self._seats[site].was_late()
             self.dropped.setdefault(site, "too slow beside the other groups")
         self._cohort.wake()
 
@@ -164,7 +164,7 @@ class Attempt:
                 enough_at = min(enough_at, now)
             if late := [site for site in aggregator.waiting if deadline(site) <= now]:
                 for site in late:
-                    self._seats[site].patience = min(2 * self._seats[site].patience, 2.0**20)
+                    self._seats[site].was_late()
                     self._drop(site, f"too slow in the {aggregator.phase} phase")
             else:
                 await self._wait(min(map(deadline, aggregator.waiting)))

@@ -190,7 +190,7 @@ class Isolated:
         return _joined([part.index_select(0, taken) for part in parts], len(slots))
 
     def _alone(self, single: Any) -> torch.Tensor:
-        given = {name: it.detach().clone().requires_grad_() for name, it in self._by.items()}
+        given = {name: self._run.copy(it).requires_grad_() for name, it in self._by.items()}
         found = self._run(given, to_device(single, self._bench.device))
         if not given:
             return _joined([found], 1)
