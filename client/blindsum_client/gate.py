@@ -1,4 +1,4 @@
-"""The gate. All that a site says about its data comes from `declare` or `release`.
+"""The gate. Every number that a site derives from its rows leaves by `declare` or `release`.
 
     clip -> charge the ledger -> add noise -> round to integers
 
