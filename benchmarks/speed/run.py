@@ -9,8 +9,10 @@ import venv
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import rivals
+from huge import round_trip
 from ours import blindsum
 from trial import Figures, Trial
 
@@ -21,7 +23,10 @@ SLOW_ROUNDS = 3
 DELAY = 0.25
 
 
-def measure(run: Callable[[Trial], Figures], sites: int, size: int, rounds: int) -> Figures:
+Result = TypeVar("Result")
+
+
+def measure(run: Callable[[Trial], Result], sites: int, size: int, rounds: int) -> Result:
     with tempfile.TemporaryDirectory(prefix="blindsum-speed-") as folder:
         trial = Trial(Path(folder), sites, size, rounds)
         try:
@@ -85,6 +90,12 @@ def growth(_: Path) -> None:
         row(sites, f"{millions}M", f"{ours.seconds:.3g}", f"{ours.server_megabytes:,.0f}")
 
 
+def huge(_: Path) -> None:
+    size = 2**29 + MILLION
+    header("GiB in one tensor", "Seconds there and back, unchanged")
+    row(f"{4 * size / 2**30:.3f}", f"{measure(round_trip, 1, size, 1):.0f}")
+
+
 def steps(_: Path) -> None:
     from local import MODES, gradient_step
 
@@ -109,7 +120,7 @@ def _compare(shape: str, name: str, ours: Figures, theirs: Figures) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (rounds, secure, wire, growth, steps, tables)}
+    parts = {part.__name__: part for part in (rounds, secure, wire, growth, huge, steps, tables)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--peers", type=Path, default=Path("out/peers"), help="their environments")

@@ -28,7 +28,7 @@ from blindsum_client.worker.supervisor import Supervisor
 # Sum numbers are noted on disk this many at a time. After a restart all of them count as used.
 _NUMBER_LEASE = 1024
 _MAX_FAILURES_IN_A_ROW = 3
-_CHUNKS_AT_ONCE = 3
+_CHUNKS_AT_ONCE, _FEW_SITES = 3, 10
 _HIDDEN = {
     "masking": "masked",
     "sharing": "in shares",
@@ -128,7 +128,7 @@ class Contributing:
                 await asyncio.shield(self._worker.commit())
             self._post_standing()
             while not contributor.uploaded:
-                await link.room()
+                await link.room(len(plan.roster))
                 for message in await off_loop(len(vector), _mask, contributor, chunks):
                     self._post(message)
             self._offer_keys(max(plan.number + 1, self._last_number))
@@ -200,7 +200,8 @@ class Contributing:
 def _mask(contributor: Contributor, chunks: Iterator[Array]) -> list[Contribution]:
     """The next few messages, made while the last few are being sent."""
     messages: list[Contribution] = []
-    while len(messages) < _CHUNKS_AT_ONCE and contributor.may_upload:
+    most = _CHUNKS_AT_ONCE if len(contributor.plan.roster) <= _FEW_SITES else 1
+    while len(messages) < most and contributor.may_upload:
         messages.append(contributor.upload(next(chunks)))
     if not messages:
         raise ProtocolError("the sum ended during the upload")

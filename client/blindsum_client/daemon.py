@@ -36,7 +36,7 @@ async def run_daemon(folder: MemberFolder, log: Log) -> None:
     load_policy(folder.require_site().policy)
     with exclusive(folder.path, "daemon"), stop_on_signals() as stop:
         site = Site(folder, ProcessWorker, log)
-        dialling = asyncio.create_task(_Connection(folder, site, log, stop).keep())
+        dialling = asyncio.create_task(Connection(folder, site, log, stop).keep())
         dialling.add_done_callback(lambda _: stop.set())
         try:
             await stop.wait()
@@ -51,7 +51,7 @@ async def run_daemon(folder: MemberFolder, log: Log) -> None:
             await site.close()
 
 
-class _Connection:
+class Connection:
     def __init__(self, folder: MemberFolder, site: Site, log: Log, stop: asyncio.Event) -> None:
         self._folder = folder
         self._site = site

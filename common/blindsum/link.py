@@ -13,6 +13,7 @@ from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse
 
 WINDOW_BYTES = 4 * 1024 * 1024
 _ACKNOWLEDGE_BYTES = WINDOW_BYTES // 4
+_SHARED_BYTES, _LEAST_WINDOW_BYTES = 4 * WINDOW_BYTES, _ACKNOWLEDGE_BYTES + 64 * 1024
 _PACKED_BYTES = 64 * 1024
 _MAX_BACKLOG_BYTES = 64 * WINDOW_BYTES
 
@@ -65,9 +66,13 @@ class Link(Generic[Frame]):
             self._kept_bytes += size
             self._news.set()
 
-    async def room(self) -> None:
-        """Bulk senders wait here between chunks, which bounds what is kept."""
-        while self._kept_bytes >= WINDOW_BYTES:
+    async def room(self, senders: int = 1) -> None:
+        """Bulk senders wait here between chunks, which bounds what is kept.
+
+        Many `senders` to one peer each take a smaller window, since it must buffer them all.
+        """
+        window = min(max(_SHARED_BYTES // senders, _LEAST_WINDOW_BYTES), WINDOW_BYTES)
+        while self._kept_bytes >= window:
             self._room.clear()
             await self._room.wait()
 
