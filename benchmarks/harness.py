@@ -39,9 +39,12 @@ class Run:
 
 def simulate(job: Path, sites: Mapping[str, Path], overrides: Mapping[str, Any]) -> Run:
     with scratch() as out:
-        summary = blindsum.simulate(job, sites, out, overrides=overrides, quiet=True)
-        lines = (out / ROUNDS_FILE).read_text(encoding="utf-8").splitlines()
-        weights = {name: tensor.clone() for name, tensor in load_file(out / MODEL_FILE).items()}
+        return read_run(blindsum.simulate(job, sites, out, overrides=overrides, quiet=True), out)
+
+
+def read_run(summary: Summary, out: Path) -> Run:
+    lines = (out / ROUNDS_FILE).read_text(encoding="utf-8").splitlines()
+    weights = {name: tensor.clone() for name, tensor in load_file(out / MODEL_FILE).items()}
     return Run(summary, [RoundRecord.model_validate_json(line) for line in lines], weights)
 
 

@@ -6,17 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import fashion
-import numpy as np
-import torch
 from harness import JOBS, accuracy, header, module, row, scratch
-from safetensors.numpy import save_file
 from safetensors.torch import load_file
-from torch.utils.data import TensorDataset
 
 import blindsum
+from blindsum.job.load import load_job
 from blindsum.summary import MODEL_FILE, Summary
 
-JOB = JOBS / "robust" / "job.toml"
+JOB = JOBS / "skewed" / "robust.toml"
 SITES, BAD = 24, ("site0", "site1")
 RULES = ("mean", "median", "trimmed_mean", "krum", "multi_krum", "foolsgold", "rffl")
 KINDS = (None, "flip", "negate", "garbage", "noise", "zeros", "copy")
@@ -26,17 +23,9 @@ PRIVATE = {"privacy.unit": "site", "privacy.clip": 0.5, "privacy.noise_multiplie
 
 class Study:
     def __init__(self, source: Path, folder: Path) -> None:
-        images, labels = fashion.files.read(source, "train")
-        random, owners = np.random.default_rng(0), np.empty(len(labels), int)
-        for label in range(10):  # Dirichlet(1) label skew.
-            chosen = labels == label
-            owners[chosen] = random.choice(SITES, chosen.sum(), p=random.dirichlet([1] * SITES))
-        self._sites = {f"site{n}": folder / f"{n}.safetensors" for n in range(SITES)}
-        for n, path in enumerate(self._sites.values()):
-            save_file({"images": images[owners == n], "labels": labels[owners == n]}, path)
-        images, labels = fashion.files.read(source, "t10k")
-        self._test = TensorDataset(torch.tensor(images) / 255, torch.tensor(labels))
-        self._task = module(JOB.parent / "task.py").Perceptron()
+        self._sites = fashion.skewed_sites(*fashion.files.read(source, "train"), SITES, folder)
+        self._test = fashion.dataset(*fashion.files.read(source, "t10k"))
+        self._task = module(JOB.parent / "task.py").Perceptron(**load_job(JOB).task.options)
 
     def run(
         self, rule: str, kind: str | None, more: Mapping[str, Any]

@@ -17,7 +17,7 @@ class Relay:
     def __init__(self, target, *, delay=0.0, bits_per_second=None, idle=None, proxy=None):
         self.target, self.delay, self.rate, self.idle = target, delay, bits_per_second, idle
         self.proxy, self.requests = proxy, []
-        self.swallowed = self.bytes_up = 0
+        self.swallowed = self.bytes_up = self.bytes_down = 0
         self.cut_after = None  # Break every connection once, when this much has gone up.
         self._writers, self._loop = set(), asyncio.new_event_loop()
         self._server = self._loop.run_until_complete(
@@ -95,6 +95,7 @@ class Relay:
                 free_at = max(free_at, now) + (8 * len(data) / self.rate if self.rate else 0)
                 await queue.put((free_at + self.delay, data))
                 self.bytes_up += len(data) * upward
+                self.bytes_down += len(data) * (not upward)
                 if self.cut_after is not None and self.bytes_up >= self.cut_after:
                     self.cut_after = None
                     self._abort()

@@ -4,8 +4,10 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from blindsum.errors import ProtocolError
-from blindsum.summary import MODEL_FILE, RESULT_FILES
+from blindsum.errors import InputError, ProtocolError
+from blindsum.files import write_file
+from blindsum.job.spec import Job
+from blindsum.summary import MODEL_FILE, RESULT_FILES, SOFT_LABELS_FILE
 
 
 def check_writable(out: Path) -> None:
@@ -25,8 +27,8 @@ def write_results(out: Path, parts: Iterable[tuple[str, bytes]]) -> str:
             (new / name).parent.mkdir(exist_ok=True)
             with (new / name).open("ab") as file:
                 file.write(data)
-        has_model = (new / MODEL_FILE).exists()
-        if not has_model and (out / MODEL_FILE).exists():
+        has_model = _has_model(new)
+        if not has_model and _has_model(out):
             return f"This job has no model, so the earlier results in {out} were kept."
         for name in RESULT_FILES:
             if (new / name).exists():
@@ -35,3 +37,17 @@ def write_results(out: Path, parts: Iterable[tuple[str, bytes]]) -> str:
             else:
                 (out / name).unlink(missing_ok=True)
     return f"Wrote {out}." if has_model else f"Wrote {out}, with no model: no round has finished."
+
+
+def write_student(job: Job, source: Path, out: Path) -> str:
+    """Add the model to a distill job's results. `source` holds the job file."""
+    if job.compression.method != "distill":
+        raise InputError('Only a job with compression.method = "distill" has a student.')
+    from blindsum_client.training.initial import student_model
+
+    write_file(out / MODEL_FILE, student_model(job, source, out / SOFT_LABELS_FILE))
+    return f"Trained the student, and wrote {out / MODEL_FILE}."
+
+
+def _has_model(folder: Path) -> bool:
+    return (folder / MODEL_FILE).exists() or (folder / SOFT_LABELS_FILE).exists()

@@ -6,16 +6,19 @@ from typing import Self
 
 import safetensors.numpy
 
-from blindsum.bundle import code_hash, read_bundle
+from blindsum.bundle import read_bundle
 from blindsum.job.load import idle_settings
+from blindsum.job.pairings import roster_size
 from blindsum.job.spec import Job, PythonTask
 from blindsum.manifest import Manifest, TensorInfo
 from blindsum.privacy.calibration import calibrate
+from blindsum.study import Study
 from blindsum.summary import epsilon_text
 from blindsum.sums.kinds import TRAINING
 from blindsum.table.network import initial_tensors
 from blindsum.text import count_of
 from blindsum.v1.site_pb2 import JobPackage
+from blindsum_cli.traffic import expected_traffic, traffic_line
 
 # Beyond this, e^epsilon bounds the odds by a factor that rules out almost nothing.
 _MEANINGFUL_EPSILON = 10
@@ -49,12 +52,14 @@ class Submission:
         return cls(job, package, weights)
 
 
-def preview(submission: Submission) -> tuple[list[str], list[str]]:
-    """Lines about the job's privacy and code, and warnings."""
+def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[str]]:
+    """Lines about the job's privacy, code and traffic, and warnings."""
+    study = Study.parse("job", submission.package)
     job, privacy = submission.job, submission.job.privacy
     lines, warnings = [], idle_settings(job)
-    if isinstance(job.task, PythonTask):
-        lines.append(f"Code, for sites to approve: {code_hash(job.task, submission.package.files)}")
+    if study.code_hash:
+        lines.append(f"Code, for sites to approve: {study.code_hash}")
+    lines.append(traffic_line(study, expected_traffic(study, roster_size(job, enrolled))))
     if not job.masked:
         warnings.append("Without masking, the coordinator sees each site's own update.")
     if job.aggregation.protocol == "homomorphic":

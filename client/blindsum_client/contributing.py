@@ -7,15 +7,17 @@ from functools import partial
 from blindsum.arrays import STRIDE, Array, Floats
 from blindsum.errors import ProtocolError
 from blindsum.log import Log
+from blindsum.public_input import PublicInput
 from blindsum.study import Study
 from blindsum.summary import epsilon_text
-from blindsum.sums import layout, ring
+from blindsum.sums import ring
 from blindsum.sums.contributor import Contributor
 from blindsum.sums.kinds import KIND_NAMES, TRAINING
 from blindsum.sums.participant import Participant
 from blindsum.threads import off_loop
 from blindsum.v1.site_pb2 import STANCE_ACCEPTED, ConnectRequest, Standing
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Reason
+from blindsum_client.compressing import Compressor
 from blindsum_client.gate import Gate
 from blindsum_client.inputs import Inputs
 from blindsum_client.pins import require_pinned
@@ -55,6 +57,7 @@ class Contributing:
         self._premises = premises
         self._study = study
         self._gate = gate
+        self._compressor = Compressor(premises.identity.name, study)
         self._worker = worker
         self._units = units
         self._log = log
@@ -118,10 +121,12 @@ class Contributing:
     async def _send(self, contributor: Contributor, request: Request) -> None:
         plan, link, cleared = contributor.plan, self._premises.link, self._cleared
         try:
-            vector = await self._compute(plan, request)
+            inputs = {item.name: item for item in await self.inputs.named(plan.inputs)}
+            projection = inputs.pop("projection", None)
+            vector = await self._compute(plan, request, [*inputs.values()])
             await cleared.wait()
             self._draft = None
-            pieces = await off_loop(len(vector), self._gate.release, plan, vector)
+            pieces = await off_loop(len(vector), self._release, plan, vector, projection)
             chunks = ring.chunks(pieces, contributor.stride)
             training = self._study.job.training
             if plan.kind == TRAINING and (training.keep_local or training.keep_optimizer_state):
@@ -148,16 +153,22 @@ class Contributing:
                 f"{len(plan.roster)} sites | {spent}"
             )
 
-    async def _compute(self, plan: Plan, request: Request) -> Floats:
-        inputs = await self.inputs.named(plan.inputs)
+    def _release(
+        self, plan: Plan, vector: Floats, projection: PublicInput | None
+    ) -> Iterator[Array]:
+        compressed = self._compressor.before_gate(plan, vector, projection)
+        return self._compressor.after_gate(plan, self._gate.release(plan, compressed))
+
+    async def _compute(self, plan: Plan, request: Request, inputs: list[PublicInput]) -> Floats:
         source = request, [item.digest for item in inputs]
         if self._draft and self._draft[0] != source:
             # One piece of work at a time, however many plans come meanwhile.
             await asyncio.wait([self._draft[1]])
             self._draft = None
         if self._draft is None:
-            parts = layout.parts(self._study, plan)
-            length = sum(part.length for part in parts if part.name != layout.UNCLIPPED)
+            trained, length = self._study.trained, plan.segments[0].length
+            if plan.kind == TRAINING:
+                length = trained.weight_count + trained.buffer_count
             self._draft = source, self._worker.compute(inputs, request, length)
         return await asyncio.shield(self._draft[1])
 

@@ -4,6 +4,7 @@
 
 The integers are then masked and streamed. Under record and person privacy the worker has clipped
 each unit already, since only it sees them apart; with local steps it has added the noise too.
+Before the gate, `compressing.py` may apply a linear map that makes nothing longer.
 """
 
 import dataclasses
@@ -18,8 +19,9 @@ from blindsum.privacy.accounting import Gaussian
 from blindsum.privacy.calibration import Calibration, local_training
 from blindsum.privacy.randomness import secret_generator
 from blindsum.study import Study
-from blindsum.sums import layout, ring
+from blindsum.sums import layout, ring, wraps
 from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, TRAINING, Kind, kinds_of
+from blindsum.sums.narrowing import RING, VOTES
 from blindsum.v1.sum_pb2 import Plan
 from blindsum_client.ledger import Account, Ledger, Part
 from blindsum_client.noise import NoiseStock
@@ -111,8 +113,10 @@ class Gate:
         segments = self._clipped(plan, vector)
         self._charge(self._part(plan.kind), self._cost(plan.kind, plan.noise_multiplier))
         if layout.is_noised(self._job, plan.kind):
-            return _noised(plan, segments, self.noise)
-        return _weighted(plan, segments, layout.weights(self._job, plan)[self._site])
+            pieces = _noised(plan, segments, self.noise)
+        else:
+            pieces = _weighted(plan, segments, layout.weights(self._job, plan)[self._site])
+        return wraps.with_checksums(pieces, plan) if plan.packing == RING else pieces
 
     def allowed(self) -> dict[Kind, float]:
         """The kinds of sum that the cap still allows, with the least noise that a plan may give."""
@@ -193,20 +197,34 @@ class Gate:
 def _noised(plan: Plan, segments: list[Clipped], noise: NoiseStock) -> Iterator[Array]:
     """Noise first, then rounding. Nothing is weighted or clamped."""
     for segment, clipped in zip(plan.segments, segments, strict=True):
+        voted = plan.packing == VOTES and clipped is segments[0]
         for values in clipped.pieces():
             values += noise.take(len(values), segment.noise)
-            yield ring.encode(values, segment.step, plan)
+            yield _votes(values, plan) if voted else ring.encode(values, segment.step, plan)
 
 
 def _weighted(plan: Plan, segments: list[Clipped], weight: float) -> Iterator[Array]:
     """A segment that does not fit its range is counted, and filled with randomness."""
     overflows = []
     for segment, clipped, most in zip(plan.segments, segments, plan.ranges, strict=False):
+        packing = plan.packing if clipped is segments[0] else None
         largest = max(clipped.values.max(initial=0), -clipped.values.min(initial=0))
-        overflows.append(largest * clipped.factor > most)
+        overflows.append(packing != VOTES and largest * clipped.factor > most)
         for values in clipped.pieces():
-            if overflows[-1]:
+            if packing == VOTES:
+                yield _votes(values, plan)
+            elif overflows[-1]:
                 yield ring.scrambled(len(values), plan)
             else:
-                yield ring.encode(values * weight, segment.step, plan)
+                values *= weight
+                if packing == RING:  # On so coarse a grid, only stochastic rounding has no bias.
+                    values += secret_generator().uniform(-0.5, 0.5, len(values)) * segment.step
+                yield ring.encode(values, segment.step, plan)
     yield np.array(overflows, ring.dtype(plan))
+
+
+def _votes(values: Floats, plan: Plan) -> Array:
+    """1 for a positive value, 0 for a negative one, and a coin for zero."""
+    votes, ties = (values > 0).astype(ring.dtype(plan)), values == 0
+    votes[ties] = secret_generator().integers(2, size=np.count_nonzero(ties))
+    return votes

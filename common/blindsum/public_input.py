@@ -9,13 +9,29 @@ from blake3 import blake3
 from blindsum.arrays import Array
 
 
+@dataclass(frozen=True)
+class Patch:
+    """Turns the model whose digest is `base` into the one whose digest is `digest`."""
+
+    base: bytes
+    digest: bytes
+    data: bytes
+
+
 @dataclass(frozen=True, eq=False)
 class PublicInput:
     name: str
     data: Array  # Bytes, which nobody changes afterwards.
     digest: bytes
+    patches: tuple[Patch, ...] = ()  # Each leads to the next, and the last to `data`.
 
     @classmethod
-    def of(cls, name: str, array: Array) -> Self:
+    def of(cls, name: str, array: Array, patches: tuple[Patch, ...] = ()) -> Self:
         data = array.view(np.uint8)
-        return cls(name, data, blake3(data.data).digest())
+        digest = blake3(data.data).digest()
+        return cls(name, data, digest, patches if patches and patches[-1].digest == digest else ())
+
+    def patches_from(self, held: bytes | None) -> tuple[Patch, ...]:
+        """Those that lead here from what a site holds, if any do."""
+        bases = [patch.base for patch in self.patches]
+        return self.patches[bases.index(held) :] if held in bases else ()

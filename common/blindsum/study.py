@@ -1,5 +1,6 @@
 """A submitted job, parsed once from what travels: its settings, its model's shape, its code."""
 
+import functools
 import json
 import re
 from dataclasses import dataclass
@@ -8,8 +9,10 @@ from typing import Self
 from pydantic import ValidationError
 
 from blindsum.bundle import check_bundle, code_hash
+from blindsum.compression import soft_labels, submodel
 from blindsum.errors import InputError
 from blindsum.hashing import digest
+from blindsum.job.pairings import require_model
 from blindsum.job.spec import Job, PythonTask
 from blindsum.manifest import Manifest
 from blindsum.settings import validate
@@ -49,5 +52,20 @@ class Study:
             raise InputError("A built-in task takes no code.")
         if job.privacy.per_example and manifest.of("buffer"):
             raise InputError("Buffers cannot leave a site under record or person privacy.")
+        require_model(job, manifest)
         whole = digest("job", job_id, package.submitter, package.job, package.manifest, code or "")
         return cls(job_id, package, job, manifest, code, whole)
+
+    @functools.cached_property
+    def trained(self) -> Manifest:
+        """The model that sites are given to train."""
+        if self.job.compression.method == "submodel":
+            return submodel.narrowed(self.manifest, self.job.compression.factor)
+        return self.manifest
+
+    @property
+    def plain_bytes(self) -> int:
+        """The network as float32: what would travel each way in a round without compression."""
+        if self.job.compression.method == "distill":
+            return 4 * soft_labels.network_size(self.manifest)
+        return 4 * (self.manifest.weight_count + self.manifest.buffer_count)

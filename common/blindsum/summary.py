@@ -10,10 +10,18 @@ ENDED: tuple[State, ...] = ("finished", "failed", "cancelled")
 # All that a results folder can hold. Whoever fetches one writes no other path.
 MODEL_FILE = "model/model.safetensors"
 BEST_FILE = "model/best.safetensors"
+SOFT_LABELS_FILE = "model/soft-labels.safetensors"
 PREPROCESSING_FILE = "model/preprocessing.json"
 SUMMARY_FILE = "summary.json"
 ROUNDS_FILE = "rounds.jsonl"
-RESULT_FILES = (MODEL_FILE, BEST_FILE, PREPROCESSING_FILE, SUMMARY_FILE, ROUNDS_FILE)
+RESULT_FILES = (
+    MODEL_FILE,
+    BEST_FILE,
+    SOFT_LABELS_FILE,
+    PREPROCESSING_FILE,
+    SUMMARY_FILE,
+    ROUNDS_FILE,
+)
 
 
 class Scores(BaseModel):
@@ -40,6 +48,9 @@ class RoundRecord(Scores):
     dropped: dict[str, str]  # Why, by site.
     bytes_up: int
     bytes_down: int
+    # Under compression: how many times less than float32 models that is.
+    ratio_up: float | None = None
+    ratio_down: float | None = None
     epsilon: float | None
     clip: float | None = None  # When it adapts.
     groups: tuple[int, int] | None = None  # How many opened, of how many.
@@ -55,7 +66,8 @@ class RoundRecord(Scores):
             if self.groups
             else "",
             f"{self.seconds:.2f} s",
-            f"up {bytes_text(self.bytes_up)}, down {bytes_text(self.bytes_down)}",
+            f"up {traffic_text(self.bytes_up, self.ratio_up)}, "
+            f"down {traffic_text(self.bytes_down, self.ratio_down)}",
             "no DP" if self.epsilon is None else f"epsilon {epsilon_text(self.epsilon)}",
             "" if self.clip is None else f"clip {self.clip:.3g}",
             self.scores_text(),
@@ -132,3 +144,9 @@ def bytes_text(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def traffic_text(count: float, ratio: float | None) -> str:
+    if not ratio:
+        return bytes_text(count)
+    return f"{bytes_text(count)} ({max(ratio, 1 / ratio):.1f}x {'less' if ratio >= 1 else 'more'})"

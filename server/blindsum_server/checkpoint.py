@@ -13,6 +13,7 @@ from blindsum.arrays import Array, Floats
 from blindsum.errors import BlindsumError, StorageError
 from blindsum.files import replacing, storing
 from blindsum.manifest import FlatModel, Manifest
+from blindsum.public_input import Patch
 
 # The model, the best one, and in float64 two moments and an average.
 _MODELS_IN_A_CHECKPOINT = 8
@@ -32,6 +33,7 @@ class Progress(BaseModel):
     clip: float = 0.0
     averaged: int = 0  # How many rounds are in the average.
     ranges: dict[int, list[float]] = Field(default_factory=dict)  # By kind of sum.
+    expected_norm: float = 0.0  # Of the next total of training, for a narrow ring.
     rounds_done: dict[str, int] = Field(default_factory=dict)  # By site.
     best_score: float | None = None  # Signed so that higher is better.
     evaluations_since_best: int = 0
@@ -49,6 +51,8 @@ class Checkpoint:
     average: Floats | None = None  # Of the weights, over the last rounds.
     statistics: Floats | None = None  # A table's moments, after the deviation of their noise.
     histories: dict[str, Array] = field(default_factory=dict)  # FoolsGold's, by site.
+    coding: dict[str, Array] = field(default_factory=dict)  # What picks the next projection.
+    patches: tuple[Patch, ...] = ()  # Not stored: after a restart, sites get the whole model.
 
     def result(self) -> FlatModel:
         """The model that the job would end with now."""
@@ -72,6 +76,7 @@ class JobFolder:
         tensors = {name: array for name, array in optional.items() if array is not None}
         tensors |= {f"optimiser.{name}": array for name, array in checkpoint.optimiser.items()}
         tensors |= {f"history.{site}": array for site, array in checkpoint.histories.items()}
+        tensors |= {f"coding.{name}": array for name, array in checkpoint.coding.items()}
         self._write("round", checkpoint.progress, {"model": checkpoint.model.data, **tensors})
 
     def save_best(self, progress: Progress, model: FlatModel) -> None:
@@ -96,6 +101,7 @@ class JobFolder:
             tensors.get("average"),
             tensors.get("statistics"),
             under("history."),
+            under("coding."),
         )
 
     def needed(self, round: int, best_round: int | None) -> list[Path]:

@@ -92,6 +92,8 @@ class Cohort:
         if seat is None or seat.session is not session:
             return
         self.bytes_up += size
+        if frame.contribution.HasField("failure") and self.study.job.compression.active:
+            seat.held.pop("model", None)  # A patch may have failed, so the next model goes whole.
         if frame.HasField("standing"):
             self._take_standing(seat, frame.standing)
         elif frame.contribution.HasField("keys"):

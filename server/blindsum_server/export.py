@@ -33,7 +33,10 @@ class Export:
             return
         frozen = self._folder.frozen
         fixed = safetensors.numpy.load_file(frozen) if frozen.exists() else {}
-        for name, checkpoint in ((files.MODEL_FILE, self._last), (files.BEST_FILE, self._best)):
+        models = {files.MODEL_FILE: self._last, files.BEST_FILE: self._best}
+        if self._study.job.compression.method == "distill":
+            models = {files.SOFT_LABELS_FILE: self._last}
+        for name, checkpoint in models.items():
             if checkpoint:
                 tensors = state_dict(checkpoint.result(), fixed)
                 yield name, safetensors.numpy.save(tensors, {"format": "pt"})

@@ -4,10 +4,12 @@ import asyncio
 import dataclasses
 import math
 import time
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
 
+from blindsum.arrays import Array
 from blindsum.errors import BlindsumError, StorageError
 from blindsum.log import Log
 from blindsum.metrics import Scorecard, higher_is_better
@@ -27,6 +29,7 @@ from blindsum.text import count_of
 from blindsum.threads import off_loop
 from blindsum.v1.site_pb2 import STANCE_ACCEPTED, STANCE_REFUSED
 from blindsum_server.checkpoint import Checkpoint, JobFolder
+from blindsum_server.coding import Coding
 from blindsum_server.registry import Registry
 from blindsum_server.scheduler import RetiredError, Scheduler, TooFewSitesError
 from blindsum_server.summing import Venue
@@ -126,22 +129,25 @@ class Runner:
         return "; ".join(notes)
 
     async def _gather_statistics(self) -> None:
-        total = await self._total(STATISTICS, 0)
+        total = await self._total(STATISTICS, 0, {})
         self._checkpoint.statistics = np.concatenate([[total.noise], total.values])
         self._folder.save(self._checkpoint)
         self._record(sites=sorted({*self._summary.sites, *total.survivors}))
 
     async def _round(self) -> None:
-        job, cohort, number = self._job, self.cohort, self._checkpoint.progress.round + 1
-        total = await self._total(TRAINING, number)
+        study, job, cohort = self._study, self._job, self.cohort
+        number = self._checkpoint.progress.round + 1
+        size = len(self._checkpoint.model.weights)
+        coding = await off_loop(size * job.compression.active, Coding, study, self._checkpoint)
+        total = await self._total(TRAINING, number, coding.inputs)
         await self._saved()
         before = self._checkpoint.progress
-        size = len(self._checkpoint.model.weights) * len(total.totals)
-        self._checkpoint = await off_loop(size, advance, job, self._checkpoint, total)
+        size *= len(total.totals)
+        self._checkpoint = await off_loop(size, advance, job, self._checkpoint, total, coding)
         survivors, dropped, opened = total.survivors, total.dropped, len(total.totals)
         groups = (opened, opened + len(total.spoiled)) if job.aggregation.grouped else None
         sigma = total.totals[0].plan.noise_multiplier if opened else self._summary.noise_multiplier
-        del total  # It is as large as the model.
+        del total, coding  # They are as large as the model.
         changes: dict[str, object] = {}
         if job.training.validation and number == job.training.rounds:
             changes = await self._evaluate(FINAL_EVALUATION)
@@ -150,6 +156,7 @@ class Runner:
 
         now, progress = time.monotonic(), self._checkpoint.progress.model_copy(deep=True)
         progress.last_number = cohort.last_number
+        plain = study.plain_bytes * len(survivors) * job.compression.active
         record = RoundRecord(
             **Scores.model_validate(changes).model_dump(),
             round=number,
@@ -159,6 +166,8 @@ class Runner:
             dropped=dropped,
             bytes_up=cohort.bytes_up,
             bytes_down=cohort.bytes_down,
+            ratio_up=plain / cohort.bytes_up if plain else None,
+            ratio_down=plain / cohort.bytes_down if plain else None,
             epsilon=self._epsilon(),
             clip=before.clip if job.privacy.enabled and job.privacy.clip_quantile else None,
             groups=groups,
@@ -197,7 +206,7 @@ class Runner:
         """The changes to the summary. There are none if too few sites can evaluate."""
         job, progress = self._job, self._checkpoint.progress
         try:
-            total = await self._total(kind, progress.round)
+            total = await self._total(kind, progress.round, {})
         except TooFewSitesError:
             return {}
         card = Scorecard(job, layout.resolution(job, total.totals[0].plan))
@@ -216,14 +225,17 @@ class Runner:
                 changes["best_round"] = progress.round
         return changes
 
-    async def _total(self, kind: Kind, round: int) -> Tally:
+    async def _total(self, kind: Kind, round: int, coded: Mapping[str, Array]) -> Tally:
         checkpoint, inputs = self._checkpoint, []
         for site in checkpoint.progress.suspended:
             self.cohort.seat(site).suspended = True
         for name in input_names(self._study, kind):
             if name == "model":
                 model = checkpoint.model if kind == TRAINING else checkpoint.result()
-                inputs.append(await off_loop(len(model.weights), PublicInput.of, name, model.data))
+                size, patches = len(model.weights), checkpoint.patches
+                inputs.append(await off_loop(size, PublicInput.of, name, model.data, patches))
+            elif name in coded:
+                inputs.append(PublicInput.of(name, coded[name]))
             elif name == "statistics" and checkpoint.statistics is not None:
                 inputs.append(PublicInput.of(name, checkpoint.statistics))
             elif self._frozen:

@@ -12,7 +12,7 @@ from blindsum.errors import ProtocolError, StorageError
 from blindsum.files import storing
 from blindsum.identity import Federation
 from blindsum.network import CHUNK_BYTES
-from blindsum.public_input import PublicInput
+from blindsum.public_input import Patch, PublicInput
 from blindsum.sums import layout, ring
 from blindsum.sums.aggregator import Aggregator, SumAbortedError
 from blindsum.sums.keys import check_keys
@@ -202,16 +202,18 @@ class Attempt:
 
     async def _send_inputs(self, site: str) -> None:
         seat = self._seats[site]
-        session = seat.session
+        session, job_id = seat.session, self._cohort.study.id
         for item in self._inputs:
-            if session and seat.held.pop(item.name, None) != item.digest:
-                for piece in strides(len(item.data), size=CHUNK_BYTES):
-                    await session.link.room()
-                    if site in self.dropped:
-                        return
-                    frame = functools.partial(_input_frame, self._cohort.study.id, item, piece)
-                    session.link.post_later(frame, piece.stop - piece.start)
-                    self._cohort.bytes_down += piece.stop - piece.start
+            held = seat.held.pop(item.name, None)
+            if session and held != item.digest:
+                for patch in item.patches_from(held) or [None]:
+                    for piece in strides(len((patch or item).data), size=CHUNK_BYTES):
+                        await session.link.room()
+                        if site in self.dropped:
+                            return
+                        frame = functools.partial(_input_frame, job_id, item, patch, piece)
+                        session.link.post_later(frame, piece.stop - piece.start)
+                        self._cohort.bytes_down += piece.stop - piece.start
             if seat.session is session:
                 seat.held[item.name] = item.digest
 
@@ -262,9 +264,13 @@ class Attempt:
             self._tell({k.site: abort for k in aggregator.plan.roster if k.site not in done})
 
 
-def _input_frame(job_id: str, item: PublicInput, piece: slice) -> ConnectResponse:
-    frame = ConnectResponse(job_id=job_id)
+def _input_frame(
+    job_id: str, item: PublicInput, patch: Patch | None, piece: slice
+) -> ConnectResponse:
+    frame, data = ConnectResponse(job_id=job_id), (patch or item).data
     chunk = frame.input
-    chunk.name, chunk.size, chunk.offset = item.name, len(item.data), piece.start
-    chunk.data = item.data[piece].tobytes()
+    chunk.name, chunk.size, chunk.offset = item.name, len(data), piece.start
+    chunk.data = bytes(data[piece])
+    if patch:
+        chunk.base, chunk.digest = patch.base, patch.digest
     return frame

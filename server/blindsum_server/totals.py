@@ -13,8 +13,8 @@ from blindsum.arrays import Array, Floats
 from blindsum.errors import BlindsumError
 from blindsum.log import Log
 from blindsum.public_input import PublicInput
-from blindsum.sums import layout, ring
-from blindsum.sums.aggregator import SumAbortedError
+from blindsum.sums import layout, narrowing, ring, wraps
+from blindsum.sums.aggregator import Aggregator, SumAbortedError
 from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, KIND_NAMES, TRAINING, Kind
 from blindsum.threads import off_loop
 from blindsum.v1.sum_pb2 import Plan
@@ -30,6 +30,7 @@ _ABORTS_TO_REPORT = 3
 _LONGEST_PAUSE = 10.0
 # One slow member holds up every group, so its deadline stops doubling here.
 _MOST_PATIENCE = 4
+_FAILURES = ring.RangeExceededError, ring.ImplausibleTotalError, wraps.WrappedError, SumAbortedError
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Total:
     plan: Plan
     integers: Array
     survivors: list[str]
+    norm: float = 0.0  # Without its noise, where a narrow ring's scale follows it.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,12 @@ class Tally:
     def values(self) -> Floats:
         summed: Floats = np.sum([ring.decode(it.integers, it.plan) for it in self.totals], axis=0)
         return summed
+
+    @property
+    def norm(self) -> float:
+        """What a narrow ring should hold: room for most groups, which a few cannot stretch."""
+        median = statistics.median(total.norm for total in self.totals)
+        return median * (1.5 if len(self.totals) > 1 else 1)
 
     @property
     def noise(self) -> float:
@@ -102,16 +110,12 @@ class Totals:
                 for a, it in zip(attempts, outcomes, strict=True)
                 if not isinstance(it, Total)
             ]
-            narrow = [it for _, it in failed if isinstance(it, ring.RangeExceededError)]
             for attempt in attempts:
                 dropped |= attempt.dropped
-            # A bad site can claim an overflow. One group's word is taken once, at the first range.
-            first = _FIRST_TRAINING_RANGE if kind == TRAINING else _FIRST_OTHER_RANGE
-            believed = len(narrow) > min(job.aggregation.tolerate, len(attempts) - 1)
-            claimed = {index for error in narrow for index in error.segments}
-            if widens := {i for i in claimed if believed or progress.ranges[kind][i] == first}:
-                self._widen(progress.ranges[kind], widens)
-            elif totals or (grouped and kind == TRAINING):
+            unknown = not progress.expected_norm
+            widens = self._widen(kind, outcomes, progress)
+            finding_scale = unknown and progress.expected_norm
+            if not widens and (totals or (grouped and kind == TRAINING)):
                 for attempt, error in failed:
                     group, why = ", ".join(attempt.sites), _explain(attempt, error)
                     self._log.warning(f"round {round} goes without the group of {group}: {why}")
@@ -121,12 +125,13 @@ class Totals:
             attempt, error = failed[0]
             aborts += isinstance(error, SumAbortedError) and not widens
             implausible += isinstance(error, ring.ImplausibleTotalError) and not widens
+            implausible += isinstance(error, wraps.WrappedError)
             if implausible >= _MAX_IMPLAUSIBLE:
                 raise BlindsumError(
                     f"{implausible} totals in a row were impossible, so a site is faulty"
                 )
             trouble = f"repeating {KIND_NAMES[kind]} of round {round}: {_explain(attempt, error)}"
-            self._log.warning(trouble)
+            (self._log.info if finding_scale else self._log.warning)(trouble)
             await asyncio.sleep(min(0.02 * (2 ** min(aborts, 10) - 1), _LONGEST_PAUSE))
 
     async def _open_all(self, attempts: list[Attempt], draft: Plan) -> list[Total | BlindsumError]:
@@ -159,19 +164,26 @@ class Totals:
     async def _open(self, attempt: Attempt, draft: Plan) -> Total | BlindsumError:
         try:
             opened = await attempt.run(draft)
-            await off_loop(len(opened.total), ring.check, opened.total, opened.plan)
-            return Total(opened.plan, opened.total, opened.survivors)
-        except (ring.RangeExceededError, ring.ImplausibleTotalError, SumAbortedError) as error:
+            return await off_loop(len(opened.total), self._checked, opened)
+        except _FAILURES as error:
             return error.with_traceback(None)  # The frames would keep a total alive.
         finally:
             attempt.bench(self._attempts)
+
+    def _checked(self, opened: Aggregator) -> Total:
+        plan, total, survivors = opened.plan, opened.total, opened.survivors
+        wraps.widen(total, plan, len(survivors))
+        ring.check(total, plan)
+        if plan.kind == TRAINING and narrowing.tracks_scale(self._study.job):
+            return Total(plan, total, survivors, wraps.measure(total, plan, len(survivors)))
+        return Total(plan, total, survivors)
 
     def _draft(self, kind: Kind, round: int, seats: list[Seat], progress: Progress) -> Plan:
         job, draft = self._study.job, Plan(kind=kind, round=round, clip=progress.clip)
         # Honest sites all calibrate the same noise, and one liar does not move the median.
         standings = (seat.standing for seat in seats if seat.standing)
         sigma = statistics.median_high(it.noise_multipliers.get(kind, 0.0) for it in standings)
-        draft.noise_multiplier = sigma
+        draft.noise_multiplier, draft.expected_norm = sigma, progress.expected_norm
         if job.aggregation.grouped and kind in (EVALUATION, FINAL_EVALUATION):
             honest = job.group_size - job.privacy.colluders if job.shares_noise else 1
             units, noise = sum(seat.units for seat in seats), max(sigma, 1e-9) / math.sqrt(honest)
@@ -187,12 +199,23 @@ class Totals:
         parts = len(layout.parts(self._study, draft))
         return progress.ranges.setdefault(TRAINING, [_FIRST_TRAINING_RANGE] * parts)
 
-    @staticmethod
-    def _widen(ranges: list[float], segments: set[int]) -> None:
-        for index in segments:
+    def _widen(self, kind: Kind, outcomes: list[Total | BlindsumError], progress: Progress) -> bool:
+        """Take a wider scale, if more groups need one than bad sites could have spoiled."""
+        liars = min(self._study.job.aggregation.tolerate, len(outcomes) - 1)
+        narrow = [it for it in outcomes if isinstance(it, ring.RangeExceededError)]
+        ranges = progress.ranges.get(kind, [])
+        # One group's word is taken once, at the first range.
+        first = _FIRST_TRAINING_RANGE if kind == TRAINING else _FIRST_OTHER_RANGE
+        claimed = {index for error in narrow for index in error.segments}
+        widened = {index for index in claimed if len(narrow) > liars or ranges[index] == first}
+        for index in widened:
             if ranges[index] * _WIDENING > layout.MAX_RANGE:
                 raise BlindsumError("training has diverged. Lower the learning rate")
             ranges[index] *= _WIDENING
+        wrapped = sorted(it.norm for it in outcomes if isinstance(it, wraps.WrappedError))
+        if len(wrapped) > liars:
+            progress.expected_norm = min(1.5 * wrapped[-liars - 1], layout.MAX_RANGE)
+        return bool(widened) or len(wrapped) > liars
 
 
 def _explain(attempt: Attempt, error: BlindsumError) -> str:

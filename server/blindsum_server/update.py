@@ -12,14 +12,17 @@ from blindsum.job.spec import MAX_CLIP, MIN_CLIP, Job
 from blindsum.manifest import FlatModel
 from blindsum_server import contributions, optimisers
 from blindsum_server.checkpoint import Checkpoint
+from blindsum_server.coding import Coding
 from blindsum_server.combining import Means, Update
 from blindsum_server.totals import Tally
 
 # As in Andrew et al. 2021, "Differentially Private Learning with Adaptive Clipping".
 _CLIP_RATE = 0.2
+# A narrow ring's scale follows the totals up at once, but down no faster than this.
+_NORM_DECAY = 0.8
 
 
-def advance(job: Job, before: Checkpoint, tally: Tally) -> Checkpoint:
+def advance(job: Job, before: Checkpoint, tally: Tally, coding: Coding) -> Checkpoint:
     """The checkpoint after one more round. `before` stays as it is, whatever happens."""
     after = dataclasses.replace(before, progress=before.progress.model_copy(deep=True))
     progress, grouped = after.progress, job.aggregation.grouped
@@ -31,11 +34,14 @@ def advance(job: Job, before: Checkpoint, tally: Tally) -> Checkpoint:
         progress.skipped += 1
         scored += [(total.survivors, 1.0) for total in tally.totals]
     else:
-        means = Means(job, tally.totals, before.model.manifest.weight_count)
+        means = Means(job, tally.totals, coding.compared)
         gram = means.gram() if grouped else None
         if gram is not None:
             scored += zip(means.groups, contributions.group_scores(gram).tolist(), strict=True)
-        _step(job, before, after, means.update(gram, after))
+        length = sum(segment.length for segment in tally.totals[0].plan.segments)
+        _step(job, before, after, coding.decode(means.update(gram, after), length, after))
+        coding.patch(after)
+        progress.expected_norm = max(tally.norm, _NORM_DECAY * progress.expected_norm)
     contributions.record(job, progress, scored)
     return after
 

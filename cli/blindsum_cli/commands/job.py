@@ -80,7 +80,7 @@ def submit(
 
     remote, loaded = _remote(member), load_job(job, parse_overrides(overrides or []))
     submission = Submission.build(loaded, job.parent)
-    lines, warnings = preview(submission)
+    lines, warnings = preview(submission, len(remote.sites()))
     for line in lines:
         note(line)
     for warning in warnings:
@@ -140,6 +140,7 @@ def fetch(
     json: Json = False,
 ) -> None:
     """Write a job's model, summary and rounds to a folder."""
+    from blindsum.summary import SOFT_LABELS_FILE
     from blindsum_cli.results import write_results
 
     remote = _remote(member)
@@ -148,6 +149,21 @@ def fetch(
     _show(summary, json)
     if not summary.ended:
         warn("The job has not ended. Fetch it again when it has.")
+    elif (out / SOFT_LABELS_FILE).exists():
+        note(f"Next: blindsum job student JOB {out}")
+
+
+@app.command()
+def student(
+    job: JobFile,
+    results: Annotated[Path, Argument(metavar="DIR", help="As `job fetch` wrote it.")],
+    overrides: Set = None,
+) -> None:
+    """Train the model of a distill job from its soft labels, on this machine."""
+    from blindsum.job.load import load_job, parse_overrides
+    from blindsum_cli.results import write_student
+
+    note(write_student(load_job(job, parse_overrides(overrides or [])), job.parent, results))
 
 
 def sites(member: As, json: Json = False) -> None:

@@ -13,7 +13,7 @@ from blindsum.errors import BlindsumError, InputError
 from blindsum.job.load import load_job
 from blindsum.summary import Summary
 from blindsum_cli.progress import Display
-from blindsum_cli.results import check_writable
+from blindsum_cli.results import check_writable, write_student
 from blindsum_cli.simulation.rehearsal import Rehearsal, Show
 from blindsum_cli.submission import preview
 from blindsum_cli.terminal import note, warn
@@ -65,6 +65,8 @@ def simulate(
                 warn(warning)
             show = stack.enter_context(Display(sys.stderr)).show
         summary, written = run(rehearsal, Path(out), show)
+    if loaded.compression.method == "distill" and summary.state == "finished":
+        written += " " + write_student(loaded, Path(job).parent, Path(out))
     if not quiet:
         note(written)
     if summary.state != "finished":

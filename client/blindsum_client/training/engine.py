@@ -13,6 +13,7 @@ from blindsum.job.spec import Job, PythonTask
 from blindsum.manifest import Manifest
 from blindsum.metrics import Scorecard
 from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, STATISTICS, TRAINING
+from blindsum_client.training.distilling import Distiller
 from blindsum_client.training.failures import failing
 from blindsum_client.training.kept import Kept, KeptStore
 from blindsum_client.training.loading import TaskCode
@@ -34,6 +35,7 @@ class TorchEngine:
         self._store = KeptStore(setup.state)
         self._code: TaskCode | None = None
         self._ready: tuple[Opened, Trainer, Scorer] | None = None
+        self._distiller: Distiller | None = None
         self._pending: tuple[int, Kept] | None = None
 
     def prepare(self) -> Prepared:
@@ -45,14 +47,21 @@ class TorchEngine:
             self._code = TaskCode(job.task, setup.code)
         with self._running("Cannot prepare the task"):
             opened = open_site(setup, job, manifest, self._code, self._alter)
-            self._ready = opened, Trainer(opened.bench, opened.training), Scorer(opened.bench)
+            self._ready = opened, Trainer(opened.trained, opened.training), Scorer(opened.bench)
+        if job.compression.method == "distill":
+            self._distiller = Distiller(opened.bench)
         return opened.prepared
 
     def load(self, name: str, data: Array) -> None:
         bench = self._parts()[0].bench
         with failing("model", f"Cannot load the input {name!r}"):
-            if name == "model":
+            if self._distiller:
+                with self._running("Cannot train the student"):
+                    self._distiller.load(name, data)
+            elif name == "model":
                 bench.weights.receive_model(data)
+            elif name == "submodel":
+                self._parts()[0].trained.weights.receive_model(data)
             elif name == "frozen":
                 bench.weights.receive_frozen(data)
             elif name == "statistics" and isinstance(bench.task, TableModel):
@@ -91,6 +100,11 @@ class TorchEngine:
         bench = opened.bench
         if request.kind == STATISTICS:
             statistics(bench, opened.training, request.bound, out)
+        elif request.kind == TRAINING and self._distiller:
+            if trainer.train(request, None, np.empty(bench.weights.change_length)) is None:
+                out[:] = 0
+            else:
+                self._distiller.write_change(out)
         elif request.kind == TRAINING:
             self._pending = None
             kept = trainer.train(request, self._kept(request.round - 1), out)

@@ -1,7 +1,9 @@
-"""The first model of a Python task, built where the job is submitted."""
+"""Models that the analyst builds from a Python task: the first, and a distilled student."""
 
+import contextlib
 import tempfile
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 import safetensors.torch
@@ -9,19 +11,56 @@ import torch
 from torch import nn
 
 from blindsum.bundle import read_bundle, write_bundle
+from blindsum.compression.soft_labels import INPUTS, LABELS
 from blindsum.errors import InputError
 from blindsum.job.spec import Job, PythonTask
 from blindsum.manifest import Manifest
 from blindsum.text import nearest
 from blindsum_client.training.coverage import require_coverage, require_hooks, require_persons
+from blindsum_client.training.distilling import train_student, with_public_set
 from blindsum_client.training.failures import TASK_ERRORS, summary
 from blindsum_client.training.loading import TaskCode
+from blindsum_client.training.narrow import require_chain
 from blindsum_client.training.roles import build_model, describe, named_tensors
 from blindsum_client.training.seeding import seeded
 
 
 def initial_model(job: Job, folder: Path) -> tuple[Manifest, bytes]:
     """The manifest, and a safetensors file of its tensors. `folder` holds the job file."""
+    with _built(job, folder) as (model, manifest):
+        if isinstance(job.task, PythonTask) and job.task.weights is not None:
+            _load_weights(model, folder / job.task.weights)
+        tensors = named_tensors(model)
+        if job.compression.method == "submodel":
+            require_chain(model, manifest)
+        if job.compression.method == "distill" and job.compression.public:
+            manifest, extra = with_public_set(model, manifest, folder / job.compression.public)
+            tensors |= extra
+    return manifest, _saved({info.name: tensors[info.name] for info in manifest.tensors})
+
+
+def student_model(job: Job, folder: Path, path: Path) -> bytes:
+    """A safetensors file of the student that the soft labels at `path` teach."""
+    try:
+        fixed = safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"Cannot read {path}: {error}. Name the results folder of a distill job."
+        ) from None
+    with _built(job, folder) as (model, _):
+        if fixed.keys() != {INPUTS, LABELS, *named_tensors(model)}:
+            raise InputError(f"{path} is of another model. Name the job file that was submitted.")
+        train_student(model, job, fixed, fixed[LABELS])
+    return _saved(named_tensors(model))
+
+
+def _saved(tensors: dict[str, torch.Tensor]) -> bytes:
+    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    return safetensors.torch.save(copies, {"format": "pt"})
+
+
+@contextlib.contextmanager
+def _built(job: Job, folder: Path) -> Iterator[tuple[nn.Module, Manifest]]:
     spec = job.task
     if not isinstance(spec, PythonTask):
         raise ValueError("only a Python task has code to build its model")
@@ -32,20 +71,11 @@ def initial_model(job: Job, folder: Path) -> tuple[Manifest, bytes]:
         code = TaskCode(spec, copy)
         try:
             with code.active():
-                model, manifest = _build(code, job)
+                yield _build(code, job)
         except InputError:
             raise
         except TASK_ERRORS as error:
             raise InputError(_explain(error, spec, copy, folder)) from None
-    if spec.weights is not None:
-        _load_weights(model, folder / spec.weights)
-    tensors = named_tensors(model)
-    return manifest, safetensors.torch.save(
-        {
-            info.name: tensors[info.name].detach().cpu().contiguous().clone()
-            for info in manifest.tensors
-        }
-    )
 
 
 def _build(code: TaskCode, job: Job) -> tuple[nn.Module, Manifest]:

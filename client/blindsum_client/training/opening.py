@@ -1,7 +1,7 @@
 """Building a job's task at a site, checking it, and only then opening the data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from blake3 import blake3
 from torch import nn
 
+from blindsum.compression import soft_labels, submodel
 from blindsum.errors import InputError
 from blindsum.hashing import digest
 from blindsum.job.spec import Job
@@ -21,6 +22,7 @@ from blindsum_client.training.coverage import require_coverage, require_hooks, r
 from blindsum_client.training.examples import Examples, require_indexing
 from blindsum_client.training.failures import Skipped, failing
 from blindsum_client.training.loading import TaskCode
+from blindsum_client.training.narrow import narrow_copy
 from blindsum_client.training.probe import probe
 from blindsum_client.training.roles import build_model, describe, require_same
 from blindsum_client.training.seeding import seeded
@@ -34,6 +36,7 @@ from blindsum_client.work import Prepared, Setup, WorkError
 @dataclass(frozen=True, eq=False)
 class Opened:
     bench: Workbench
+    trained: Workbench  # The same, or under `submodel` one with the narrower model.
     training: Units
     validation: Units
     prepared: Prepared
@@ -46,7 +49,8 @@ def open_site(
     with seeded(job.seed, device):
         task = _build_task(setup, job, code)
     with seeded(job.seed, device):
-        model = _checked_model(task, job, manifest).to(device)
+        model, manifest = _checked_model(task, job, manifest)
+        model = model.to(device)
         with failing("data", "Cannot open the dataset"):
             contents = _contents(setup.data)
             dataset: Any = alter(task.data(setup.data))
@@ -60,6 +64,12 @@ def open_site(
     skipped = Skipped()
     examples = Examples(dataset, device, skipped, job.privacy.enabled)
     bench = Workbench(job, task, model, Weights(model, manifest), examples, device, skipped)
+    trained = bench
+    if job.compression.method == "submodel":
+        with failing("model", "Cannot narrow the model"):
+            shapes = submodel.narrowed(manifest, job.compression.factor)
+            narrow = narrow_copy(model, shapes)
+            trained = replace(bench, model=narrow, weights=Weights(narrow, shapes))
     if isinstance(job.task, TableTask) and isinstance(dataset, TableData):
         report, warnings = describe_fit(dataset.rows, job.task)
     else:
@@ -79,7 +89,7 @@ def open_site(
         report=report,
         warnings=warnings,
     )
-    return Opened(bench, training, validation, prepared)
+    return Opened(bench, trained, training, validation, prepared)
 
 
 def _build_task(setup: Setup, job: Job, code: TaskCode | None) -> Task:
@@ -94,17 +104,23 @@ def _build_task(setup: Setup, job: Job, code: TaskCode | None) -> Task:
         return code.construct(task_class)
 
 
-def _checked_model(task: Task, job: Job, manifest: Manifest) -> nn.Module:
+def _checked_model(task: Task, job: Job, manifest: Manifest) -> tuple[nn.Module, Manifest]:
+    """With the network's own manifest, which under `distill` is not the job's."""
     with failing("task", "Cannot build the model"):
         model = build_model(task)
     with failing("model", "The model is refused"):
         require_coverage(task, model, job)
-        require_same(describe(model, job), manifest)
+        network = describe(model, job)
+        if job.compression.method == "distill":
+            require_same(soft_labels.wrap(network, *soft_labels.require(manifest)), manifest)
+        else:
+            require_same(network, manifest)
+            network = manifest
     with failing("task", "The task does not fit the job"):
         require_hooks(task, job)
     with failing("persons", "The task does not fit the job"):
         require_persons(task, job)
-    return model
+    return model, network
 
 
 def _units(task: Task, dataset: Any, setup: Setup, job: Job) -> Units:

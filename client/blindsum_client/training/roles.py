@@ -54,7 +54,8 @@ def describe(model: nn.Module, job: Job) -> Manifest:
     aliases: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
         aliases.setdefault(id(tensor), []).append(name)
-    infos = [_info(names, tensors[names[0]], job) for names in aliases.values()]
+    firsts = [(names, tensors[names[0]]) for names in aliases.values()]
+    infos = [tensor_info(names, tensor, _role(names, tensor, job)) for names, tensor in firsts]
     try:
         return Manifest(tensors=tuple(infos))
     except ValidationError as error:
@@ -88,22 +89,23 @@ def _matches(name: str, pattern: str) -> bool:
     )
 
 
-def _info(names: list[str], tensor: torch.Tensor, job: Job) -> TensorInfo:
+def _role(names: list[str], tensor: torch.Tensor, job: Job) -> TensorRole:
+    if any(_matches(name, pattern) for name in names for pattern in job.training.keep_local):
+        return "local"
+    if isinstance(tensor, nn.Parameter):
+        return "weight" if tensor.requires_grad else "frozen"
+    # Under site privacy a counter of batches would take up all of the clip norm.
+    counts = job.privacy.enabled and not tensor.is_floating_point()
+    return "frozen" if job.privacy.per_example or counts else "buffer"
+
+
+def tensor_info(names: list[str], tensor: torch.Tensor, role: TensorRole) -> TensorInfo:
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype not in get_args(DType) or tensor.layout != torch.strided or tensor.is_meta:
         raise InputError(
             f"{names[0]!r} ({dtype}) cannot travel. Use a dense tensor, with values, of one of "
             f"these types: {', '.join(get_args(DType))}."
         )
-    role: TensorRole
-    if any(_matches(name, pattern) for name in names for pattern in job.training.keep_local):
-        role = "local"
-    elif isinstance(tensor, nn.Parameter):
-        role = "weight" if tensor.requires_grad else "frozen"
-    else:
-        # Under site privacy a counter of batches would take up all of the clip norm.
-        counts = job.privacy.enabled and not tensor.is_floating_point()
-        role = "frozen" if job.privacy.per_example or counts else "buffer"
     return TensorInfo(
         name=names[0],
         shape=tuple(tensor.shape),

@@ -17,6 +17,8 @@ class Weights:
     def __init__(self, model: nn.Module, manifest: Manifest) -> None:
         self._model = model
         self._manifest = manifest
+        self.names = {info.name for info in manifest.tensors}
+        self.change_length = manifest.weight_count + manifest.buffer_count
         self._received: FlatModel | None = None
         self._first_local: dict[str, torch.Tensor] | None = None
         tensors = named_tensors(model)
@@ -41,6 +43,12 @@ class Weights:
             raise InputError("The frozen tensors are not those of the manifest.")
         self._assign(given)
         self._first_local = {info.name: given[info.name] for info in self._manifest.of("local")}
+
+    def hold(self) -> None:
+        """Take the model as it stands for the received one."""
+        self._received, self._first_local = FlatModel(self._manifest), {}
+        for info, view in self._received.tensors():
+            torch.from_numpy(view).copy_(self._find(info.name).detach())
 
     def restore(self, local: Mapping[str, torch.Tensor] | None) -> None:
         """Back to the received model, with these local tensors or else their first values."""

@@ -63,6 +63,8 @@ def idle_settings(job: Job) -> list[str]:
     sampled = privacy.per_example and privacy.sample_rate is not None
     # A Python task's batch size also bounds how much is computed at once.
     table = isinstance(job.task, TableTask)
+    method = job.compression.method
+    by_method = f'with compression.method = "{method}"'
     rules = [
         ("training", local_keys, not training.is_local, algorithm),
         ("training", "mu", training.algorithm != "fedprox", algorithm),
@@ -77,6 +79,11 @@ def idle_settings(job: Job) -> list[str]:
         ("privacy", "person", privacy.unit != "person", unit),
         ("aggregation", "tolerate", not job.aggregation.grouped, "without a rule or groups"),
         ("aggregation", "max_weight", privacy.enabled and not job.noises_locally, unit),
+        ("aggregation", "max_weight", method == "sign", by_method),
+        ("compression", "ratio", method not in ("topk", "submodel"), by_method),
+        ("compression", "rank", method != "lowrank", by_method),
+        ("compression", "bits", method == "sign", by_method),
+        ("compression", "public student_epochs", method != "distill", by_method),
     ]
     idle = {
         f"{section}.{key}": why

@@ -13,6 +13,8 @@ from pydantic import (
 )
 
 from blindsum.job.aggregation import MAX_SITES, Aggregation
+from blindsum.job.compression import FULL_WIDTH, Compression
+from blindsum.job.pairings import settings_problem
 from blindsum.job.table import Bound, TableTask, match_key
 from blindsum.settings import AnyCase, Name, Section, fold
 
@@ -123,10 +125,6 @@ class Privacy(Section):
         return self.unit in ("record", "person")
 
 
-class Compression(Section):
-    method: Annotated[Literal["none"], AnyCase] = "none"
-
-
 class Job(Section):
     name: Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_one_line)]
     dataset: Name
@@ -156,7 +154,9 @@ class Job(Section):
         if not (isinstance(training, dict) and isinstance(privacy, dict)):
             return raw
         task = task if isinstance(task, dict) else {}
-        training = _training_defaults(task, training) | training
+        compression = raw.get("compression")
+        method = fold(compression.get("method")) if isinstance(compression, dict) else None
+        training = _training_defaults(task, training, method) | training
         return raw | {
             "training": training,
             "privacy": _privacy_defaults(training, privacy) | privacy,
@@ -164,7 +164,8 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if problem := self._privacy_problem() or self._training_problem() or self._sites_problem():
+        problem = self._privacy_problem() or self._training_problem() or self._sites_problem()
+        if problem := problem or settings_problem(self):
             raise ValueError(problem)
         return self
 
@@ -291,6 +292,22 @@ class Job(Section):
         return self.privacy.per_example and self.training.is_local
 
     @property
+    def own_topk(self) -> bool:
+        """Whether each site picks its own largest values. Masks and rules need the same places."""
+        return self.compression.method == "topk" and not (self.masked or self.aggregation.grouped)
+
+    @property
+    def projects(self) -> bool:
+        """Whether all sites apply one projection, which the coordinator picks for each round."""
+        return self.compression.method in ("topk", "lowrank") and not self.own_topk
+
+    @property
+    def rotates(self) -> bool:
+        """Whether updates are rotated at random, which gives all their values one scale."""
+        narrow = self.compression.width < FULL_WIDTH
+        return narrow and self.compression.method != "sign" and not self.own_topk
+
+    @property
     def rounds_per_site(self) -> int:
         """The public limit on one site's rounds, to which noise is calibrated."""
         return max(1, math.ceil(self.training.rounds * self.training.participation - 1e-9))
@@ -301,9 +318,9 @@ class Job(Section):
         training = self.training
         if not training.validation:
             return range(0)
-        every = training.evaluate_every or math.ceil(
-            training.rounds / (5 if self.privacy.enabled else 20)
-        )
+        # Each costs budget, or under `submodel` a download of the whole model.
+        dear = self.privacy.enabled or self.compression.method == "submodel"
+        every = training.evaluate_every or math.ceil(training.rounds / (5 if dear else 20))
         return range(every, training.rounds, every)
 
     @property
@@ -315,17 +332,22 @@ class Job(Section):
         return ["loss", "accuracy", "auc"] if len(self.task.classes) == 2 else ["loss", "accuracy"]
 
 
-def _training_defaults(task: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    local = fold(given.get("algorithm")) in ("fedavg", "fedprox")
+def _training_defaults(
+    task: dict[str, Any], given: dict[str, Any], compression: object
+) -> dict[str, Any]:
+    distills = compression == "distill"
+    algorithm = fold(given.get("algorithm", "fedavg" if distills else "fedsgd"))
+    local = algorithm in ("fedavg", "fedprox")
     optimizer = fold(given.get("server_optimizer", "sgd" if local else "adam"))
     table = _task_kind(task) == "<table>"
     if optimizer not in ("adam", "yogi"):
-        rate = 1.0 if local else 0.1
+        # Under `sign` every weight moves by the whole of this in every round.
+        rate = 0.001 if compression == "sign" else 1.0 if local else 0.1
     else:
         rate = 0.03 if table and fold(task.get("model")) != "mlp" else 0.01
     return {
-        "algorithm": "fedsgd",
-        "rounds": 30 if local else 300,
+        "algorithm": algorithm,
+        "rounds": 5 if distills else 30 if local else 300,
         "server_optimizer": "sgd" if local else "adam",
         "server_learning_rate": rate,
         "average": 0.5 if table and not local else 0.0,

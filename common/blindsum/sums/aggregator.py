@@ -8,7 +8,7 @@ import numpy as np
 
 from blindsum.arrays import strides
 from blindsum.errors import BlindsumError, ProtocolError
-from blindsum.sums import ring
+from blindsum.sums import packing, ring
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, UploadChunk
 
 Phase: TypeAlias = Literal["shares", "upload", "agreement", "opening", "done"]
@@ -131,6 +131,8 @@ class Aggregator:
         if site not in self._uploads:
             self._uploads[site] = self._spool()
         upload, data, width = self._uploads[site], chunk.data, self.total.itemsize
+        if self.plan.packing:
+            data = packing.unpack(self.plan, chunk.offset // width, chunk.count, data).tobytes()
         end = chunk.offset + len(data)
         in_place = chunk.offset == upload.tell() and end <= self.total.nbytes
         if not data or len(data) % width or not in_place:

@@ -1,9 +1,11 @@
 """A site's side of one sum. This base class is the protocol `none`, which hides nothing."""
 
+import numpy as np
+
 from blindsum.arrays import Array
 from blindsum.errors import ProtocolError
 from blindsum.network import CHUNK_BYTES
-from blindsum.sums import ring
+from blindsum.sums import packing, ring
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan
 
 
@@ -38,7 +40,11 @@ class Contributor:
         if integers.dtype != ring.dtype(self.plan) or integers.ndim != 1 or not integers.size:
             raise ValueError("a chunk is a flat array from ring.encode, and not empty")
         message = Contribution(number=self.plan.number)  # Filled in place, to spare a copy.
-        message.upload.offset, message.upload.data = self._sent, self._hide(integers)
+        data = self._hide(integers)
+        if self.plan.packing:
+            start, hidden = self._sent // integers.itemsize, np.frombuffer(data, integers.dtype)
+            message.upload.count, data = len(integers), packing.pack(self.plan, start, hidden)
+        message.upload.offset, message.upload.data = self._sent, data
         self._sent += integers.nbytes
         return message
 

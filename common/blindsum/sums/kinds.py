@@ -38,12 +38,16 @@ def input_names(study: Study, kind: Kind) -> list[str]:
 
     `model` is a FlatModel, `frozen` a safetensors file of the tensors that are only sent out, and
     `statistics` the opened moments as float64, after the standard deviation of their noise.
+    `submodel` is a FlatModel of `Study.trained`, and `projection` is for `read_projection`.
     """
     if kind == STATISTICS:
         return []
+    narrow = kind == TRAINING and study.job.compression.method == "submodel"
     wanted = {
         "frozen": bool(study.manifest.of("frozen", "local")),
         "statistics": isinstance(study.job.task, TableTask),
-        "model": True,
+        "model": not narrow,
+        "submodel": narrow,
+        "projection": kind == TRAINING and study.job.projects,
     }
     return [name for name, needed in wanted.items() if needed]

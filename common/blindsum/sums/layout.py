@@ -6,11 +6,15 @@ The coordinator fills them in with this code, and each site runs it again and co
 import math
 from dataclasses import dataclass
 
+from blindsum.compression.projection import projected_length
+from blindsum.compression.rotation import padded
 from blindsum.errors import ProtocolError
+from blindsum.job.compression import MIN_NOISE_STEPS
 from blindsum.job.spec import MAX_CLIP, MIN_CLIP, Job
 from blindsum.job.table import TableTask
 from blindsum.metrics import Scorecard
 from blindsum.study import Study
+from blindsum.sums import narrowing
 from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, STATISTICS, TRAINING, Kind
 from blindsum.table.preprocessing import statistics_shape
 from blindsum.v1.sum_pb2 import Plan, Segment
@@ -23,8 +27,6 @@ OVERFLOW = "overflow"
 # The last segment under adaptive clipping: a half for an update within the norm, else minus a half.
 UNCLIPPED = "unclipped"
 
-# With this much noise, rounding each site's share separately leaks nothing (docs/privacy.md).
-_MIN_NOISE_STEPS = 4
 _FINEST_NOISE_STEPS = 1024
 _UNCLIPPED_SHARE = 0.05
 
@@ -83,6 +85,12 @@ def complete(study: Study, draft: Plan) -> Plan:
     else:
         plan.ranges.extend(draft.ranges)
         _lay_out_exact(plan, parts(study, plan))
+    if plan.kind == TRAINING:
+        if narrowing.tracks_scale(job):
+            if not 0 <= draft.expected_norm <= MAX_RANGE:
+                raise ProtocolError("the expected norm is out of range")
+            plan.expected_norm = draft.expected_norm
+        narrowing.narrow(job, plan)
     return plan
 
 
@@ -94,8 +102,9 @@ def parts(study: Study, plan: Plan) -> list[Part]:
     if plan.kind != TRAINING:
         card = Scorecard(job, resolution(job, plan))
         return [Part("scores", card.length, card.bound)]
+    length = first_length(study, plan.round)
+    length = padded(length) if job.rotates else length
     if job.privacy.unit == "site":
-        length = manifest.weight_count + manifest.buffer_count
         if job.privacy.clip_quantile is None:
             return [Part("update", length, plan.clip)]
         return [
@@ -105,9 +114,15 @@ def parts(study: Study, plan: Plan) -> list[Part]:
     clipped = plan.clip and not job.noises_locally
     # Each buffer has its own range: a variance of thousands must not coarsen a small one.
     return [
-        Part("weights", manifest.weight_count, plan.clip if clipped else math.inf),
+        Part("weights", length, plan.clip if clipped else math.inf),
         *(Part(f"buffer {tensor.name}", tensor.size) for tensor in manifest.of("buffer")),
     ]
+
+
+def first_length(study: Study, round: int) -> int:
+    """Of training's first segment, before any rotation. Site privacy clips buffers with weights."""
+    buffers = study.manifest.buffer_count if study.job.privacy.unit == "site" else 0
+    return projected_length(study.job, study.trained, round) + buffers
 
 
 def resolution(job: Job, plan: Plan) -> float:
@@ -175,7 +190,7 @@ def _lay_out_noised(job: Job, plan: Plan, pieces: list[Part]) -> None:
                     limit=limit,
                 )
             )
-        if all(segment.noise >= _MIN_NOISE_STEPS * segment.step for segment in segments):
+        if all(segment.noise >= MIN_NOISE_STEPS * segment.step for segment in segments):
             plan.bits = bits
             plan.segments.extend(segments)
             return

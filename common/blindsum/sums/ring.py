@@ -10,6 +10,7 @@ import numpy as np
 from blindsum.arrays import Array, Floats, squared_norm, strides
 from blindsum.errors import BlindsumError
 from blindsum.sums.layout import OVERFLOW
+from blindsum.sums.narrowing import CHECKSUMS, LEVELS, RING, SPARSE, VOTES
 from blindsum.v1.sum_pb2 import Plan, Segment
 
 
@@ -30,7 +31,7 @@ def dtype(plan: Plan) -> np.dtype[Any]:
 
 
 def length(plan: Plan) -> int:
-    return sum(segment.length for segment in plan.segments)
+    return sum(segment.length for segment in plan.segments) + CHECKSUMS * (plan.packing == RING)
 
 
 def spans(plan: Plan) -> Iterator[tuple[Segment, slice]]:
@@ -42,7 +43,7 @@ def spans(plan: Plan) -> Iterator[tuple[Segment, slice]]:
 
 def encode(values: Floats, step: float, plan: Plan) -> Array:
     """Round to the nearest grid point and reduce. Nothing is clamped."""
-    points = np.multiply(values, 1 / step, dtype=np.float64)  # Exact: a step is a power of two.
+    points = np.multiply(values, 1 / step, dtype=np.float64)
     np.rint(points, out=points)
     # A cast would turn these into an ordinary integer, without a word.
     low, high = points.min(initial=0), points.max(initial=0)
@@ -86,14 +87,17 @@ def check(total: Array, plan: Plan) -> None:
             raise ImplausibleTotalError("its counters are impossible")
         if total[span].any():
             raise RangeExceededError(np.flatnonzero(total[span]).tolist())
-    for segment, span in pieces:
-        part = signed(total[span])
+    for segment, span in pieces[plan.packing == VOTES :]:
+        packing, part = 0 if span.start else plan.packing, signed(total[span])
+        # Levels can overshoot, and a sparse upload carries what earlier ones left behind.
+        slack = 2 if packing in (LEVELS, SPARSE) else 1
         largest = max(int(part.max(initial=0)), -int(part.min(initial=0))) * segment.step
-        if largest > segment.limit or _too_long(part, segment, len(plan.roster)):
+        too_long = packing != SPARSE and _too_long(part, segment, len(plan.roster), slack)
+        if largest > slack * segment.limit or too_long:
             raise ImplausibleTotalError(f"its {segment.name} are larger than clipping allows")
 
 
-def _too_long(part: Array, segment: Segment, sites: int) -> bool:
+def _too_long(part: Array, segment: Segment, sites: int, slack: float) -> bool:
     """Whether its norm is more than clipped vectors, their noise and their rounding can give."""
     if segment.bound == math.inf:
         return False
@@ -101,7 +105,7 @@ def _too_long(part: Array, segment: Segment, sites: int) -> bool:
     most = segment.limit if segment.noise else segment.bound * (1 + 1e-6)
     most += math.sqrt(len(part)) * (segment.noise * math.sqrt(sites) + sites * segment.step)
     squares = sum(squared_norm(part[piece].astype(np.float64)) for piece in strides(len(part)))
-    return math.sqrt(squares) * segment.step > most
+    return math.sqrt(squares) * segment.step > slack * most
 
 
 def reals(total: Array, plan: Plan, wanted: slice) -> Floats:

@@ -49,6 +49,38 @@ SUM_KIND_FINAL_EVALUATION: SumKind.ValueType  # 4
 """Validation counts for the final model, which get a larger part of the budget."""
 Global___SumKind: _TypeAlias = SumKind  # noqa: Y015
 
+class _Packing:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PackingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Packing.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PACKING_UNSPECIFIED: _Packing.ValueType  # 0
+    """Whole integers of the plan's ring."""
+    PACKING_RING: _Packing.ValueType  # 1
+    """Their lowest `packed_bits`. Checksums follow the last segment, and show any wrap-around."""
+    PACKING_VOTES: _Packing.ValueType  # 2
+    """1 for a positive value and 0 for a negative one, in a ring that holds the count."""
+    PACKING_LEVELS: _Packing.ValueType  # 3
+    """Unmasked: levels on a scale that each chunk states for itself."""
+    PACKING_SPARSE: _Packing.ValueType  # 4
+    """Unmasked: a bitmap of the values that are not zero, and their levels."""
+
+class Packing(_Packing, metaclass=_PackingEnumTypeWrapper):
+    """How the first segment of an upload travels. All that follows it travels whole."""
+
+PACKING_UNSPECIFIED: Packing.ValueType  # 0
+"""Whole integers of the plan's ring."""
+PACKING_RING: Packing.ValueType  # 1
+"""Their lowest `packed_bits`. Checksums follow the last segment, and show any wrap-around."""
+PACKING_VOTES: Packing.ValueType  # 2
+"""1 for a positive value and 0 for a negative one, in a ring that holds the count."""
+PACKING_LEVELS: Packing.ValueType  # 3
+"""Unmasked: levels on a scale that each chunk states for itself."""
+PACKING_SPARSE: Packing.ValueType  # 4
+"""Unmasked: a bitmap of the values that are not zero, and their levels."""
+Global___Packing: _TypeAlias = Packing  # noqa: Y015
+
 @_typing.final
 class SiteKeys(_message.Message):
     """A site's keys for one sum."""
@@ -172,11 +204,14 @@ class Plan(_message.Message):
     CLIP_FIELD_NUMBER: _builtins.int
     RANGES_FIELD_NUMBER: _builtins.int
     RESOLUTION_FIELD_NUMBER: _builtins.int
+    EXPECTED_NORM_FIELD_NUMBER: _builtins.int
     JOB_DIGEST_FIELD_NUMBER: _builtins.int
     COLLUDERS_FIELD_NUMBER: _builtins.int
     THRESHOLD_FIELD_NUMBER: _builtins.int
     BITS_FIELD_NUMBER: _builtins.int
     SEGMENTS_FIELD_NUMBER: _builtins.int
+    PACKING_FIELD_NUMBER: _builtins.int
+    PACKED_BITS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """The coordinator chooses these."""
     kind: Global___SumKind.ValueType
@@ -187,11 +222,15 @@ class Plan(_message.Message):
     """The norm to which a whole update is clipped, when that adapts from round to round."""
     resolution: _builtins.float
     """For scores in groups, which must all use the same bins: see blindsum.metrics.Scorecard."""
+    expected_norm: _builtins.float
+    """For a narrow ring: the norm that the total should have without its noise, or 0 if unknown."""
     job_digest: _builtins.bytes
     """These follow from the job and the fields above. Each site recomputes them."""
     colluders: _builtins.int
     threshold: _builtins.int
     bits: _builtins.int
+    packing: Global___Packing.ValueType
+    packed_bits: _builtins.int
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Input]: ...
     @_builtins.property
@@ -214,15 +253,18 @@ class Plan(_message.Message):
         clip: _builtins.float = ...,
         ranges: _abc.Iterable[_builtins.float] | None = ...,
         resolution: _builtins.float = ...,
+        expected_norm: _builtins.float = ...,
         job_digest: _builtins.bytes = ...,
         colluders: _builtins.int = ...,
         threshold: _builtins.int = ...,
         bits: _builtins.int = ...,
         segments: _abc.Iterable[Global___Segment] | None = ...,
+        packing: Global___Packing.ValueType = ...,
+        packed_bits: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "clip", b"clip", "colluders", b"colluders", "inputs", b"inputs", "job_digest", b"job_digest", "kind", b"kind", "noise_multiplier", b"noise_multiplier", "number", b"number", "ranges", b"ranges", "resolution", b"resolution", "roster", b"roster", "round", b"round", "segments", b"segments", "threshold", b"threshold"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "clip", b"clip", "colluders", b"colluders", "expected_norm", b"expected_norm", "inputs", b"inputs", "job_digest", b"job_digest", "kind", b"kind", "noise_multiplier", b"noise_multiplier", "number", b"number", "packed_bits", b"packed_bits", "packing", b"packing", "ranges", b"ranges", "resolution", b"resolution", "roster", b"roster", "round", b"round", "segments", b"segments", "threshold", b"threshold"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -288,18 +330,22 @@ class UploadChunk(_message.Message):
 
     OFFSET_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     """In bytes of the plain vector. Chunks come in order."""
     data: _builtins.bytes
+    count: _builtins.int
+    """How many values `data` holds, if the plan has a packing."""
     def __init__(
         self,
         *,
         offset: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "data", b"data", "offset", b"offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

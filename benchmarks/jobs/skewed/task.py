@@ -1,3 +1,4 @@
+from itertools import pairwise
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -8,8 +9,12 @@ import blindsum
 
 
 class Perceptron(blindsum.Task):
+    def __init__(self, hidden: list[int]) -> None:
+        self.widths = [784, *hidden, 10]
+
     def model(self) -> nn.Module:
-        return nn.Sequential(nn.Flatten(), nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 10))
+        layers = [it for pair in pairwise(self.widths) for it in (nn.Linear(*pair), nn.ReLU())]
+        return nn.Sequential(nn.Flatten(), *layers[:-1])
 
     def data(self, path: Path) -> TensorDataset:
         site = load_file(path)

@@ -1,0 +1,115 @@
+"""Distillation: a student learns the public set's soft labels, and a teacher gives new ones."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import nn
+from torch.nn import functional
+
+from blindsum.arrays import Array, Floats, all_finite
+from blindsum.compression import soft_labels
+from blindsum.errors import InputError
+from blindsum.job.spec import Job
+from blindsum.manifest import Manifest
+from blindsum_client.training.failures import TASK_ERRORS, summary
+from blindsum_client.training.roles import named_tensors, tensor_info
+from blindsum_client.training.seeding import seeded
+from blindsum_client.training.workbench import Workbench
+
+_BATCH, _LEARNING_RATE = 128, 1e-3
+
+
+def with_public_set(
+    model: nn.Module, network: Manifest, path: Path
+) -> tuple[Manifest, dict[str, torch.Tensor]]:
+    """The job's manifest, and the tensors that it has beyond the network's."""
+    remedy = 'Save the model\'s inputs with safetensors.torch.save_file({"inputs": tensor}, path).'
+    try:
+        given = safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read compression.public, {path}: {error}. {remedy}") from None
+    if len(given) != 1:
+        raise InputError(f"{path} holds {len(given)} tensors, and should hold one. {remedy}")
+    (inputs,) = given.values()
+    if not inputs.dim() or len(inputs) < 2 or not inputs.isfinite().all():
+        raise InputError(f"{path} should hold two or more inputs, all finite. {remedy}")
+    try:
+        shape = _predict(model, inputs[:2]).shape
+    except TASK_ERRORS as error:
+        raise InputError(f"The model fails on {path}: {summary(error)}. {remedy}") from None
+    if len(shape) != 2 or shape[0] != 2 or shape[1] < 2:
+        raise InputError(
+            f"distill needs a classifier that gives a logit for each class, but two inputs gave "
+            f'the shape {list(shape)}. Use compression.method = "topk".'
+        )
+    info = tensor_info([soft_labels.INPUTS], inputs, "frozen")
+    extra = {soft_labels.INPUTS: inputs, soft_labels.LABELS: torch.zeros(len(inputs), shape[1])}
+    return soft_labels.wrap(network, info, shape[1]), extra
+
+
+def train_student(
+    model: nn.Module, job: Job, fixed: Mapping[str, torch.Tensor], labels: torch.Tensor
+) -> None:
+    """From the first weights, by the job's seed. It reads nothing that is not public."""
+    device = next(model.parameters()).device
+    with torch.no_grad():
+        for name, tensor in named_tensors(model).items():
+            tensor.copy_(fixed.get(name, tensor))  # A tied tensor is there under one name.
+    if not labels.any():  # No round has finished.
+        return
+    # Noise can take soft labels below zero, and clipping shrinks them.
+    targets = functional.normalize(labels.clamp(min=0), p=1).to(device)
+    inputs = fixed[soft_labels.INPUTS]
+    optimizer = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
+    model.train()
+    with seeded(job.seed, device), torch.enable_grad():
+        for _ in range(job.compression.student_epochs):
+            for rows in torch.randperm(len(inputs)).tensor_split(max(len(inputs) // _BATCH, 1)):
+                optimizer.zero_grad()
+                functional.cross_entropy(_logits(model, inputs[rows]), targets[rows]).backward()
+                optimizer.step()
+
+
+class Distiller:
+    """At a site. The student stands in for the model, so training and scoring are as ever."""
+
+    def __init__(self, bench: Workbench) -> None:
+        self._bench = bench
+        self._fixed: dict[str, torch.Tensor] = {}
+        self._labels = torch.zeros(0)
+
+    def load(self, name: str, data: Array) -> None:
+        if name == "frozen":
+            self._fixed = safetensors.torch.load(data.tobytes())
+            # Whatever is not set from these could be left from training on the site's rows.
+            if not self._bench.weights.names <= self._fixed.keys():
+                raise InputError("The frozen tensors are not those of the manifest.")
+            return
+        count = len(self._fixed[soft_labels.INPUTS])
+        self._labels = torch.from_numpy(data.view("<f4").copy()).reshape(count, -1)
+        train_student(self._bench.model, self._bench.job, self._fixed, self._labels)
+        self._bench.weights.hold()
+
+    def write_change(self, out: Floats) -> None:
+        """What the model, as training left it, would change in the soft labels."""
+        chunks = self._fixed[soft_labels.INPUTS].split(_BATCH)
+        found = torch.cat([_predict(self._bench.model, chunk) for chunk in chunks])
+        np.copyto(out, (found - self._labels).reshape(-1).numpy())
+        if not all_finite(out):
+            self._bench.tolerate(ArithmeticError("the soft labels were not finite"), 1)
+            out[:] = 0
+
+
+@torch.no_grad()
+def _predict(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    return _logits(model.eval(), inputs).softmax(dim=-1).cpu()
+
+
+def _logits(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    first = next(model.parameters())
+    dtype = first.dtype if inputs.is_floating_point() else inputs.dtype
+    logits: torch.Tensor = model(inputs.to(first.device, dtype))
+    return logits.float()
