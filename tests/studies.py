@@ -4,6 +4,7 @@ import csv
 import textwrap
 
 import numpy as np
+from safetensors.numpy import save_file
 
 TABLE_JOB = """
 name = "outcome"
@@ -45,6 +46,45 @@ class Mine(blindsum.Task):
     def loss(self, model, batch):
         return -model(batch[0])[:, 0]
 """
+
+CLASSIFIER_TASK = """
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import blindsum
+
+
+class Mine(blindsum.Task):
+    def model(self):
+        return nn.Sequential(nn.Linear(24, 96), nn.ReLU(), nn.Linear(96, 3))
+
+    def data(self, path):
+        site = load_file(path)
+        return torch.utils.data.TensorDataset(site["x"], site["y"])
+
+    def persons(self, dataset, column):
+        return [index // 2 for index in range(len(dataset))]
+
+    def loss(self, model, batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
+"""
+
+
+def blobs(rows, seed):
+    """Three classes in 24 dimensions, which a line nearly separates."""
+    labels = np.random.default_rng(seed).integers(3, size=rows)
+    centres = np.random.default_rng(0).normal(size=(3, 24))
+    points = centres[labels] + np.random.default_rng([seed, 1]).normal(size=(rows, 24))
+    return points.astype(np.float32), labels
+
+
+def classifier_study(folder, names="abc", code=CLASSIFIER_TASK):
+    """With unlabelled inputs in the file `public`."""
+    for seed, name in enumerate(names):
+        save_file(dict(zip("xy", blobs(120, seed), strict=True)), folder / name)
+    save_file({"inputs": blobs(200, 99)[0]}, folder / "public")
+    return python_job(folder, code), {name: folder / name for name in names}
 
 
 def write_table(path, rows=200, seed=0, without=None):

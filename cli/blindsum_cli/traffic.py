@@ -15,8 +15,8 @@ from blindsum.v1.sum_pb2 import Plan, SiteKeys
 
 # Keys, shares and the plan, as measured: for a round, and for each site in a hidden sum.
 _ROUND_UP, _ROUND_DOWN, _PEER_UP, _PEER_DOWN, _KEYS = 450, 300, 150, 120, 260
-# BFV packs 4,096 values into one ciphertext of about this size.
-_SLOTS, _CIPHERTEXT_BYTES = 4096, 88_500
+# BFV packs 4,096 values into one ciphertext of about this size. One site sends out the key.
+_SLOTS, _CIPHERTEXT_BYTES, _KEY_BYTES = 4096, 88_500, 70_500
 # What a weight's change takes in a patch, once deflated.
 _LEVEL_BITS, _SIGN_BITS = 6.5, 1.7
 
@@ -73,7 +73,8 @@ def _round(study: Study, sites: int, round: int) -> tuple[float, float]:
         up, down = up * (sites + 1) / packed, down + up * sites / packed
     elif job.aggregation.protocol == "homomorphic":
         blocks = math.ceil(length / _SLOTS) * plan.bits // 32
-        up, down = blocks * (_CIPHERTEXT_BYTES + 4 * _SLOTS), down + blocks * _CIPHERTEXT_BYTES
+        up = blocks * (_CIPHERTEXT_BYTES + 4 * _SLOTS) + _KEY_BYTES / sites
+        down += blocks * _CIPHERTEXT_BYTES + _KEY_BYTES
     peers = sites * job.masked
     return (
         up + _ROUND_UP + peers * _PEER_UP,

@@ -77,7 +77,8 @@ class Compressor:
         if plan.ranges and integers[-len(plan.ranges)]:  # It overflowed, and the sum is repeated.
             head[:] = 0
         elif weight:
-            unit, most = first.step / weight, first.limit / first.step / len(plan.roster)
+            share = weight if plan.ranges else 1 / len(plan.roster)
+            unit, most = first.step / weight, share * first.limit / first.step
             values = ring.signed(head) + self._feedback.owed(plan.round) / unit
             largest = np.argpartition(-np.abs(values), (count := kept(job, manifest)) - 1)[:count]
             head[:] = 0

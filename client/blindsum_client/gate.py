@@ -148,9 +148,9 @@ class Gate:
         first = plan.segments[0]
         norm = math.sqrt(squared_norm(vector[: first.length]))
         if not (math.isfinite(norm) and len(vector) == first.length) and not all_finite(vector):
-            # Zero is within a site's bound, but in a sum over units it would stand for them all.
-            # The worker leaves out each bad unit itself, so no row brings such a sum here.
-            if self._job.privacy.unit != "site":
+            # Zero is within a site's bound, and may follow local noise. In a sum over units it
+            # would stand for them all, so there the worker leaves out each bad unit itself.
+            if self._job.privacy.unit != "site" and (first.noise or not self._calibration):
                 raise WorkError("not finite", "The update is not finite. Lower the learning rate.")
             vector, norm = np.zeros(len(vector)), 0.0
         segments = [Clipped(vector[span]) for _, span in ring.spans(plan)]

@@ -73,7 +73,7 @@ class Inputs:
                 model = apply_patch(FlatModel(self._manifest, held.data), patch)
                 if (patched := PublicInput.of("model", model.data)).digest == digest:
                     self._held["model"] = patched
-        self._patch_failed = "model" not in self._held
+        self._patch_failed |= held is not None and "model" not in self._held
 
     async def named(self, wanted: Iterable[Input]) -> list[PublicInput]:
         """Wait for the very bytes whose digests a plan names."""

@@ -42,8 +42,9 @@ allow_unmasked = false
 # site's own update, with its noise.
 allow_homomorphic = false
 
-# Accept groups in jobs without differential privacy. They are drawn afresh for each round, so
-# their totals can be subtracted to estimate this site's own update.
+# Accept groups, or the compression methods topk and lowrank, in masked jobs without differential
+# privacy. Groups change in each round, and those methods carry part of an update into later sums,
+# so a coordinator can combine totals to estimate this site's own update.
 allow_regrouping = false
 
 # What other members see in `blindsum sites`.
@@ -113,9 +114,9 @@ class Policy(Section):
             (
                 "allow_regrouping",
                 job.masked
-                and job.aggregation.grouped
+                and (job.aggregation.grouped or (job.projects and not privacy.per_example))
                 and not (protects(job, unit) or self.allow_regrouping),
-                "this site needs differential privacy in a job with groups",
+                "this site needs differential privacy in a job with groups or error feedback",
             ),
             (
                 "min_sites",

@@ -10,6 +10,7 @@ from blindsum.arrays import Array, strides
 from blindsum.errors import BlindsumError
 from blindsum.job.spec import MAX_CLIP, MIN_CLIP, Job
 from blindsum.manifest import FlatModel
+from blindsum.sums.layout import MAX_RANGE
 from blindsum_server import contributions, optimisers
 from blindsum_server.checkpoint import Checkpoint
 from blindsum_server.coding import Coding
@@ -41,7 +42,8 @@ def advance(job: Job, before: Checkpoint, tally: Tally, coding: Coding) -> Check
         length = sum(segment.length for segment in tally.totals[0].plan.segments)
         _step(job, before, after, coding.decode(means.update(gram, after), length, after))
         coding.patch(after)
-        progress.expected_norm = max(tally.norm, _NORM_DECAY * progress.expected_norm)
+        norm = max(tally.norm, _NORM_DECAY * progress.expected_norm)
+        progress.expected_norm = min(norm, MAX_RANGE)
     contributions.record(job, progress, scored)
     return after
 

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from blindsum.errors import InputError
-from blindsum.job import spec, table
 from blindsum.job.load import idle_settings, load_job, parse_overrides
 from blindsum.settings import Section
 from tables.clinic import ROOT, save
@@ -123,9 +122,7 @@ def test_a_key_without_effect_is_reported(tmp_path):
 
 def test_the_manual_lists_every_key_and_its_example_loads(tmp_path):
     page = (ROOT / "docs/job-file.md").read_text(encoding="utf-8")
-    sections = [
-        s for s in Section.__subclasses__() if s.__module__ in (spec.__name__, table.__name__)
-    ]
+    sections = [s for s in Section.__subclasses__() if s.__module__.startswith("blindsum.job.")]
     keys = {key for section in sections for key in section.model_fields}
     assert {key for key in keys if not re.search(rf"`\[?(task\.)?{key}\]?`", page)} == set()
     assert load(tmp_path, re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1]).dataset == "stroke"

@@ -5,6 +5,7 @@ import os
 import re
 
 import pytest
+from safetensors.numpy import load_file
 
 from real import blindsum
 from studies import VECTOR_TASK, table_study, vector_study
@@ -105,3 +106,12 @@ def test_a_failed_simulation_keeps_the_earlier_model(tmp_path):
 def test_bad_input_names_its_remedy(tmp_path, command, remedy):
     table_study(tmp_path)
     assert remedy in blindsum(*command.split(), cwd=tmp_path, status=2).stderr
+
+
+@pytest.mark.parametrize("protocol", ["sharing", "homomorphic"])
+def test_real_daemons_open_relayed_sums(tmp_path, protocol):
+    job, sites = vector_study(tmp_path, {name: [[n, -n]] for n, name in enumerate("abc")})
+    options = [f"--set=aggregation.protocol={protocol}", "--set=privacy.unit=none"]
+    options += ["--engine", "processes", "--out", out := tmp_path / "out"]
+    blindsum("simulate", job, *site_options(sites), *options)
+    assert load_file(out / "model/model.safetensors")["weight"][0] == pytest.approx([1, -1])

@@ -80,26 +80,36 @@ class Distiller:
         self._bench = bench
         self._fixed: dict[str, torch.Tensor] = {}
         self._labels = torch.zeros(0)
+        self._stale = True
 
     def load(self, name: str, data: Array) -> None:
+        self._stale = True
         if name == "frozen":
             self._fixed = safetensors.torch.load(data.tobytes())
             # Whatever is not set from these could be left from training on the site's rows.
             if not self._bench.weights.names <= self._fixed.keys():
                 raise InputError("The frozen tensors are not those of the manifest.")
-            return
-        count = len(self._fixed[soft_labels.INPUTS])
-        self._labels = torch.from_numpy(data.view("<f4").copy()).reshape(count, -1)
-        train_student(self._bench.model, self._bench.job, self._fixed, self._labels)
-        self._bench.weights.hold()
+        else:
+            self._labels = torch.from_numpy(data.view("<f4").copy())
+
+    def refresh(self) -> None:
+        """After any new input, so that the sites of one plan all start from one student."""
+        if self._stale:
+            self._labels = self._labels.reshape(len(self._fixed[soft_labels.INPUTS]), -1)
+            train_student(self._bench.model, self._bench.job, self._fixed, self._labels)
+            self._bench.weights.hold()
+            self._stale = False
 
     def write_change(self, out: Floats) -> None:
         """What the model, as training left it, would change in the soft labels."""
         chunks = self._fixed[soft_labels.INPUTS].split(_BATCH)
-        found = torch.cat([_predict(self._bench.model, chunk) for chunk in chunks])
-        np.copyto(out, (found - self._labels).reshape(-1).numpy())
-        if not all_finite(out):
-            self._bench.tolerate(ArithmeticError("the soft labels were not finite"), 1)
+        try:
+            found = torch.cat([_predict(self._bench.model, chunk) for chunk in chunks])
+            np.copyto(out, (found - self._labels).reshape(-1).numpy())
+            if not all_finite(out):
+                raise ArithmeticError("the soft labels were not finite")
+        except TASK_ERRORS as error:
+            self._bench.tolerate(error, 1)
             out[:] = 0
 
 

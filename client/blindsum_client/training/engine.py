@@ -56,8 +56,7 @@ class TorchEngine:
         bench = self._parts()[0].bench
         with failing("model", f"Cannot load the input {name!r}"):
             if self._distiller:
-                with self._running("Cannot train the student"):
-                    self._distiller.load(name, data)
+                self._distiller.load(name, data)
             elif name == "model":
                 bench.weights.receive_model(data)
             elif name == "submodel":
@@ -76,6 +75,9 @@ class TorchEngine:
         if privacy.per_example and not 0 < request.bound < math.inf:
             raise WorkError("crash", "Record and person privacy need a finite bound.")
         seed = round_seed(bench.job.seed, site, request.kind, request.round)
+        if self._distiller:
+            with self._running("Cannot train the student"):
+                self._distiller.refresh()
         bench.skipped.clear()
         with (
             self._running("The task failed"),

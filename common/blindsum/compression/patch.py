@@ -1,6 +1,6 @@
 """A model's change from one round to the next, for sites that hold the earlier one.
 
-A patch loses a little, without bias. The coordinator's next model is what the patch gives, so both
+A patch loses a little. The coordinator's next model is what the patch gives, so both
 ends hold the same bytes: applying one takes only arithmetic that is the same on every machine.
 
 Deflated, it is for each weight tensor a rank, then either a scale and two 16-bit factors, or with

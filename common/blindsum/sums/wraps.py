@@ -68,7 +68,7 @@ def measure(total: Array, plan: Plan, survivors: int) -> float:
             raise WrappedError(max(norm, 1.5 * plan.expected_norm))
         energy += lost
     variance = survivors * ((first.noise / first.step) ** 2 + 1 / 6)
-    unknowable = math.sqrt(2 * first.length) * variance
+    unknowable = math.sqrt(2 * first.length) * variance if first.noise else 0
     return math.sqrt(max(energy - first.length * variance, unknowable)) * first.step
 
 
