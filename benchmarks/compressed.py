@@ -37,15 +37,14 @@ TABLES = {
     "masked": (
         "",
         "method=none",
-        "method=quantize",
         "method=quantize bits=4",
         "method=topk",
         "method=lowrank rank=12",
         "method=lowrank rank=8 bits=8",
-        "method=sign",
         "method=submodel",
+        "method=submodel ratio=4",
         "method=submodel ratio=10",
-        "method=distill training.rounds=5 training.local_steps=300",
+        "method=distill training.rounds=5 training.local_steps=300 student_epochs=10",
     ),
     "unmasked": (
         UNMASKED,
@@ -58,8 +57,7 @@ TABLES = {
         PRIVATE,
         "method=none",
         "method=quantize",
-        "method=topk bits=8",
-        "method=lowrank rank=16 bits=8",
+        "method=topk ratio=4 bits=8",
     ),
 }
 SLOW_LINK = 20e6

@@ -131,3 +131,51 @@ def vector_study(folder, rows_by_site):
     for name, rows in rows_by_site.items():
         np.save(folder / f"{name}.npy", np.asarray(rows, np.float64))
     return python_job(folder, VECTOR_TASK, more), {n: folder / f"{n}.npy" for n in rows_by_site}
+
+
+VERTICAL_JOB = """
+name = "credit"
+dataset = "customers"
+
+[training]
+rounds = 4
+batch_size = 32
+learning_rate = 0.02
+
+[task]
+kind = "vertical"
+id = "id"
+target = "default"
+classes = ["no", "yes"]
+label_holder = "bank"
+hidden = [8, 4]
+parties.bank.columns.a = { min = -5, max = 5 }
+parties.insurer.columns.b = { min = -5, max = 5 }
+parties.retailer.columns.c = { min = -5, max = 5 }
+"""
+
+
+def write_rows(path, rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+def read_rows(path):
+    with path.open(newline="") as file:
+        return list(csv.reader(file))
+
+
+def vertical_study(folder, count=400, first=0):
+    """Each party has one column and a shuffled 90% of the customers. The bank's says little."""
+    random = np.random.default_rng(first)
+    values = random.normal(size=(count, 3)).round(3)
+    labels = np.where(values @ [0.2, 1, 1] + 0.3 * random.normal(size=count) > 0, "yes", "no")
+    sites = {}
+    for at, (name, column) in enumerate({"bank": "a", "insurer": "b", "retailer": "c"}.items()):
+        chosen = random.permutation(count)[: count * 9 // 10]
+        rows = [[f"customer{first + n}", values[n, at], labels[n]] for n in chosen]
+        table = [row[: 2 + (name == "bank")] for row in [["id", column, "default"], *rows]]
+        sites[name] = write_rows(folder / f"{name}{first}.csv", table)
+    (folder / "job.toml").write_text(VERTICAL_JOB)
+    return folder / "job.toml", sites

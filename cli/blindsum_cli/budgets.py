@@ -4,9 +4,10 @@ from typing import Any
 
 from blindsum_cli.terminal import say, table
 from blindsum_client.ledger import Account, Budget
+from blindsum_client.vertical.labels import LabelTerms
 
 
-def budget_facts(budget: Budget) -> dict[str, Any]:
+def budget_facts(budget: Budget, labels: LabelTerms | None) -> dict[str, Any]:
     dataset = budget.dataset
     return {
         "dataset": dataset.name,
@@ -18,6 +19,7 @@ def budget_facts(budget: Budget) -> dict[str, Any]:
         "epsilon_left": budget.epsilon_left,
         "delta": dataset.delta,
         "delta_left": budget.delta_left,
+        "label_epsilon": labels and labels.epsilon,
         "jobs": [
             {
                 "id": account.job_id,
@@ -33,8 +35,8 @@ def budget_facts(budget: Budget) -> dict[str, Any]:
     }
 
 
-def show_budget(budget: Budget) -> None:
-    dataset, facts = budget.dataset, budget_facts(budget)
+def show_budget(budget: Budget, labels: LabelTerms | None) -> None:
+    dataset, facts = budget.dataset, budget_facts(budget, labels)
     say(
         f'Dataset "{dataset.name}" ({dataset.path or "no longer offered"}), for each {dataset.unit}'
     )
@@ -44,6 +46,8 @@ def show_budget(budget: Budget) -> None:
     )
     if not budget.guaranteed:
         say(f"no guarantee: it was used without differential privacy for each {dataset.unit}")
+    if labels:
+        say(f"label epsilon {labels.epsilon:g} for {labels.target!r}, in jobs that ask for it")
     rows = [
         [
             *(account.job_id, account.opened[:10], _state(account)),

@@ -9,7 +9,8 @@ from pathlib import Path
 from blindsum.bundle import code_hash, read_bundle
 from blindsum.errors import BlindsumError
 from blindsum.job.load import load_job
-from blindsum.job.spec import Job, PythonTask
+from blindsum.job.spec import Job
+from blindsum.job.table import TableTask
 from blindsum.privacy.randomness import KEY_BYTES
 from blindsum.study import Study
 from blindsum.text import count_of
@@ -78,16 +79,21 @@ def _check_job(folder: MemberFolder, job: Job, source: Path) -> bool:
         )
     allowed, dataset = _check_terms(folder, job, budget), budget.dataset
     try:
-        if isinstance(job.task, PythonTask):
-            wanted = code_hash(job.task, read_bundle(job.task, source))
+        if job.code:
+            wanted = code_hash(job.code, read_bundle(job.code, source))
             if not Approvals(folder.approvals).is_approved(wanted):
                 command = f"blindsum client approve {folder.path} {wanted}"
                 return _finding(
                     False, f"code: not run, as it is not approved. Read it, then: {command}"
                 )
+        if job.vertical and folder.membership.name not in job.vertical.parties:
+            return _finding(False, f"parties: the job does not name {folder.membership.name}.")
+        if not isinstance(job.task, TableTask):
             prepared = _try_task(folder, Submission.build(job, source), dataset)
             lines, warnings = (
-                [f"{count_of(prepared.units, dataset.unit)} to train on"],
+                prepared.report
+                if job.vertical
+                else [f"{count_of(prepared.units, dataset.unit)} to train on"],
                 prepared.warnings,
             )
         else:

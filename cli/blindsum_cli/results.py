@@ -7,7 +7,14 @@ from pathlib import Path
 from blindsum.errors import InputError, ProtocolError
 from blindsum.files import write_file
 from blindsum.job.spec import Job
-from blindsum.summary import MODEL_FILE, RESULT_FILES, SOFT_LABELS_FILE
+from blindsum.summary import (
+    MODEL_FILE,
+    RESULT_FILES,
+    SOFT_LABELS_FILE,
+    SUMMARY_FILE,
+    VERTICAL,
+    Summary,
+)
 
 
 def check_writable(out: Path) -> None:
@@ -28,7 +35,9 @@ def write_results(out: Path, parts: Iterable[tuple[str, bytes]]) -> str:
             with (new / name).open("ab") as file:
                 file.write(data)
         has_model = _has_model(new)
-        if not has_model and _has_model(out):
+        summary = Summary.model_validate_json((new / SUMMARY_FILE).read_bytes())
+        at_parties = summary.algorithm == VERTICAL and summary.rounds
+        if not (has_model or at_parties) and _has_model(out):
             return f"This job has no model, so the earlier results in {out} were kept."
         for name in RESULT_FILES:
             if (new / name).exists():
@@ -36,6 +45,8 @@ def write_results(out: Path, parts: Iterable[tuple[str, bytes]]) -> str:
                 (new / name).replace(out / name)
             else:
                 (out / name).unlink(missing_ok=True)
+    if at_parties:
+        return f"Wrote {out}. Each party keeps its own part of the model."
     return f"Wrote {out}." if has_model else f"Wrote {out}, with no model: no round has finished."
 
 

@@ -9,7 +9,9 @@ import safetensors.numpy
 from blindsum.bundle import read_bundle
 from blindsum.job.load import idle_settings
 from blindsum.job.pairings import roster_size
-from blindsum.job.spec import Job, PythonTask
+from blindsum.job.python import PythonTask
+from blindsum.job.spec import Job
+from blindsum.job.vertical import VerticalTask
 from blindsum.manifest import Manifest, TensorInfo
 from blindsum.privacy.calibration import calibrate
 from blindsum.study import Study
@@ -33,9 +35,14 @@ class Submission:
     @classmethod
     def build(cls, job: Job, folder: Path) -> Self:
         """`folder` holds the job file. A Python task's model is built here, by the submitter."""
-        files = {}
-        if isinstance(job.task, PythonTask):
-            files = read_bundle(job.task, folder)
+        files = read_bundle(job.code, folder) if job.code else {}
+        if isinstance(job.task, VerticalTask):
+            manifest, weights = Manifest(tensors=()), b""
+            if job.code:
+                from blindsum_client.training.initial import check_split
+
+                check_split(job, job.task, folder)
+        elif isinstance(job.task, PythonTask):
             from blindsum_client.training.initial import initial_model
 
             manifest, weights = initial_model(job, folder)
@@ -59,6 +66,9 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
     lines, warnings = [], idle_settings(job)
     if study.code_hash:
         lines.append(f"Code, for sites to approve: {study.code_hash}")
+    if job.vertical:
+        more, caveats = _vertical(job.vertical, privacy.label_epsilon)
+        return lines + more, warnings + caveats
     lines.append(traffic_line(study, expected_traffic(study, roster_size(job, enrolled))))
     if not job.masked:
         warnings.append("Without masking, the coordinator sees each site's own update.")
@@ -118,3 +128,22 @@ def _tolerance(job: Job) -> str:
     )
     spare = job.quorum_with_spares
     return f"{head} It {promise}. With {spare} sites, {bad} cannot force a round to be skipped."
+
+
+def _vertical(task: VerticalTask, label_epsilon: float | None) -> tuple[list[str], list[str]]:
+    holder = task.label_holder
+    if task.score:
+        return [f"Only {holder} gets the scores, in its folder jobs/ID/state."], []
+    lines = [
+        f"Traffic for each shared ID and round: {8 * task.width} B from each other party to "
+        f"{holder}, and {4 * task.width} B back."
+    ]
+    warnings = [
+        f"A vertical job has no guarantee for features or membership: {holder} sees embeddings, "
+        "and all parties learn which IDs they share."
+    ]
+    if label_epsilon is None:
+        warnings.append("Gradients give the labels away. Set privacy.label_epsilon to limit that.")
+    else:
+        lines.append(f"Privacy: label epsilon {epsilon_text(label_epsilon)}, for the labels alone.")
+    return lines, warnings

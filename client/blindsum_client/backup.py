@@ -18,7 +18,12 @@ def back_up(folder: MemberFolder, out: Path) -> None:
     with writing_backup(out, _KIND) as (archive, scratch), folder.changing_certificate():
         files = [folder.membership_file, folder.identity_key, folder.tls_key, folder.next_tls_key]
         files += [folder.policy, folder.pins, *folder.path.glob("*.crt")]
-        for tree in (folder.approvals, folder.withdrawn, *folder.jobs.glob("*/state")):
+        for tree in (
+            folder.approvals,
+            folder.withdrawn,
+            folder.labels,
+            *folder.jobs.glob("*/state"),
+        ):
             files += tree.rglob("*")
         for path in files:
             with contextlib.suppress(FileNotFoundError):

@@ -45,6 +45,7 @@ class MemberFolder:
         self.policy = path / "policy.toml"
         self.ledger = path / "ledger.db"
         self.approvals = path / "approvals"
+        self.labels = path / "labels"  # Randomised once, for label DP.
         self.jobs = path / "jobs"
 
     @property

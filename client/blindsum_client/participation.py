@@ -18,6 +18,8 @@ from blindsum_client.ledger import Account, BudgetError, Dataset
 from blindsum_client.policy import Policy, RefusalError, load_policy
 from blindsum_client.premises import Premises
 from blindsum_client.reasons import report
+from blindsum_client.vertical.course import Seating
+from blindsum_client.vertical.party import Party
 from blindsum_client.work import Prepared, Setup
 from blindsum_client.worker.supervisor import Supervisor
 
@@ -27,7 +29,7 @@ POLL_SECONDS = 0.5
 class Participation:
     def __init__(self, premises: Premises, study: Study) -> None:
         self.study = study
-        self.contributing: Contributing | None = None
+        self.contributing: Contributing | Party | None = None
         self._premises = premises
         self._log = premises.log.bind(job=study.id)
         self._standing: Standing | None = None
@@ -66,29 +68,21 @@ class Participation:
             await asyncio.sleep(POLL_SECONDS)
         policy, dataset, account = admitted
         self._stand(Standing(stance=site_pb2.STANCE_PREPARING))
-        gate = Gate(
-            premises.identity.name,
-            study,
-            terms.calibration,
-            premises.ledger,
-            account,
-            policy.examples_per_second,
-        )
         folder = private_folder(private_folder(premises.folder.jobs) / study.id)
         seconds = job.training.timeout if premises.timers else None
         setup = worker_setup(premises.identity.name, study, dataset, folder, account.split_key)
         self._worker = Supervisor(premises.workers, setup, seconds, self._verify)
         await self._worker.start()
-        self.contributing = Contributing(
-            premises,
-            study,
-            gate,
-            self._worker,
-            self._units or 0,
-            account.last_number,
-            self._log,
-            self._give_up,
-        )
+        worker, units, log = self._worker, self._units or 0, self._log
+        if job.vertical:
+            seating = Seating(premises, study, job.vertical, worker, units, policy.min_overlap, log)
+            self.contributing = Party(seating, self._give_up)
+        else:
+            name, speed = premises.identity.name, policy.examples_per_second
+            gate = Gate(name, study, terms.calibration, premises.ledger, account, speed)
+            self.contributing = Contributing(
+                premises, study, gate, worker, units, account.last_number, log, self._give_up
+            )
         cost = f"epsilon {account.epsilon:.4g} reserved" if account.protects else "no guarantee"
         self._log.info(f'accepted "{job.name}" on dataset "{job.dataset}": {cost}')
         self.repeat_standing()
@@ -97,6 +91,8 @@ class Participation:
         """Reserve the job's cost, or return None if the site's operator may yet allow that."""
         premises, study = self._premises, self.study
         self._require_consent()
+        if study.job.vertical and premises.identity.name not in study.job.vertical.parties:
+            raise RefusalError("parties", "this site is not a party to the job")
         budget = premises.ledger.budget(study.job.dataset)
         if budget is None or budget.dataset.path is None:
             self._stand(Standing(stance=site_pb2.STANCE_NO_DATASET))

@@ -47,6 +47,16 @@ allow_homomorphic = false
 # so a coordinator can combine totals to estimate this site's own update.
 allow_regrouping = false
 
+# Accept vertical jobs. The other parties learn which IDs they share with this site, and exchange
+# embeddings and gradients with it. No guarantee covers that, and the ledger says so for ever.
+allow_vertical = false
+
+# A vertical job trains only if its parties share at least this many IDs.
+min_overlap = 100
+
+# Accept only vertical jobs that randomise their labels, with at most this epsilon.
+# max_label_epsilon = 3.0
+
 # What other members see in `blindsum sites`.
 show_datasets = true
 show_budgets = true
@@ -77,6 +87,9 @@ class Policy(Section):
     allow_unmasked: bool = False
     allow_homomorphic: bool = False
     allow_regrouping: bool = False
+    allow_vertical: bool = False
+    min_overlap: int = Field(100, ge=2)
+    max_label_epsilon: float | None = Field(None, gt=0)
     show_datasets: bool = True
     show_budgets: bool = True
     examples_per_second: float | None = Field(None, gt=0, le=1e12)
@@ -84,6 +97,8 @@ class Policy(Section):
     def refusals(self, job: Job, unit: str, epsilon: float) -> list[RefusalError]:
         """The rules broken by a job that would take `epsilon` from a dataset of this unit."""
         privacy = job.privacy
+        if job.vertical:
+            return self._vertical_refusals(privacy.label_epsilon, bool(job.vertical.score))
         unknown_persons = privacy.unit == "person" and unit != "person"
         rules = [
             (
@@ -136,6 +151,15 @@ class Policy(Section):
             ),
         ]
         return [RefusalError(rule, why) for rule, broken, why in rules if broken]
+
+    def _vertical_refusals(self, label_epsilon: float | None, scoring: bool) -> list[RefusalError]:
+        refusals, most = [], self.max_label_epsilon
+        if not self.allow_vertical:
+            refusals.append(RefusalError("allow_vertical", "this site takes no vertical jobs"))
+        if most is not None and not scoring and (label_epsilon is None or label_epsilon > most):
+            why = f"this site needs privacy.label_epsilon of at most {most:g}"
+            refusals.append(RefusalError("max_label_epsilon", why))
+        return refusals
 
 
 def protects(job: Job, unit: str) -> bool:

@@ -11,6 +11,10 @@ from blindsum_client.work import FailureKind, WorkError
 _KINDS: dict[FailureKind, str] = {
     "columns": "the table lacks a column that is needed",
     "data": "the dataset cannot be read",
+    "empty ids": "some rows have no ID",
+    "duplicate ids": "an ID is in more than one row",
+    "similar ids": "some IDs differ only in case, spaces or leading zeros",
+    "checkpoint": "this party's part of the model is missing, or is of another job",
     "persons": "the task does not say whose each example is (Task.persons)",
     "model": "the model does not match the job, or differential privacy cannot cover it",
     "import": "the task's code cannot be loaded",
@@ -27,6 +31,9 @@ def report(error: Exception, job: Job, log: Log, event: str) -> Reason:
     if isinstance(error, WorkError):
         log.warning(f"{event}: {error}", **({"exception": error.trace} if error.trace else {}))
         named = [job.task.target, *job.task.columns] if isinstance(job.task, TableTask) else []
+        if task := job.vertical:
+            columns = (name for party in task.parties.values() for name in party.columns)
+            named = [*dict.fromkeys([task.id, task.target, *columns])]
         if missing := [name for name in named if name in error.columns]:
             return Reason(
                 rule=error.kind, detail=f"the table has no {', '.join(map(repr, missing))}"

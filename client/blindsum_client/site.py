@@ -23,6 +23,7 @@ from blindsum.v1.site_pb2 import (
 )
 from blindsum.v1.sum_pb2 import Reason, Signal
 from blindsum_client.approvals import Approvals
+from blindsum_client.contributing import Contributing
 from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Ledger
 from blindsum_client.participation import Participation
@@ -120,7 +121,7 @@ class Site:
             await self._stop(frame.job_id)
             self._settle(frame.job_id)
         elif (job := self._jobs.get(frame.job_id)) and (contributing := job[0].contributing):
-            if body == "input":
+            if body == "input" and isinstance(contributing, Contributing):
                 contributing.inputs.receive(frame.input)
             elif body == "instruction":
                 contributing.receive(frame.instruction)

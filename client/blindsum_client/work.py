@@ -1,5 +1,7 @@
 """What the daemon asks of a worker, and what comes back. Nothing here needs torch."""
 
+import enum
+import math
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
@@ -11,6 +13,10 @@ from blindsum.errors import BlindsumError
 FailureKind: TypeAlias = Literal[
     "columns",  # The table lacks columns that the job names.
     "data",  # The dataset cannot be opened.
+    "empty ids",
+    "duplicate ids",
+    "similar ids",
+    "checkpoint",  # A vertical job's part of the model is missing, or is of another job.
     "persons",  # The task does not say who each example belongs to.
     "model",  # The model differs from the manifest, or differential privacy cannot cover it.
     "import",  # The task's code cannot be loaded.
@@ -73,13 +79,30 @@ class LocalNoise(Message):
     expected_units: float  # In a sample, by the declared size: what a noisy sum is divided by.
 
 
+class Step(enum.IntEnum):
+    """What a party's worker can be asked. Rows are places in the party's own table."""
+
+    # For each row: its ID's digest in four places, its spelling's in one, and its label.
+    IDS = 101
+    BEGIN = 102  # Scale the columns by the rows, and build the first model.
+    RESTORE = 103  # Load the round, and give the stamp that it was saved with.
+    SAVE = 104
+    EMBED = 105  # For training.
+    UPDATE = 106  # By the gradient of the last embedding.
+    LEARN = 107  # From the others' embeddings, whose gradient it gives.
+    EMBED_FIXED = 108
+    PREDICT = 109
+    MEASURE = 110  # The job's metrics, of what was predicted for the rows.
+    WRITE_SCORES = 111
+
+
 class Request(Message):
     """One vector to compute, from the inputs loaded last."""
 
-    kind: int  # A SumKind.
+    kind: int  # A SumKind, or in a vertical job a Step.
     round: int
-    bound: float  # The norm to which each record's or person's contribution is clipped.
-    resolution: float  # For a Scorecard.
+    bound: float = math.inf  # The norm to which each record's or person's contribution is clipped.
+    resolution: float = 0.0  # For a Scorecard.
     local_noise: LocalNoise | None = None
     examples_per_second: float | None = None  # As the operator declared it.
 

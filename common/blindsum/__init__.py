@@ -7,12 +7,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 from blindsum.errors import BlindsumError, InputError
-from blindsum.task import Task
+from blindsum.task import SplitTask, Task
 
 if TYPE_CHECKING:
     from blindsum_cli.simulation import simulate
 
-__all__ = ["BlindsumError", "InputError", "Task", "simulate"]
+__all__ = ["BlindsumError", "InputError", "SplitTask", "Task", "simulate"]
 
 
 def __getattr__(name: str) -> object:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from blindsum.errors import InputError
 from blindsum.hashing import digest
-from blindsum.job.spec import PythonTask
+from blindsum.job.python import PythonTask
 
 MAX_BUNDLE_BYTES = 2 * 1024 * 1024
 MAX_BUNDLE_FILES = 200

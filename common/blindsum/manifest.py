@@ -48,7 +48,7 @@ class Manifest(BaseModel):
         names = [name for tensor in self.tensors for name in (tensor.name, *tensor.tied)]
         if len(set(names)) < len(names):
             raise ValueError("two tensors have one name")
-        if not self.weight_count:
+        if self.tensors and not self.weight_count:
             raise ValueError("the model has no trainable weights to share")
         if sum(tensor.size for tensor in self.tensors) > MAX_VALUES:
             raise ValueError(f"the model is over the limit of {MAX_VALUES:,} values")

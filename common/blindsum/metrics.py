@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from blindsum.arrays import Array, Floats
-from blindsum.job.spec import Job, PythonTask
+from blindsum.job.python import PythonTask
+from blindsum.job.spec import Job
 
 _PYTHON_LOSS_BOUNDS = (0.0, 10.0)
 _MOST_BINS = 512

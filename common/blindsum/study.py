@@ -13,7 +13,7 @@ from blindsum.compression import soft_labels, submodel
 from blindsum.errors import InputError
 from blindsum.hashing import digest
 from blindsum.job.pairings import require_model
-from blindsum.job.spec import Job, PythonTask
+from blindsum.job.spec import Job
 from blindsum.manifest import Manifest
 from blindsum.settings import validate
 from blindsum.v1.site_pb2 import JobPackage
@@ -45,9 +45,11 @@ class Study:
         except (ValueError, RecursionError):
             raise InputError("The job is not valid JSON.") from None
         code = None
-        if isinstance(job.task, PythonTask):
-            check_bundle(job.task, package.files)
-            code = code_hash(job.task, package.files)
+        if bool(manifest.tensors) == bool(job.vertical):
+            raise InputError("The model has no trainable weights to share, or must share none.")
+        if job.code:
+            check_bundle(job.code, package.files)
+            code = code_hash(job.code, package.files)
         elif package.files:
             raise InputError("A built-in task takes no code.")
         if job.privacy.per_example and manifest.of("buffer"):

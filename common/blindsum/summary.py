@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from pydantic import BaseModel, Field
 
 State: TypeAlias = Literal["waiting", "running", "finished", "failed", "cancelled"]
+VERTICAL = "split"  # In place of an algorithm's name.
 ENDED: tuple[State, ...] = ("finished", "failed", "cancelled")
 
 # All that a results folder can hold. Whoever fetches one writes no other path.
@@ -14,6 +15,7 @@ SOFT_LABELS_FILE = "model/soft-labels.safetensors"
 PREPROCESSING_FILE = "model/preprocessing.json"
 SUMMARY_FILE = "summary.json"
 ROUNDS_FILE = "rounds.jsonl"
+SCORES_FILE = "scores.csv"  # In a scoring job's folder at the label holder, and nowhere else.
 RESULT_FILES = (
     MODEL_FILE,
     BEST_FILE,
@@ -94,6 +96,8 @@ class Summary(Scores):
     unit: str
     epsilon: float | None  # The largest at any site. None without differential privacy.
     delta: float | None
+    label_epsilon: float | None = None  # Of a vertical job. It covers the labels alone.
+    shared_ids: int | None = None
     noise_multiplier: float | None = None  # Of training, where all sites have the same.
     metrics_round: int | None = None  # The round whose model `metrics` describes.
     best_round: int | None = None
@@ -106,6 +110,7 @@ class Summary(Scores):
 
     def lines(self) -> list[str]:
         stale = f" after round {self.metrics_round}" * (self.metrics_round != self.rounds)
+        stale += " against randomised labels" * (self.label_epsilon is not None)
         return [
             f"{self.id}: {self.state}, {self.rounds} of {self.rounds_planned} rounds",
             *([self.detail] if self.detail else []),
@@ -115,6 +120,7 @@ class Summary(Scores):
                 for site, why in self.refusals.items()
                 if f"{site} refused" not in self.detail
             ),
+            *([f"Shared IDs: {self.shared_ids:,}"] if self.shared_ids is not None else []),
             f"Privacy: {self.privacy_text()}; protocol {self.protocol}",
             *([f"Validation{stale}: {self.scores_text()}"] if self.metrics else []),
             *([f"Contributions: {_ranked(self.contributions)}"] if self.contributions else []),
@@ -122,6 +128,8 @@ class Summary(Scores):
         ]
 
     def privacy_text(self) -> str:
+        if self.label_epsilon is not None:
+            return f"label epsilon {epsilon_text(self.label_epsilon)}, and no other guarantee"
         if self.epsilon is None:
             return "no differential privacy"
         return f"epsilon {epsilon_text(self.epsilon)} at delta {self.delta:g} for each {self.unit}"

@@ -59,3 +59,18 @@ class Task(ABC):
             optimizer.zero_grad()
             self.loss(model, batch).float().mean().backward()
             optimizer.step()
+
+
+class SplitTask:
+    """The modules of a vertical job. Override either, or both.
+
+    Each party's bottom maps its own columns to `width` numbers. Their sum goes into the top.
+    """
+
+    def bottom(self, party: str, inputs: int, width: int) -> torch.nn.Module | None:
+        """From [batch, inputs] to [batch, width]. None means the built-in module."""
+        return None
+
+    def top(self, width: int, outputs: int) -> torch.nn.Module | None:
+        """From [batch, width] to a logit for each class, or one number. None means the built-in."""
+        return None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from blindsum.errors import StorageError
 from blindsum.log import Log
 from blindsum_server.checkpoint import JobFolder
-from blindsum_server.runner import Runner
+from blindsum_server.running import Running
 
 _RETRY_SECONDS = 2.0
 
@@ -16,7 +16,7 @@ class ActiveJob:
     """`stalled` says what the database could not be told, and `announce` that it has changed."""
 
     def __init__(
-        self, runner: Runner, folder: JobFolder, announce: Callable[[], None], log: Log
+        self, runner: Running, folder: JobFolder, announce: Callable[[], None], log: Log
     ) -> None:
         self.cohort = runner.cohort
         self.end = runner.end

@@ -105,6 +105,8 @@ class JobFolder:
         )
 
     def needed(self, round: int, best_round: int | None) -> list[Path]:
+        if not self._manifest.tensors:
+            return []
         best = [self._file("best", best_round)] if best_round else []
         return [self._file("round", round), *best, *filter(Path.exists, [self.frozen])]
 

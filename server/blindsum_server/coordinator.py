@@ -13,9 +13,10 @@ from pathlib import Path
 from blindsum.errors import BlindsumError, InputError, StorageError
 from blindsum.files import private_folder, write_file
 from blindsum.identity import Federation
+from blindsum.job.vertical import VerticalTask
 from blindsum.log import Log
 from blindsum.study import JOB_ID, Study
-from blindsum.summary import RoundRecord, State, Summary
+from blindsum.summary import VERTICAL, RoundRecord, State, Summary
 from blindsum.sums.protocols import protocol_of
 from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
 from blindsum.v1.sum_pb2 import Signal
@@ -31,6 +32,7 @@ from blindsum_server.sessions import Session, Sessions
 from blindsum_server.spools import Spools
 from blindsum_server.store import JobStore, open_store
 from blindsum_server.summing import Venue
+from blindsum_server.vertical import VerticalRunner
 from blindsum_server.weights import read_initial
 
 MAX_UNFINISHED_JOBS = 100
@@ -88,11 +90,20 @@ class Coordinator:
                 f"{most:g}. Use a smaller one, or ask its operator to raise max_model_gb."
             )
         protocol_of(study.job, "the coordinator")
+        if (task := study.job.vertical) and task.score:
+            self._require_trained(task, task.score)
         possible = len(self.registry.sites()) + len(self.registry.invited_sites())
         if not study.job.sites and (problem := study.job.too_few_for_groups(possible)):
             raise InputError(f"The rule {problem}.")
         stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:24].strip("-") or "job"
         return Study.parse(f"{stem}-{secrets.token_hex(4)}", package)
+
+    def _require_trained(self, task: VerticalTask, job_id: str) -> None:
+        state, trained = self.summary(job_id).state, self.store.study(job_id).job.vertical
+        if not trained or trained.score or trained.trained_as() != task.trained_as():
+            raise InputError(f"{job_id} did not train this [task]. Submit that job's own file.")
+        if state != "finished":
+            raise InputError(f"{job_id} is {state}. Only a finished job's model can score.")
 
     async def submit(self, study: Study, weights: Path) -> None:
         job, folder = study.job, self._job_folder(study)
@@ -108,7 +119,10 @@ class Coordinator:
             submitted=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             detail="queued",
             rounds_planned=job.training.rounds,
-            algorithm=job.training.algorithm,
+            algorithm=VERTICAL if job.vertical else job.training.algorithm,
+            label_epsilon=job.privacy.label_epsilon
+            if job.vertical and not job.vertical.score
+            else None,
             protocol=job.aggregation.protocol,
             unit=job.privacy.unit,
             epsilon=0.0 if job.privacy.enabled else None,
@@ -188,7 +202,8 @@ class Coordinator:
         venue = Venue(
             Cohort(study, log), self._federation, Spools(folder.path), self._phase_seconds
         )
-        runner = Runner(venue, self.registry, folder, summary, self._save, log)
+        kind = VerticalRunner if study.job.vertical else Runner
+        runner = kind(venue, self.registry, folder, summary, self._save, log)
         self._active[study.id] = job = ActiveJob(runner, folder, self._announce, log)
         job.task.add_done_callback(lambda _: self._release(job))
         for session in self.sessions.by_site.values():
@@ -223,8 +238,10 @@ def unknown_job(job_id: str) -> InputError:
 
 
 def _lay_out(study: Study, weights: Path, folder: JobFolder) -> None:
-    model, frozen = read_initial(study.manifest, weights)
     private_folder(folder.path)
+    if study.job.vertical:  # Its model is at its parties.
+        return
+    model, frozen = read_initial(study.manifest, weights)
     if frozen:
         write_file(folder.frozen, frozen)
     folder.save(Checkpoint(Progress(clip=study.job.privacy.clip or 0.0), model))

@@ -23,7 +23,9 @@ class Export:
         self._summary = summary
         self._rounds = rounds
         self._folder = folder
-        self._last = folder.load(summary.rounds) if summary.rounds else None
+        self._last = (
+            folder.load(summary.rounds) if summary.rounds and not study.job.vertical else None
+        )
         self._best = folder.load(summary.best_round, "best") if summary.best_round else None
 
     def files(self) -> Iterator[tuple[str, bytes]]:

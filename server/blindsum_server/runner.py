@@ -5,16 +5,14 @@ import dataclasses
 import math
 import time
 from collections.abc import Mapping
-from typing import Protocol
 
 import numpy as np
 
 from blindsum.arrays import Array
-from blindsum.errors import BlindsumError, StorageError
-from blindsum.log import Log
+from blindsum.errors import BlindsumError
 from blindsum.metrics import Scorecard, higher_is_better
 from blindsum.public_input import PublicInput
-from blindsum.summary import RoundRecord, Scores, State, Summary
+from blindsum.summary import RoundRecord, Scores
 from blindsum.sums import layout
 from blindsum.sums.kinds import (
     EVALUATION,
@@ -27,67 +25,24 @@ from blindsum.sums.kinds import (
 )
 from blindsum.text import count_of
 from blindsum.threads import off_loop
-from blindsum.v1.site_pb2 import STANCE_ACCEPTED, STANCE_REFUSED
-from blindsum_server.checkpoint import Checkpoint, JobFolder
+from blindsum_server.checkpoint import Checkpoint
 from blindsum_server.coding import Coding
-from blindsum_server.registry import Registry
-from blindsum_server.scheduler import RetiredError, Scheduler, TooFewSitesError
-from blindsum_server.summing import Venue
+from blindsum_server.running import Running
+from blindsum_server.scheduler import RetiredError, TooFewSitesError
 from blindsum_server.totals import Tally, Totals
 from blindsum_server.update import advance
 
 
-class Save(Protocol):
-    def __call__(self, summary: Summary, *records: RoundRecord) -> None: ...
-
-
-class Runner:
-    def __init__(
-        self,
-        venue: Venue,
-        registry: Registry,
-        folder: JobFolder,
-        summary: Summary,
-        save: Save,
-        log: Log,
-    ) -> None:
-        self.cohort = venue.cohort
-        self._spools = venue.spools
-        self._study = venue.cohort.study
-        self._job = self._study.job
-        self._folder = folder
-        self._summary = summary  # As last saved.
-        self._save = save
-        self._log = log
-        self._scheduler = Scheduler(self.cohort, registry, self._wait)
-        self._totals = Totals(venue, self._scheduler, log, self._run)
-
-    async def run(self) -> None:
-        """From the last saved round to the end. After a StorageError it can be called again."""
+class Runner(Running):
+    async def _work(self) -> str:
         self._saving: asyncio.Task[None] | None = None
+        self._totals = Totals(self._venue, self._scheduler, self._log, self._run)
+        await asyncio.to_thread(self._load)
         try:
-            await asyncio.to_thread(self._load)
-            try:
-                ending: tuple[State, str] = "finished", await self._train()
-            finally:
-                self._spools.close()
-                await self._saved()
-        except StorageError:
-            raise
-        except BlindsumError as error:
-            ending = "failed", str(error)
-        self.end(*ending)
-
-    def touch(self) -> None:
-        """Raises StorageError if the database takes no writes."""
-        self._save(self._summary)
-
-    def end(self, state: State, detail: str) -> None:
-        self._record(state=state, detail=detail)
-        summary = self._summary
-        words = [f"{state} after {summary.rounds} rounds", detail, summary.privacy_text()]
-        text = " | ".join(filter(None, [*words, summary.scores_text()]))
-        (self._log.error if state == "failed" else self._log.info)(text, state=state)
+            return await self._train()
+        finally:
+            self._venue.spools.close()
+            await self._saved()
 
     def _load(self) -> None:
         self._checkpoint = self._folder.load(self._summary.rounds)
@@ -96,11 +51,10 @@ class Runner:
             self._frozen = PublicInput.of("frozen", np.fromfile(self._folder.frozen, np.uint8))
 
     async def _train(self) -> str:
-        """Returns what there is to say about how the job ended."""
-        training, resumed = self._job.training, bool(self._summary.sites)
+        training = self._job.training
         cohort, progress = self.cohort, self._checkpoint.progress
         cohort.last_number = max(cohort.last_number, progress.last_number)
-        await self._scheduler.recruit(self._summary.accepted if resumed else [])
+        await self._recruit()
         self._closed_at = time.monotonic()
         notes = []
         try:
@@ -241,44 +195,3 @@ class Runner:
             elif self._frozen:
                 inputs.append(self._frozen)
         return await self._totals.get(kind, round, inputs, checkpoint.progress)
-
-    def _wait(self, detail: str) -> None:
-        before = self._summary
-        self._record(state="waiting", detail=detail)
-        if detail != before.detail:
-            self._log.info(detail)
-
-    def _run(self, trouble: str) -> None:
-        news = self._summary.state != "running"
-        if news or trouble != self._summary.detail:
-            self._record(state="running", detail=trouble)
-        if news:
-            ready = sorted(seat.site for seat in self.cohort.seats.values() if seat.ready)
-            self._log.info(f"running with {', '.join(ready)}", sites=ready)
-
-    def _epsilon(self) -> float | None:
-        spent = self._summary.epsilon
-        return None if spent is None else max(spent, self.cohort.epsilon)
-
-    def _record(self, *records: RoundRecord, **changes: object) -> None:
-        """Save the summary, if it has changed, with the sites' latest answers."""
-        before, seats = self._summary, self.cohort.seats
-        accepted = {site for site, seat in seats.items() if seat.says(STANCE_ACCEPTED)}
-        # A site without the dataset is news only if the job asked for that site.
-        refusals = {
-            site: self.cohort.refusal(seat)
-            for site, seat in sorted(seats.items())
-            if seat.says(STANCE_REFUSED) or (seat.declined and self._job.sites)
-        }
-        earlier = {s: why for s, why in before.refusals.items() if s not in accepted}
-        summary = before.model_copy(
-            update={
-                "accepted": sorted(accepted | set(before.accepted)),
-                "refusals": earlier | refusals,
-                "epsilon": self._epsilon(),
-                **changes,
-            }
-        )
-        if summary != before:
-            self._save(summary, *records)
-            self._summary = summary

@@ -123,6 +123,7 @@ class Scheduler:
         seats = sorted(self._cohort.seats.values(), key=lambda seat: seat.site)
         refusals = [f"{s.site} refused ({self._cohort.refusal(s)})" for s in seats if s.declined]
         what = "a round of its groups" if self._job.aggregation.grouped else "a sum"
+        what = "a vertical job" if self._job.vertical else what
         head = f"{what} needs {self._job.quorum} sites, and only {most} can take part"
         return f"{head}: {'; '.join(refusals[:_MOST_NAMED]) or 'enrol more'}"
 

@@ -5,7 +5,7 @@ import pytest
 
 from blindsum.bundle import MAX_BUNDLE_BYTES, check_bundle, code_hash, read_bundle, write_bundle
 from blindsum.errors import InputError
-from blindsum.job.spec import PythonTask
+from blindsum.job.python import PythonTask
 from blindsum.manifest import FlatModel, Manifest, TensorInfo
 
 

@@ -97,15 +97,20 @@ def budget(
     from blindsum_cli.budgets import budget_facts, show_budget
     from blindsum_client.folder import MemberFolder
     from blindsum_client.ledger import Ledger
+    from blindsum_client.vertical.labels import LabelStore
 
-    budgets = Ledger(MemberFolder(folder).require_site().ledger).budgets()
-    chosen = [budget for budget in budgets if dataset in (None, budget.dataset.name)]
+    site = MemberFolder(folder).require_site()
+    chosen = [
+        (budget, LabelStore(site.labels, budget.dataset.name).terms())
+        for budget in Ledger(site.ledger).budgets()
+        if dataset in (None, budget.dataset.name)
+    ]
     if dataset is not None and not chosen:
         raise InputError(f"This site has no dataset {dataset!r}. Leave the name out to list all.")
     if json:
-        print(jsonlib.dumps([budget_facts(budget) for budget in chosen], indent=2))
+        print(jsonlib.dumps([budget_facts(*one) for one in chosen], indent=2))
     elif not chosen:
         say(f"No datasets yet. Add one with `blindsum client add {folder} DATASET PATH`.")
     else:
         for one in chosen:
-            show_budget(one)
+            show_budget(*one)

@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option, Typer
 
 from blindsum.errors import InputError
-from blindsum_cli.commands.options import As, Columns, JobFile, JobId, Json, Person, Set, names
+from blindsum_cli.commands.options import (
+    As,
+    Columns,
+    JobFile,
+    JobId,
+    Json,
+    Person,
+    Set,
+    by_site,
+    names,
+)
 from blindsum_cli.terminal import note, say, table, warn
 
 if TYPE_CHECKING:
@@ -38,21 +48,38 @@ def draft(
     dictionary: Annotated[
         bool, Option("--dictionary", help="SAMPLE is a data dictionary: a row for each column.")
     ] = False,
+    party: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=SAMPLE", help="For a vertical job: a party's columns. Repeat it."),
+    ] = None,
+    id: Annotated[
+        str | None, Option("--id", metavar="COL", help="The column by which parties match rows.")
+    ] = None,
 ) -> None:
-    """Print a commented job file for a table."""
-    from blindsum_cli.drafting import draft_job
+    """Print a commented job file for a table, or for several parties' columns."""
+    from blindsum_cli.drafting import draft_job, draft_vertical
 
-    if sample is None:
+    if party or id:
+        if not (party and id) or sample or person or columns or dictionary:
+            raise InputError(
+                "A vertical job takes --id COL and a --party NAME=SAMPLE for each party, and no "
+                "other SAMPLE, --person, --columns or --dictionary."
+            )
+        samples = by_site("--party", party, "NAME=SAMPLE, as in bank=bank.csv")
+        paths = {name: Path(path) for name, path in samples.items()}
+        text = draft_vertical(paths, id, target, dataset, names(features))
+    elif sample is None:
         raise InputError("Name the SAMPLE: a table, or with --dictionary a data dictionary.")
-    text = draft_job(
-        sample,
-        target=target,
-        dataset=dataset,
-        person=person,
-        features=names(features),
-        columns=names(columns),
-        dictionary=dictionary,
-    )
+    else:
+        text = draft_job(
+            sample,
+            target=target,
+            dataset=dataset,
+            person=person,
+            features=names(features),
+            columns=names(columns),
+            dictionary=dictionary,
+        )
     sys.stdout.buffer.write(text.encode())
 
 

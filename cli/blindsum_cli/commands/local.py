@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from blindsum.errors import InputError
-from blindsum_cli.commands.options import Columns, JobFile, Json, Person, Set, names
+from blindsum_cli.commands.options import Columns, JobFile, Json, Person, Set, by_site, names
 from blindsum_cli.terminal import note, say, warn
 
 app = Typer()
@@ -52,8 +51,8 @@ def simulate(
     from blindsum.job.load import parse_overrides
     from blindsum_cli import simulation
 
-    sites = _by_site("--site", site, "NAME=PATH, as in bern=bern.csv")
-    bad = _by_site("--misbehave", misbehave or [], "NAME=KIND, as in bern=flip")
+    sites = by_site("--site", site, "NAME=PATH, as in bern=bern.csv")
+    bad = by_site("--misbehave", misbehave or [], "NAME=KIND, as in bern=flip")
     settings = parse_overrides(overrides or [])
     if person is not None:
         settings["privacy.person"] = person
@@ -89,15 +88,3 @@ def evaluate(
 
     evaluation = scoring.evaluate(model_dir, table, names(columns))
     print(jsonlib.dumps(evaluation.as_json(), indent=2) if json else "\n".join(evaluation.lines()))
-
-
-def _by_site(option: str, entries: list[str], form: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for entry in entries:
-        name, _, value = entry.partition("=")
-        if not value:
-            raise InputError(f"{option} {entry!r} should read {form}.")
-        if name in found:
-            raise InputError(f"{option} names {name!r} twice. Give each site its own name.")
-        found[name] = value
-    return found

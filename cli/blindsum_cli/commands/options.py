@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from blindsum.errors import InputError
+
 Folder = Annotated[Path, Argument(metavar="DIR", show_default=False)]
 JobFile = Annotated[Path, Argument(metavar="JOB", help="A job file.", show_default=False)]
 JobId = Annotated[str, Argument(metavar="ID", help="As `job submit` printed.", show_default=False)]
@@ -33,3 +35,15 @@ def names(text: str | None) -> list[str] | None:
     return [
         name.strip() for row in csv.reader(text.splitlines(), skipinitialspace=True) for name in row
     ]
+
+
+def by_site(option: str, entries: list[str], form: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for entry in entries:
+        name, _, value = entry.partition("=")
+        if not value:
+            raise InputError(f"{option} {entry!r} should read {form}.")
+        if name in found:
+            raise InputError(f"{option} names {name!r} twice. Give each site its own name.")
+        found[name] = value
+    return found

@@ -3,7 +3,7 @@
 import json
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from blindsum.text import printable
 from blindsum_cli.drafting.entries import Code, Described, Draft, LeftOut, tidy
@@ -17,32 +17,60 @@ _TRAINING = """\
 # [training]
 # rounds = 300
 # validation = 0.2   # the share held back for evaluation; 0 turns that off"""
+_VERTICAL = """\
+# [training]
+# rounds = 10   # passes over the shared rows
+# validation = 0.2
+
+# [privacy]
+# label_epsilon = 3.0   # without it, gradients give the labels away to the other parties"""
 _BUDGET = """\
 # epsilon = 3.0   # what this job takes from each site's budget; less is more private
 # delta = 1e-5"""
 
 
 def render(draft: Draft, dataset: str, person: str | None) -> str:
-    name = f"{dataset}-{'-'.join(printable(draft.target.name).split())}"[:100]
-    blocks = [
-        ["\n#\n".join(map(_comment, draft.remarks))],
-        [
-            f"name = {_string(name)}",
-            f"dataset = {_string(dataset)}   # the name that each site registered",
-            _SITES,
-        ],
-        list(_task(draft.target)),
-        list(_columns([entry for entry in draft.features if isinstance(entry, Described)])),
-        list(_left_out([entry for entry in draft.features if isinstance(entry, LeftOut)])),
+    return _joined(
+        *_head(draft.remarks, draft.target, dataset, [_SITES]),
+        [*_task("table", draft.target), '# model = "linear"   # or "mlp"'],
+        _advice(),
+        *_columns("task", draft.features),
         [_TRAINING],
         [*_privacy(person), _BUDGET],
-    ]
+    )
+
+
+def render_vertical(
+    target: Described,
+    parties: Mapping[str, list[Described | LeftOut]],
+    remarks: list[str],
+    dataset: str,
+    id: str,
+    holder: str,
+) -> str:
+    task = [f"id = {_string(id)}", f"label_holder = {_string(holder)}"]
+    return _joined(
+        *_head(remarks, target, dataset, []),
+        [*_task("vertical", target), *task, '# model = "mlp"   # or "linear"'],
+        _advice(),
+        *(it for name in parties for it in _columns(f"task.parties.{_key(name)}", parties[name])),
+        [_VERTICAL],
+    )
+
+
+def _joined(*blocks: list[str]) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 
-def _task(target: Described) -> Iterator[str]:
+def _head(remarks: list[str], target: Described, dataset: str, more: list[str]) -> list[list[str]]:
+    name = f"{dataset}-{'-'.join(printable(target.name).split())}"[:100]
+    registered = f"dataset = {_string(dataset)}   # the name that each site registered"
+    return [["\n#\n".join(map(_comment, remarks))], [f"name = {_string(name)}", registered, *more]]
+
+
+def _task(kind: str, target: Described) -> Iterator[str]:
     yield "[task]"
-    yield 'kind = "table"'
+    yield f'kind = "{kind}"'
     yield f"target = {_string(target.name)}"
     if target.note:
         yield _comment(target.note[0].upper() + target.note[1:])
@@ -50,20 +78,26 @@ def _task(target: Described) -> Iterator[str]:
     if len(target.categories) > 2:
         yield "# Remove any class that means unknown: its rows are then not trained on."
         yield "# To merge classes, name the groups, as in classes = { no = [0], yes = [1, 2] }"
-    yield '# model = "linear"   # or "mlp"'
 
 
-def _columns(entries: list[Described]) -> Iterator[str]:
-    yield _comment(
-        "Numbers are clipped to min and max, and a narrower range needs less noise. A value that "
-        "is not among the categories counts as missing, as do codes listed as missing = [...]. "
-        "If numbers that were taken as codes are quantities, give min and max instead."
-    )
-    yield "# Remove any column that gives the outcome away, or is not known when you predict."
-    yield "[task.columns]"
+def _advice() -> list[str]:
+    return [
+        _comment(
+            "Numbers are clipped to min and max, and a narrower range needs less noise. A value "
+            "that is not among the categories counts as missing, as do codes listed as missing = "
+            "[...]. If numbers that were taken as codes are quantities, give min and max instead."
+        ),
+        "# Remove any column that gives the outcome away, or is not known when you predict.",
+    ]
+
+
+def _columns(table: str, entries: list[Described | LeftOut]) -> list[list[str]]:
+    lines = [f"[{table}.columns]"]
     for entry in entries:
-        line = f"{_key(entry.name)} = {{ {', '.join(_settings(entry, 'categories'))} }}"
-        yield f"{line}   # {printable(entry.note)}" if entry.note else line
+        if isinstance(entry, Described):
+            line = f"{_key(entry.name)} = {{ {', '.join(_settings(entry, 'categories'))} }}"
+            lines.append(f"{line}   # {printable(entry.note)}" if entry.note else line)
+    return [lines, [*_left_out([entry for entry in entries if isinstance(entry, LeftOut)])]]
 
 
 def _left_out(entries: list[LeftOut]) -> Iterator[str]:

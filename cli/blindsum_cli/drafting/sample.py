@@ -21,7 +21,19 @@ def draft_from_sample(
     features: Sequence[str] | None,
     columns: Sequence[str] | None,
 ) -> Draft:
-    roles = [target] if person is None else [target, person]
+    (outcome,), entries, remarks = describe_sample(path, [target], person, features, columns)
+    return Draft(outcome, entries, remarks)
+
+
+def describe_sample(
+    path: Path,
+    targets: Sequence[str],
+    person: str | None,
+    features: Sequence[str] | None,
+    columns: Sequence[str] | None,
+) -> tuple[list[Described], list[Described | LeftOut], list[str]]:
+    """The target, if there is one, the other columns, and remarks."""
+    roles = [*targets] if person is None else [*targets, person]
     named = [*roles, *(features or [])]
     table = open_table(path, [{cell_key(name)} for name in named], columns)
     positions = locate(path, table.header, named, named_by_user=table.header == list(columns or []))
@@ -36,7 +48,7 @@ def draft_from_sample(
     for separator, cells in table.read(positions):
         rows += len(cells[0])
         limits.check_shape(path, rows, len(positions))
-        owners = None if person is None else [cell_key(cell) for cell in cells[1]]
+        owners = None if person is None else [cell_key(cell) for cell in cells[len(targets)]]
         people.update(owners or [])
         for tally, texts in zip(tallies, cells, strict=True):
             tally.add(texts, separator, owners)
@@ -47,7 +59,7 @@ def draft_from_sample(
         )
 
     units = len(people) or rows
-    outcome = judge_target(tallies[0].summary(), units)
+    outcomes = [judge_target(tally.summary(), units) for tally in tallies[: len(targets)]]
     entries: list[Described | LeftOut] = [
         judge_feature(tally.summary(), units, chosen=features is not None)
         for tally in tallies[len(roles) :]
@@ -58,7 +70,7 @@ def draft_from_sample(
         f"{rare_below(units)} {'rows' if person is None else 'people'} are left out, but the "
         "sample must still be fit to publish. Check every line before you submit."
     )
-    return Draft(outcome, [*entries, *unusable], [remark, *table.notes])
+    return outcomes, [*entries, *unusable], [remark, *table.notes]
 
 
 def _other_columns(header: Sequence[str], taken: Sequence[int]) -> tuple[list[int], list[LeftOut]]:

@@ -54,6 +54,11 @@ def simulate(
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="blindsum-")))
         loaded = load_job(Path(job), overrides)
+        if loaded.vertical and (misbehave or loaded.vertical.score):
+            raise InputError(
+                "A simulated vertical job can neither misbehave nor score. "
+                "To score, submit the job to a coordinator."
+            )
         rehearsal = Rehearsal(scratch, loaded, Path(job).parent, paths, columns)
         check_writable(Path(out))
         show: Show = lambda lines, summary: None  # noqa: E731

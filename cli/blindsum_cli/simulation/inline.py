@@ -19,7 +19,7 @@ from blindsum_cli.results import write_results
 from blindsum_cli.simulation.misbehaviour import Misbehaviour
 from blindsum_cli.simulation.rehearsal import ANALYST, Rehearsal, Show
 from blindsum_client.site import Site
-from blindsum_client.training.engine import TorchEngine
+from blindsum_client.training.engine import make_engine
 from blindsum_client.work import Prepared, Request, Setup
 from blindsum_server.coordinator import Coordinator
 
@@ -29,7 +29,7 @@ class InlineWorker:
 
     def __init__(self, setup: Setup, bad: Misbehaviour | None = None) -> None:
         self._site, self._bad = setup.site, bad or Misbehaviour({}, [])
-        self._engine = TorchEngine(setup, functools.partial(self._bad.data, setup.site))
+        self._engine = make_engine(setup, functools.partial(self._bad.data, setup.site))
 
     async def prepare(self) -> Prepared:
         return self._engine.prepare()

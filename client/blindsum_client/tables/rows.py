@@ -29,6 +29,8 @@ class Rows:
     fits: Mapping[str, ColumnFit] = field(default_factory=dict)
     # Doubts about the file's layout. For local use only.
     notes: tuple[str, ...] = ()
+    # The person column's cells as they are written, if they were asked for.
+    ids: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.target)
@@ -41,6 +43,7 @@ def load_rows(
     person: str | None = None,
     columns: Sequence[str] | None = None,
     need_target: bool = True,
+    keep_ids: bool = False,
 ) -> Rows:
     """Read the table at `path`. `columns` names the columns of a file that has no header."""
     people = [] if person is None else [person]
@@ -52,14 +55,16 @@ def load_rows(
     positions = locate(path, table.header, [*described, *people], named_by_user=named_by_user)
 
     readers = {name: ColumnReader(column) for name, column in described.items()}
-    persons = PersonReader()
+    persons, ids = PersonReader(), list[str]()
     count = 0
     for separator, cells in table.read(positions):
         count += len(cells[0])
         limits.check_shape(path, count, len(positions))
         for reader, texts in zip(readers.values(), cells, strict=False):
             reader.add(texts, separator)
-        if people:
+        if keep_ids:
+            ids += cells[-1]
+        elif people:
             persons.add(cells[-1])
 
     values, target, fits = np.empty((count, len(task.columns))), np.full(count, np.nan), {}
@@ -67,4 +72,5 @@ def load_rows(
         values[:, index], fits[name] = readers[name].finish()
     if task.target in readers:
         target, fits[task.target] = readers[task.target].finish()
-    return Rows(values, target, persons.finish() if people else None, fits, tuple(table.notes))
+    numbered = persons.finish() if people and not keep_ids else None
+    return Rows(values, target, numbered, fits, tuple(table.notes), ids)

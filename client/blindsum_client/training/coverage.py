@@ -11,7 +11,8 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils.data import DataLoader, IterableDataset
 
 from blindsum.errors import InputError
-from blindsum.job.spec import Job, PythonTask
+from blindsum.job.python import PythonTask
+from blindsum.job.spec import Job
 from blindsum.task import Task
 
 NEEDS_INDEXING = (

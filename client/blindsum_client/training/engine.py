@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from blindsum.arrays import Array, Floats, all_finite
-from blindsum.job.spec import Job, PythonTask
+from blindsum.job.python import PythonTask
+from blindsum.job.spec import Job
 from blindsum.manifest import Manifest
 from blindsum.metrics import Scorecard
 from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, STATISTICS, TRAINING
@@ -20,9 +21,10 @@ from blindsum_client.training.loading import TaskCode
 from blindsum_client.training.measuring import Scorer, statistics
 from blindsum_client.training.opening import Opened, open_site
 from blindsum_client.training.seeding import round_seed, seeded
+from blindsum_client.training.split_engine import SplitEngine
 from blindsum_client.training.table import TableModel
 from blindsum_client.training.trainer import Trainer
-from blindsum_client.work import Prepared, Request, Setup, WorkError
+from blindsum_client.work import Engine, Prepared, Request, Setup, WorkError
 
 
 class TorchEngine:
@@ -140,3 +142,8 @@ class TorchEngine:
             failing("task", context),
         ):
             yield
+
+
+def make_engine(setup: Setup, alter: Callable[[Any], Any] = lambda dataset: dataset) -> Engine:
+    job = Job.model_validate_json(setup.job)
+    return SplitEngine(setup, job, job.vertical) if job.vertical else TorchEngine(setup, alter)

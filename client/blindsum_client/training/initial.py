@@ -13,8 +13,11 @@ from torch import nn
 from blindsum.bundle import read_bundle, write_bundle
 from blindsum.compression.soft_labels import INPUTS, LABELS
 from blindsum.errors import InputError
-from blindsum.job.spec import Job, PythonTask
+from blindsum.job.python import PythonTask
+from blindsum.job.spec import Job
+from blindsum.job.vertical import VerticalTask
 from blindsum.manifest import Manifest
+from blindsum.task import Task
 from blindsum.text import nearest
 from blindsum_client.training.coverage import require_coverage, require_hooks, require_persons
 from blindsum_client.training.distilling import train_student, with_public_set
@@ -23,6 +26,7 @@ from blindsum_client.training.loading import TaskCode
 from blindsum_client.training.narrow import require_chain
 from blindsum_client.training.roles import build_model, describe, named_tensors
 from blindsum_client.training.seeding import seeded
+from blindsum_client.training.split_network import build_part
 
 
 def initial_model(job: Job, folder: Path) -> tuple[Manifest, bytes]:
@@ -59,11 +63,23 @@ def _saved(tensors: dict[str, torch.Tensor]) -> bytes:
     return safetensors.torch.save(copies, {"format": "pt"})
 
 
+def check_split(job: Job, task: VerticalTask, folder: Path) -> None:
+    """Build every party's modules once, so that a mistake in them is found before any site's."""
+    with _bundled(job, folder) as code:
+        for party in task.parties:
+            build_part(job, task, party, code)
+
+
 @contextlib.contextmanager
 def _built(job: Job, folder: Path) -> Iterator[tuple[nn.Module, Manifest]]:
-    spec = job.task
-    if not isinstance(spec, PythonTask):
-        raise ValueError("only a Python task has code to build its model")
+    with _bundled(job, folder) as code:
+        yield _build(code, job)
+
+
+@contextlib.contextmanager
+def _bundled(job: Job, folder: Path) -> Iterator[TaskCode]:
+    if (spec := job.code) is None:
+        raise ValueError("this job has no code to build its model")
     # The code runs from a copy of the bundle, so that a file left out is missed here first.
     with tempfile.TemporaryDirectory(prefix="blindsum-") as temporary:
         copy = Path(temporary)
@@ -71,7 +87,7 @@ def _built(job: Job, folder: Path) -> Iterator[tuple[nn.Module, Manifest]]:
         code = TaskCode(spec, copy)
         try:
             with code.active():
-                yield _build(code, job)
+                yield code
         except InputError:
             raise
         except TASK_ERRORS as error:
@@ -81,7 +97,7 @@ def _built(job: Job, folder: Path) -> Iterator[tuple[nn.Module, Manifest]]:
 def _build(code: TaskCode, job: Job) -> tuple[nn.Module, Manifest]:
     cpu = torch.device("cpu")
     with seeded(job.seed, cpu):
-        task = code.construct(code.task_class())
+        task = code.construct(code.task_class(Task))  # type: ignore[type-abstract]
     with seeded(job.seed, cpu):
         model = build_model(task)
     require_coverage(task, model, job)

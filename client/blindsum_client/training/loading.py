@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 from blindsum.errors import InputError
-from blindsum.job.spec import PythonTask
-from blindsum.task import Task
+from blindsum.job.python import PythonTask
 
+Base = TypeVar("Base")
 _RESERVED = sys.stdlib_module_names | {"torch", "numpy", "blindsum", "blindsum_client"}
 
 
@@ -50,21 +51,21 @@ class TaskCode:
             self._modules = self._take_out()
             sys.modules.update(displaced)
 
-    def task_class(self) -> type[Task]:
+    def task_class(self, base: type[Base]) -> type[Base]:
         spec = self._spec
         importlib.invalidate_caches()
         stem = spec.entry_file.removesuffix(".py")
         if "." in stem:
             raise InputError(f"Python cannot import {spec.entry_file}. Leave only the dot of .py.")
         found = getattr(importlib.import_module(stem.replace("/", ".")), spec.entry_class, None)
-        if not (isinstance(found, type) and issubclass(found, Task)):
+        if not (isinstance(found, type) and issubclass(found, base)):
             raise InputError(
-                f"{spec.entry_file} has no subclass of blindsum.Task named {spec.entry_class}. "
-                "Define one, or correct task.entry."
+                f"{spec.entry_file} has no subclass of blindsum.{base.__name__} named "
+                f"{spec.entry_class}. Define one, or correct task.entry."
             )
         return found
 
-    def construct(self, task_class: type[Task]) -> Task:
+    def construct(self, task_class: type[Base]) -> Base:
         return task_class(**deepcopy(self._spec.options))
 
     def _take_out(self) -> dict[str, ModuleType]:

@@ -52,7 +52,7 @@ def open_site(
         model, manifest = _checked_model(task, job, manifest)
         model = model.to(device)
         with failing("data", "Cannot open the dataset"):
-            contents = _contents(setup.data)
+            contents = contents_of(setup.data)
             dataset: Any = alter(task.data(setup.data))
         with failing("task", "Cannot use the dataset"):
             require_indexing(dataset)
@@ -99,7 +99,7 @@ def _build_task(setup: Setup, job: Job, code: TaskCode | None) -> Task:
     with failing("import", "Cannot load the task's code"):
         if code is None:
             raise InputError("The job came without it.")
-        task_class = code.task_class()
+        task_class = code.task_class(Task)  # type: ignore[type-abstract]
     with failing("task", "Cannot construct the task"):
         return code.construct(task_class)
 
@@ -139,7 +139,7 @@ def _units(task: Task, dataset: Any, setup: Setup, job: Job) -> Units:
         return Units.of_persons(persons)
 
 
-def _contents(path: Path) -> bytes:
+def contents_of(path: Path) -> bytes:
     """A hash of a file's bytes, or of the names, sizes and times of a folder's files."""
     hasher = blake3()
     if path.is_dir():

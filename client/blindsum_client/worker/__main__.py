@@ -22,12 +22,12 @@ def main() -> None:
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(calls, lines), daemon=True).start()
 
-    from blindsum_client.training.engine import TorchEngine
+    from blindsum_client.training.engine import make_engine
 
     call = Call.model_validate_json(lines.get())
     if call.setup is None:
         raise ValueError("the first call brings the setup")
-    engine, files = TorchEngine(call.setup), [*map(MappedFile, call.files)]
+    engine, files = make_engine(call.setup), [*map(MappedFile, call.files)]
     while True:
         replies.write(_answer(engine, call, *files).model_dump_json().encode() + b"\n")
         replies.flush()

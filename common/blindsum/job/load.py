@@ -65,6 +65,12 @@ def idle_settings(job: Job) -> list[str]:
     table = isinstance(job.task, TableTask)
     method = job.compression.method
     by_method = f'with compression.method = "{method}"'
+    unused = "patience select evaluate_every server_optimizer server_learning_rate average"
+    if job.vertical:
+        keys = {*unused.split(), *local_keys.split(), "mu"} - {"learning_rate"}
+        plain = Job.model_validate(job.model_dump(include={"name", "dataset", "task"})).training
+        idle = sorted(key for key in keys if getattr(training, key) != getattr(plain, key))
+        return [f"training.{key} has no effect in a vertical job." for key in idle]
     rules = [
         ("training", local_keys, not training.is_local, algorithm),
         ("training", "mu", training.algorithm != "fedprox", algorithm),
@@ -85,10 +91,10 @@ def idle_settings(job: Job) -> list[str]:
         ("compression", "bits", method == "sign", by_method),
         ("compression", "public student_epochs", method != "distill", by_method),
     ]
-    idle = {
+    whys = {
         f"{section}.{key}": why
         for section, keys, applies, why in reversed(rules)
         for key in keys.split()
         if applies and key in getattr(job, section).model_fields_set
     }
-    return [f"{key} has no effect {why}." for key, why in sorted(idle.items())]
+    return [f"{key} has no effect {why}." for key, why in sorted(whys.items())]

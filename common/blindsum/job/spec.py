@@ -7,7 +7,6 @@ from pydantic import (
     AfterValidator,
     Discriminator,
     Field,
-    JsonValue,
     Tag,
     model_validator,
 )
@@ -15,7 +14,9 @@ from pydantic import (
 from blindsum.job.aggregation import MAX_SITES, Aggregation
 from blindsum.job.compression import FULL_WIDTH, Compression
 from blindsum.job.pairings import settings_problem
-from blindsum.job.table import Bound, TableTask, match_key
+from blindsum.job.python import PythonTask
+from blindsum.job.table import TableTask, match_key
+from blindsum.job.vertical import VerticalTask, vertical_defaults, vertical_problem
 from blindsum.settings import AnyCase, Name, Section, fold
 
 MAX_ROUNDS = 100_000
@@ -27,43 +28,6 @@ def _one_line(text: str) -> str:
     if not text.isprintable():
         raise ValueError("use one line of plain text")
     return text
-
-
-class MetricBounds(Section):
-    """What one example's value is clipped to under differential privacy, and which way is good."""
-
-    min: Bound = 0.0
-    max: Bound = 1.0
-    better: Annotated[Literal["higher", "lower"], AnyCase] = "higher"
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not self.max - self.min > 1e-30:
-            raise ValueError(f"min ({self.min:g}) must be below max ({self.max:g})")
-        return self
-
-
-class PythonTask(Section):
-    kind: Annotated[Literal["python"], AnyCase]
-    entry: str
-    files: list[str] = Field(default_factory=list)
-    weights: str | None = None
-    options: dict[str, JsonValue] = Field(default_factory=dict)
-    metrics: dict[Name, MetricBounds] = Field(default_factory=dict, max_length=100)
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not self.entry_file.endswith(".py") or not self.entry_class.isidentifier():
-            raise ValueError('entry should name a file and a class, as in "task.py:MyTask"')
-        return self
-
-    @property
-    def entry_file(self) -> str:
-        return self.entry.rpartition(":")[0]
-
-    @property
-    def entry_class(self) -> str:
-        return self.entry.rpartition(":")[2]
 
 
 def _task_kind(task: object) -> str:
@@ -113,6 +77,7 @@ class Privacy(Section):
     clip_quantile: float | None = Field(None, gt=0, lt=1)
     sample_rate: float | None = Field(None, ge=1e-6, le=1)
     noise_mode: Annotated[Literal["shared", "full"], AnyCase] = "shared"
+    label_epsilon: float | None = Field(None, ge=0.05, le=20)
     colluders: int = Field(1, ge=0, le=MAX_SITES - 1)
 
     @property
@@ -133,11 +98,13 @@ class Job(Section):
     wait: float = Field(60.0, ge=0, le=365 * 86400)
     seed: int = Field(0, ge=0, lt=2**63)
     task: Annotated[
-        Annotated[TableTask, Tag("<table>")] | Annotated[PythonTask, Tag("<python>")],
+        Annotated[TableTask, Tag("<table>")]
+        | Annotated[PythonTask, Tag("<python>")]
+        | Annotated[VerticalTask, Tag("<vertical>")],
         Discriminator(
             _task_kind,
             custom_error_type="kind",
-            custom_error_message="kind should be 'table' or 'python'",
+            custom_error_message="kind should be 'table', 'python' or 'vertical'",
         ),
     ]
     training: Training
@@ -150,6 +117,8 @@ class Job(Section):
     def _fill_defaults(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
             return raw
+        if isinstance(raw.get("task"), dict) and _task_kind(raw["task"]) == "<vertical>":
+            raw = vertical_defaults(raw)
         task, training, privacy = (raw.get(key, {}) for key in ("task", "training", "privacy"))
         if not (isinstance(training, dict) and isinstance(privacy, dict)):
             return raw
@@ -164,13 +133,16 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        problem = self._privacy_problem() or self._training_problem() or self._sites_problem()
-        if problem := problem or settings_problem(self):
+        problem = self.vertical and vertical_problem(self, self.vertical)
+        problem = problem or self._privacy_problem() or self._training_problem()
+        if problem := problem or self._sites_problem() or settings_problem(self):
             raise ValueError(problem)
         return self
 
     def _privacy_problem(self) -> str | None:
         privacy, training = self.privacy, self.training
+        if privacy.label_epsilon is not None and not self.vertical:
+            return 'privacy.label_epsilon is for task.kind = "vertical". Use privacy.epsilon'
         if not privacy.enabled:
             return None
         if (privacy.epsilon is None) == (privacy.noise_multiplier is None):
@@ -253,6 +225,17 @@ class Job(Section):
             f"{given.rule} with tolerate = {given.tolerate} needs {given.least_groups} groups of "
             f"{self.group_size}, and there are {sites} sites. {'; or '.join(remedies)}"
         )
+
+    @property
+    def vertical(self) -> VerticalTask | None:
+        return self.task if isinstance(self.task, VerticalTask) else None
+
+    @property
+    def code(self) -> PythonTask | None:
+        """What sites must approve before it runs."""
+        if isinstance(self.task, VerticalTask):
+            return self.task.code
+        return self.task if isinstance(self.task, PythonTask) else None
 
     @property
     def group_size(self) -> int:
@@ -341,8 +324,9 @@ def _training_defaults(
     optimizer = fold(given.get("server_optimizer", "sgd" if local else "adam"))
     table = _task_kind(task) == "<table>"
     if optimizer not in ("adam", "yogi"):
-        # Under `sign` every weight moves by the whole of this in every round.
-        rate = 0.001 if compression == "sign" else 1.0 if local else 0.1
+        rate = 1.0 if local else 0.1
+        # Under `sign` each weight moves this far in each round. A submodel leaves most out.
+        rate = 0.001 if compression == "sign" else rate * (1 + (compression == "submodel"))
     else:
         rate = 0.03 if table and fold(task.get("model")) != "mlp" else 0.01
     return {

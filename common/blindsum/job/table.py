@@ -105,37 +105,50 @@ class Column(Section):
         return self.min, self.max
 
 
-class TableTask(Section):
-    kind: Annotated[Literal["table"], AnyCase] = "table"
+class Target(Section):
+    """What is predicted from a table, and the hidden layers of an MLP that predicts it."""
+
     target: str = Field(min_length=1)
     classes: Groups | None = None
     min: Bound | None = None
     max: Bound | None = None
     missing: list[Value] = Field(default_factory=list)
-    model: Annotated[Literal["linear", "mlp"], AnyCase] = "linear"
     hidden: list[Annotated[int, Field(ge=1, le=4096)]] = Field(
         default_factory=lambda: [32], min_length=1, max_length=8
     )
-    columns: dict[str, Column] = Field(min_length=1, max_length=MAX_COLUMNS)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_target(self) -> Self:
         _check_either(self.classes, "classes", self.min, self.max)
         if self.classes is not None and not 2 <= len(self.classes) <= MAX_CLASSES:
             raise ValueError(f"classes must list from 2 to {MAX_CLASSES:,} classes")
-        if sum(len(column.groups) for column in self.columns.values()) > MAX_CATEGORIES:
+        return self
+
+    def check_columns(self, columns: dict[str, Column], *ids: str) -> None:
+        if sum(len(column.groups) for column in columns.values()) > MAX_CATEGORIES:
             raise ValueError(f"over {MAX_CATEGORIES:,} categories in all; leave out rare ones")
-        seen = {match_key(self.target)}
-        for name in self.columns:
+        seen = {*map(match_key, (self.target, *ids))}
+        for name in columns:
             if match_key(name) in seen:
+                role, place = (" or the id", "its party") if ids else ("", "[task.columns]")
                 raise ValueError(
-                    f"{name!r} is the target or is listed twice (case and spaces do not count); "
-                    "remove it from [task.columns]"
+                    f"{name!r} is the target{role} or is listed twice (case and spaces do not "
+                    f"count); remove it from {place}"
                 )
             seen.add(match_key(name))
-        return self
 
     @property
     def outcome(self) -> Column:
         """The target, described like any other column."""
         return Column(min=self.min, max=self.max, categories=self.classes, missing=self.missing)
+
+
+class TableTask(Target):
+    kind: Annotated[Literal["table"], AnyCase] = "table"
+    model: Annotated[Literal["linear", "mlp"], AnyCase] = "linear"
+    columns: dict[str, Column] = Field(min_length=1, max_length=MAX_COLUMNS)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.check_columns(self.columns)
+        return self

@@ -51,33 +51,15 @@ class Participant:
 
     def join(self, serialised_plan: bytes) -> Contributor:
         """Check a plan and bind this site's keys to it. They will serve no other."""
-        try:
-            plan = Plan.FromString(serialised_plan)
-        except DecodeError:
-            raise ProtocolError("the plan is malformed") from None
+        plan = parse_plan(serialised_plan)
         keys = self._unused
         if keys is None or keys.number != plan.number:
             raise ProtocolError(f"this site has no unused keys for sum {plan.number}")
         self._unused = None
-        self._check_roster(plan, keys)
+        check_roster(plan, keys, self._study, self._federation)
         self._check_terms(plan)
         make = protocol_of(self._study.job).contributor
         return make(plan, plan_hash(serialised_plan), keys, self._identity)
-
-    def _check_roster(self, plan: Plan, own: SumKeys) -> None:
-        roster, named = plan.roster, self._study.job.sites
-        if len(roster) > MAX_SITES:
-            raise ProtocolError(f"the roster is over the limit of {MAX_SITES} sites")
-        if not len(roster) == len({k.site for k in roster}) == len({k.identity for k in roster}):
-            raise ProtocolError("a site is on the roster twice")
-        if named is not None and not {keys.site for keys in roster} <= set(named):
-            raise ProtocolError("the roster has a site that the job does not name")
-        peers = [keys for keys in roster if keys != own.public]
-        mine = {own.public.mask_key, own.public.seal_key}
-        if len(peers) == len(roster) or any(mine & {k.mask_key, k.seal_key} for k in peers):
-            raise ProtocolError("this site's own keys are not on the roster exactly once")
-        for keys in peers:
-            check_keys(keys, self._federation, self._study.digest, plan.number)
 
     def _check_terms(self, plan: Plan) -> None:
         study = self._study
@@ -89,3 +71,26 @@ class Participant:
         for field in Plan.DESCRIPTOR.fields:
             if getattr(plan, field.name) != getattr(expected, field.name):
                 raise ProtocolError(f"the plan's {field.name} is not what follows from the job")
+
+
+def parse_plan(serialised: bytes) -> Plan:
+    try:
+        return Plan.FromString(serialised)
+    except DecodeError:
+        raise ProtocolError("the plan is malformed") from None
+
+
+def check_roster(plan: Plan, own: SumKeys, study: Study, federation: Federation) -> None:
+    roster, named = plan.roster, study.job.sites
+    if len(roster) > MAX_SITES:
+        raise ProtocolError(f"the roster is over the limit of {MAX_SITES} sites")
+    if not len(roster) == len({k.site for k in roster}) == len({k.identity for k in roster}):
+        raise ProtocolError("a site is on the roster twice")
+    if named is not None and not {keys.site for keys in roster} <= set(named):
+        raise ProtocolError("the roster has a site that the job does not name")
+    peers = [keys for keys in roster if keys != own.public]
+    mine = {own.public.mask_key, own.public.seal_key}
+    if len(peers) == len(roster) or any(mine & {k.mask_key, k.seal_key} for k in peers):
+        raise ProtocolError("this site's own keys are not on the roster exactly once")
+    for keys in peers:
+        check_keys(keys, federation, study.digest, plan.number)

@@ -3,6 +3,7 @@
 isort:skip_file
 One private sum: the only way in which anything derived from a site's data leaves it."""
 
+from blindsum.v1 import vertical_pb2 as _vertical_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -494,11 +495,15 @@ class Instruction(_message.Message):
     AGREEMENTS_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
     RELAYED_FIELD_NUMBER: _builtins.int
+    ENVELOPE_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     plan: _builtins.bytes
     """A serialised Plan. It travels as bytes so that all sites hash the same ones."""
     relayed: _builtins.bytes
     """Under sharing and homomorphic sums: the next block to open, answered by an `opening`."""
+    round: _builtins.int
+    """Every party's last round is recorded, so this one can begin."""
     @_builtins.property
     def send_keys(self) -> Global___Signal: ...
     @_builtins.property
@@ -509,6 +514,10 @@ class Instruction(_message.Message):
     def agreements(self) -> Global___Agreements: ...
     @_builtins.property
     def abort(self) -> Global___Signal: ...
+    @_builtins.property
+    def envelope(self) -> _vertical_pb2.Envelope:
+        """In a vertical job, whose plan holds only a roster and the round to go on from."""
+
     def __init__(
         self,
         *,
@@ -520,12 +529,14 @@ class Instruction(_message.Message):
         agreements: Global___Agreements | None = ...,
         abort: Global___Signal | None = ...,
         relayed: _builtins.bytes = ...,
+        envelope: _vertical_pb2.Envelope | None = ...,
+        round: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "agreements", b"agreements", "plan", b"plan", "relayed", b"relayed", "send_keys", b"send_keys", "shares", b"shares", "step", b"step", "survivors", b"survivors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "agreements", b"agreements", "envelope", b"envelope", "plan", b"plan", "relayed", b"relayed", "round", b"round", "send_keys", b"send_keys", "shares", b"shares", "step", b"step", "survivors", b"survivors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "agreements", b"agreements", "number", b"number", "plan", b"plan", "relayed", b"relayed", "send_keys", b"send_keys", "shares", b"shares", "step", b"step", "survivors", b"survivors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "agreements", b"agreements", "envelope", b"envelope", "number", b"number", "plan", b"plan", "relayed", b"relayed", "round", b"round", "send_keys", b"send_keys", "shares", b"shares", "step", b"step", "survivors", b"survivors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["send_keys", "plan", "shares", "survivors", "agreements", "abort", "relayed"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["send_keys", "plan", "shares", "survivors", "agreements", "abort", "relayed", "envelope", "round"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
@@ -545,6 +556,8 @@ class Contribution(_message.Message):
     OPENING_FIELD_NUMBER: _builtins.int
     COMPLAINT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    ENVELOPE_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     agreement: _builtins.bytes
     """The site's signature of the list of survivors."""
@@ -562,6 +575,10 @@ class Contribution(_message.Message):
 
     @_builtins.property
     def failure(self) -> Global___Reason: ...
+    @_builtins.property
+    def envelope(self) -> _vertical_pb2.Envelope: ...
+    @_builtins.property
+    def report(self) -> _vertical_pb2.Report: ...
     def __init__(
         self,
         *,
@@ -573,12 +590,14 @@ class Contribution(_message.Message):
         opening: Global___Opening | None = ...,
         complaint: Global___SiteList | None = ...,
         failure: Global___Reason | None = ...,
+        envelope: _vertical_pb2.Envelope | None = ...,
+        report: _vertical_pb2.Report | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agreement", b"agreement", "complaint", b"complaint", "failure", b"failure", "keys", b"keys", "opening", b"opening", "shares", b"shares", "step", b"step", "upload", b"upload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agreement", b"agreement", "complaint", b"complaint", "envelope", b"envelope", "failure", b"failure", "keys", b"keys", "opening", b"opening", "report", b"report", "shares", b"shares", "step", b"step", "upload", b"upload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agreement", b"agreement", "complaint", b"complaint", "failure", b"failure", "keys", b"keys", "number", b"number", "opening", b"opening", "shares", b"shares", "step", b"step", "upload", b"upload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agreement", b"agreement", "complaint", b"complaint", "envelope", b"envelope", "failure", b"failure", "keys", b"keys", "number", b"number", "opening", b"opening", "report", b"report", "shares", b"shares", "step", b"step", "upload", b"upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["keys", "shares", "upload", "agreement", "opening", "complaint", "failure"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["keys", "shares", "upload", "agreement", "opening", "complaint", "failure", "envelope", "report"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

@@ -1,0 +1,50 @@
+"""`job draft --party`: a vertical job, from a sample of each party's table."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from blindsum.errors import InputError
+from blindsum.job.spec import Job
+from blindsum.settings import validate
+from blindsum.text import require_name
+from blindsum_cli.drafting.render import render_vertical
+from blindsum_cli.drafting.sample import describe_sample
+from blindsum_client.tables.cells import cell_key
+from blindsum_client.tables.formats import open_table
+from blindsum_client.tables.header import quoted
+
+
+def draft_vertical(
+    samples: Mapping[str, Path], id: str, target: str, dataset: str, features: Sequence[str] | None
+) -> str:
+    require_name(dataset, "a dataset")
+    if len(samples) < 2:
+        raise InputError("A vertical job needs two parties or more. Give a --party for each.")
+    if cell_key(id) == cell_key(target):
+        raise InputError(f"{quoted(id)} is both --target and --id. Name two columns.")
+    wanted = [{cell_key(id)}, {cell_key(target)}]
+    headers = {
+        require_name(name, "a party"): {*map(cell_key, open_table(path, wanted).header)}
+        for name, path in samples.items()
+    }
+    holders = [name for name, header in headers.items() if cell_key(target) in header]
+    if len(holders) != 1:
+        raise InputError(
+            f"Exactly one party holds the labels, but {quoted(target)} is in the samples of "
+            f"{' and '.join(holders) or 'none'}. Check --target, and the samples' columns."
+        )
+    for name in features or []:
+        if not any(cell_key(name) in header for header in headers.values()):
+            raise InputError(f"--features names {quoted(name)}, which no party's sample has.")
+    entries, remarks = {}, list[str]()
+    for name, path in samples.items():
+        chosen = features and [it for it in features if cell_key(it) in headers[name]]
+        outcomes, entries[name], more = describe_sample(
+            path, [target] * (name in holders), id, chosen, None
+        )
+        if outcomes:
+            (outcome,), remarks = outcomes, more
+    text = render_vertical(outcome, entries, remarks, dataset, id, holders[0])
+    validate(Job, tomllib.loads(text), "The drafted job")
+    return text

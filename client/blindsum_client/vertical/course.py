@@ -1,0 +1,223 @@
+"""What a party does in one attempt at a vertical job, and so all that leaves it.
+
+A feature party sends the label holder blinded IDs, two digests, and masked embeddings. The holder
+sends back blinded IDs, the shared rows' places, and gradients. The coordinator gets the metrics.
+"""
+
+import asyncio
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.numpy
+
+from blindsum.arrays import Array, Floats, Indices
+from blindsum.errors import ProtocolError
+from blindsum.files import write_file
+from blindsum.hashing import digest
+from blindsum.job.vertical import VerticalTask
+from blindsum.log import Log
+from blindsum.public_input import PublicInput
+from blindsum.study import Study
+from blindsum.summary import SCORES_FILE
+from blindsum.sums.masks import Mask, apply_masks
+from blindsum.text import count_of
+from blindsum.v1.vertical_pb2 import Report
+from blindsum.vertical import intersection, schedule
+from blindsum.vertical.channel import Channel
+from blindsum_client.policy import RefusalError
+from blindsum_client.premises import Premises
+from blindsum_client.vertical.labels import LabelStore
+from blindsum_client.work import Request, Step, WorkError
+from blindsum_client.worker.supervisor import Supervisor
+
+# Embeddings are added as integers modulo 2^64, in which the most parties' largest cannot wrap.
+_STEP, _LARGEST = 2.0**-32, 2.0**24
+
+
+@dataclass(frozen=True)
+class Seating:
+    """One party's place in a job."""
+
+    premises: Premises
+    study: Study
+    task: VerticalTask
+    worker: Supervisor
+    rows: int  # In its table.
+    min_overlap: int
+    log: Log
+
+
+class Course(ABC):
+    def __init__(
+        self, seating: Seating, plan_hash: bytes, channels: Mapping[str, Channel], masks: list[Mask]
+    ) -> None:
+        self._seating, self._job, self._task = seating, seating.study.job, seating.task
+        self._context, self._channels, self._masks = plan_hash, [*channels.values()], masks
+        self._state = seating.premises.folder.jobs / seating.study.id / "state"
+        self._labels: dict[str, Array] = {}
+
+    async def open(self, round: int) -> None:
+        """Go on from a recorded round; from 0, match IDs first."""
+        self._charge()
+        table = (await self._ask(Step.IDS, 0, 6 * self._seating.rows)).reshape(-1, 6)
+        ids = table[:, :4].copy().view(intersection.POINT)[:, 0]
+        await self._take_labels(ids, table[:, 5].copy())
+        path = self._state / "rows.safetensors"
+        if round and not path.exists():
+            raise WorkError("checkpoint", f"{path} is missing. Restore it, or train again.")
+        if round:
+            self._shared: Indices = safetensors.numpy.load_file(path)["rows"]
+        else:
+            self._shared = await self._align(ids)
+            self._require_overlap()
+            write_file(path, safetensors.numpy.save({"rows": self._shared}, {"format": "1"}))
+        self._training, self._validation = schedule.split(self._job, self._shared)
+        if round or self._task.score:
+            stamp = (await self._ask(Step.RESTORE, round, 4)).tobytes()
+        else:
+            stamp = bytes(32)
+            await self._ask(Step.BEGIN, 0, 0, rows=self._training, **self._labels)
+        spelling = digest("spelling", self._context, table[self._shared, 4].tobytes())
+        await self._compare(stamp, spelling)
+
+    async def run(self, round: int) -> Report:
+        self._charge()
+        if self._task.score:
+            for rows in schedule.batches(self._job, self._shared):
+                await self._predict(round, rows)
+            return await self._report(round)
+        for rows in schedule.shuffled_batches(self._job, self._training, round):
+            await self._learn(round, rows)
+        for rows in schedule.batches(self._job, self._validation):
+            await self._predict(round, rows)
+        stamp = np.frombuffer(digest("round", self._context, round), np.uint8)
+        await self._ask(Step.SAVE, round, stamp=stamp)
+        return await self._report(round)
+
+    @abstractmethod
+    async def _take_labels(self, ids: Array, true: Floats) -> None: ...
+    @abstractmethod
+    async def _align(self, ids: Array) -> Indices: ...
+    @abstractmethod
+    async def _compare(self, stamp: bytes, spelling: bytes) -> None: ...
+    @abstractmethod
+    async def _learn(self, round: int, rows: Indices) -> None: ...
+    @abstractmethod
+    async def _predict(self, round: int, rows: Indices) -> None: ...
+    @abstractmethod
+    async def _report(self, round: int) -> Report: ...
+
+    def _charge(self) -> None:
+        """It marks the ledger "no guarantee", and raises if the site has withdrawn."""
+        self._seating.premises.ledger.charge(self._seating.study.id, "training", 0.0)
+
+    def _require_overlap(self) -> None:
+        count, least = len(self._shared), self._seating.min_overlap
+        self._seating.log.info(f"{count:,} of {count_of(self._seating.rows, 'ID')} are shared")
+        if count < least and not self._task.score:
+            raise RefusalError(
+                "min_overlap",
+                f"the parties share {'fewer than ' + str(least) if count else 'no'} IDs, and this "
+                f"site needs {least}. Check that {self._task.id!r} means the same at all of them",
+            )
+
+    async def _ask(self, step: Step, round: int, length: int = 0, /, **inputs: Array) -> Floats:
+        given = [PublicInput.of(name, np.ravel(array)) for name, array in inputs.items()]
+        call = self._seating.worker.compute(given, Request(kind=step, round=round), length)
+        return (await asyncio.shield(call)).copy()
+
+
+class FeatureParty(Course):
+    async def _take_labels(self, ids: Array, true: Floats) -> None:
+        """It has none."""
+
+    async def _align(self, ids: Array) -> Indices:
+        return await intersection.answer(ids, self._channels[0], self._context)
+
+    async def _compare(self, stamp: bytes, spelling: bytes) -> None:
+        self._channels[0].send(np.frombuffer(stamp + spelling, np.uint8))
+
+    async def _learn(self, round: int, rows: Indices) -> None:
+        await self._embed(Step.EMBED, round, rows)
+        gradient = await self._channels[0].receive("<f4", len(rows) * self._task.width)
+        await self._ask(Step.UPDATE, round, gradient=gradient)
+
+    async def _predict(self, round: int, rows: Indices) -> None:
+        await self._embed(Step.EMBED_FIXED, round, rows)
+        await self._channels[0].receive("u1", 0)
+
+    async def _report(self, round: int) -> Report:
+        return Report(round=round)
+
+    async def _embed(self, step: Step, round: int, rows: Indices) -> None:
+        embedding = await self._ask(step, round, len(rows) * self._task.width, rows=rows)
+        if not np.abs(embedding).max() < _LARGEST:
+            raise WorkError("not finite", "Training has diverged. Lower the learning rate.")
+        integers = np.rint(embedding / _STEP).astype("<i8").view("<u8")
+        apply_masks(self._masks, integers)
+        self._channels[0].send(integers)
+
+
+class LabelHolder(Course):
+    async def _take_labels(self, ids: Array, true: Floats) -> None:
+        self._usable = np.arange(len(ids))
+        if not self._task.score:
+            store = LabelStore(self._seating.premises.folder.labels, self._job.dataset)
+            labels = await asyncio.to_thread(store.labels_for, self._job, self._task, ids, true)
+            self._labels, self._usable = {"labels": labels}, np.flatnonzero(~np.isnan(labels))
+
+    async def _align(self, ids: Array) -> Indices:
+        ids = ids[self._usable]
+        places = await intersection.match(ids, self._channels, self._context)
+        self._lacking = places < 0
+        return self._usable[intersection.announce(ids, places, self._channels)]
+
+    async def _compare(self, stamp: bytes, spelling: bytes) -> None:
+        self._respelling = []
+        for channel in self._channels:
+            theirs = (await channel.receive("u1", 64)).tobytes()
+            if theirs[:32] != stamp:
+                raise RefusalError("checkpoint", f"{channel.peer}'s part is of another model")
+            if theirs[32:] != spelling:
+                self._respelling.append(channel.peer)
+
+    async def _learn(self, round: int, rows: Indices) -> None:
+        others = await self._sum(rows)
+        gradient = await self._ask(
+            Step.LEARN, round, len(others), rows=rows, others=others, **self._labels
+        )
+        for channel in self._channels:
+            channel.send(gradient.astype("<f4"))
+
+    async def _predict(self, round: int, rows: Indices) -> None:
+        others = await self._sum(rows)
+        for channel in self._channels:
+            channel.send(np.empty(0))  # They may go on.
+        await self._ask(Step.PREDICT, round, rows=rows, others=others)
+
+    async def _report(self, round: int) -> Report:
+        report = Report(round=round, shared_ids=len(self._shared), respelling=self._respelling)
+        if self._task.score:
+            await self._ask(Step.WRITE_SCORES, round, lacking=self._lacking)
+            self._seating.log.info(f"wrote {self._state / SCORES_FILE}")
+            for channel, lacks in zip(self._channels, self._lacking.sum(axis=1), strict=True):
+                if lacks:
+                    self._seating.log.warning(f"{channel.peer} lacks {count_of(lacks, 'ID')}")
+        elif len(rows := self._validation):
+            names = self._job.metric_names
+            values = await self._ask(Step.MEASURE, round, len(names), rows=rows, **self._labels)
+            pairs = zip(names, values.tolist(), strict=True)
+            report.metrics.update({name: value for name, value in pairs if math.isfinite(value)})
+        return report
+
+    async def _sum(self, rows: Indices) -> Array:
+        """The feature parties' masks cancel only in the sum of all their embeddings."""
+        total = np.zeros(len(rows) * self._task.width, "<u8")
+        for channel in self._channels:
+            total += await channel.receive("<u8", len(total))
+        if not np.abs(summed := total.view("<i8") * _STEP).max() < _LARGEST * len(self._channels):
+            raise ProtocolError("the sum of embeddings is impossible")
+        return np.asarray(summed, "<f4")

@@ -1,0 +1,91 @@
+"""Label DP: randomised response, drawn once for each ID of a dataset and kept for good.
+
+Fresh draws could be averaged. So the first job fixes the terms, and later ones must repeat them.
+"""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from filelock import FileLock
+from pydantic import BaseModel
+
+from blindsum.arrays import Array, Floats
+from blindsum.files import private_folder, replacing
+from blindsum.job.spec import Job
+from blindsum.job.table import match_key
+from blindsum.job.vertical import VerticalTask
+from blindsum.privacy.randomness import secret_generator
+from blindsum_client.policy import RefusalError
+
+
+class LabelTerms(BaseModel):
+    version: int = 1
+    epsilon: float
+    id: str
+    target: str
+    classes: list[list[str]]
+    missing: list[str]
+
+    @classmethod
+    def of(cls, task: VerticalTask, epsilon: float) -> "LabelTerms":
+        return cls(
+            epsilon=epsilon,
+            id=match_key(task.id),
+            target=match_key(task.target),
+            classes=[sorted(map(match_key, group)) for group in task.outcome.groups.values()],
+            missing=sorted(map(match_key, task.missing)),
+        )
+
+
+class LabelStore:
+    def __init__(self, folder: Path, dataset: str) -> None:
+        self._folder = folder
+        # In hexadecimal, for file systems on which two datasets' names would be one.
+        self._path = folder / f"{dataset.encode().hex()}.safetensors"
+
+    def terms(self) -> LabelTerms | None:
+        if not self._path.exists():
+            return None
+        with safetensors.safe_open(self._path, "numpy") as file:
+            return LabelTerms.model_validate_json(file.metadata()["terms"])
+
+    def labels_for(self, job: Job, task: VerticalTask, ids: Array, true: Floats) -> Floats:
+        """What takes the true labels' place in all that a job does."""
+        if (epsilon := job.privacy.label_epsilon) is None:
+            return true
+        with FileLock(private_folder(self._folder) / "lock", mode=0o600):
+            return self._randomised(LabelTerms.of(task, epsilon), ids, true)
+
+    def _randomised(self, terms: LabelTerms, ids: Array, true: Floats) -> Floats:
+        known, answers = ids[:0], true[:0]
+        if fixed := self.terms():
+            if fixed != terms:
+                raise RefusalError(
+                    "label_epsilon",
+                    "this dataset's labels are randomised once, and a job must ask for the same: "
+                    + json.dumps(fixed.model_dump(exclude={"version"})),
+                )
+            stored = safetensors.numpy.load_file(self._path)
+            known, answers = stored["ids"].view(ids.dtype), stored["labels"]
+        new = ~np.isin(ids, known)
+        drawn = respond(true[new], len(terms.classes), terms.epsilon)
+        known, answers = np.concatenate([known, ids[new]]), np.concatenate([answers, drawn])
+        with replacing(self._path) as temporary:
+            tensors: dict[str, Array] = {"ids": known.view(np.uint8), "labels": answers}
+            safetensors.numpy.save_file(tensors, temporary, {"terms": terms.model_dump_json()})
+        order = np.argsort(known)
+        found: Floats = answers[order[np.searchsorted(known, ids, sorter=order)]]
+        return found
+
+
+def respond(true: Floats, classes: int, epsilon: float) -> Floats:
+    """The true class is e^epsilon times as likely as each other.
+
+    A row with no usable label gets any class, since leaving it out would tell of its label.
+    """
+    random = secret_generator()
+    redrawn = random.random(len(true)) < classes / (classes + math.expm1(epsilon))
+    return np.where(redrawn | np.isnan(true), random.integers(classes, size=len(true)), true)
