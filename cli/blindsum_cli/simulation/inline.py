@@ -5,8 +5,9 @@ import concurrent.futures
 import contextlib
 import functools
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,16 +21,21 @@ from blindsum_cli.simulation.misbehaviour import Misbehaviour
 from blindsum_cli.simulation.rehearsal import ANALYST, Rehearsal, Show
 from blindsum_client.site import Site
 from blindsum_client.training.engine import make_engine
-from blindsum_client.work import Prepared, Request, Setup
+from blindsum_client.work import Engine, Prepared, Request, Setup
 from blindsum_server.coordinator import Coordinator
+
+# Makes a site's engine, given a function that may alter its dataset.
+Engines: TypeAlias = Callable[[Setup, Callable[[Any], Any]], Engine]
 
 
 class InlineWorker:
     """Blocks the event loop, so that torch's global state serves one site at a time."""
 
-    def __init__(self, setup: Setup, bad: Misbehaviour | None = None) -> None:
+    def __init__(
+        self, setup: Setup, bad: Misbehaviour | None = None, engines: Engines = make_engine
+    ) -> None:
         self._site, self._bad = setup.site, bad or Misbehaviour({}, [])
-        self._engine = make_engine(setup, functools.partial(self._bad.data, setup.site))
+        self._engine = engines(setup, functools.partial(self._bad.data, setup.site))
 
     async def prepare(self) -> Prepared:
         return self._engine.prepare()
@@ -49,23 +55,27 @@ class InlineWorker:
         pass
 
 
-def run(rehearsal: Rehearsal, out: Path, show: Show, bad: Misbehaviour) -> tuple[Summary, str]:
+def run(
+    rehearsal: Rehearsal, out: Path, show: Show, bad: Misbehaviour, engines: Engines = make_engine
+) -> tuple[Summary, str]:
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
     else:  # A notebook has a loop of its own, which cannot be entered again.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            return thread.submit(run, rehearsal, out, show, bad).result()
-    return asyncio.run(_run(rehearsal, out, show, bad))
+            return thread.submit(run, rehearsal, out, show, bad, engines).result()
+    return asyncio.run(_run(rehearsal, out, show, bad, engines))
 
 
 async def _run(
-    rehearsal: Rehearsal, out: Path, show: Show, bad: Misbehaviour
+    rehearsal: Rehearsal, out: Path, show: Show, bad: Misbehaviour, engines: Engines
 ) -> tuple[Summary, str]:
     log = make_log(sys.stderr, level="warning")
+    # With other engines, the coordinator's warnings about training would not be about the job.
+    server_log = log if engines is make_engine else make_log(sys.stderr, level="error")
     async with contextlib.AsyncExitStack() as stack:
-        coordinator = Coordinator(rehearsal.server, log.bind(at="coordinator"), timers=False)
+        coordinator = Coordinator(rehearsal.server, server_log.bind(at="coordinator"), timers=False)
         stack.push_async_callback(coordinator.close)
 
         def connect(
@@ -74,9 +84,8 @@ async def _run(
             return coordinator.sessions.converse(name, bad.frames(name, frames))
 
         for name, folder in rehearsal.sites.items():
-            site = Site(
-                folder, functools.partial(InlineWorker, bad=bad), log.bind(at=name), timers=False
-            )
+            workers = functools.partial(InlineWorker, bad=bad, engines=engines)
+            site = Site(folder, workers, log.bind(at=name), timers=False)
             stack.push_async_callback(site.close)
             exchange = functools.partial(connect, name)
             stack.callback(asyncio.create_task(site.converse(exchange, lambda: None)).cancel)

@@ -1,0 +1,41 @@
+"""The leakage check."""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, Typer
+
+from blindsum.errors import BlindsumError
+from blindsum_cli.commands.options import Columns, JobFile, Person, Set, by_site, names
+from blindsum_cli.terminal import note, say
+
+app = Typer()
+
+
+@app.command()
+def leakage(
+    job: JobFile,
+    site: Annotated[list[str], Option(metavar="NAME=PATH", help="A site's data. Repeat it.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where leakage.json and pictures go.")],
+    overrides: Set = None,
+    person: Person = None,
+    columns: Columns = None,
+) -> None:
+    """Test what your own job reveals, in simulation, with its protections off and on."""
+    from blindsum.job.load import parse_overrides
+    from blindsum_cli.leakage import check_leakage
+
+    sites = by_site("--site", site, "NAME=PATH, as in bern=bern.csv")
+    settings = parse_overrides(overrides or [])
+    if person is not None:
+        settings["privacy.person"] = person
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    report = check_leakage(job, sites, out, overrides=settings, columns=names(columns), tell=note)
+    for line in report.lines():
+        say(line)
+    if report.exceeded:
+        raise BlindsumError(
+            "The job leaks more than its epsilon allows. Do not run it on real data. Look for task "
+            "code that mixes examples, and if there is none, report this as a bug."
+        )
