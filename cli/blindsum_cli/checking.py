@@ -22,9 +22,10 @@ from blindsum_client.approvals import Approvals
 from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Budget, BudgetError, Dataset, Ledger
 from blindsum_client.participation import worker_setup
-from blindsum_client.policy import load_policy
+from blindsum_client.policy import RefusalError, load_policy
 from blindsum_client.route import check_clock
 from blindsum_client.tables import describe_fit, load_rows
+from blindsum_client.vertical.labels import LabelStore, LabelTerms
 from blindsum_client.work import Prepared, Setup, WorkError
 from blindsum_client.worker.process import ProcessWorker
 
@@ -113,15 +114,23 @@ def _check_job(folder: MemberFolder, job: Job, source: Path) -> bool:
 
 def _check_terms(folder: MemberFolder, job: Job, budget: Budget) -> bool:
     terms = Terms.of(job)
-    refusals = load_policy(folder.policy).refusals(job, budget.dataset.unit, terms.epsilon)
+    refusals: list[RefusalError] = load_policy(folder.policy).refusals(
+        job, budget.dataset.unit, terms.epsilon
+    )
     try:
         budget.require(terms.epsilon, terms.delta)
     except BudgetError as error:
         refusals.append(error)
+    if job.vertical and (epsilon := job.privacy.label_epsilon):
+        try:
+            LabelStore(folder.labels, job.dataset).require(LabelTerms.of(job.vertical, epsilon))
+        except RefusalError as error:
+            refusals.append(error)
     for refusal in refusals:
         _finding(False, f"{refusal.rule}: {refusal}")
-    cost = f"epsilon {terms.epsilon:.4g} of the {budget.epsilon_left:.4g} left"
-    return not refusals and _finding(True, f"policy and budget: the job would take {cost}")
+    cost = f"take epsilon {terms.epsilon:.4g} of the {budget.epsilon_left:.4g} left"
+    cost = cost if job.privacy.enabled else 'mark the ledger "no guarantee"'
+    return not refusals and _finding(True, f"policy and budget: the job would {cost}")
 
 
 def _try_task(folder: MemberFolder, submission: Submission, dataset: Dataset) -> Prepared:

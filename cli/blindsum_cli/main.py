@@ -10,7 +10,7 @@ import typer
 
 from blindsum.errors import BlindsumError, InputError
 from blindsum.text import printable
-from blindsum_cli.commands import client, job, local, server
+from blindsum_cli.commands import audit, client, job, leakage, local, server, study
 
 app = typer.Typer(
     help="Federated training for hospitals and banks, private by default.",
@@ -20,10 +20,13 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(local.app)
+app.add_typer(leakage.app)
 app.command()(job.sites)
+job.app.add_typer(study.app)
 app.add_typer(job.app, name="job")
 app.add_typer(server.app, name="server")
 app.add_typer(client.app, name="client")
+app.add_typer(audit.app, name="audit")
 
 
 def _version(wanted: bool) -> None:

@@ -1,7 +1,9 @@
 """Showing a job as it runs: a bar on a terminal, a line for each round elsewhere."""
 
 import contextlib
-from collections.abc import Iterable
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Self, TextIO
 
 from rich.console import Console
@@ -14,8 +16,10 @@ from rich.progress import (
 )
 
 from blindsum.summary import RoundRecord, Summary, epsilon_text
-from blindsum.text import printable
-from blindsum_cli.terminal import note
+from blindsum.text import aligned, printable
+from blindsum_cli.terminal import note, warn
+
+SITE_HEADINGS = "site", "rounds", "dropped", "median seconds", "contribution"
 
 
 class Display(contextlib.AbstractContextManager["Display"]):
@@ -23,7 +27,9 @@ class Display(contextlib.AbstractContextManager["Display"]):
         self._stream = stream
         self._json = json
         self._told: set[str] = set()
+        self._warned: set[str] = set()
         self._detail = ""
+        self.records: list[RoundRecord] = []
         self._bar = None
         if stream.isatty() and not json:
             self._bar = Progress(
@@ -53,8 +59,12 @@ class Display(contextlib.AbstractContextManager["Display"]):
             if summary.detail and summary.detail != self._detail and not self._bar:
                 note(summary.detail)
             self._detail = summary.detail
+            for text in sorted({*summary.warnings.values()} - self._warned):
+                warn(text)
+            self._warned = {*summary.warnings.values()}
         for line in lines:
             record = RoundRecord.model_validate_json(line)
+            self.records.append(record)
             if self._json:
                 print(record.model_dump_json(), file=self._stream, flush=True)
             elif not self._bar:
@@ -74,8 +84,29 @@ class Display(contextlib.AbstractContextManager["Display"]):
 def follow(
     news: Iterable[tuple[list[str], Summary]], stream: TextIO, *, json: bool = False
 ) -> Summary:
-    """Show a job until its news ends, and return its last summary."""
+    """Show a job until its news ends, then each site's part in it, and return its last summary."""
     with Display(stream, json=json) as display:
         for lines, summary in news:
             display.show(lines, summary)
+    if display.records and not json:
+        for line in aligned([SITE_HEADINGS, *site_rows(display.records)]):
+            note(line)
     return summary
+
+
+def site_rows(records: Sequence[RoundRecord]) -> list[list[str]]:
+    joined = Counter(site for record in records for site in record.participants)
+    dropped = Counter(site for record in records for site in record.dropped)
+    seconds: defaultdict[str, list[float]] = defaultdict(list)
+    for record in records:
+        for site, taken in record.site_seconds.items():
+            seconds[site].append(taken)
+    scores = records[-1].contributions if records else {}
+    return [
+        [
+            *(site, str(joined[site]), str(dropped[site])),
+            f"{statistics.median(seconds[site]):.2f}" if seconds[site] else "",
+            f"{scores[site]:.2f}" if site in scores else "",
+        ]
+        for site in sorted(joined | dropped)
+    ]

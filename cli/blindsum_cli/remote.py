@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from blindsum.errors import BlindsumError
+from blindsum.evidence import Evidence
 from blindsum.identity import seconds_to_renewal
 from blindsum.network import CHUNK_BYTES
 from blindsum.summary import Summary
@@ -106,6 +107,12 @@ class Remote:
                     warn("Lost the coordinator. Trying again; Ctrl-C stops watching, not the job.")
                 lost = True
                 time.sleep(_RETRY_SECONDS)
+
+    def evidence(self, job_id: str) -> Evidence:
+        with self._calls() as stub:
+            request = pb.GetEvidenceRequest(job_id=printable(job_id))
+            response = stub.GetEvidence(request, timeout=CALL_SECONDS)
+        return Evidence.model_validate_json(response.evidence)
 
     def fetch(self, job_id: str) -> Iterator[tuple[str, bytes]]:
         with self._calls() as stub:

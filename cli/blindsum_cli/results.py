@@ -47,7 +47,8 @@ def write_results(out: Path, parts: Iterable[tuple[str, bytes]]) -> str:
                 (out / name).unlink(missing_ok=True)
     if at_parties:
         return f"Wrote {out}. Each party keeps its own part of the model."
-    return f"Wrote {out}." if has_model else f"Wrote {out}, with no model: no round has finished."
+    complete = has_model or not summary.rounds_planned
+    return f"Wrote {out}." if complete else f"Wrote {out}, with no model: no round has finished."
 
 
 def write_student(job: Job, source: Path, out: Path) -> str:

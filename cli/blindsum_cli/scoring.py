@@ -159,7 +159,8 @@ def _load_model(model_dir: Path) -> _Model:
     if weights is None:
         raise InputError(
             f"{model_dir} is not a folder with {MODEL_FILE}. "
-            "Name the folder that `simulate`, `demo` or `job fetch` wrote."
+            "Name the folder that `simulate`, `demo` or `job fetch` wrote. A vertical job "
+            "has none: submit it again with --set task.score=ID."
         )
     folder, description = weights.parent, weights.with_name(_PREPROCESSING)
     if not description.is_file():

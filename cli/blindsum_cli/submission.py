@@ -69,7 +69,8 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
     if job.vertical:
         more, caveats = _vertical(job.vertical, privacy.label_epsilon)
         return lines + more, warnings + caveats
-    lines.append(traffic_line(study, expected_traffic(study, roster_size(job, enrolled))))
+    if job.trains:
+        lines.append(traffic_line(study, expected_traffic(study, roster_size(job, enrolled))))
     if not job.masked:
         warnings.append("Without masking, the coordinator sees each site's own update.")
     if job.aggregation.protocol == "homomorphic":
@@ -100,7 +101,7 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
     lines += [
         f"Privacy: epsilon {epsilon_text(calibration.epsilon)} at delta {privacy.delta:g} for each "
         f"{privacy.unit}, over all that the job releases.",
-        f"Training alone: {', '.join(filter(None, terms))}.",
+        *[f"Training alone: {', '.join(filter(None, terms))}."] * job.trains,
     ]
     if privacy.unit == "site":
         lines.append(

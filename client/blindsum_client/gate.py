@@ -20,7 +20,7 @@ from blindsum.privacy.calibration import Calibration, local_training
 from blindsum.privacy.randomness import secret_generator
 from blindsum.study import Study
 from blindsum.sums import layout, ring, wraps
-from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, TRAINING, Kind, kinds_of
+from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, KIND_NAMES, TRAINING, Kind, kinds_of
 from blindsum.sums.narrowing import RING, VOTES
 from blindsum.v1.sum_pb2 import Plan
 from blindsum_client.ledger import Account, Ledger, Part
@@ -78,10 +78,10 @@ class Gate:
                 return 0
             if self._calibration:
                 sigma = self._calibration.count_noise
-                self._charge("training", Gaussian(sigma).divergence(self._calibration.order))
+                self._charge("training", Gaussian(sigma).divergence(self._calibration.order), None)
                 units = max(round(units + secret_generator().normal(0, sigma)), math.ceil(sigma))
             else:
-                self._charge("training", 0.0)
+                self._charge("training", 0.0, None)
             self._declared = min(units, layout.MAX_UNITS)
             self._ledger.note(self._study.id, declared=self._declared)
         return self._declared
@@ -111,7 +111,7 @@ class Gate:
     def release(self, plan: Plan, vector: Floats) -> Iterator[Array]:
         """The integers to hide and send, in pieces. They are paid for before the first is made."""
         segments = self._clipped(plan, vector)
-        self._charge(self._part(plan.kind), self._cost(plan.kind, plan.noise_multiplier))
+        self._charge(self._part(plan.kind), self._cost(plan.kind, plan.noise_multiplier), plan)
         if layout.is_noised(self._job, plan.kind):
             pieces = _noised(plan, segments, self.noise)
         else:
@@ -161,8 +161,18 @@ class Gate:
                 segments[-1] = Clipped(np.array([0.5 if norm <= first.bound else -0.5]))
         return segments
 
-    def _charge(self, part: Part, divergence: float) -> None:
-        self._account = self._ledger.charge(self._study.id, part, divergence)
+    def _charge(self, part: Part, divergence: float, plan: Plan | None) -> None:
+        """With an entry in the audit log. Only the declared size has no plan."""
+        self._account = self._ledger.charge(
+            self._study.id,
+            part,
+            divergence,
+            kind=KIND_NAMES[plan.kind] if plan else "size",
+            round=plan.round if plan else 0,
+            values=ring.length(plan) if plan else 1,
+            protocol=self._job.aggregation.protocol if plan else "none",
+            peers=[keys.site for keys in plan.roster if keys.site != self._site] if plan else [],
+        )
 
     def _part(self, kind: Kind) -> Part:
         held_out = kind in (EVALUATION, FINAL_EVALUATION) and self._job.privacy.per_example

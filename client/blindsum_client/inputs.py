@@ -10,6 +10,7 @@ from blake3 import blake3
 from blindsum.arrays import Array
 from blindsum.compression.patch import apply_patch
 from blindsum.errors import ProtocolError
+from blindsum.histograms import Histograms
 from blindsum.job.table import TableTask
 from blindsum.manifest import FlatModel
 from blindsum.public_input import PublicInput
@@ -31,6 +32,8 @@ class Inputs:
             self._sizes["statistics"] = range(size := 8 + 8 * statistics_shape(task)[0], size + 1)
         if study.job.compression.method == "submodel":
             self._sizes["submodel"] = range(size := FlatModel.size(study.trained), size + 1)
+        if study.job.assesses:
+            self._sizes["histograms"] = range(size := 8 * Histograms(study.job).length, size + 1)
         if study.job.projects:
             self._sizes["projection"] = range(1, FlatModel.size(manifest) + 64)
         self._manifest = manifest

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import math
 import secrets
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ from typing import Literal, TypeAlias
 
 import sqlalchemy as sa
 
+from blindsum.audit import AuditLog
 from blindsum.database import open_database
 from blindsum.errors import InputError
+from blindsum_client.folder import MemberFolder
 from blindsum_client.policy import RefusalError
 
 Part: TypeAlias = Literal["training", "validation"]
@@ -106,7 +109,10 @@ class BudgetError(RefusalError):
 
 class Ledger:
     def __init__(self, path: Path) -> None:
+        """The audit log is signed by the identity key beside it."""
         self._engine = open_database(path, Path(__file__).with_name("migrations"))
+        key = functools.cache(MemberFolder(path.parent).signing_key)
+        self.audit = AuditLog(self._engine, lambda statement: key().sign(statement))
         self._datasets, self._accounts = (
             sa.Table(name, sa.MetaData(), autoload_with=self._engine)
             for name in ("datasets", "accounts")
@@ -165,7 +171,7 @@ class Ledger:
             budget.require(account.epsilon, account.delta)
             db.execute(self._accounts.insert().values(dataclasses.asdict(account)))
 
-    def charge(self, job_id: str, part: Part, divergence: float) -> Account:
+    def charge(self, job_id: str, part: Part, divergence: float, **release: object) -> Account:
         """Record a release before it leaves. Refuses, recording nothing, past the job's cap."""
         with self._engine.begin() as db:
             account = self._account(db, job_id)
@@ -175,6 +181,9 @@ class Ledger:
                 raise RefusalError("budget", "the job's epsilon is spent at this site")
             spent = getattr(account, part) + divergence
             self._update(db, job_id, released=True, **{part: spent})
+            cost = {"part": part, "divergence": divergence, "order": account.renyi_order}
+            facts = {"job": job_id, "dataset": account.dataset, **release}
+            self.audit.append(db, "release", **facts, cost=cost if account.cap else None)
             return dataclasses.replace(account, released=True, **{part: spent})
 
     def note(self, job_id: str, **facts: int | str) -> None:

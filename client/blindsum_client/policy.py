@@ -7,7 +7,9 @@ from pydantic import Field
 
 from blindsum.errors import BlindsumError
 from blindsum.job.spec import Job
+from blindsum.job.vertical import VerticalTask
 from blindsum.settings import Section, read_toml, validate
+from blindsum_client.tables.cells import cell_key
 
 DEFAULT_POLICY = """\
 # What this site accepts. It is read afresh for each job. The values below are the safe ones.
@@ -54,12 +56,18 @@ allow_vertical = false
 # A vertical job trains only if its parties share at least this many IDs.
 min_overlap = 100
 
-# Accept only vertical jobs that randomise their labels, with at most this epsilon.
+# Accept only vertical jobs that use this column as their target and in no other way, and that
+# randomise it with at most this epsilon. Without the column, a job could list it as a feature.
+# label_column = "default"
 # max_label_epsilon = 3.0
 
 # What other members see in `blindsum sites`.
 show_datasets = true
 show_budgets = true
+
+# Who runs this site, and where, for the reports that data-protection officers read.
+# organisation = "Example Hospital"
+# country = "CH"
 
 # This site's training speed, for private jobs in which slow sites take fewer steps. It is
 # declared, because a measured speed would depend on the data.
@@ -89,16 +97,19 @@ class Policy(Section):
     allow_regrouping: bool = False
     allow_vertical: bool = False
     min_overlap: int = Field(100, ge=2)
+    label_column: str | None = None
     max_label_epsilon: float | None = Field(None, gt=0)
     show_datasets: bool = True
     show_budgets: bool = True
+    organisation: str = Field("", max_length=200)
+    country: str = Field("", max_length=60)
     examples_per_second: float | None = Field(None, gt=0, le=1e12)
 
     def refusals(self, job: Job, unit: str, epsilon: float) -> list[RefusalError]:
         """The rules broken by a job that would take `epsilon` from a dataset of this unit."""
         privacy = job.privacy
         if job.vertical:
-            return self._vertical_refusals(privacy.label_epsilon, bool(job.vertical.score))
+            return self._vertical_refusals(job.vertical, privacy.label_epsilon)
         unknown_persons = privacy.unit == "person" and unit != "person"
         rules = [
             (
@@ -152,11 +163,18 @@ class Policy(Section):
         ]
         return [RefusalError(rule, why) for rule, broken, why in rules if broken]
 
-    def _vertical_refusals(self, label_epsilon: float | None, scoring: bool) -> list[RefusalError]:
+    def _vertical_refusals(
+        self, task: VerticalTask, label_epsilon: float | None
+    ) -> list[RefusalError]:
         refusals, most = [], self.max_label_epsilon
         if not self.allow_vertical:
             refusals.append(RefusalError("allow_vertical", "this site takes no vertical jobs"))
-        if most is not None and not scoring and (label_epsilon is None or label_epsilon > most):
+        if (label := self.label_column) is not None:
+            others = [task.id, *(name for it in task.parties.values() for name in it.columns)]
+            if cell_key(label) != cell_key(task.target) or cell_key(label) in map(cell_key, others):
+                why = f"this site needs {label!r} as the target, and as nothing else"
+                refusals.append(RefusalError("label_column", why))
+        if most is not None and not task.score and (label_epsilon is None or label_epsilon > most):
             why = f"this site needs privacy.label_epsilon of at most {most:g}"
             refusals.append(RefusalError("max_label_epsilon", why))
         return refusals

@@ -180,6 +180,7 @@ class Site:
             policy = load_policy(self._premises.folder.policy)
         except (InputError, OSError):
             return catalogue  # Reported when a job is refused for it.
+        catalogue.organisation, catalogue.country = policy.organisation, policy.country
         for budget in self._premises.ledger.budgets() if policy.show_datasets else []:
             if budget.dataset.path is not None:
                 catalogue.datasets.add(

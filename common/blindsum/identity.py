@@ -51,9 +51,15 @@ class Federation:
 
     def _check_endorsement(self, site: str, identity: bytes, endorsement: bytes) -> None:
         try:
-            self._key.verify(endorsement, endorsed(site, identity), AUTHORITY_SIGNATURE)
-        except InvalidSignature:
+            self.check_signature(endorsement, endorsed(site, identity))
+        except ProtocolError:
             raise ProtocolError(f"the authority has not endorsed {site} as a site") from None
+
+    def check_signature(self, signature: bytes, statement: bytes) -> None:
+        try:
+            self._key.verify(signature, statement, AUTHORITY_SIGNATURE)
+        except InvalidSignature:
+            raise ProtocolError("the authority did not sign that") from None
 
 
 def endorsed(site: str, identity: bytes) -> bytes:

@@ -15,6 +15,7 @@ SOFT_LABELS_FILE = "model/soft-labels.safetensors"
 PREPROCESSING_FILE = "model/preprocessing.json"
 SUMMARY_FILE = "summary.json"
 ROUNDS_FILE = "rounds.jsonl"
+EVIDENCE_FILE = "evidence.json"
 SCORES_FILE = "scores.csv"  # In a scoring job's folder at the label holder, and nowhere else.
 RESULT_FILES = (
     MODEL_FILE,
@@ -23,6 +24,7 @@ RESULT_FILES = (
     PREPROCESSING_FILE,
     SUMMARY_FILE,
     ROUNDS_FILE,
+    EVIDENCE_FILE,
 )
 
 
@@ -42,6 +44,58 @@ class Scores(BaseModel):
         return f"{name} {value:.4g}" + (f" +/- {noise:.2g}" if noise else "")
 
 
+class ColumnSummary(BaseModel):
+    """Over the whole federation, with noise."""
+
+    shares: dict[str, float]
+    missing: float
+    mean: float | None = None
+    deviation: float | None = None
+
+    def text(self) -> str:
+        common = sorted(self.shares, key=self.shares.__getitem__, reverse=True)[:5]
+        words = [f"{label} {self.shares[label]:.0%}" for label in common]
+        if self.mean is not None:
+            words = [f"mean {self.mean:.4g}", f"deviation {self.deviation:.3g}"]
+        return ", ".join([*words, f"missing {self.missing:.0%}"])
+
+
+class Assessment(BaseModel):
+    """How far a typical row's site is from the federation, in total variation, from 0 to 1."""
+
+    label_skew: float | None
+    feature_skew: float | None  # The mean over features.
+    label_noise: float  # Standard deviations.
+    feature_noise: float
+    recommended: Literal["fedavg", "fedprox"]  # For local training.
+    mu: float | None
+    columns: dict[str, ColumnSummary] = Field(default_factory=dict)
+
+    def lines(self) -> list[str]:
+        skews = {
+            "label": (self.label_skew, self.label_noise),
+            "feature": (self.feature_skew, self.feature_noise),
+        }
+        measured = (
+            f"{k} {v:.3f} +/- {noise:.3f}" for k, (v, noise) in skews.items() if v is not None
+        )
+        advice = self.recommended + (f" with mu {self.mu:g}" if self.mu else "")
+        advice += ", and higher participation" * (self.mu == 0.1)
+        return [
+            f"Skew: {', '.join(measured)}",
+            f"For local training, use {advice}. Under record or person DP, fedsgd, which does not "
+            "drift, stays the better choice.",
+            *(f"  {name}: {column.text()}" for name, column in self.columns.items()),
+        ]
+
+
+class Organisation(BaseModel):
+    """As a member declared it. Nobody has checked it."""
+
+    name: str = ""
+    country: str = ""
+
+
 class RoundRecord(Scores):
     round: int
     seconds: float  # Since the previous round closed.
@@ -58,6 +112,10 @@ class RoundRecord(Scores):
     groups: tuple[int, int] | None = None  # How many opened, of how many.
     skipped: bool = False  # Too few did, so the model stayed as it was.
     contributions: dict[str, float] = Field(default_factory=dict)  # Each site's score so far.
+    site_seconds: dict[str, float] = Field(
+        default_factory=dict
+    )  # From the plan to its upload's end.
+    step: float | None = None  # The norm of the change in the weights.
 
     def line(self, rounds: int) -> str:
         dropped = ", ".join(f"{site} ({why})" for site, why in self.dropped.items())
@@ -67,15 +125,22 @@ class RoundRecord(Scores):
             "{} of {} groups".format(*self.groups) + ", skipped" * self.skipped
             if self.groups
             else "",
-            f"{self.seconds:.2f} s",
+            f"{self.seconds:.2f} s" + self._slowest(),
             f"up {traffic_text(self.bytes_up, self.ratio_up)}, "
             f"down {traffic_text(self.bytes_down, self.ratio_down)}",
             "no DP" if self.epsilon is None else f"epsilon {epsilon_text(self.epsilon)}",
             "" if self.clip is None else f"clip {self.clip:.3g}",
+            "" if self.step is None else f"step {self.step:.2g}",
             self.scores_text(),
             f"lowest {_ranked(self.contributions, 3)}" if self.contributions else "",
         ]
         return " | ".join(filter(None, parts))
+
+    def _slowest(self) -> str:
+        """A site that kept the others waiting."""
+        times = sorted((seconds, site) for site, seconds in self.site_seconds.items())
+        late = times and times[-1][0] > 1 + 2 * times[len(times) // 2][0]
+        return ", slowest {1} ({0:.1f} s)".format(*times[-1]) if late else ""
 
 
 class Summary(Scores):
@@ -103,6 +168,9 @@ class Summary(Scores):
     best_round: int | None = None
     contributions: dict[str, float] = Field(default_factory=dict)  # Where there are groups.
     suspended: list[str] = Field(default_factory=list)
+    assessment: Assessment | None = None
+    warnings: dict[str, str] = Field(default_factory=dict)  # Those that hold now, by kind.
+    organisations: dict[str, Organisation] = Field(default_factory=dict)  # By site.
 
     @property
     def ended(self) -> bool:
@@ -125,6 +193,8 @@ class Summary(Scores):
             *([f"Validation{stale}: {self.scores_text()}"] if self.metrics else []),
             *([f"Contributions: {_ranked(self.contributions)}"] if self.contributions else []),
             *([f"Suspended: {', '.join(self.suspended)}"] if self.suspended else []),
+            *(self.assessment.lines() if self.assessment else []),
+            *(f"Warning: {warning}" for warning in self.warnings.values()),
         ]
 
     def privacy_text(self) -> str:

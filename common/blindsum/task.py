@@ -34,6 +34,10 @@ class Task(ABC):
         """One value for each example, for each name under `[task.metrics]` in the job file."""
         return {}
 
+    def histograms(self, batch: Any) -> Mapping[str, torch.Tensor]:
+        """Each example's bin, from 0, for each name under `[task.histograms]` in the job file."""
+        return {}
+
     def persons(self, dataset: Any, column: str) -> Sequence[Hashable | None] | None:
         """The person of each example, by the column that the dataset's owner named.
 

@@ -19,7 +19,7 @@ class ActiveJob:
         self, runner: Running, folder: JobFolder, announce: Callable[[], None], log: Log
     ) -> None:
         self.cohort = runner.cohort
-        self.end = runner.end
+        self.end, self.review = runner.end, runner.review
         self.stalled = ""
         self._runner = runner
         self._folder = folder

@@ -63,7 +63,10 @@ class Authority:
         return builder.add_extension(names, False).sign(self.key, hashes.SHA256())
 
     def endorse(self, site: str, identity: bytes) -> bytes:
-        return self.key.sign(endorsed(site, identity), AUTHORITY_SIGNATURE)
+        return self.sign(endorsed(site, identity))
+
+    def sign(self, statement: bytes) -> bytes:
+        return self.key.sign(statement, AUTHORITY_SIGNATURE)
 
     def _leaf(
         self,

@@ -37,6 +37,7 @@ def back_up(folder: ServerFolder, out: Path) -> int:
             saved.add(study, summary)
             lines = live.rounds(job.id, 0, summary.rounds)
             saved.save(summary, *map(RoundRecord.model_validate_json, lines))
+        _copy(source, copy, ["audit"])
         copy.dispose()
         archive.write(scratch / folder.database.name, folder.database.name)
     source.dispose()
@@ -50,7 +51,7 @@ def restore(backup: Path, folder: ServerFolder, database: str | None) -> None:
         staged.use_database(database)
         if database:
             source, target = open_database(staged.database, MIGRATIONS), open_store(staged)
-            _copy(source, target, ["members", "credentials", "jobs", "rounds"])
+            _copy(source, target, ["members", "credentials", "jobs", "rounds", "audit"])
             source.dispose()
             target.dispose()
             staged.database.unlink()

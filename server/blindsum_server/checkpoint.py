@@ -34,6 +34,9 @@ class Progress(BaseModel):
     averaged: int = 0  # How many rounds are in the average.
     ranges: dict[int, list[float]] = Field(default_factory=dict)  # By kind of sum.
     expected_norm: float = 0.0  # Of the next total of training, for a narrow ring.
+    step: float = 0.0  # The norm of the last change in the weights.
+    signal: list[float] = Field(default_factory=list)  # See `monitor.note_signal`.
+    least_loss: float | None = None
     rounds_done: dict[str, int] = Field(default_factory=dict)  # By site.
     best_score: float | None = None  # Signed so that higher is better.
     evaluations_since_best: int = 0

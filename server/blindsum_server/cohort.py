@@ -40,6 +40,7 @@ class Seat:
     benched_until: int = 0  # The first attempt at a sum that it may join again.
     sum: Listener | None = None  # The one that it is in now.
     units: int = 0  # Its declared size, once it has been in a sum.
+    seconds: float = 0.0  # In its last sum, from the plan to the end of its upload.
     suspended: bool = False
     patience: float = 1.0  # Doubles whenever it is late.
 

@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import datetime
+import json
 import math
 import re
 import secrets
 import shutil
+import time
 from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 from blindsum.errors import BlindsumError, InputError, StorageError
+from blindsum.evidence import Download, Evidence
 from blindsum.files import private_folder, write_file
 from blindsum.identity import Federation
 from blindsum.job.vertical import VerticalTask
 from blindsum.log import Log
 from blindsum.study import JOB_ID, Study
-from blindsum.summary import VERTICAL, RoundRecord, State, Summary
+from blindsum.summary import VERTICAL, Organisation, RoundRecord, State, Summary
 from blindsum.sums.protocols import protocol_of
 from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
 from blindsum.v1.sum_pb2 import Signal
@@ -26,6 +29,7 @@ from blindsum_server.checkpoint import Checkpoint, JobFolder, Progress
 from blindsum_server.cohort import Cohort
 from blindsum_server.export import Export
 from blindsum_server.folder import ServerFolder
+from blindsum_server.prometheus import Metrics
 from blindsum_server.registry import Registry
 from blindsum_server.runner import Runner
 from blindsum_server.sessions import Session, Sessions
@@ -46,13 +50,16 @@ class Coordinator:
         self.folder = folder
         self._engine = open_store(folder, lead=True)
         self.registry = Registry(folder, self._engine)
-        self.store = JobStore(self._engine)
+        self.audit = self.registry.audit
+        self.store = JobStore(self._engine, self.audit)
+        self.metrics = Metrics()
         self.sessions = Sessions(self, folder.settings.reconnect_seconds, log)
         self._log = log
         self._federation = Federation(pem(folder.authority.certificate))
         self._phase_seconds = folder.settings.phase_seconds if timers else math.inf
         self._active: dict[str, ActiveJob] = {}
         self._saved = asyncio.Event()
+        self._expiring: dict[str, str] = {}
         for leftover in folder.jobs.glob(".part-*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -91,17 +98,18 @@ class Coordinator:
             )
         protocol_of(study.job, "the coordinator")
         if (task := study.job.vertical) and task.score:
-            self._require_trained(task, task.score)
+            self._require_trained(task, study.code_hash, task.score)
         possible = len(self.registry.sites()) + len(self.registry.invited_sites())
         if not study.job.sites and (problem := study.job.too_few_for_groups(possible)):
             raise InputError(f"The rule {problem}.")
         stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:24].strip("-") or "job"
         return Study.parse(f"{stem}-{secrets.token_hex(4)}", package)
 
-    def _require_trained(self, task: VerticalTask, job_id: str) -> None:
-        state, trained = self.summary(job_id).state, self.store.study(job_id).job.vertical
+    def _require_trained(self, task: VerticalTask, code_hash: str | None, job_id: str) -> None:
+        state, earlier = self.summary(job_id).state, self.store.study(job_id)
+        trained = earlier.job.vertical if earlier.code_hash == code_hash else None
         if not trained or trained.score or trained.trained_as() != task.trained_as():
-            raise InputError(f"{job_id} did not train this [task]. Submit that job's own file.")
+            raise InputError(f"{job_id} did not train this [task]. Submit that job's own files.")
         if state != "finished":
             raise InputError(f"{job_id} is {state}. Only a finished job's model can score.")
 
@@ -118,7 +126,7 @@ class Coordinator:
             submitter=study.package.submitter,
             submitted=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             detail="queued",
-            rounds_planned=job.training.rounds,
+            rounds_planned=job.training.rounds * job.trains,
             algorithm=VERTICAL if job.vertical else job.training.algorithm,
             label_epsilon=job.privacy.label_epsilon
             if job.vertical and not job.vertical.score
@@ -166,6 +174,26 @@ class Coordinator:
         else:
             self._end_queued(summary, "cancelled", f"cancelled by {by}")
 
+    def review(self) -> None:
+        """Look for what no event announces: stalls, and certificates near their end."""
+        expiries, sites = self.registry.expiries(), self.registry.sites()
+        online = sum(self.sessions.is_online(site.name) for site in sites)
+        self.metrics.note_members(len(sites), online, expiries)
+        # They are renewed at half their life, so by now something has gone wrong.
+        soon = time.time() + min(30, self.folder.settings.certificate_days / 4) * 86400
+        expiring = {
+            name: f"the certificate of {name} ends on {datetime.date.fromtimestamp(at)}, and it "
+            "renews that only by connecting before then"
+            for name, at in expiries.items()
+            if at < soon
+        }
+        for name in sorted(expiring.keys() - self._expiring.keys()):
+            self._log.warning(expiring[name], warning="certificate", member=name)
+        self._expiring = expiring
+        for job in self._active.values():
+            with contextlib.suppress(StorageError):  # The job itself pauses for that.
+                job.review(expiring)
+
     def expel_if_revoked(self, name: str) -> None:
         """Such a site will not be back, so no sum should wait for it."""
         session = self.sessions.by_site.get(name)
@@ -174,7 +202,20 @@ class Coordinator:
 
     def export(self, job_id: str) -> Export:
         summary, study = self.summary(job_id), self.store.study(job_id)
-        return Export(study, summary, self.store.rounds(job_id), self._job_folder(study))
+        rounds, folder = self.store.rounds(job_id), self._job_folder(study)
+        return Export(study, summary, rounds, self.evidence(job_id), folder)
+
+    def evidence(self, job_id: str) -> Evidence:
+        study, settings = self.store.study(job_id), self.folder.settings
+        fetched = self.audit.entries(event="download", job=job_id)
+        return Evidence(
+            job=json.loads(study.package.job),
+            code_hash=study.code_hash,
+            weights=study.plain_bytes // 4,
+            coordinator=Organisation(name=settings.organisation, country=settings.country),
+            downloads=[Download.model_validate(entry) for entry in fetched],
+            audit_head=self.audit.head().model_dump(),
+        )
 
     def opened(self, session: Session, open_jobs: Iterable[str]) -> None:
         unfinished = {summary.id for summary in self.store.unfinished()}
@@ -204,6 +245,7 @@ class Coordinator:
         )
         kind = VerticalRunner if study.job.vertical else Runner
         runner = kind(venue, self.registry, folder, summary, self._save, log)
+        self.metrics.note_job(summary)
         self._active[study.id] = job = ActiveJob(runner, folder, self._announce, log)
         job.task.add_done_callback(lambda _: self._release(job))
         for session in self.sessions.by_site.values():
@@ -223,6 +265,8 @@ class Coordinator:
 
     def _save(self, summary: Summary, *records: RoundRecord) -> None:
         self.store.save(summary, *records)
+        if self.folder.settings.metrics:
+            self.metrics.note_job(summary, *records)
         self._announce()
 
     def _announce(self) -> None:

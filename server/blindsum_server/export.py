@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import safetensors.numpy
 
 from blindsum import summary as files
+from blindsum.evidence import Evidence
 from blindsum.job.table import TableTask
 from blindsum.study import Study
 from blindsum.summary import Summary
@@ -17,11 +18,17 @@ class Export:
     """Reads the checkpoints at once, before a later round can replace them."""
 
     def __init__(
-        self, study: Study, summary: Summary, rounds: list[str], folder: JobFolder
+        self,
+        study: Study,
+        summary: Summary,
+        rounds: list[str],
+        evidence: Evidence,
+        folder: JobFolder,
     ) -> None:
         self._study = study
         self._summary = summary
         self._rounds = rounds
+        self._evidence = evidence
         self._folder = folder
         self._last = (
             folder.load(summary.rounds) if summary.rounds and not study.job.vertical else None
@@ -31,6 +38,7 @@ class Export:
     def files(self) -> Iterator[tuple[str, bytes]]:
         yield files.SUMMARY_FILE, self._summary.model_dump_json(indent=2).encode() + b"\n"
         yield files.ROUNDS_FILE, "".join(f"{line}\n" for line in self._rounds).encode()
+        yield files.EVIDENCE_FILE, self._evidence.model_dump_json(indent=2).encode() + b"\n"
         if self._last is None:
             return
         frozen = self._folder.frozen

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, Field
 
 from blindsum.errors import InputError
 from blindsum.files import private_folder, write_file
-from blindsum.network import address, is_loopback
+from blindsum.network import address, check_address, is_loopback
 from blindsum.settings import Section, read_toml, validate
 from blindsum.text import decode
 from blindsum_server.authority import Authority
@@ -45,6 +45,13 @@ bind = {bind}
 
 # The life of a certificate. Members and the coordinator renew theirs halfway through it.
 # certificate_days = 365.0
+
+# Serve Prometheus metrics here, over plain HTTP and to anyone who can reach it.
+# metrics = "127.0.0.1:9464"
+
+# Who runs this coordinator, and where, for the reports that data-protection officers read.
+# organisation = "Example Research Centre"
+# country = "FR"
 
 # By default the database is SQLite, in this folder. With PostgreSQL a standby can take over.
 {database}
@@ -80,6 +87,9 @@ class Settings(Section):
     max_active_jobs: int = Field(8, ge=1, le=32)
     max_model_gb: float = Field(4.0, gt=0)
     certificate_days: float = Field(365.0, ge=5e-5, le=3650)
+    metrics: Annotated[str, AfterValidator(check_address)] | None = None
+    organisation: str = Field("", max_length=200)
+    country: str = Field("", max_length=60)
     database: Annotated[str, AfterValidator(_check_database)] | None = None
 
     @property

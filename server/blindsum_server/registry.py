@@ -10,8 +10,16 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from blindsum.audit import AuditLog
 from blindsum.errors import BlindsumError, InputError, ProtocolError
-from blindsum.identity import Role, check_signature, new_tls_key, private_pem, renewal_statement
+from blindsum.identity import (
+    Role,
+    check_signature,
+    fingerprint,
+    new_tls_key,
+    private_pem,
+    renewal_statement,
+)
 from blindsum.invite import Invite, enrolment_statement
 from blindsum.job.aggregation import MAX_SITES
 from blindsum.text import nearest, require_name
@@ -49,6 +57,7 @@ class Registry:
     def __init__(self, folder: ServerFolder, engine: sa.Engine) -> None:
         self._folder = folder
         self._engine = engine
+        self.audit = AuditLog(engine, folder.authority.sign)
         self._members, self._credentials = (
             sa.Table(name, sa.MetaData(), autoload_with=engine)
             for name in ("members", "credentials")
@@ -76,6 +85,7 @@ class Registry:
                 raise InputError(f"The federation is at its limit of {MAX_SITES} sites.")
             db.execute(self._credentials.delete().where(columns.name == name, columns.is_invite))
             self._record(db, certificate, name, role, is_invite=True)
+            self.audit.append(db, "invite", member=name, role=role)
         return Invite(
             address=self._folder.settings.address,
             authority=pem(authority.certificate).decode(),
@@ -103,6 +113,10 @@ class Registry:
             member = Member(row.name, row.role, request.identity)
             self._admit(db, member)
             certificate = self._certify(db, member, key, invite_serial)
+            key_print = fingerprint(member.identity)
+            self.audit.append(
+                db, "enrolment", member=row.name, role=row.role, fingerprint=key_print
+            )
         is_site = member.role == "site"
         return EnrolResponse(
             name=member.name,
@@ -119,6 +133,7 @@ class Registry:
             member = Member(**row._asdict())
             statement = renewal_statement(request.certificate_request)
             key = _requested_key(request, member.identity, statement)
+            self.audit.append(db, "renewal", member=member.name)
             return pem(self._certify(db, member, key, caller.serial))
 
     def revoke(self, name: str) -> None:
@@ -132,6 +147,14 @@ class Registry:
                 raise InputError(f"Nobody named {name!r} is enrolled or invited. {hint}")
             for table in (self._members, self._credentials):
                 db.execute(table.delete().where(table.c.name == name))
+            self.audit.append(db, "revocation", member=name)
+
+    def expiries(self) -> dict[str, float]:
+        """When each member's newest certificate ends."""
+        columns = self._credentials.c
+        query = sa.select(columns.name, sa.func.max(columns.expires)).where(~columns.is_invite)
+        with self._engine.begin() as db:
+            return {row[0]: row[1] for row in db.execute(query.group_by(columns.name))}
 
     def valid(self, serials: Collection[str]) -> set[str]:
         query = sa.select(self._credentials.c.serial).where(self._honoured())

@@ -15,8 +15,10 @@ from blindsum.public_input import PublicInput
 from blindsum.summary import RoundRecord, Scores
 from blindsum.sums import layout
 from blindsum.sums.kinds import (
+    DISTANCES,
     EVALUATION,
     FINAL_EVALUATION,
+    HISTOGRAMS,
     STATISTICS,
     TRAINING,
     Kind,
@@ -25,6 +27,8 @@ from blindsum.sums.kinds import (
 )
 from blindsum.text import count_of
 from blindsum.threads import off_loop
+from blindsum_server import monitor
+from blindsum_server.assessing import assess
 from blindsum_server.checkpoint import Checkpoint
 from blindsum_server.coding import Coding
 from blindsum_server.running import Running
@@ -60,7 +64,9 @@ class Runner(Running):
         try:
             if STATISTICS in kinds_of(self._study) and self._checkpoint.statistics is None:
                 await self._gather_statistics()
-            while self._checkpoint.progress.round < training.rounds:
+            if self._job.assesses and not (self._summary.assessment or progress.round):
+                await self._assess()
+            while self._checkpoint.progress.round < self._summary.rounds_planned:
                 if self._checkpoint.progress.evaluations_since_best >= (
                     training.patience or math.inf
                 ):
@@ -88,6 +94,14 @@ class Runner(Running):
         self._folder.save(self._checkpoint)
         self._record(sites=sorted({*self._summary.sites, *total.survivors}))
 
+    async def _assess(self) -> None:
+        counts = await self._total(HISTOGRAMS, 0, {})
+        distances = await self._total(DISTANCES, 0, {"histograms": counts.values})
+        moments = self._checkpoint.statistics
+        found = await asyncio.to_thread(assess, self._job, counts, distances, moments)
+        self._record(assessment=found, sites=sorted({*self._summary.sites, *counts.survivors}))
+        self._log.info(" | ".join(found.lines()[:2]))
+
     async def _round(self) -> None:
         study, job, cohort = self._study, self._job, self.cohort
         number = self._checkpoint.progress.round + 1
@@ -101,6 +115,7 @@ class Runner(Running):
         survivors, dropped, opened = total.survivors, total.dropped, len(total.totals)
         groups = (opened, opened + len(total.spoiled)) if job.aggregation.grouped else None
         sigma = total.totals[0].plan.noise_multiplier if opened else self._summary.noise_multiplier
+        seconds = {site: round(cohort.seats[site].seconds, 3) for site in survivors}
         del total, coding  # They are as large as the model.
         changes: dict[str, object] = {}
         if job.training.validation and number == job.training.rounds:
@@ -125,6 +140,8 @@ class Runner(Running):
             epsilon=self._epsilon(),
             clip=before.clip if job.privacy.enabled and job.privacy.clip_quantile else None,
             groups=groups,
+            site_seconds=seconds,
+            step=progress.step,
             skipped=progress.skipped > before.skipped,
             contributions={
                 s: round(it.score, 3) for s, it in sorted(progress.contributions.items())
@@ -135,6 +152,10 @@ class Runner(Running):
         changes |= {"contributions": record.contributions, "suspended": progress.suspended}
         for site in progress.suspended[len(before.suspended) :]:
             self._log.warning(f"{site} is suspended: its contribution score stayed low", site=site)
+        self._warn("noise", monitor.drowning(progress))
+        if (diverging := monitor.note_loss(self._checkpoint.progress, record)) is not None:
+            progress.least_loss = self._checkpoint.progress.least_loss
+            self._warn("divergence", diverging)
         checkpoint = dataclasses.replace(self._checkpoint, progress=progress)
         self._saving = asyncio.create_task(self._store(checkpoint, record, changes))
 

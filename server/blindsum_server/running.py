@@ -1,12 +1,15 @@
 """What running any job takes: waiting for its sites, and keeping its summary."""
 
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Protocol
 
 from blindsum.errors import BlindsumError, StorageError
 from blindsum.log import Log
-from blindsum.summary import RoundRecord, State, Summary
+from blindsum.summary import Organisation, RoundRecord, State, Summary
 from blindsum.v1.site_pb2 import STANCE_ACCEPTED, STANCE_REFUSED
+from blindsum_server import monitor
 from blindsum_server.checkpoint import JobFolder
 from blindsum_server.registry import Registry
 from blindsum_server.scheduler import Scheduler
@@ -36,6 +39,7 @@ class Running(ABC):
         self._save = save
         self._log = log
         self._scheduler = Scheduler(self.cohort, registry, self._wait)
+        self._last_round = time.monotonic(), 0.0  # When it was recorded, and how long it took.
 
     async def run(self) -> None:
         """From the last saved round to the end. After a StorageError it can be called again."""
@@ -59,11 +63,31 @@ class Running(ABC):
         self._save(self._summary)
 
     def end(self, state: State, detail: str) -> None:
-        self._record(state=state, detail=detail)
+        lasting = {kind: text for kind, text in self._summary.warnings.items() if kind != "stall"}
+        self._record(state=state, detail=detail, warnings=lasting)
         summary = self._summary
         words = [f"{state} after {summary.rounds} rounds", detail, summary.privacy_text()]
         text = " | ".join(filter(None, [*words, summary.scores_text()]))
         (self._log.error if state == "failed" else self._log.info)(text, state=state)
+
+    def review(self, expiring: Mapping[str, str]) -> None:
+        """Called every few seconds, with a warning for each member whose certificate ends soon."""
+        if self._summary.ended:
+            return
+        seats, (then, seconds) = self.cohort.seats.values(), self._last_round
+        awaited = sorted(seat.site for seat in seats if seat.sum and seat.sum.awaits(seat.site))
+        self._warn("stall", monitor.stalled(time.monotonic() - then, seconds, awaited))
+        ours = [expiring[site] for site in self._summary.accepted if site in expiring]
+        self._warn("certificate", "; ".join(ours[:10]))
+
+    def _warn(self, kind: str, text: str) -> None:
+        """It is logged when it starts to hold, and stays in the summary for as long as it does."""
+        held = self._summary.warnings
+        if bool(text) != (kind in held):
+            others = {key: held[key] for key in held.keys() - {kind}}
+            self._record(warnings=others | {kind: text} if text else others)
+            if text:
+                self._log.warning(text, warning=kind)
 
     def _wait(self, detail: str) -> None:
         before = self._summary
@@ -93,11 +117,20 @@ class Running(ABC):
             for site, seat in sorted(seats.items())
             if seat.says(STANCE_REFUSED) or (seat.declined and self._job.sites)
         }
+        declared = {
+            site: Organisation(name=shown.organisation, country=shown.country)
+            for site in accepted - before.organisations.keys()
+            if (session := seats[site].session)
+            and ((shown := session.catalogue).organisation or shown.country)
+        }
+        if records:
+            self._last_round = time.monotonic(), records[-1].seconds
         earlier = {s: why for s, why in before.refusals.items() if s not in accepted}
         summary = before.model_copy(
             update={
                 "accepted": sorted(accepted | set(before.accepted)),
                 "refusals": earlier | refusals,
+                "organisations": before.organisations | declared,
                 "epsilon": self._epsilon(),
                 **changes,
             }

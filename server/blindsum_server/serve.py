@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from typing import Any
 
 import grpc
@@ -48,8 +49,10 @@ async def serve(folder: ServerFolder, log: Log) -> None:
 async def _lead(coordinator: Coordinator, log: Log, stop: asyncio.Event) -> None:
     """Raises StorageError on losing the database, after which all is read from it afresh."""
     folder, access = coordinator.folder, Access(coordinator.registry, log)
-    server = grpc.aio.server(options=SERVER_OPTIONS)
+    server, stack = grpc.aio.server(options=SERVER_OPTIONS), contextlib.ExitStack()
     try:
+        if folder.settings.metrics:
+            stack.enter_context(coordinator.metrics.served(folder.settings.metrics))
         add_CoordinatorServiceServicer_to_server(Service(coordinator, access, log), server)
         add_standard_services(server, access)
         try:
@@ -62,7 +65,10 @@ async def _lead(coordinator: Coordinator, log: Log, stop: asyncio.Event) -> None
         await server.start()
         log.info(f"listening on {folder.settings.bind} as {folder.settings.address}")
         coordinator.start()
+        turns = itertools.cycle(range(10))
         while not await set_within(stop, _REVIEW_SECONDS):
+            if not next(turns):
+                coordinator.review()
             for name in access.review():
                 log.warning(f"cut off {name}, whose certificate is no longer valid", member=name)
                 coordinator.expel_if_revoked(name)
@@ -70,6 +76,7 @@ async def _lead(coordinator: Coordinator, log: Log, stop: asyncio.Event) -> None
         stopping = asyncio.create_task(server.stop(_GRACE_SECONDS))  # It takes no new calls.
         await coordinator.close()
         await stopping
+        stack.close()
         await asyncio.sleep(0.05)  # gRPC prints a traceback for a cut call that has not unwound.
 
 

@@ -125,12 +125,21 @@ class Service(CoordinatorServiceServicer):
             fetchers = self._coordinator.store.study(summary.id).job.fetchers
             if fetchers is not None and caller.name not in (*fetchers, summary.submitter):
                 raise DeniedError(f"{caller.name} is not among this job's `fetchers`.")
+            audit = self._coordinator.audit
+            audit.record("download", job=summary.id, member=caller.name, rounds=summary.rounds)
             files = self._coordinator.export(request.job_id).files()
             while file := await asyncio.to_thread(next, files, None):
                 path, data = file
                 for start in range(0, max(len(data), 1), CHUNK_BYTES):
                     piece = data[start : start + CHUNK_BYTES]
                     await context.write(pb.FetchJobResponse(path=path, data=piece))
+
+    async def GetEvidence(
+        self, request: pb.GetEvidenceRequest, context: Context
+    ) -> pb.GetEvidenceResponse:
+        async with self._call(context, MEMBERS) as caller:
+            evidence = self._coordinator.evidence(self._visible(caller, request.job_id).id)
+            return pb.GetEvidenceResponse(evidence=evidence.model_dump_json())
 
     def _visible(self, caller: Credential, job_id: str) -> Summary:
         summary = self._coordinator.summary(job_id)

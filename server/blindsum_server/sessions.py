@@ -24,6 +24,7 @@ class Session:
     site: str
     id: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     link: Link[ConnectResponse] = field(default_factory=lambda: Link(ConnectResponse))
+    catalogue: Catalogue = field(default_factory=Catalogue)
     grace: asyncio.TimerHandle | None = None  # Running while no stream carries the session.
 
 
@@ -125,7 +126,9 @@ class Sessions:
         if body == "goodbye":
             self.close(session, "its daemon was stopped")
         elif body == "catalogue":
-            shown = self.catalogues[session.site] = Catalogue()
+            given = frame.catalogue
+            shown = Catalogue(organisation=given.organisation[:200], country=given.country[:60])
+            session.catalogue = self.catalogues[session.site] = shown
             for dataset in frame.catalogue.datasets:
                 if shown.ByteSize() + dataset.ByteSize() > _MAX_CATALOGUE_BYTES:
                     break

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from blindsum.audit import AuditLog
 from blindsum.database import open_database, upgraded
 from blindsum.study import Study
 from blindsum.summary import RoundRecord, Summary
@@ -24,8 +25,10 @@ def open_store(folder: ServerFolder, *, lead: bool = False) -> sa.Engine:
 
 
 class JobStore:
-    def __init__(self, engine: sa.Engine) -> None:
+    def __init__(self, engine: sa.Engine, audit: AuditLog | None = None) -> None:
+        """Only a copy, which takes its audit log as it is, goes without `audit`."""
         self._engine = engine
+        self._audit = audit
         self._jobs, self._rounds = (
             sa.Table(name, sa.MetaData(), autoload_with=engine) for name in ("jobs", "rounds")
         )
@@ -37,6 +40,8 @@ class JobStore:
         row = {"id": study.id, "package": study.package.SerializeToString(), **_row(summary)}
         with self._engine.begin() as db:
             db.execute(self._jobs.insert(), row)
+            terms = summary.model_dump(include={"name", "submitter", "protocol", "unit"})
+            self._log(db, "job", summary, digest=study.digest.hex(), code=study.code_hash, **terms)
 
     def save(self, summary: Summary, *records: RoundRecord) -> None:
         """A round counts as finished once this has returned."""
@@ -45,6 +50,15 @@ class JobStore:
             for record in records:
                 row = {"job_id": summary.id, "round": record.round}
                 db.execute(self._append, row | {"record": record.model_dump_json()})
+                facts = {"round", "participants", "dropped", "epsilon", "bytes_up", "bytes_down"}
+                self._log(db, "round", summary, **record.model_dump(include=facts))
+            if summary.ended:
+                facts = {"state", "detail", "rounds", "epsilon"}
+                self._log(db, "end", summary, **summary.model_dump(include=facts))
+
+    def _log(self, db: sa.Connection, event: str, summary: Summary, /, **facts: object) -> None:
+        if self._audit:
+            self._audit.append(db, event, job=summary.id, **facts)
 
     def summary(self, job_id: str) -> Summary | None:
         found = self._summaries(sa.select(self._jobs.c.summary).where(self._jobs.c.id == job_id))

@@ -61,6 +61,7 @@ class Attempt:
             self._aggregator = aggregator = self._begin(draft, await self._gather_keys())
             # Started first, so that a small model is ready to share the plan's message.
             sending = [asyncio.create_task(self._send_inputs(s)) for s in aggregator.present]
+            self._began = time.monotonic()
             self._tell(aggregator.start())
             while aggregator.phase != "done":
                 await self._close_phase(aggregator)
@@ -229,6 +230,8 @@ class Attempt:
             try:
                 with storing(self._venue.spools.folder):
                     self._aggregator.receive(site, contribution)
+                if contribution.HasField("upload"):
+                    self._seats[site].seconds = time.monotonic() - self._began
             except StorageError as error:
                 self._failure = error
         else:

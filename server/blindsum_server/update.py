@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from blindsum.arrays import Array, strides
+from blindsum.arrays import Array, squared_norm, strides
 from blindsum.errors import BlindsumError
 from blindsum.job.spec import MAX_CLIP, MIN_CLIP, Job
 from blindsum.manifest import FlatModel
 from blindsum.sums.layout import MAX_RANGE
-from blindsum_server import contributions, optimisers
+from blindsum_server import contributions, monitor, optimisers
 from blindsum_server.checkpoint import Checkpoint
 from blindsum_server.coding import Coding
 from blindsum_server.combining import Means, Update
@@ -30,6 +30,8 @@ def advance(job: Job, before: Checkpoint, tally: Tally, coding: Coding) -> Check
     progress.round += 1
     for site in itertools.chain(tally.survivors, *tally.spoiled):
         progress.rounds_done[site] = progress.rounds_done.get(site, 0) + 1
+    progress.step = 0.0
+    monitor.note_signal(progress, tally)
     scored = [(group, 0.0) for group in tally.spoiled]
     if len(tally.totals) < job.aggregation.least_groups:
         progress.skipped += 1
@@ -64,6 +66,8 @@ def _step(job: Job, before: Checkpoint, after: Checkpoint, mean: Update) -> None
             )
         if not np.isfinite(model.weights[piece]).all():
             raise BlindsumError("training has diverged. Lower the learning rate")
+        change = np.subtract(model.weights[piece], before.model.weights[piece], dtype=float)
+        progress.step = math.hypot(progress.step, math.sqrt(squared_norm(change)))
         state = state or {name: np.empty(split) for name in later}
         for name, values in later.items():
             state[name][piece] = values

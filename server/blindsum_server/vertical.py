@@ -12,6 +12,8 @@ from blindsum.sums.kinds import TRAINING
 from blindsum.v1.site_pb2 import ConnectResponse
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Signal
 from blindsum.v1.vertical_pb2 import Envelope, Report
+from blindsum_server import monitor
+from blindsum_server.checkpoint import Progress
 from blindsum_server.cohort import Cohort, Seat, reason_text
 from blindsum_server.running import Running
 
@@ -94,6 +96,7 @@ class Meeting:
 class VerticalRunner(Running):
     async def _work(self) -> str:
         await self._recruit()
+        self._progress = Progress()
         rounds, failures, self._note = self._job.training.rounds, 0, ""
         timers = self._venue.phase_seconds < math.inf
         while self._summary.rounds < rounds:
@@ -133,6 +136,7 @@ class VerticalRunner(Running):
             epsilon=None,
         )
         self._closed_at, cohort.bytes_up, cohort.bytes_down = now, 0, 0
+        self._warn("divergence", monitor.note_loss(self._progress, record) or "")
         if respelling := ", ".join(party for party in parties if party in report.respelling):
             self._note = (
                 f"some IDs at {respelling} differ from the label holder's in case, spaces or "

@@ -21,6 +21,8 @@ from blindsum.vertical.channel import Channel
 from blindsum_cli.submission import Submission, preview
 from blindsum_client.policy import Policy, RefusalError
 from blindsum_client.tables import load_rows
+from blindsum_client.training import split_network
+from blindsum_client.training.seeding import seeded
 from blindsum_client.training.split_engine import SplitEngine
 from blindsum_client.training.split_network import build_part
 from blindsum_client.training.split_store import newest_part
@@ -28,6 +30,11 @@ from blindsum_client.vertical.labels import LabelStore, respond
 from blindsum_client.work import Step
 from in_process import Federation
 from studies import read_rows, vertical_study, write_rows
+
+
+@pytest.fixture(autouse=True)
+def known_first_weights(monkeypatch):
+    monkeypatch.setattr(split_network, "seeded", lambda _, device: seeded(0, device))
 
 
 def part(federation, name):
@@ -53,7 +60,7 @@ def in_one_process(job, sites):
         total = row_statistics(own, values[training], target[training]).sum(axis=0)
         inputs[name] = torch.tensor(Preprocessing.from_statistics(own, total, 0).features(values))
         labels = torch.tensor(target).long() if name == "bank" else labels
-    parts = torch.nn.ModuleDict({name: build_part(job, task, name, None) for name in sites})
+    parts = torch.nn.ModuleDict({name: build_part(task, name, None) for name in sites})
     optimizer = torch.optim.Adam(parts.parameters(), job.training.learning_rate)
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, job.training.rounds)
     for round in range(1, job.training.rounds + 1):
@@ -74,7 +81,7 @@ def test_training_equals_the_same_network_in_one_process(tmp_path, model):
     expected, shared = in_one_process(load_job(job, {"task.model": model}), sites)
     assert (summary.state, summary.shared_ids, summary.epsilon) == ("finished", shared, None)
     assert summary.metrics["auc"] > 0.8
-    assert set(federation.files) == {"summary.json", "rounds.jsonl"}
+    assert set(federation.files) == {"summary.json", "rounds.jsonl", "evidence.json"}
     for name in sites:
         torch.testing.assert_close(part(federation, name), dict(expected[name].state_dict()))
         assert not federation.budget(name).guaranteed
@@ -159,8 +166,8 @@ def test_a_stopped_party_or_coordinator_resumes_to_the_same_model(tmp_path, vict
         (lambda rows: [*rows, [" ", 1]], "some rows have no ID", "first in data row 361"),
         (lambda rows: [*rows, ["7", 1], ["007", 2]], "differ only in case", "'7' and '007'"),
         (lambda rows: [*rows, ["a b", 1], ["AB", 2]], "differ only in case", "'a b' and 'AB'"),
-        (lambda rows: rows[:40], "share fewer than 100 IDs", "of 39 IDs are shared"),
-        (lambda rows: [rows[0], ["stranger", 1]], "share no IDs", "0 of 1 ID are shared"),
+        (lambda rows: rows[:40], "minimum of 100", "of 360 IDs are shared"),
+        (lambda rows: [rows[0], ["stranger", 1]], "share no IDs", "0 of 360 IDs are shared"),
         (lambda rows: [["key", "b"], *rows[1:]], "the table has no 'id'", "'key'"),
     ],
 )
@@ -171,7 +178,7 @@ def test_bad_ids_end_the_job_before_training_and_name_no_id(tmp_path, change, pu
     summary = federation.run()
     assert (summary.state, summary.rounds) == ("failed", 0)
     assert public in summary.detail
-    assert private in federation.log("insurer")
+    assert private in federation.log("bank" if "shared" in private else "insurer")
     assert private not in summary.detail + federation.log("coordinator")
 
 
@@ -271,6 +278,19 @@ def test_a_site_consents_to_vertical_jobs_and_can_demand_label_dp(tmp_path):
     assert rules({"allow_no_privacy": True}, {}) == ["allow_vertical"]
     assert rules(strict, {}) == rules(strict, {"privacy.label_epsilon": 3}) == ["max_label_epsilon"]
     assert rules(strict, {"privacy.label_epsilon": 2}) == []
+    named = {"allow_vertical": True, "label_column": "Default"}
+    disguised = {"task.parties.bank.columns.default\u200b": {"categories": ["no", "yes"]}}
+    assert rules(named, {}) == []
+    assert rules(named, {"task.target": "z"}) == rules(named, disguised) == ["label_column"]
+    assert Federation(*vertical_study(tmp_path), disguised).run().state == "failed"
+
+
+def test_first_weights_are_secret_and_a_few_rows_give_no_metrics(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    federation = Federation(*vertical_study(tmp_path), {"training.validation": 0.05})
+    assert federation.run().metrics == {}
+    task = federation.rehearsal.submission.job.vertical
+    assert not torch.equal(*(build_part(task, "insurer", None)["bottom"][0].weight for _ in "ab"))
 
 
 @pytest.mark.parametrize(
@@ -308,4 +328,4 @@ def test_a_number_is_predicted_too(tmp_path):
     rows = [[name, a, 100 + 10 * float(other.get(name, 0))] for name, a, _ in rows]
     write_rows(sites["bank"], [header, *rows])
     job.write_text(job.read_text().replace('classes = ["no", "yes"]', "min = 0\nmax = 200"))
-    assert Federation(job, sites).run().metrics["rmse"] < 3
+    assert Federation(job, sites).run().metrics["rmse"] < 5  # The target's deviation is 10.

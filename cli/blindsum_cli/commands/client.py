@@ -189,6 +189,7 @@ def restore(
     for job_id in backups.restore(backup, MemberFolder(folder), costs, leave or []):
         say(f"{job_id} was open. It counts as spent in full, and this site has left it.")
     say(f"Restored {folder}.")
+    say("If a vertical job has randomised labels since the backup, another will draw them again.")
     if not (spent and leave):
         warn(
             "The ledger knows no job accepted since the backup, and would let that budget be spent "

@@ -146,11 +146,21 @@ def status(job_id: JobId, member: As, json: Json = False) -> None:
 
 
 @app.command()
-def watch(job_id: JobId, member: As, json: Json = False) -> None:
+def watch(
+    job_id: JobId,
+    member: As,
+    json: Json = False,
+    tensorboard: Annotated[
+        Path | None, Option(metavar="DIR", help="Write TensorBoard events here too.")
+    ] = None,
+) -> None:
     """Follow a job to its end. With --json, print the lines of rounds.jsonl."""
     from blindsum_cli.progress import follow
+    from blindsum_cli.tensorboard import with_events
 
-    _conclude(follow(_remote(member).watch(job_id), sys.stdout, json=json), member)
+    news = _remote(member).watch(job_id)
+    news = with_events(news, tensorboard) if tensorboard else news
+    _conclude(follow(news, sys.stdout, json=json), member)
 
 
 @app.command()
@@ -225,4 +235,5 @@ def _conclude(summary: "Summary", member: Path) -> None:
         note(line)
     if summary.state != "finished":
         raise Exit(1)
-    note(f"Next: blindsum job fetch {summary.id} --as {member} --out DIR")
+    if summary.rounds:
+        note(f"Next: blindsum job fetch {summary.id} --as {member} --out DIR")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from blindsum.arrays import Floats, Indices
+from blindsum.errors import InputError
 from blindsum.job.table import TableTask
 from blindsum_client.tables import limits
 from blindsum_client.tables.cells import cell_key
@@ -53,6 +54,8 @@ def load_rows(
         del described[task.target]
     named_by_user = columns is not None and table.header == list(columns)
     positions = locate(path, table.header, [*described, *people], named_by_user=named_by_user)
+    if keep_ids and len(set(positions)) < len(positions):  # A label could pass as a feature.
+        raise InputError("Two of the job's names stand for one column. Remove one.")
 
     readers = {name: ColumnReader(column) for name, column in described.items()}
     persons, ids = PersonReader(), list[str]()

@@ -53,6 +53,11 @@ def require_coverage(task: Task, model: nn.Module, job: Job) -> None:
 def require_hooks(task: Task, job: Job) -> None:
     if _promises_a_stream(task):
         raise InputError(NEEDS_INDEXING)
+    if isinstance(job.task, PythonTask) and job.assesses and not overrides(task, "histograms"):
+        raise InputError(
+            "The job lists [task.histograms], but the task has no histograms method. Add one that "
+            "returns each example's bin under each name."
+        )
     if not isinstance(job.task, PythonTask) or not job.training.validation:
         return
     if (listed := sorted(job.task.metrics.keys() - {"loss"})) and not overrides(task, "metrics"):

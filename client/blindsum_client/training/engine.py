@@ -13,7 +13,14 @@ from blindsum.job.python import PythonTask
 from blindsum.job.spec import Job
 from blindsum.manifest import Manifest
 from blindsum.metrics import Scorecard
-from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, STATISTICS, TRAINING
+from blindsum.sums.kinds import (
+    DISTANCES,
+    EVALUATION,
+    FINAL_EVALUATION,
+    HISTOGRAMS,
+    STATISTICS,
+    TRAINING,
+)
 from blindsum_client.training.distilling import Distiller
 from blindsum_client.training.failures import failing
 from blindsum_client.training.kept import Kept, KeptStore
@@ -21,6 +28,7 @@ from blindsum_client.training.loading import TaskCode
 from blindsum_client.training.measuring import Scorer, statistics
 from blindsum_client.training.opening import Opened, open_site
 from blindsum_client.training.seeding import round_seed, seeded
+from blindsum_client.training.skew import histograms
 from blindsum_client.training.split_engine import SplitEngine
 from blindsum_client.training.table import TableModel
 from blindsum_client.training.trainer import Trainer
@@ -57,7 +65,9 @@ class TorchEngine:
     def load(self, name: str, data: Array) -> None:
         bench = self._parts()[0].bench
         with failing("model", f"Cannot load the input {name!r}"):
-            if self._distiller:
+            if name == "histograms":
+                self._histograms = np.frombuffer(data.tobytes(), "<f8")
+            elif self._distiller:
                 self._distiller.load(name, data)
             elif name == "model":
                 bench.weights.receive_model(data)
@@ -77,7 +87,7 @@ class TorchEngine:
         if privacy.per_example and not 0 < request.bound < math.inf:
             raise WorkError("crash", "Record and person privacy need a finite bound.")
         seed = round_seed(bench.job.seed, site, request.kind, request.round)
-        if self._distiller:
+        if self._distiller and request.kind not in (HISTOGRAMS, DISTANCES):
             with self._running("Cannot train the student"):
                 self._distiller.refresh()
         bench.skipped.clear()
@@ -104,6 +114,9 @@ class TorchEngine:
         bench = opened.bench
         if request.kind == STATISTICS:
             statistics(bench, opened.training, request.bound, out)
+        elif request.kind in (HISTOGRAMS, DISTANCES):
+            federation = self._histograms if request.kind == DISTANCES else None
+            out[:] = histograms(bench, opened.training, federation)
         elif request.kind == TRAINING and self._distiller:
             if trainer.train(request, None, np.empty(bench.weights.change_length)) is None:
                 out[:] = 0

@@ -67,7 +67,7 @@ def check_split(job: Job, task: VerticalTask, folder: Path) -> None:
     """Build every party's modules once, so that a mistake in them is found before any site's."""
     with _bundled(job, folder) as code:
         for party in task.parties:
-            build_part(job, task, party, code)
+            build_part(task, party, code)
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ class SplitEngine:
     def prepare(self) -> Prepared:
         setup, task = self._setup, self._task
         with self._running():
-            self._part = build_part(self._job, task, setup.site, self._code)
+            self._part = build_part(task, setup.site, self._code)
         labelled = setup.site == task.label_holder and not task.score
         with failing("data", "Cannot open the dataset"):
             contents = contents_of(setup.data)
@@ -144,7 +144,7 @@ class SplitEngine:
         self._start(np.sum([block.sum(axis=0) for block in sums], axis=0))
 
     def _start(self, statistics: Floats) -> None:
-        self._part = build_part(self._job, self._task, self._setup.site, self._code)
+        self._part = build_part(self._task, self._setup.site, self._code)
         self._optimizer = torch.optim.Adam(self._part.parameters())
         self._statistics = statistics
         self._preprocessing = Preprocessing.from_statistics(self._table, statistics, 0.0)
@@ -155,6 +155,7 @@ class SplitEngine:
             tensors |= {f"optimizer.{index}.{key}": tensor for key, tensor in state.items()}
         arrays = {"statistics": self._statistics, "stamp": self._inputs["stamp"]}
         tensors |= {name: torch.from_numpy(array) for name, array in arrays.items()}
+        tensors["rounds_left"] = torch.tensor(self._job.training.rounds - round)
         save_part(self._setup.state, round, tensors, self._task.trained_as())
 
     def _restore(self, round: int) -> Array:
@@ -163,6 +164,8 @@ class SplitEngine:
         if trained:
             folder = folder.parents[1] / trained / folder.name
         tensors = load_part(folder, None if trained else round, self._task.trained_as())
+        if trained and tensors["rounds_left"]:
+            raise WorkError("checkpoint", f"{trained} has not finished at this site.")
         self._start(tensors["statistics"].numpy())
         weights, saved = {}, self._optimizer.state_dict()
         for name, tensor in tensors.items():

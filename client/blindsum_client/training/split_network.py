@@ -13,13 +13,16 @@ from blindsum.job.vertical import VerticalTask
 from blindsum.table.network import input_width
 from blindsum.task import SplitTask
 from blindsum_client.training.loading import TaskCode
-from blindsum_client.training.seeding import round_seed, seeded
+from blindsum_client.training.seeding import seeded
 
 
-def build_part(job: Job, task: VerticalTask, party: str, code: TaskCode | None) -> nn.ModuleDict:
-    """`bottom` if the party has columns, and `top` if it has the labels."""
+def build_part(task: VerticalTask, party: str, code: TaskCode | None) -> nn.ModuleDict:
+    """`bottom` if the party has columns, and `top` if it has the labels.
+
+    Their first weights are secret, since whoever knows them can invert an embedding.
+    """
     part, width, inputs = nn.ModuleDict(), task.width, input_width(task.table_of(party))
-    with seeded(round_seed(job.seed, party, 0, 0), torch.device("cpu")):
+    with seeded(None, torch.device("cpu")):
         custom = code.construct(code.task_class(SplitTask)) if code else SplitTask()
         if inputs:
             built_in = _layers([inputs, width, width][: 2 + (task.model == "mlp")])

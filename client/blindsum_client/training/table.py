@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from blindsum.arrays import Floats, Indices
+from blindsum.histograms import table_bins
 from blindsum.job.table import TableTask
 from blindsum.table.network import layer_widths
 from blindsum.table.preprocessing import Preprocessing, noise_in_means, row_statistics
@@ -151,3 +152,9 @@ class TableData(torch.utils.data.Dataset[Batch]):
         chosen = self.usable[indices]
         task = self._owner.preprocessing.task
         return row_statistics(task, self.rows.values[chosen], self.rows.target[chosen])
+
+    def bins(self, indices: Indices) -> Indices:
+        chosen, task = self.usable[indices], self._owner.preprocessing.task
+        columns = [task.outcome, *task.columns.values()]
+        values = [self.rows.target[chosen], *self.rows.values[chosen].T]
+        return np.column_stack([*map(table_bins, columns, values)])

@@ -51,6 +51,8 @@ class Seating:
 
 
 class Course(ABC):
+    SENDS: str
+
     def __init__(
         self, seating: Seating, plan_hash: bytes, channels: Mapping[str, Channel], masks: list[Mask]
     ) -> None:
@@ -61,30 +63,34 @@ class Course(ABC):
 
     async def open(self, round: int) -> None:
         """Go on from a recorded round; from 0, match IDs first."""
-        self._charge()
+        self._charge(
+            "blinded IDs" if not round else "digests", round, 2 if round else self._seating.rows
+        )
         table = (await self._ask(Step.IDS, 0, 6 * self._seating.rows)).reshape(-1, 6)
         ids = table[:, :4].copy().view(intersection.POINT)[:, 0]
-        await self._take_labels(ids, table[:, 5].copy())
-        path = self._state / "rows.safetensors"
+        labels, path, stamp = table[:, 5].copy(), self._state / "rows.safetensors", bytes(32)
+        if trained := self._task.score:  # It waives `min_overlap`, so it must be what it says.
+            if (self._seating.premises.folder.withdrawn / trained).exists():
+                raise RefusalError("withdrawn", "this site withdrew from the job that trained")
+            stamp = (await self._ask(Step.RESTORE, 0, 4)).tobytes()
         if round and not path.exists():
             raise WorkError("checkpoint", f"{path} is missing. Restore it, or train again.")
         if round:
             self._shared: Indices = safetensors.numpy.load_file(path)["rows"]
-        else:
-            self._shared = await self._align(ids)
-            self._require_overlap()
-            write_file(path, safetensors.numpy.save({"rows": self._shared}, {"format": "1"}))
-        self._training, self._validation = schedule.split(self._job, self._shared)
-        if round or self._task.score:
             stamp = (await self._ask(Step.RESTORE, round, 4)).tobytes()
         else:
-            stamp = bytes(32)
-            await self._ask(Step.BEGIN, 0, 0, rows=self._training, **self._labels)
+            self._shared = await self._align(ids, labels)
+            write_file(path, safetensors.numpy.save({"rows": self._shared}, {"format": "1"}))
+        self._training, self._validation = schedule.split(self._job, self._shared)
+        if not trained:
+            await self._take_labels(ids, labels)
+            if not round:
+                await self._ask(Step.BEGIN, 0, 0, rows=self._training, **self._labels)
         spelling = digest("spelling", self._context, table[self._shared, 4].tobytes())
         await self._compare(stamp, spelling)
 
     async def run(self, round: int) -> Report:
-        self._charge()
+        self._charge(self.SENDS, round, len(self._shared) * self._task.width)
         if self._task.score:
             for rows in schedule.batches(self._job, self._shared):
                 await self._predict(round, rows)
@@ -100,7 +106,7 @@ class Course(ABC):
     @abstractmethod
     async def _take_labels(self, ids: Array, true: Floats) -> None: ...
     @abstractmethod
-    async def _align(self, ids: Array) -> Indices: ...
+    async def _align(self, ids: Array, true: Floats) -> Indices: ...
     @abstractmethod
     async def _compare(self, stamp: bytes, spelling: bytes) -> None: ...
     @abstractmethod
@@ -110,18 +116,27 @@ class Course(ABC):
     @abstractmethod
     async def _report(self, round: int) -> Report: ...
 
-    def _charge(self) -> None:
+    def _charge(self, kind: str, round: int, values: int) -> None:
         """It marks the ledger "no guarantee", and raises if the site has withdrawn."""
-        self._seating.premises.ledger.charge(self._seating.study.id, "training", 0.0)
+        peers = [channel.peer for channel in self._channels]
+        facts = {
+            "kind": kind,
+            "round": round,
+            "values": values,
+            "protocol": "sealed",
+            "peers": peers,
+        }
+        self._seating.premises.ledger.charge(self._seating.study.id, "training", 0.0, **facts)
 
-    def _require_overlap(self) -> None:
-        count, least = len(self._shared), self._seating.min_overlap
+    def _require_overlap(self, count: int) -> None:
+        """The refusal has no count in it, from which a job could learn of one ID."""
+        least = self._seating.min_overlap
         self._seating.log.info(f"{count:,} of {count_of(self._seating.rows, 'ID')} are shared")
         if count < least and not self._task.score:
             raise RefusalError(
                 "min_overlap",
-                f"the parties share {'fewer than ' + str(least) if count else 'no'} IDs, and this "
-                f"site needs {least}. Check that {self._task.id!r} means the same at all of them",
+                f"the parties share no IDs, or fewer than this site's minimum of {least}. Check "
+                f"that {self._task.id!r} means the same at all, and that the classes are right",
             )
 
     async def _ask(self, step: Step, round: int, length: int = 0, /, **inputs: Array) -> Floats:
@@ -131,11 +146,15 @@ class Course(ABC):
 
 
 class FeatureParty(Course):
+    SENDS = "embeddings"
+
     async def _take_labels(self, ids: Array, true: Floats) -> None:
         """It has none."""
 
-    async def _align(self, ids: Array) -> Indices:
-        return await intersection.answer(ids, self._channels[0], self._context)
+    async def _align(self, ids: Array, true: Floats) -> Indices:
+        shared = await intersection.answer(ids, self._channels[0], self._context)
+        self._require_overlap(len(shared))
+        return shared
 
     async def _compare(self, stamp: bytes, spelling: bytes) -> None:
         self._channels[0].send(np.frombuffer(stamp + spelling, np.uint8))
@@ -162,18 +181,20 @@ class FeatureParty(Course):
 
 
 class LabelHolder(Course):
-    async def _take_labels(self, ids: Array, true: Floats) -> None:
-        self._usable = np.arange(len(ids))
-        if not self._task.score:
-            store = LabelStore(self._seating.premises.folder.labels, self._job.dataset)
-            labels = await asyncio.to_thread(store.labels_for, self._job, self._task, ids, true)
-            self._labels, self._usable = {"labels": labels}, np.flatnonzero(~np.isnan(labels))
+    SENDS = "gradients and metrics"
 
-    async def _align(self, ids: Array) -> Indices:
-        ids = ids[self._usable]
-        places = await intersection.match(ids, self._channels, self._context)
+    async def _take_labels(self, ids: Array, true: Floats) -> None:
+        store = LabelStore(self._seating.premises.folder.labels, self._job.dataset)
+        labels = await asyncio.to_thread(store.labels_for, self._job, self._task, ids, true)
+        self._labels = {"labels": labels}
+
+    async def _align(self, ids: Array, true: Floats) -> Indices:
+        everyone = bool(self._task.score or self._job.privacy.label_epsilon)
+        usable = np.flatnonzero(~np.isnan(true) | everyone)
+        places = await intersection.match(ids[usable], self._channels, self._context)
         self._lacking = places < 0
-        return self._usable[intersection.announce(ids, places, self._channels)]
+        self._require_overlap(int(np.sum(~self._lacking.any(axis=0))))
+        return usable[intersection.announce(ids[usable], places, self._channels)]
 
     async def _compare(self, stamp: bytes, spelling: bytes) -> None:
         self._respelling = []
@@ -206,7 +227,7 @@ class LabelHolder(Course):
             for channel, lacks in zip(self._channels, self._lacking.sum(axis=1), strict=True):
                 if lacks:
                     self._seating.log.warning(f"{channel.peer} lacks {count_of(lacks, 'ID')}")
-        elif len(rows := self._validation):
+        elif len(rows := self._validation) >= self._seating.min_overlap // 2:
             names = self._job.metric_names
             values = await self._ask(Step.MEASURE, round, len(names), rows=rows, **self._labels)
             pairs = zip(names, values.tolist(), strict=True)

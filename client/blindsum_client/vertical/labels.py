@@ -52,6 +52,14 @@ class LabelStore:
         with safetensors.safe_open(self._path, "numpy") as file:
             return LabelTerms.model_validate_json(file.metadata()["terms"])
 
+    def require(self, terms: LabelTerms) -> None:
+        if (fixed := self.terms()) and fixed != terms:
+            raise RefusalError(
+                "label_epsilon",
+                "this dataset's labels are randomised once, and a job must ask for the same: "
+                + json.dumps(fixed.model_dump(exclude={"version"})),
+            )
+
     def labels_for(self, job: Job, task: VerticalTask, ids: Array, true: Floats) -> Floats:
         """What takes the true labels' place in all that a job does."""
         if (epsilon := job.privacy.label_epsilon) is None:
@@ -61,13 +69,8 @@ class LabelStore:
 
     def _randomised(self, terms: LabelTerms, ids: Array, true: Floats) -> Floats:
         known, answers = ids[:0], true[:0]
-        if fixed := self.terms():
-            if fixed != terms:
-                raise RefusalError(
-                    "label_epsilon",
-                    "this dataset's labels are randomised once, and a job must ask for the same: "
-                    + json.dumps(fixed.model_dump(exclude={"version"})),
-                )
+        self.require(terms)
+        if self._path.exists():
             stored = safetensors.numpy.load_file(self._path)
             known, answers = stored["ids"].view(ids.dtype), stored["labels"]
         new = ~np.isin(ids, known)

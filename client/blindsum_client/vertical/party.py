@@ -95,8 +95,7 @@ class Party:
                 await self._cued.wait()
                 self._cued.clear()
                 self._post(Contribution(report=await course.run(round)))
-                sent = "gradients" if isinstance(course, LabelHolder) else "embeddings"
-                self._seating.log.info(f"round {round} | sent {sent}, sealed | no DP for records")
+                self._seating.log.info(f"round {round} | sent {course.SENDS} | no DP for records")
         except Exception as error:
             self._fail(error)
 

@@ -29,6 +29,9 @@ class PythonTask(Section):
     weights: str | None = None
     options: dict[str, JsonValue] = Field(default_factory=dict)
     metrics: dict[Name, MetricBounds] = Field(default_factory=dict, max_length=100)
+    histograms: dict[Name, Annotated[int, Field(ge=2, le=1000)]] = Field(
+        default_factory=dict, max_length=100
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -11,6 +11,7 @@ from pydantic import (
     model_validator,
 )
 
+from blindsum.histograms import histogram_sizes
 from blindsum.job.aggregation import MAX_SITES, Aggregation
 from blindsum.job.compression import FULL_WIDTH, Compression
 from blindsum.job.pairings import settings_problem
@@ -96,6 +97,7 @@ class Job(Section):
     sites: list[Name] | None = Field(None, max_length=MAX_SITES)
     fetchers: list[Name] | None = Field(None, max_length=MAX_SITES)
     wait: float = Field(60.0, ge=0, le=365 * 86400)
+    assess: Annotated[Literal["first", "only", "never"], AnyCase] = "first"
     seed: int = Field(0, ge=0, lt=2**63)
     task: Annotated[
         Annotated[TableTask, Tag("<table>")]
@@ -126,6 +128,8 @@ class Job(Section):
         compression = raw.get("compression")
         method = fold(compression.get("method")) if isinstance(compression, dict) else None
         training = _training_defaults(task, training, method) | training
+        if fold(raw.get("assess")) == "only":
+            training |= {"validation": 0, "patience": None}
         return raw | {
             "training": training,
             "privacy": _privacy_defaults(training, privacy) | privacy,
@@ -171,6 +175,10 @@ class Job(Section):
 
     def _training_problem(self) -> str | None:
         training = self.training
+        if not (self.trains or self.assesses):
+            return "only a table, or a Python task with [task.histograms], can be assessed"
+        if not self.trains and self.privacy.enabled and self.privacy.epsilon is None:
+            return "an assessment takes privacy.epsilon, in place of noise_multiplier"
         if training.select not in self.metric_names:
             return (
                 f"training.select = {training.select!r} is not a metric of this job. "
@@ -225,6 +233,14 @@ class Job(Section):
             f"{given.rule} with tolerate = {given.tolerate} needs {given.least_groups} groups of "
             f"{self.group_size}, and there are {sites} sites. {'; or '.join(remedies)}"
         )
+
+    @property
+    def trains(self) -> bool:
+        return self.assess != "only"
+
+    @property
+    def assesses(self) -> bool:
+        return self.assess != "never" and bool(histogram_sizes(self))
 
     @property
     def vertical(self) -> VerticalTask | None:

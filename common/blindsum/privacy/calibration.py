@@ -18,13 +18,21 @@ from blindsum.privacy.accounting import (
     epsilon,
     least_noise,
 )
-from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, STATISTICS, TRAINING, Kind
+from blindsum.sums.kinds import (
+    DISTANCES,
+    EVALUATION,
+    FINAL_EVALUATION,
+    HISTOGRAMS,
+    STATISTICS,
+    TRAINING,
+    Kind,
+)
 
 DEFAULT_BATCH_SIZE = 32
 
 # Parts of the divergence allowed for the training units. Training itself gets the rest.
 _COUNT_SHARE = 0.01
-_STATISTICS_SHARE = 0.10
+_SHARES = {STATISTICS: 0.10, HISTOGRAMS: 0.018, DISTANCES: 0.007}
 # A site is in both parts of its own split, so under site privacy evaluation is paid from it too.
 _SITE_EVALUATION_SHARE = 0.10
 # The part of all evaluation's allowance that goes to the final model.
@@ -49,13 +57,20 @@ def calibrate(job: Job) -> Calibration:
     privacy, delta = job.privacy, job.privacy.delta
     by_site = privacy.unit == "site"
     count_share = 0.0 if by_site else _COUNT_SHARE
-    statistics_share = _STATISTICS_SHARE if isinstance(job.task, TableTask) else 0.0
+    kinds = [STATISTICS] * isinstance(job.task, TableTask) + [HISTOGRAMS, DISTANCES] * job.assesses
+    shares = {kind: _SHARES[kind] for kind in kinds}
     evaluation_share = _SITE_EVALUATION_SHARE if by_site and job.training.validation else 0.0
-    share = 1 - count_share - statistics_share - evaluation_share
+    share = 1 - count_share - sum(shares.values()) - evaluation_share
 
     rate = 1.0 if by_site else privacy.sample_rate
     steps = job.rounds_per_site * (_local_steps(job, rate) if job.noises_locally and rate else 1)
-    if privacy.epsilon is not None:
+    if privacy.epsilon is not None and not job.trains:
+        total, share, sigma, rate = privacy.epsilon, 0.0, 0.0, None
+        order = _best_order(total, delta, 1.0, 1.0, 1)
+        cap = allowance(total, order, delta)
+        # One part is kept back, so that any one of these sums can be repeated.
+        shares = dict.fromkeys(kinds, (1 - count_share) / (len(kinds) + 1))
+    elif privacy.epsilon is not None:
         total = privacy.epsilon
         order = _best_order(total, delta, share, rate or 1.0, steps)
         cap = allowance(total, order, delta)
@@ -70,9 +85,7 @@ def calibrate(job: Job) -> Calibration:
     else:
         raise ValueError("the job asks for no differential privacy")
 
-    noise = {TRAINING: sigma}
-    if statistics_share:
-        noise[STATISTICS] = _noise(statistics_share * cap, order)
+    noise = {TRAINING: sigma} | {kind: _noise(part * cap, order) for kind, part in shares.items()}
     if job.training.validation:
         for_evaluation = cap * evaluation_share if by_site else cap
         interim = len(job.evaluation_rounds)

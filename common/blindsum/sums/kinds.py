@@ -12,8 +12,12 @@ STATISTICS = sum_pb2.SUM_KIND_STATISTICS
 TRAINING = sum_pb2.SUM_KIND_TRAINING
 EVALUATION = sum_pb2.SUM_KIND_EVALUATION
 FINAL_EVALUATION = sum_pb2.SUM_KIND_FINAL_EVALUATION
+HISTOGRAMS = sum_pb2.SUM_KIND_HISTOGRAMS
+DISTANCES = sum_pb2.SUM_KIND_DISTANCES
 
 KIND_NAMES = {
+    HISTOGRAMS: "histograms",
+    DISTANCES: "distances",
     STATISTICS: "statistics",
     TRAINING: "training",
     EVALUATION: "evaluation",
@@ -26,7 +30,9 @@ def kinds_of(study: Study) -> list[Kind]:
     job = study.job
     wanted = {
         STATISTICS: isinstance(job.task, TableTask),
-        TRAINING: True,
+        HISTOGRAMS: job.assesses,
+        DISTANCES: job.assesses,
+        TRAINING: job.trains,
         EVALUATION: bool(job.evaluation_rounds),
         FINAL_EVALUATION: bool(job.training.validation),
     }
@@ -39,9 +45,10 @@ def input_names(study: Study, kind: Kind) -> list[str]:
     `model` is a FlatModel, `frozen` a safetensors file of the tensors that are only sent out, and
     `statistics` the opened moments as float64, after the standard deviation of their noise.
     `submodel` is a FlatModel of `Study.trained`, and `projection` is for `read_projection`.
+    `histograms` is their opened total, as float64.
     """
-    if kind == STATISTICS:
-        return []
+    if kind in (STATISTICS, HISTOGRAMS, DISTANCES):
+        return ["histograms"] * (kind == DISTANCES)
     narrow = kind == TRAINING and study.job.compression.method == "submodel"
     wanted = {
         "frozen": bool(study.manifest.of("frozen", "local")),

@@ -9,13 +9,23 @@ from dataclasses import dataclass
 from blindsum.compression.projection import projected_length
 from blindsum.compression.rotation import padded
 from blindsum.errors import ProtocolError
+from blindsum.histograms import DISTANCES_BOUND, Histograms
 from blindsum.job.compression import MIN_NOISE_STEPS
 from blindsum.job.spec import MAX_CLIP, MIN_CLIP, Job
 from blindsum.job.table import TableTask
 from blindsum.metrics import Scorecard
 from blindsum.study import Study
 from blindsum.sums import narrowing
-from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, STATISTICS, TRAINING, Kind
+from blindsum.sums.kinds import (
+    DISTANCES,
+    EVALUATION,
+    FINAL_EVALUATION,
+    HISTOGRAMS,
+    KIND_NAMES,
+    STATISTICS,
+    TRAINING,
+    Kind,
+)
 from blindsum.table.preprocessing import statistics_shape
 from blindsum.v1.sum_pb2 import Plan, Segment
 
@@ -99,6 +109,12 @@ def parts(study: Study, plan: Plan) -> list[Part]:
     if plan.kind == STATISTICS and isinstance(job.task, TableTask):
         length, bound = statistics_shape(job.task)
         return [Part("moments", length, bound if job.privacy.enabled else math.inf)]
+    if plan.kind in (HISTOGRAMS, DISTANCES):
+        whole = Histograms(job)
+        length, bound = (
+            (whole.length, whole.bound) if plan.kind == HISTOGRAMS else (2, DISTANCES_BOUND)
+        )
+        return [Part(KIND_NAMES[plan.kind], length, bound if job.privacy.enabled else math.inf)]
     if plan.kind != TRAINING:
         card = Scorecard(job, resolution(job, plan))
         return [Part("scores", card.length, card.bound)]

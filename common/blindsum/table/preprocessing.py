@@ -56,6 +56,15 @@ def noise_in_means(task: TableTask, total: Floats | None, noise: float) -> float
     return noise / float(total[0]) * _emphasis(task)
 
 
+def number_moments(task: TableTask, total: Floats, noise: float) -> dict[str, tuple[float, float]]:
+    """The mean and standard deviation of each numeric column, as scaling estimates them."""
+    error, columns = noise_in_means(task, total, noise), {task.target: task.outcome, **task.columns}
+    blocks = zip(
+        columns.items(), _mean_blocks(task, total if error < _UNKNOWN else None), strict=True
+    )
+    return {name: _moments(it, block, error) for (name, it), block in blocks if not it.groups}
+
+
 def _emphasis(task: TableTask) -> float:
     """The weight of the count and of the target, whose errors would spread to every column."""
     return math.sqrt(max(1.0, len(task.columns) / 8))

@@ -86,6 +86,11 @@ class CoordinatorServiceStub:
                 request_serializer=blindsum_dot_v1_dot_coordinator__pb2.FetchJobRequest.SerializeToString,
                 response_deserializer=blindsum_dot_v1_dot_coordinator__pb2.FetchJobResponse.FromString,
                 _registered_method=True)
+        self.GetEvidence = channel.unary_unary(
+                '/blindsum.v1.CoordinatorService/GetEvidence',
+                request_serializer=blindsum_dot_v1_dot_coordinator__pb2.GetEvidenceRequest.SerializeToString,
+                response_deserializer=blindsum_dot_v1_dot_coordinator__pb2.GetEvidenceResponse.FromString,
+                _registered_method=True)
 
 
 class CoordinatorServiceServicer:
@@ -162,6 +167,13 @@ class CoordinatorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetEvidence(self, request, context):
+        """A job's settings, who fetched its model, and the audit log's head. As GetJob.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -214,6 +226,11 @@ def add_CoordinatorServiceServicer_to_server(servicer, server):
                     servicer.FetchJob,
                     request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.FetchJobRequest.FromString,
                     response_serializer=blindsum_dot_v1_dot_coordinator__pb2.FetchJobResponse.SerializeToString,
+            ),
+            'GetEvidence': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetEvidence,
+                    request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.GetEvidenceRequest.FromString,
+                    response_serializer=blindsum_dot_v1_dot_coordinator__pb2.GetEvidenceResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -487,6 +504,33 @@ class CoordinatorService:
             '/blindsum.v1.CoordinatorService/FetchJob',
             blindsum_dot_v1_dot_coordinator__pb2.FetchJobRequest.SerializeToString,
             blindsum_dot_v1_dot_coordinator__pb2.FetchJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetEvidence(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/blindsum.v1.CoordinatorService/GetEvidence',
+            blindsum_dot_v1_dot_coordinator__pb2.GetEvidenceRequest.SerializeToString,
+            blindsum_dot_v1_dot_coordinator__pb2.GetEvidenceResponse.FromString,
             options,
             channel_credentials,
             insecure,

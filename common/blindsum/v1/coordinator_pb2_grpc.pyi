@@ -54,6 +54,8 @@ class CoordinatorServiceStub:
     """Ends a job, keeping its model so far. Analysts only."""
     FetchJob: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.FetchJobRequest, _coordinator_pb2.FetchJobResponse]
     """A job's results folder. Analysts, and sites that took part, unless the job's `fetchers` says less."""
+    GetEvidence: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.GetEvidenceRequest, _coordinator_pb2.GetEvidenceResponse]
+    """A job's settings, who fetched its model, and the audit log's head. As GetJob."""
 
 @_typing.type_check_only
 class CoordinatorServiceAsyncStub(CoordinatorServiceStub):
@@ -80,6 +82,8 @@ class CoordinatorServiceAsyncStub(CoordinatorServiceStub):
     """Ends a job, keeping its model so far. Analysts only."""
     FetchJob: _aio.UnaryStreamMultiCallable[_coordinator_pb2.FetchJobRequest, _coordinator_pb2.FetchJobResponse]  # type: ignore[assignment]
     """A job's results folder. Analysts, and sites that took part, unless the job's `fetchers` says less."""
+    GetEvidence: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.GetEvidenceRequest, _coordinator_pb2.GetEvidenceResponse]  # type: ignore[assignment]
+    """A job's settings, who fetched its model, and the audit log's head. As GetJob."""
 
 class CoordinatorServiceServicer(metaclass=_abc_1.ABCMeta):
     """Schedules jobs over the sites that dial in."""
@@ -163,5 +167,13 @@ class CoordinatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.FetchJobResponse], _abc.AsyncIterator[_coordinator_pb2.FetchJobResponse]]:
         """A job's results folder. Analysts, and sites that took part, unless the job's `fetchers` says less."""
+
+    @_abc_1.abstractmethod
+    def GetEvidence(
+        self,
+        request: _coordinator_pb2.GetEvidenceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.GetEvidenceResponse, _abc.Awaitable[_coordinator_pb2.GetEvidenceResponse]]:
+        """A job's settings, who fetched its model, and the audit log's head. As GetJob."""
 
 def add_CoordinatorServiceServicer_to_server(servicer: CoordinatorServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

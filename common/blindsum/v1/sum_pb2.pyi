@@ -35,6 +35,10 @@ class _SumKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SumKind.Value
     """Validation counts between rounds."""
     SUM_KIND_FINAL_EVALUATION: _SumKind.ValueType  # 4
     """Validation counts for the final model, which get a larger part of the budget."""
+    SUM_KIND_HISTOGRAMS: _SumKind.ValueType  # 5
+    """Histograms of the label and the features, for assessing skew."""
+    SUM_KIND_DISTANCES: _SumKind.ValueType  # 6
+    """How far each site's histograms are from those."""
 
 class SumKind(_SumKind, metaclass=_SumKindEnumTypeWrapper):
     """What a sum adds up."""
@@ -48,6 +52,10 @@ SUM_KIND_EVALUATION: SumKind.ValueType  # 3
 """Validation counts between rounds."""
 SUM_KIND_FINAL_EVALUATION: SumKind.ValueType  # 4
 """Validation counts for the final model, which get a larger part of the budget."""
+SUM_KIND_HISTOGRAMS: SumKind.ValueType  # 5
+"""Histograms of the label and the features, for assessing skew."""
+SUM_KIND_DISTANCES: SumKind.ValueType  # 6
+"""How far each site's histograms are from those."""
 Global___SumKind: _TypeAlias = SumKind  # noqa: Y015
 
 class _Packing:

@@ -1,0 +1,133 @@
+"""What a report says of a job's data, flows, safeguards and risks, from its settings and record."""
+
+from collections.abc import Iterator
+
+from blindsum.job.python import PythonTask
+from blindsum.job.spec import Job
+from blindsum.job.table import Column
+from blindsum.summary import Summary, epsilon_text
+from blindsum.text import count_of
+
+_MEANINGFUL_EPSILON = 10
+_HIDING = {
+    "masking": "Each site's vector was masked, so that only a total could be opened",
+    "sharing": "Each site's vector was secret-shared, so that only a total could be opened",
+    "homomorphic": "Each site's vector was encrypted, and only totals were decrypted",
+}
+
+
+def columns(job: Job) -> Iterator[tuple[str, str, str]]:
+    """Each column's name, role and range."""
+    if isinstance(task := job.task, PythonTask):
+        return
+    yield task.target, "target", _range(task.outcome)
+    if job.vertical:
+        yield job.vertical.id, "identifier, for matching", "any"
+        for party, own in job.vertical.parties.items():
+            yield from (
+                (name, f"feature at {party}", _range(it)) for name, it in own.columns.items()
+            )
+    elif task.kind == "table":
+        yield from ((name, "feature", _range(it)) for name, it in task.columns.items())
+
+
+def flows(job: Job, summary: Summary) -> Iterator[tuple[str, str, str]]:
+    """From whom, to whom, and what."""
+    if task := job.vertical:
+        yield "Each party", "The label holder, and back", "Blinded IDs, and which are shared"
+        yield "The other parties", task.label_holder, "Each shared row's embedding, summed"
+        if not task.score:
+            yield task.label_holder, "The other parties", "Each shared row's gradient"
+        yield (
+            task.label_holder,
+            "The coordinator",
+            "The number of shared IDs, and any exact metrics",
+        )
+        return
+    noise = "with noise" if job.privacy.enabled else "exact"
+    whose = "the total over sites" if job.masked else "each site's own"
+    sent = {
+        "Column statistics": job.task.kind == "table" and bool(summary.sites),
+        "Histograms, and distances from them": summary.assessment is not None,
+        f"Model updates, in {count_of(summary.rounds, 'round')}": summary.rounds > 0,
+        "Validation scores": bool(summary.metrics),
+    }
+    if job.privacy.unit != "site" and summary.accepted:
+        yield "Each site", "The coordinator and the other sites", f"Its size, {noise}"
+    for what in filter(sent.get, sent):
+        yield "The sites", "The coordinator", f"{what}: {whose}, {noise}"
+    yield "The coordinator", "The sites", "The job, and each round's model"
+    yield "Each site", "The coordinator and the study lead", "Any refusal, or the kind of a failure"
+
+
+def guarantee(job: Job, summary: Summary) -> str:
+    if summary.label_epsilon is not None:
+        return (
+            f"Each label was randomised, with epsilon {epsilon_text(summary.label_epsilon)}. "
+            "There is no formal guarantee for features or membership."
+        )
+    if summary.epsilon is None:
+        return "None: this job ran without differential privacy."
+    ended_early = summary.state != "finished"
+    return (
+        f"Differential privacy, with {summary.privacy_text()}, over all the numbers that any one "
+        "site released. That is the most that a site reported"
+        + (
+            "; as the job has not finished, its ledger can be one release ahead."
+            if ended_early
+            else "."
+        )
+    )
+
+
+def safeguards(job: Job) -> Iterator[str]:
+    yield "Rows stayed at the sites. Every connection used mutual TLS."
+    yield "Each site checked the job against its own policy before reading any data."
+    if job.vertical:
+        yield "All between the parties was sealed, and the coordinator held no part of the model."
+    elif job.masked:
+        against = f"against a coordinator joined by {count_of(job.privacy.colluders, 'site')}"
+        if job.aggregation.protocol == "homomorphic":
+            against = "only against a coordinator that follows the protocol and acts alone"
+        least = job.group_size if job.aggregation.grouped else job.min_sites
+        hiding = _HIDING[job.aggregation.protocol]
+        yield f"{hiding}, of {count_of(least, 'site')} or more, {against}."
+    if job.privacy.enabled:
+        yield (
+            f"Each {job.privacy.unit}'s contribution was clipped and noised at the site, and "
+            "charged to the dataset's lifetime budget before it left."
+        )
+    if job.code:
+        yield "Each site's administrator approved the job's code by its hash."
+    if job.aggregation.rule != "mean":
+        yield f"Updates were combined by the robust rule {job.aggregation.rule}."
+    yield "The coordinator and each site kept a signed, hash-chained audit log."
+
+
+def risks(job: Job, summary: Summary) -> Iterator[str]:
+    if job.vertical:
+        yield "The parties learnt which people they share, and embeddings can reveal features."
+        if summary.label_epsilon is None and not job.vertical.score:
+            yield "The other parties could read each shared person's label from the gradients."
+    elif summary.epsilon is None:
+        yield "Without differential privacy, totals and the model can reveal single rows."
+    elif summary.epsilon > _MEANINGFUL_EPSILON:
+        yield f"An epsilon above {_MEANINGFUL_EPSILON} rules out almost nothing."
+    if not job.masked:
+        yield "The coordinator saw each site's own update."
+    if job.privacy.unit == "record":
+        yield "The guarantee is for each row. A person with several rows is protected less."
+    if job.privacy.enabled:
+        yield "A person in several sites or jobs bears the sum of their epsilons."
+    if job.code:
+        yield "Approved code is not sandboxed, and what it does is outside every guarantee."
+    if job.aggregation.rule == "mean":
+        yield "A dishonest site could have biased the model."
+    yield "The coordinator could have invented sites, unless the real ones pinned their peers."
+    yield "Timing, refusals and the job file are not protected, nor are facts about groups."
+
+
+def _range(column: Column) -> str:
+    if not (labels := [*column.groups]):
+        return "{:.10g} to {:.10g}".format(*column.bounds)
+    return ", ".join(labels[:12]) + f" and {len(labels) - 12} more" * (len(labels) > 12)

@@ -1,0 +1,74 @@
+"""From the sums of histograms and of distances to a measure of skew, and advice."""
+
+import itertools
+
+import numpy as np
+
+from blindsum.arrays import Floats
+from blindsum.histograms import NUMBER_BINS, Histograms
+from blindsum.job.spec import Job
+from blindsum.job.table import TableTask
+from blindsum.summary import Assessment, ColumnSummary
+from blindsum.table.preprocessing import number_moments
+from blindsum_server.totals import Tally
+
+# Skew counts once it is above this, and above twice its own uncertainty.
+_NOTABLE = 0.05
+_MOST_DRAWS, _MOST_VALUES = 200, 2 * 10**7
+
+
+def assess(job: Job, counts: Tally, distances: Tally, statistics: Floats | None) -> Assessment:
+    layout, by_site = Histograms(job), job.privacy.unit == "site"
+    rosters = ((it.plan.roster, it.survivors) for it in distances.totals)
+    sizes = np.array([k.units or 1 for keys, alive in rosters for k in keys if k.site in alive])
+    shares = layout.shares(counts.values)
+    alike = _if_alike(layout, shares, sizes, counts.noise, sampled=not by_site)
+    skews = (distances.values / sizes.sum() - alike.mean(axis=0)).clip(0, 1)
+    noises = np.hypot(alike.std(axis=0), distances.noise / sizes.sum())
+    label, feature = (skews > np.maximum(_NOTABLE, 2 * noises)).tolist()
+    has_label, has_features = layout.measured
+    return Assessment(
+        label_skew=skews[0] if has_label else None,
+        feature_skew=skews[1] if has_features else None,
+        label_noise=noises[0],
+        feature_noise=noises[1],
+        recommended="fedprox" if label or feature else "fedavg",
+        mu=0.1 if feature else 0.01 if label else None,
+        columns={} if job.trains else _columns(job, layout, shares, statistics),
+    )
+
+
+def _if_alike(
+    layout: Histograms, shares: Floats, sizes: Floats, noise: float, *, sampled: bool
+) -> Floats:
+    """Draws of what the distances would be if all sites had one distribution."""
+    random, total, found = np.random.default_rng(0), sizes.sum(), []
+    expected = np.outer(sizes, shares)
+    for _ in range(min(_MOST_VALUES // expected.size + 2, _MOST_DRAWS)):
+        # A multinomial's normal approximation: independent bins, less their share of the total.
+        errors = np.sqrt(expected) * random.standard_normal(expected.shape) * sampled
+        counts = expected + errors - layout.totals(errors) * shares
+        pooled = layout.shares(counts.sum(axis=0) + random.normal(0, noise, len(shares)))
+        found.append(layout.distances(counts, pooled).sum(axis=0) / total)
+    return np.array(found)
+
+
+def _columns(
+    job: Job, layout: Histograms, shares: Floats, statistics: Floats | None
+) -> dict[str, ColumnSummary]:
+    found, task = {}, job.task
+    for name, part in zip(layout.names, np.split(shares, layout.starts[1:]), strict=True):
+        labels = [*map(str, range(len(part)))]
+        if isinstance(task, TableTask):
+            column = task.columns.get(name, task.outcome)
+            labels = [*column.groups]
+            if not labels:
+                edges = np.linspace(*column.bounds, NUMBER_BINS + 1)
+                labels = [f"{low:.6g} to {high:.6g}" for low, high in itertools.pairwise(edges)]
+        found[name] = ColumnSummary(
+            shares=dict(zip(labels, part.tolist(), strict=False)), missing=part[len(labels) :].sum()
+        )
+    if isinstance(task, TableTask) and statistics is not None:
+        for name, moments in number_moments(task, statistics[1:], float(statistics[0])).items():
+            found[name].mean, found[name].deviation = moments
+    return found

@@ -1,0 +1,57 @@
+"""What a job's operator should be warned of. Each function gives the words, or nothing."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from blindsum.arrays import squared_norm, strides
+from blindsum.summary import RoundRecord
+from blindsum.sums import ring
+from blindsum.sums.narrowing import RING
+from blindsum_server.checkpoint import Progress
+from blindsum_server.totals import Tally
+
+# Later on, a total that is all noise may only mean that training has converged.
+_FIRST_ROUNDS = 10
+_LEAST_STALL_SECONDS, _STALL_ROUNDS = 300.0, 10
+
+
+def note_signal(progress: Progress, tally: Tally) -> None:
+    """By how many standard deviations each early total is longer than its noise alone would be."""
+    for total in tally.totals[: _FIRST_ROUNDS - len(progress.signal)][:1]:
+        first, values = total.plan.segments[0], ring.signed(total.integers)
+        if first.noise and total.plan.packing in (0, RING):
+            energy = sum(
+                squared_norm(values[at].astype(np.float64)) for at in strides(first.length)
+            )
+            variance = len(total.survivors) * ((first.noise / first.step) ** 2 + 1 / 12)
+            progress.signal.append((energy / variance - first.length) / math.sqrt(2 * first.length))
+
+
+def drowning(progress: Progress) -> str:
+    if len(progress.signal) < _FIRST_ROUNDS or sum(progress.signal) > 2 * math.sqrt(_FIRST_ROUNDS):
+        return ""
+    return (
+        f"noise drowns the signal: the first {_FIRST_ROUNDS} totals cannot be told from noise "
+        "alone. Use more rows or sites, fewer rounds or weights, a lower clip, or a larger epsilon"
+    )
+
+
+def note_loss(progress: Progress, record: RoundRecord) -> str | None:
+    """None if the round has no loss to judge by."""
+    if (loss := record.metrics.get("loss")) is None:
+        return None
+    noise, least = 2 * record.metrics_noise.get("loss", 0.0), progress.least_loss
+    progress.least_loss = loss + noise if least is None else min(least, loss + noise)
+    if least is None or loss - noise <= least + abs(least) / 2:
+        return ""
+    return f"the loss is diverging: it has risen to {loss:.3g}. Lower the learning rate"
+
+
+def stalled(silent_seconds: float, round_seconds: float, awaited: Sequence[str]) -> str:
+    limit = max(_LEAST_STALL_SECONDS, _STALL_ROUNDS * round_seconds)
+    if silent_seconds < limit:
+        return ""
+    whom = f"; it waits for {', '.join(awaited[:10])}" if awaited else ""
+    return f"stalled: no round has finished for over {limit / 60:.0f} minutes{whom}"
