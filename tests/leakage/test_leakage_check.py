@@ -218,6 +218,21 @@ def test_a_distill_job_is_said_to_be_untested(digits, tmp_path):
     assert report.lines()[-1] == "Nothing was tested."
 
 
+def test_a_vertical_job_is_said_to_be_untested(table, tmp_path):
+    parties = {name: {"columns": {f"p{n}": {"min": 0, "max": 16}}} for n, name in enumerate("abc")}
+    task = {"kind": "vertical", "target": "odd", "classes": [0, 1], "id": "p9"}
+    overrides = {"task": task | {"label_holder": "a", "parties": parties}}
+    overrides |= {"training": {}, "privacy": {}}
+    report = check_leakage(*table, tmp_path / "out", overrides=overrides)
+    assert len(report.not_applicable) == 4
+    assert "a vertical job sends the coordinator no updates" in report.lines()[0]
+
+
+def test_an_assessment_is_said_to_be_untested(table, tmp_path):
+    report = check_leakage(*table, tmp_path / "out", overrides={"assess": "only"})
+    assert "no updates and no model" in report.not_applicable["gradient_canaries"]
+
+
 def test_bad_input_names_its_remedy(table, tmp_path):
     job, sites = table
     with pytest.raises(InputError, match=r"do not exist\. Check the path"):

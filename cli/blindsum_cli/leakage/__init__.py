@@ -72,6 +72,8 @@ def _require_testable(job: Job, *, of_updates: bool) -> None:
             "a vertical job sends the coordinator no updates and no model, and what its parties "
             "learn from each other is not tested"
         )
+    if not job.trains:
+        raise NotApplicableError('with assess = "only" there are no updates and no model')
     if job.compression.method == "distill":
         raise NotApplicableError("a distill job sends soft labels, not updates to a shared model")
     if job.compression.method == "submodel" and of_updates:
