@@ -80,7 +80,7 @@ def plan_lines(job: Job, folder: Path, given: Conditions) -> tuple[list[str], li
 def _trades(study: Study, given: Conditions) -> list[list[str]]:
     job, own = study.job, calibrate(study.job)
     planned, seconds = job.training.rounds, _round_seconds(study, given)
-    up = expected_traffic(study, roster_size(job, len(given.sizes))).up * job.training.participation
+    up = expected_traffic(study, roster_size(job, len(given.sizes))).up * job.training.selected
     pairs = {(epsilon, planned) for epsilon in (0.5, 1.0, 3.0, 8.0, own.epsilon)}
     pairs |= {(own.epsilon, min(math.ceil(planned * times), MAX_ROUNDS)) for times in (1 / 3, 3)}
     rows = [["epsilon", "rounds", "noise multiplier", "noise", "upload", "time", ""]]
@@ -99,7 +99,7 @@ def _trades(study: Study, given: Conditions) -> list[list[str]]:
 def _noise(job: Job, sizes: list[int]) -> tuple[float, float]:
     """The multiplier, at the median site where that differs, and the noise in a step's mean."""
     calibration, roster = calibrate(job), roster_size(job, len(sizes))
-    cohort = max(len(sizes) * job.training.participation, roster)
+    cohort = job.cohort_size(len(sizes))
     units = [max(round(size * (1 - job.training.validation)), 1) for size in sizes]
     if job.noises_locally:
         steps = {count: local_training(job, calibration, count) for count in set(units)}

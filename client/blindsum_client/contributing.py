@@ -12,7 +12,7 @@ from blindsum.study import Study
 from blindsum.summary import epsilon_text
 from blindsum.sums import ring
 from blindsum.sums.contributor import Contributor
-from blindsum.sums.kinds import KIND_NAMES, TRAINING
+from blindsum.sums.kinds import KIND_NAMES, TRAINING, Kind
 from blindsum.sums.participant import Participant
 from blindsum.threads import off_loop
 from blindsum.v1.site_pb2 import STANCE_ACCEPTED, ConnectRequest, Standing
@@ -21,7 +21,7 @@ from blindsum_client.compressing import Compressor
 from blindsum_client.gate import Gate
 from blindsum_client.inputs import Inputs
 from blindsum_client.pins import require_pinned
-from blindsum_client.policy import RefusalError
+from blindsum_client.policy import Policy, RefusalError
 from blindsum_client.premises import Premises
 from blindsum_client.reasons import report
 from blindsum_client.work import Request, WorkError
@@ -49,6 +49,7 @@ class Contributing:
         gate: Gate,
         worker: Supervisor,
         units: int,
+        policy: Policy,
         last_number: int,
         log: Log,
         give_up: Callable[[Reason], None],
@@ -60,6 +61,8 @@ class Contributing:
         self._compressor = Compressor(premises.identity.name, study)
         self._worker = worker
         self._units = units
+        self._resting = partial(premises.availability.resting, policy)
+        self._said_resting: list[Kind] = []
         self._log = log
         self._give_up = give_up
         self._last_number = self._leased = last_number
@@ -74,12 +77,19 @@ class Contributing:
         self._failures = 0
 
     def standing(self) -> Standing:
+        self._said_resting = self._resting()
         return Standing(
+            resting=self._said_resting,
             stance=STANCE_ACCEPTED,
             epsilon=self._gate.epsilon,
             noise_multipliers=dict(self._gate.allowed().items()),
             last_number=self._last_number,
         )
+
+    def review(self) -> None:
+        """Say so if the site's availability has changed."""
+        if self._resting() != self._said_resting:
+            self._post_standing()
 
     def receive(self, instruction: Instruction) -> None:
         try:
@@ -103,6 +113,8 @@ class Contributing:
             own = self._premises.identity.name
             peers = (keys for keys in contributor.plan.roster if keys.site != own)
             require_pinned(self._premises.folder.pins, peers)
+            if contributor.plan.kind in self._resting():
+                raise RefusalError("availability", "this site is resting")
             request = self._gate.admit(contributor.plan)
             self._post(contributor.start())
             self._cleared = asyncio.Event()
@@ -127,6 +139,8 @@ class Contributing:
             await cleared.wait()
             self._draft = None
             pieces = await off_loop(len(vector), self._release, plan, vector, projection)
+            if plan.kind == TRAINING:
+                self._premises.availability.note_round()
             chunks = ring.chunks(pieces, contributor.stride)
             training = self._study.job.training
             if plan.kind == TRAINING and (training.keep_local or training.keep_optimizer_state):

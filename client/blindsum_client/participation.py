@@ -44,6 +44,8 @@ class Participation:
                 await self._accept()
                 while not (await asyncio.wait([self._withdrawal], timeout=POLL_SECONDS))[0]:
                     self._require_consent()
+                    if isinstance(self.contributing, Contributing):
+                        self.contributing.review()
                 reason = self._withdrawal.result()
                 self._log.warning("withdrew from the job")
             except Exception as error:
@@ -81,7 +83,15 @@ class Participation:
             name, speed = premises.identity.name, policy.examples_per_second
             gate = Gate(name, study, terms.calibration, premises.ledger, account, speed)
             self.contributing = Contributing(
-                premises, study, gate, worker, units, account.last_number, log, self._give_up
+                premises,
+                study,
+                gate,
+                worker,
+                units,
+                policy,
+                account.last_number,
+                log,
+                self._give_up,
             )
         cost = f"epsilon {account.epsilon:.4g} reserved" if account.protects else "no guarantee"
         self._log.info(f'accepted "{job.name}" on dataset "{job.dataset}": {cost}')

@@ -1,9 +1,10 @@
 """What a site's operator allows, and which of its rules a job would break."""
 
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from blindsum.errors import BlindsumError
 from blindsum.job.spec import Job
@@ -65,6 +66,11 @@ min_overlap = 100
 show_datasets = true
 show_budgets = true
 
+# Take part only in these hours, by this machine's clock, and in at most so many rounds of training
+# in any 24 hours, over all jobs. Neither holds for vertical jobs.
+# hours = ["22:00-06:00"]
+# max_rounds_a_day = 50
+
 # Who runs this site, and where, for the reports that data-protection officers read.
 # organisation = "Example Hospital"
 # country = "CH"
@@ -81,6 +87,13 @@ class RefusalError(BlindsumError):
     def __init__(self, rule: str, message: str) -> None:
         super().__init__(message)
         self.rule = rule
+
+
+def _check_hours(text: str) -> str:
+    clock = r"\s*([01]?[0-9]|2[0-3]|24(?=:00)):([0-5][0-9])\s*"
+    if not (found := re.fullmatch(f"{clock}-{clock}", text)):
+        raise ValueError('give a start and an end, as in "22:00-06:00"')
+    return "{:0>2}:{}-{:0>2}:{}".format(*found.groups())
 
 
 class Policy(Section):
@@ -101,6 +114,8 @@ class Policy(Section):
     max_label_epsilon: float | None = Field(None, gt=0)
     show_datasets: bool = True
     show_budgets: bool = True
+    hours: list[Annotated[str, AfterValidator(_check_hours)]] = Field(default_factory=list)
+    max_rounds_a_day: int | None = Field(None, ge=1)
     organisation: str = Field("", max_length=200)
     country: str = Field("", max_length=60)
     examples_per_second: float | None = Field(None, gt=0, le=1e12)

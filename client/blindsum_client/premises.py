@@ -7,6 +7,7 @@ from blindsum.link import Link
 from blindsum.log import Log
 from blindsum.v1.site_pb2 import ConnectRequest
 from blindsum_client.approvals import Approvals
+from blindsum_client.availability import Availability
 from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Ledger
 from blindsum_client.worker.supervisor import WorkerFactory
@@ -22,4 +23,5 @@ class Premises:
     workers: WorkerFactory
     log: Log
     timers: bool  # Off where sites take turns in one process, and time means nothing.
+    availability: Availability
     link: Link[ConnectRequest] = field(default_factory=lambda: Link(ConnectRequest))

@@ -23,6 +23,7 @@ from blindsum.v1.site_pb2 import (
 )
 from blindsum.v1.sum_pb2 import Reason, Signal
 from blindsum_client.approvals import Approvals
+from blindsum_client.availability import Availability
 from blindsum_client.contributing import Contributing
 from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Ledger
@@ -45,11 +46,12 @@ class Site:
             folder,
             folder.identity(),
             folder.federation(),
-            Ledger(folder.ledger),
+            ledger := Ledger(folder.ledger),
             Approvals(folder.approvals),
             workers,
             log,
             timers,
+            Availability(ledger.audit),
         )
         self._session = b""
         self._jobs: dict[str, tuple[Participation, asyncio.Task[None]]] = {}
@@ -172,6 +174,8 @@ class Site:
             if catalogue != self._shown:
                 self._shown = catalogue
                 self._premises.link.post(ConnectRequest(catalogue=catalogue))
+            if not self._premises.timers:
+                return
             await asyncio.sleep(_CATALOGUE_SECONDS)
 
     def _catalogue(self) -> Catalogue:

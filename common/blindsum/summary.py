@@ -118,7 +118,7 @@ class RoundRecord(Scores):
     step: float | None = None  # The norm of the change in the weights.
 
     def line(self, rounds: int) -> str:
-        dropped = ", ".join(f"{site} ({why})" for site, why in self.dropped.items())
+        dropped = _some([f"{site} ({why})" for site, why in self.dropped.items()], 5)
         parts = [
             f"round {self.round}/{rounds}",
             f"{self.sites} sites" + (f", dropped {dropped}" if dropped else ""),
@@ -182,7 +182,7 @@ class Summary(Scores):
         return [
             f"{self.id}: {self.state}, {self.rounds} of {self.rounds_planned} rounds",
             *([self.detail] if self.detail else []),
-            *([f"Sites: {', '.join(self.sites)}"] if self.sites else []),
+            *([f"Sites: {_some(self.sites, 30)}"] if self.sites else []),
             *(
                 f"{site} refused ({why})"
                 for site, why in self.refusals.items()
@@ -203,6 +203,10 @@ class Summary(Scores):
         if self.epsilon is None:
             return "no differential privacy"
         return f"epsilon {epsilon_text(self.epsilon)} at delta {self.delta:g} for each {self.unit}"
+
+
+def _some(items: list[str], most: int) -> str:
+    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
 
 
 def _ranked(scores: dict[str, float], most: int | None = None) -> str:

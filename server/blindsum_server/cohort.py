@@ -2,13 +2,15 @@
 
 import asyncio
 import math
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from blindsum.errors import ProtocolError
 from blindsum.log import Log
 from blindsum.signals import set_within
 from blindsum.study import Study
+from blindsum.sums.kinds import Kind
 from blindsum.text import printable
 from blindsum.v1 import site_pb2
 from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse, Standing
@@ -18,6 +20,9 @@ from blindsum_server.sessions import Session
 # A restarted site skips about a thousand sum numbers. It may not use them all up for the others.
 _MAX_NUMBER_JUMP = 1 << 24
 _MAX_REASON = 500
+
+# Brings a simulated population's next cohort online, and gives its names.
+Summon: TypeAlias = Callable[[Kind], Awaitable[list[str]]]
 
 
 class Listener(Protocol):
@@ -57,6 +62,9 @@ class Seat:
     @property
     def ready(self) -> bool:
         return self.fresh and self.says(site_pb2.STANCE_ACCEPTED)
+
+    def available(self, kind: Kind) -> bool:
+        return self.ready and not (self.standing and kind in self.standing.resting)
 
 
 class Cohort:

@@ -49,11 +49,11 @@ class Means:
             return lambda span: rules.median(self.rows(span))
         if rule == "trimmed_mean":
             return lambda span: rules.trimmed_mean(self.rows(span), tolerate)
-        if gram is None:
+        if len(self._totals) == 1 and rule == "mean":
             (only,), (divisor,) = self._totals, self._divisors
             return lambda span: ring.reals(only.integers, only.plan, span) / divisor
-        gram = gram[:-1, :-1]
-        if rule == "mean":
+        gram = None if gram is None else gram[:-1, :-1]
+        if rule == "mean" or gram is None:
             weights = np.array([_size(total) for total in self._totals], float)
         elif rule == "foolsgold":
             weights = self._foolsgold(state)

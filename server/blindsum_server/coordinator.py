@@ -26,7 +26,7 @@ from blindsum.v1.sum_pb2 import Signal
 from blindsum_server.active_job import ActiveJob
 from blindsum_server.authority import pem
 from blindsum_server.checkpoint import Checkpoint, JobFolder, Progress
-from blindsum_server.cohort import Cohort
+from blindsum_server.cohort import Cohort, Summon
 from blindsum_server.export import Export
 from blindsum_server.folder import ServerFolder
 from blindsum_server.prometheus import Metrics
@@ -46,7 +46,9 @@ _ROUNDS_AT_ONCE = 200
 class Coordinator:
     """Turn `timers` off where sites take turns in one process, and time means nothing."""
 
-    def __init__(self, folder: ServerFolder, log: Log, *, timers: bool = True) -> None:
+    def __init__(
+        self, folder: ServerFolder, log: Log, *, timers: bool = True, summon: Summon | None = None
+    ) -> None:
         self.folder = folder
         self._engine = open_store(folder, lead=True)
         self.registry = Registry(folder, self._engine)
@@ -55,6 +57,7 @@ class Coordinator:
         self.metrics = Metrics()
         self.sessions = Sessions(self, folder.settings.reconnect_seconds, log)
         self._log = log
+        self._summon = summon
         self._federation = Federation(pem(folder.authority.certificate))
         self._phase_seconds = folder.settings.phase_seconds if timers else math.inf
         self._active: dict[str, ActiveJob] = {}
@@ -100,7 +103,9 @@ class Coordinator:
         if (task := study.job.vertical) and task.score:
             self._require_trained(task, study.code_hash, task.score)
         possible = len(self.registry.sites()) + len(self.registry.invited_sites())
-        if not study.job.sites and (problem := study.job.too_few_for_groups(possible)):
+        if not (study.job.sites or self._summon) and (
+            problem := study.job.too_few_for_groups(possible)
+        ):
             raise InputError(f"The rule {problem}.")
         stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:24].strip("-") or "job"
         return Study.parse(f"{stem}-{secrets.token_hex(4)}", package)
@@ -241,7 +246,11 @@ class Coordinator:
             return
         log, folder = self._log.bind(job=summary.id), self._job_folder(study)
         venue = Venue(
-            Cohort(study, log), self._federation, Spools(folder.path), self._phase_seconds
+            Cohort(study, log),
+            self._federation,
+            Spools(folder.path),
+            self._phase_seconds,
+            self._summon,
         )
         kind = VerticalRunner if study.job.vertical else Runner
         runner = kind(venue, self.registry, folder, summary, self._save, log)

@@ -21,7 +21,7 @@ from blindsum.identity import (
     renewal_statement,
 )
 from blindsum.invite import Invite, enrolment_statement
-from blindsum.job.aggregation import MAX_SITES
+from blindsum.job.aggregation import MAX_MEMBERS
 from blindsum.text import nearest, require_name
 from blindsum.v1.coordinator_pb2 import EnrolRequest, EnrolResponse, RenewRequest
 from blindsum_server.authority import pem, serial
@@ -70,19 +70,17 @@ class Registry:
         certificate = authority.for_client(f"invite: {name}", key.public_key(), INVITE_LIFE)
         columns = self._credentials.c
         with self._engine.begin() as db:
-            members = self._all(db)
-            for member in members:
-                if member.name.casefold() == name.casefold() and (
-                    member.name != name or member.role != role
-                ):
+            members = db.execute(sa.select(self._members.c.name, self._members.c.role)).all()
+            for other, held in members:
+                if other.casefold() == name.casefold() and (other, held) != (name, role):
                     raise InputError(
-                        f"The {member.role} {member.name} is already enrolled. Choose another name."
+                        f"The {held} {other} is already enrolled. Choose another name."
                     )
             if (
                 role == "site"
-                and sum(m.role == role and m.name != name for m in members) >= MAX_SITES
+                and sum(it != name for it, held in members if held == role) >= MAX_MEMBERS
             ):
-                raise InputError(f"The federation is at its limit of {MAX_SITES} sites.")
+                raise InputError(f"The federation is at its limit of {MAX_MEMBERS:,} sites.")
             db.execute(self._credentials.delete().where(columns.name == name, columns.is_invite))
             self._record(db, certificate, name, role, is_invite=True)
             self.audit.append(db, "invite", member=name, role=role)

@@ -113,7 +113,8 @@ class Runner(Running):
         size *= len(total.totals)
         self._checkpoint = await off_loop(size, advance, job, self._checkpoint, total, coding)
         survivors, dropped, opened = total.survivors, total.dropped, len(total.totals)
-        groups = (opened, opened + len(total.spoiled)) if job.aggregation.grouped else None
+        formed = opened + len(total.spoiled)
+        groups = (opened, formed) if job.aggregation.grouped or formed > 1 else None
         sigma = total.totals[0].plan.noise_multiplier if opened else self._summary.noise_multiplier
         seconds = {site: round(cohort.seats[site].seconds, 3) for site in survivors}
         del total, coding  # They are as large as the model.

@@ -12,7 +12,7 @@ from blindsum.v1.site_pb2 import STANCE_ACCEPTED, STANCE_REFUSED
 from blindsum_server import monitor
 from blindsum_server.checkpoint import JobFolder
 from blindsum_server.registry import Registry
-from blindsum_server.scheduler import Scheduler
+from blindsum_server.scheduler import Scheduler, Summoner
 from blindsum_server.summing import Venue
 
 
@@ -38,7 +38,8 @@ class Running(ABC):
         self._summary = summary  # As last saved.
         self._save = save
         self._log = log
-        self._scheduler = Scheduler(self.cohort, registry, self._wait)
+        given = self.cohort, registry, self._wait
+        self._scheduler = Summoner(*given, venue.summon) if venue.summon else Scheduler(*given)
         self._last_round = time.monotonic(), 0.0  # When it was recorded, and how long it took.
 
     async def run(self) -> None:
@@ -101,7 +102,10 @@ class Running(ABC):
             self._record(state="running", detail=trouble)
         if news:
             ready = sorted(seat.site for seat in self.cohort.seats.values() if seat.ready)
-            self._log.info(f"running with {', '.join(ready)}", sites=ready)
+            self._log.info(
+                f"running with {', '.join(ready) if len(ready) <= 30 else f'{len(ready):,} sites'}",
+                sites=ready,
+            )
 
     def _epsilon(self) -> float | None:
         spent = self._summary.epsilon

@@ -1,6 +1,6 @@
 """Waiting for a job's sites, and choosing those of each sum."""
 
-import math
+import asyncio
 import random
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -10,11 +10,17 @@ from blindsum.job.spec import Job
 from blindsum.sums.kinds import TRAINING, Kind
 from blindsum.text import count_of
 from blindsum.v1.site_pb2 import STANCE_ACCEPTED, STANCE_PENDING, STANCE_PREPARING
-from blindsum_server.cohort import Cohort, Seat
+from blindsum_server.cohort import Cohort, Seat, Summon
 from blindsum_server.registry import Registry
 
 _RECHECK_SECONDS = 1.0
+# Looking at every site for every answer would cost the square of their number.
+_SECONDS_A_SITE = 2e-4
 _MOST_NAMED = 20
+_MOST_SUMMONS = 10
+_SPENT = "too few sites have any of the job's budget left"
+# Statistics and scores gain little from more sites than this, unless training has more.
+_MOST_TO_MEASURE = 1000
 
 
 class TooFewSitesError(BlindsumError):
@@ -62,6 +68,7 @@ class Scheduler:
             more = job.quorum - ready - len(silent)
             self._say(self._waiting_for(silent, enrolled, more))
             await self._cohort.change(_RECHECK_SECONDS)
+            await asyncio.sleep(_SECONDS_A_SITE * len(enrolled))
 
     async def choose(self, kind: Kind, attempt: int, rounds_done: Mapping[str, int]) -> list[Seat]:
         """The sites of the next sum. Pauses while too few are online."""
@@ -69,14 +76,14 @@ class Scheduler:
         while True:
             willing = [seat for seat in self._cohort.seats.values() if not seat.declined]
             able = [seat for seat in willing if self._has_budget(seat, kind, rounds_done)]
-            ready = sorted((seat for seat in able if seat.ready), key=lambda seat: seat.site)
+            ready = [seat for seat in able if seat.available(kind)]
             if len(ready) >= job.quorum:
                 break
             if len(able) < job.quorum:
                 if len(able) < len(willing):
-                    raise RetiredError("too few sites have any of the job's budget left")
+                    raise RetiredError(_SPENT)
                 raise TooFewSitesError(self._shortage(len(able)))
-            absent = [seat.site for seat in able if not seat.ready]
+            absent = [seat.site for seat in able if not seat.available(kind)]
             self._say(f"paused, {self._waiting_for(absent, absent, 0)}")
             await self._cohort.change(None)
 
@@ -86,10 +93,8 @@ class Scheduler:
             job.quorum_with_spares - (len(ready) - len(trusted)) * job.group_size, job.quorum
         )
         ready = trusted if len(trusted) >= enough else ready
-        size = len(ready)
-        if kind == TRAINING:
-            accepted = sum(seat.says(STANCE_ACCEPTED) for seat in willing)
-            size = max(enough, math.floor(accepted * job.training.participation + 1e-9))
+        accepted = sum(seat.says(STANCE_ACCEPTED) for seat in willing)
+        size = max(enough, sum_size(job, kind, accepted))
         # Sampling in turns keeps each site within its public limit of rounds.
         random.SystemRandom().shuffle(ready)
         ready.sort(key=lambda s: (max(s.benched_until, attempt), rounds_done.get(s.site, 0)))
@@ -112,7 +117,7 @@ class Scheduler:
                 return "offline" if site in enrolled else "not enrolled"
             if seat.fresh and seat.says(STANCE_PENDING):
                 return "needs its operator's approval"
-            return "preparing"
+            return "resting" if seat.ready else "preparing"
 
         named = [f"{site} ({why(site)})" for site in sorted(sites)[:_MOST_NAMED]]
         named += [f"{len(sites) - _MOST_NAMED} others"] * (len(sites) > _MOST_NAMED)
@@ -128,6 +133,32 @@ class Scheduler:
         return f"{head}: {'; '.join(refusals[:_MOST_NAMED]) or 'enrol more'}"
 
 
+class Summoner(Scheduler):
+    """For a simulated population, whose sites exist only once `summon` has brought them online."""
+
+    def __init__(
+        self, cohort: Cohort, registry: Registry, say: Callable[[str], None], summon: Summon
+    ) -> None:
+        super().__init__(cohort, registry, say)
+        self._summon = summon
+
+    async def recruit(self, earlier: Collection[str]) -> None:
+        """Nobody is there yet."""
+
+    async def choose(self, kind: Kind, attempt: int, rounds_done: Mapping[str, int]) -> list[Seat]:
+        for _ in range(_MOST_SUMMONS):
+            seats = [self._cohort.seat(site) for site in await self._summon(kind)]
+            while not all(map(_answered, seats)):
+                await self._cohort.change(None)
+            willing = [seat for seat in seats if seat.ready and not seat.suspended]
+            able = [seat for seat in willing if self._has_budget(seat, kind, rounds_done)]
+            if len(able) >= self._job.quorum:
+                return able
+        if len(able) < len(willing):
+            raise RetiredError(_SPENT)
+        raise TooFewSitesError(self._shortage(len(able)))
+
+
 def _answered(seat: Seat) -> bool:
     return seat.ready or seat.declined
 
@@ -136,9 +167,12 @@ def _about_to_answer(seat: Seat | None) -> bool:
     return bool(seat and seat.session and not seat.says(STANCE_PENDING))
 
 
+def sum_size(job: Job, kind: Kind, sites: int) -> int:
+    """How many of so many sites are asked."""
+    return min(max(job.cohort_size(sites), _MOST_TO_MEASURE * (kind != TRAINING)), sites)
+
+
 def groups_of(job: Job, seats: list[Seat]) -> list[list[Seat]]:
     """Drawn afresh and in secret, so that no site can count on its company."""
-    if not job.aggregation.grouped:
-        return [seats]
-    count, shuffled = len(seats) // job.group_size, random.SystemRandom().sample(seats, len(seats))
+    count, shuffled = job.group_count(len(seats)), random.SystemRandom().sample(seats, len(seats))
     return [sorted(shuffled[at::count], key=lambda seat: seat.site) for at in range(count)]

@@ -16,11 +16,12 @@ from blindsum.public_input import Patch, PublicInput
 from blindsum.sums import layout, ring
 from blindsum.sums.aggregator import Aggregator, SumAbortedError
 from blindsum.sums.keys import check_keys
+from blindsum.sums.kinds import TRAINING
 from blindsum.sums.protocols import protocol_of
 from blindsum.threads import off_loop
 from blindsum.v1.site_pb2 import ConnectResponse
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Signal, SiteKeys
-from blindsum_server.cohort import Cohort, Seat, reason_text
+from blindsum_server.cohort import Cohort, Seat, Summon, reason_text
 from blindsum_server.spools import Spools
 
 # Once enough sites have uploaded, the others get this many times as long as those took.
@@ -36,6 +37,7 @@ class Venue:
     federation: Federation
     spools: Spools
     phase_seconds: float  # Infinite where sites take turns in one process.
+    summon: Summon | None = None
 
 
 class Attempt:
@@ -81,6 +83,12 @@ class Attempt:
     @property
     def sites(self) -> list[str]:
         return list(self._seats)
+
+    @property
+    def spared(self) -> list[Seat]:
+        """If it ended before anything was uploaded: those who can try again at no cost."""
+        early = self._aggregator is None or self._aggregator.phase == "shares"
+        return [seat for site, seat in self._seats.items() if early and site not in self.dropped]
 
     def give_up(self) -> None:
         """End the sum, and blame whoever it still waits for."""
@@ -153,7 +161,11 @@ class Attempt:
         began, seconds = time.monotonic(), self._venue.phase_seconds
         uploading = aggregator.phase in aggregator.long_phases
         last = began + seconds + (self._cohort.study.job.training.timeout if uploading else 0)
-        enough_at = math.inf
+        enough_at, plan, training = math.inf, aggregator.plan, self._cohort.study.job.training
+        wanted = math.inf
+        if aggregator.phase == "upload" and plan.kind == TRAINING and training.over_selection:
+            share = training.participation / training.selected
+            wanted = max(math.ceil(len(self._seats) * share - 1e-9), plan.threshold)
 
         def deadline(site: str) -> float:
             grace = max(seconds, STRAGGLER_FACTOR * (enough_at - began))
@@ -161,9 +173,12 @@ class Attempt:
 
         while aggregator.waiting and not aggregator.hopeless:
             now = time.monotonic()
-            if len(aggregator.present) - len(aggregator.waiting) >= aggregator.plan.threshold:
+            if (answered := len(aggregator.present) - len(aggregator.waiting)) >= plan.threshold:
                 enough_at = min(enough_at, now)
-            if late := [site for site in aggregator.waiting if deadline(site) <= now]:
+            if answered >= wanted:
+                for site in list(aggregator.waiting):
+                    self.lose(site, "not waited for")
+            elif late := [site for site in aggregator.waiting if deadline(site) <= now]:
                 for site in late:
                     self._seats[site].was_late()
                     self._drop(site, f"too slow in the {aggregator.phase} phase")

@@ -26,7 +26,7 @@ from blindsum_server.summing import STRAGGLER_FACTOR, Attempt, Venue
 _FIRST_TRAINING_RANGE, _FIRST_OTHER_RANGE = 2.0**4, 2.0**24
 _WIDENING = 2.0**8
 _MAX_IMPLAUSIBLE = 5
-_ABORTS_TO_REPORT = 3
+_ABORTS_TO_REPORT = _MOST_MENDS = 3
 _LONGEST_PAUSE = 10.0
 # One slow member holds up every group, so its deadline stops doubling here.
 _MOST_PATIENCE = 4
@@ -103,7 +103,10 @@ class Totals:
             self._running(trouble if aborts >= _ABORTS_TO_REPORT else "")
             self._venue.cohort.take_number()
             attempts = [Attempt(self._venue, group, inputs) for group in groups_of(job, seats)]
-            outcomes = await self._open_all(attempts, self._draft(kind, round, seats, progress))
+            draft = self._draft(kind, round, seats, progress)
+            outcomes = await self._open_all(attempts, draft)
+            if len(attempts) > 1 and not grouped:
+                await self._mend(attempts, outcomes, inputs, draft, dropped)
             totals = [outcome for outcome in outcomes if isinstance(outcome, Total)]
             failed = [
                 (a, it)
@@ -133,6 +136,28 @@ class Totals:
             trouble = f"repeating {KIND_NAMES[kind]} of round {round}: {_explain(attempt, error)}"
             (self._log.info if finding_scale else self._log.warning)(trouble)
             await asyncio.sleep(min(0.02 * (2 ** min(aborts, 10) - 1), _LONGEST_PAUSE))
+
+    async def _mend(
+        self,
+        attempts: list[Attempt],
+        outcomes: list[Total | BlindsumError],
+        inputs: Sequence[PublicInput],
+        draft: Plan,
+        dropped: dict[str, str],
+    ) -> None:
+        """One site that leaves while shares are dealt ends its sum. The others start it again."""
+        for _ in range(_MOST_MENDS):
+            least = self._study.job.min_sites
+            broken = [at for at, it in enumerate(attempts) if len(it.spared) >= least]
+            if not broken:
+                return
+            self._venue.cohort.take_number()
+            for at in broken:
+                dropped |= attempts[at].dropped
+                attempts[at] = Attempt(self._venue, attempts[at].spared, inputs)
+            again = await self._open_all([attempts[at] for at in broken], draft)
+            for at, outcome in zip(broken, again, strict=True):
+                outcomes[at] = outcome
 
     async def _open_all(self, attempts: list[Attempt], draft: Plan) -> list[Total | BlindsumError]:
         """Side by side. Once half are done, the rest get as long as a straggler would."""
@@ -184,8 +209,9 @@ class Totals:
         standings = (seat.standing for seat in seats if seat.standing)
         sigma = statistics.median_high(it.noise_multipliers.get(kind, 0.0) for it in standings)
         draft.noise_multiplier, draft.expected_norm = sigma, progress.expected_norm
-        if job.aggregation.grouped and kind in (EVALUATION, FINAL_EVALUATION):
-            honest = job.group_size - job.privacy.colluders if job.shares_noise else 1
+        if (groups := job.group_count(len(seats))) > 1 and kind in (EVALUATION, FINAL_EVALUATION):
+            least = layout.threshold(job, len(seats) // groups)
+            honest = least - job.privacy.colluders if job.shares_noise else 1
             units, noise = sum(seat.units for seat in seats), max(sigma, 1e-9) / math.sqrt(honest)
             draft.resolution = max(layout.resolution_of(job, units, len(seats), noise), 1.0)
         draft.ranges.extend(self._ranges(draft, progress))
@@ -201,7 +227,8 @@ class Totals:
 
     def _widen(self, kind: Kind, outcomes: list[Total | BlindsumError], progress: Progress) -> bool:
         """Take a wider scale, if more groups need one than bad sites could have spoiled."""
-        liars = min(self._study.job.aggregation.tolerate, len(outcomes) - 1)
+        given = self._study.job.aggregation
+        liars = min(given.tolerate * given.grouped, len(outcomes) - 1)
         narrow = [it for it in outcomes if isinstance(it, ring.RangeExceededError)]
         ranges = progress.ranges.get(kind, [])
         # One group's word is taken once, at the first range.

@@ -46,7 +46,8 @@ def advance(job: Job, before: Checkpoint, tally: Tally, coding: Coding) -> Check
         coding.patch(after)
         norm = max(tally.norm, _NORM_DECAY * progress.expected_norm)
         progress.expected_norm = min(norm, MAX_RANGE)
-    contributions.record(job, progress, scored)
+    if grouped:
+        contributions.record(job, progress, scored)
     return after
 
 

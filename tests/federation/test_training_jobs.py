@@ -272,7 +272,7 @@ def test_a_noise_multipliers_epsilon_is_shown_first(tmp_path, overrides, epsilon
     given = {"privacy.noise_multiplier": 1.1, "training.rounds": 500}
     job = load_job(table_study(tmp_path)[0], given | overrides)
     lines, warnings = preview(Submission.build(job, tmp_path))
-    assert f"Training alone: epsilon {epsilon}," in lines[1]
+    assert f"Training alone: epsilon {epsilon}," in lines[-1 - warns]
     assert any("means little" in warning for warning in warnings) == warns
 
 

@@ -7,7 +7,7 @@ import pytest
 from opacus.accountants import RDPAccountant
 from scipy import stats
 
-from blindsum.sums.kinds import TRAINING
+from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, TRAINING
 from blindsum.v1.sum_pb2 import Plan
 from blindsum_client.gate import Gate
 from blindsum_server import runner
@@ -141,7 +141,7 @@ def test_the_reported_epsilon_covers_what_was_sent_by_opacus(tmp_path, monkeypat
         if local := request.local_noise:
             training.history.append((local.sigma, local.rate, local.steps))
         else:
-            part = training if plan.kind <= TRAINING else validation
+            part = validation if plan.kind in (EVALUATION, FINAL_EVALUATION) else training
             rate = 0.1 if plan.kind == TRAINING else 1.0
             part.step(noise_multiplier=plan.noise_multiplier, sample_rate=rate)
     independent = max(part.get_epsilon(1e-5) for part in (training, validation))

@@ -19,7 +19,14 @@ from blindsum.privacy.accounting import (
     least_noise,
 )
 from blindsum.privacy.calibration import calibrate, local_training
-from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, STATISTICS, TRAINING
+from blindsum.sums.kinds import (
+    DISTANCES,
+    EVALUATION,
+    FINAL_EVALUATION,
+    HISTOGRAMS,
+    STATISTICS,
+    TRAINING,
+)
 from in_memory_sum import NO_PRIVACY, PYTHON, TABLE, make_job
 
 pytestmark = pytest.mark.filterwarnings("ignore:Optimal order is the")
@@ -90,7 +97,7 @@ def planned(job, declared):
     if not by_site:
         training.append(Gaussian(calibration.count_noise))
     if job.task.kind == "table":
-        training.append(Gaussian(noise[STATISTICS]))
+        training += [Gaussian(noise[kind]) for kind in (STATISTICS, HISTOGRAMS, DISTANCES)]
     validation = [Gaussian(noise[EVALUATION]) for _ in job.evaluation_rounds]
     if job.training.validation:
         validation.append(Gaussian(noise[FINAL_EVALUATION]))

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
+from blindsum.errors import InputError
 from blindsum_cli.commands.options import Columns, JobFile, Json, Person, Set, by_site, names
 from blindsum_cli.terminal import note, say, warn
 
@@ -30,12 +31,25 @@ def demo(
 @app.command()
 def simulate(
     job: JobFile,
-    site: Annotated[list[str], Option(metavar="NAME=PATH", help="A site's data. Repeat it.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where results go.")],
+    site: Annotated[
+        list[str] | None, Option(metavar="NAME=PATH", help="A site's data. Repeat it.")
+    ] = None,
+    folder: Annotated[
+        Path | None, Option("--sites", metavar="DIR", help="A folder with an entry for each site.")
+    ] = None,
+    data: Annotated[Path | None, Option(metavar="PATH", help="One dataset, to --split.")] = None,
+    split: Annotated[
+        str | None, Option(metavar="HOW", help="column:NAME, even:SITES or dirichlet:SITES:ALPHA.")
+    ] = None,
+    dropout: Annotated[float, Option(metavar="P", help="The share that leave each sum.")] = 0.0,
+    ray_address: Annotated[
+        str | None, Option(metavar="ADDRESS", help="An existing cluster, for --engine ray.")
+    ] = None,
     overrides: Set = None,
     engine: Annotated[
-        Literal["inline", "processes"],
-        Option(help="One process, or real daemons over TLS.", case_sensitive=False),
+        Literal["inline", "processes", "ray"],
+        Option(help="One process, real daemons over TLS, or Ray.", case_sensitive=False),
     ] = "inline",
     person: Person = None,
     columns: Columns = None,
@@ -51,14 +65,27 @@ def simulate(
     from blindsum.job.load import parse_overrides
     from blindsum_cli import simulation
 
-    sites = by_site("--site", site, "NAME=PATH, as in bern=bern.csv")
+    if sum(map(bool, (site, folder, data))) != 1 or bool(data) != bool(split):
+        raise InputError(
+            "Give a --site NAME=PATH for each site, or --sites, or --data and --split."
+        )
+    sites = folder or data or by_site("--site", site or [], "NAME=PATH, as in bern=bern.csv")
     bad = by_site("--misbehave", misbehave or [], "NAME=KIND, as in bern=flip")
     settings = parse_overrides(overrides or [])
     if person is not None:
         settings["privacy.person"] = person
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     summary = simulation.simulate(
-        job, sites, out, overrides=settings, engine=engine, columns=names(columns), misbehave=bad
+        job,
+        sites,
+        out,
+        overrides=settings,
+        engine=engine,
+        columns=names(columns),
+        misbehave=bad,
+        split=split,
+        dropout=dropout,
+        ray_address=ray_address,
     )
     for line in summary.lines():
         say(line)

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -60,22 +61,49 @@ def invite(
     role: Annotated[Role, Option(case_sensitive=False)] = "site",
 ) -> None:
     """Write an invite, with which one member can join, once."""
+    (made,) = _write_invites(folder, {name: out}, role)
+    say(f"Wrote {out} for the {role} {name}. It is a secret, and expires {made:%Y-%m-%d}.")
+    say(f"The member runs: blindsum client join DIR {out.name}")
+
+
+@app.command()
+def invite_many(
+    folder: Folder,
+    names: Annotated[Path, Argument(metavar="NAMES", help="A text file with a name on each line.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write each NAME.invite.")],
+) -> None:
+    """Write an invite for each of many sites."""
+    from blindsum.job.aggregation import MAX_MEMBERS
+    from blindsum.text import decode, require_name
+
+    lines = filter(None, map(str.strip, decode(names.read_bytes(), names).splitlines()))
+    listed = [require_name(line, "a site") for line in lines]
+    if not 0 < len({*map(str.casefold, listed)}) == len(listed) <= MAX_MEMBERS:
+        raise InputError(f"{names} should list from 1 to {MAX_MEMBERS:,} sites, each once.")
+    made = _write_invites(folder, {name: out / f"{name}.invite" for name in listed}, "site")
+    say(f"Wrote {len(made):,} invites to {out}. They are secrets, and expire {made[0]:%Y-%m-%d}.")
+
+
+def _write_invites(folder: Path, files: dict[str, Path], role: Role) -> list[datetime]:
+    """Returns when each expires."""
     from blindsum.files import replacing
     from blindsum_client.joining import is_invite
     from blindsum_server.folder import ServerFolder
     from blindsum_server.registry import Registry
     from blindsum_server.store import open_store
 
-    if out.exists() and out.stat().st_size and not is_invite(out):
-        raise InputError(f"{out} exists and is not an invite. Name another file with --out.")
-    server = ServerFolder(folder)
+    for out in files.values():
+        if out.exists() and out.stat().st_size and not is_invite(out):
+            raise InputError(f"{out} exists and is not an invite. Name another file with --out.")
+    server, expiries = ServerFolder(folder), []
     registry = Registry(server, open_store(server))
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as temporary:
-        made = registry.invite(name, role)
-        temporary.write_text(made.model_dump_json(indent=2), encoding="utf-8")
-    say(f"Wrote {out} for the {role} {name}. It is a secret, and expires {made.expires:%Y-%m-%d}.")
-    say(f"The member runs: blindsum client join DIR {out.name}")
+    for name, out in files.items():
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as temporary:
+            made = registry.invite(name, role)
+            temporary.write_text(made.model_dump_json(indent=2), encoding="utf-8")
+        expiries.append(made.expires)
+    return expiries
 
 
 @app.command()

@@ -11,59 +11,75 @@ from typing import Any, Literal
 
 from blindsum.errors import BlindsumError, InputError
 from blindsum.job.load import load_job
+from blindsum.job.spec import Job
 from blindsum.summary import Summary
 from blindsum_cli.progress import Display
 from blindsum_cli.results import check_writable, write_student
 from blindsum_cli.simulation.rehearsal import Rehearsal, Show
+from blindsum_cli.simulation.split import Split
 from blindsum_cli.submission import preview
 from blindsum_cli.terminal import note, warn
+
+# So few are all made at once, so that any refusal is heard before training.
+_FEW_SITES = 50
 
 
 def simulate(
     job: str | os.PathLike[str],
-    sites: Mapping[str, str | os.PathLike[str]],
+    sites: Mapping[str, str | os.PathLike[str]] | str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
     overrides: Mapping[str, Any] | None = None,
-    engine: Literal["inline", "processes"] = "inline",
+    engine: Literal["inline", "processes", "ray"] = "inline",
     columns: Sequence[str] | None = None,
     quiet: bool = False,
     misbehave: Mapping[str, str] | None = None,
+    split: str | None = None,
+    dropout: float = 0.0,
+    ray_address: str | None = None,
 ) -> Summary:
     """Run the job file `job` with one site for each name and path, and write results to `out`.
 
+    `sites` can be a folder with an entry for each site, or one dataset to cut as `split` says.
     `overrides` maps dotted keys to values, as in `{"training.rounds": 50}`. `columns` names the
     columns of tables that have no header. `misbehave` maps sites to ways of going wrong.
     Returns the contents of summary.json, as attributes.
     Raises InputError for a bad argument or file, and BlindsumError if the job fails.
     """
-    run: Callable[[Rehearsal, Path, Show], tuple[Summary, str]]
-    if engine == "inline":
-        from blindsum_cli.simulation import inline, misbehaviour
-
-        run = functools.partial(inline.run, bad=misbehaviour.Misbehaviour(misbehave or {}, sites))
-    elif engine == "processes":
-        from blindsum_cli.simulation import processes
-
-        if misbehave:
-            raise InputError("Real daemons cannot misbehave. Use --engine inline.")
-        run = processes.run
-    else:
-        raise InputError(f'There is no engine {engine!r}. Use "inline" or "processes".')
-    paths = {name: Path(path) for name, path in sites.items()}
+    if engine not in ("inline", "processes", "ray"):
+        raise InputError(f'There is no engine {engine!r}. Use "inline", "processes" or "ray".')
+    if (misbehave and engine != "inline") or (dropout and engine == "processes"):
+        raise InputError("Real daemons cannot misbehave. Use --engine inline.")
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="blindsum-")))
         loaded = load_job(Path(job), overrides)
+        paths = _paths(sites, split, loaded, columns, scratch)
+        run: Callable[[Rehearsal, Path, Show], tuple[Summary, str]]
+        if engine == "processes":
+            from blindsum_cli.simulation import processes
+
+            if split and loaded.task.kind != "table":
+                raise InputError("Real daemons can split only a table. Use --engine inline.")
+            run = processes.run
+        else:
+            from blindsum_cli.simulation import inline, misbehaviour, on_ray
+
+            bad = misbehaviour.Misbehaviour(misbehave or {}, paths, dropout)
+            run = functools.partial(inline.run, bad=bad)
+            if engine == "ray":
+                run = functools.partial(on_ray.run, bad=bad, address=ray_address)
         if loaded.vertical and (misbehave or loaded.vertical.score):
             raise InputError(
                 "A simulated vertical job can neither misbehave nor score. "
                 "To score, submit the job to a coordinator."
             )
-        rehearsal = Rehearsal(scratch, loaded, Path(job).parent, paths, columns)
+        sampled = loaded.training.selected < 1 and not loaded.sites and len(paths) > _FEW_SITES
+        lazy = sampled and engine != "processes"
+        rehearsal = Rehearsal(scratch, loaded, Path(job).parent, paths, columns, on_demand=lazy)
         check_writable(Path(out))
         show: Show = lambda lines, summary: None  # noqa: E731
         if not quiet:
-            lines, warnings = preview(rehearsal.submission)
+            lines, warnings = preview(rehearsal.submission, len(paths))
             for line in [*lines, *rehearsal.consents()]:
                 note(line)
             for warning in warnings:
@@ -77,3 +93,23 @@ def simulate(
     if summary.state != "finished":
         raise BlindsumError(f"The job {summary.state}: {summary.detail}.")
     return summary
+
+
+def _paths(
+    sites: Mapping[str, str | os.PathLike[str]] | str | os.PathLike[str],
+    split: str | None,
+    job: Job,
+    columns: Sequence[str] | None,
+    scratch: Path,
+) -> Mapping[str, Path]:
+    if isinstance(sites, Mapping):
+        if split:
+            raise InputError("--split cuts one dataset. Give that with --data, and no --site.")
+        return {name: Path(path) for name, path in sites.items()}
+    if split:
+        return Split(split, Path(sites).absolute(), job, columns, scratch)
+    entries = [path for path in sorted(Path(sites).iterdir()) if not path.name.startswith(".")]
+    paths = {path.name if path.is_dir() else Path(path.stem).stem: path for path in entries}
+    if len(paths) < len(entries):
+        raise InputError(f"Two entries of {sites} would give one site's name. Remove one.")
+    return paths

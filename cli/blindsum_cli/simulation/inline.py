@@ -5,23 +5,24 @@ import concurrent.futures
 import contextlib
 import functools
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from blindsum.arrays import Array, Floats
-from blindsum.log import make_log
+from blindsum.log import Log, make_log
 from blindsum.summary import Summary
 from blindsum.sums.kinds import TRAINING
-from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse
 from blindsum_cli.results import write_results
 from blindsum_cli.simulation.misbehaviour import Misbehaviour
+from blindsum_cli.simulation.population import Population
 from blindsum_cli.simulation.rehearsal import ANALYST, Rehearsal, Show
-from blindsum_client.site import Site
+from blindsum_cli.simulation.split import Split
 from blindsum_client.training.engine import make_engine
 from blindsum_client.work import Engine, Prepared, Request, Setup
+from blindsum_client.worker.supervisor import WorkerFactory
 from blindsum_server.coordinator import Coordinator
 
 # Makes a site's engine, given a function that may alter its dataset.
@@ -32,10 +33,14 @@ class InlineWorker:
     """Blocks the event loop, so that torch's global state serves one site at a time."""
 
     def __init__(
-        self, setup: Setup, bad: Misbehaviour | None = None, engines: Engines = make_engine
+        self,
+        setup: Setup,
+        bad: Misbehaviour | None = None,
+        engines: Engines = make_engine,
+        split: Split | None = None,
     ) -> None:
-        self._site, self._bad = setup.site, bad or Misbehaviour({}, [])
-        self._engine = engines(setup, functools.partial(self._bad.data, setup.site))
+        self._site, self._bad, self._split = setup.site, bad or Misbehaviour({}, []), split
+        self._engine = engines(setup, self._alter)
 
     async def prepare(self) -> Prepared:
         return self._engine.prepare()
@@ -52,44 +57,48 @@ class InlineWorker:
         self._engine.commit()
 
     async def close(self) -> None:
-        pass
+        vars(self).pop("_engine", None)  # It refers back to this, and holds a model and the data.
+
+    def _alter(self, dataset: Any) -> Any:
+        own = dataset if self._split is None else self._split.alter(self._site, dataset)
+        return self._bad.data(self._site, own)
 
 
 def run(
-    rehearsal: Rehearsal, out: Path, show: Show, bad: Misbehaviour, engines: Engines = make_engine
+    rehearsal: Rehearsal,
+    out: Path,
+    show: Show,
+    bad: Misbehaviour,
+    engines: Engines = make_engine,
+    workers: WorkerFactory | None = None,
 ) -> tuple[Summary, str]:
+    """`workers` can compute elsewhere, while the daemons stay here."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
     else:  # A notebook has a loop of its own, which cannot be entered again.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            return thread.submit(run, rehearsal, out, show, bad, engines).result()
-    return asyncio.run(_run(rehearsal, out, show, bad, engines))
+            return thread.submit(run, rehearsal, out, show, bad, engines, workers).result()
+    split = rehearsal.data if isinstance(rehearsal.data, Split) else None
+    workers = workers or functools.partial(InlineWorker, bad=bad, engines=engines, split=split)
+    population = Population(rehearsal, workers, bad, make_log(sys.stderr, level="warning"))
+    # With other engines, the coordinator's warnings about training would not be about the job.
+    log = make_log(sys.stderr, level="warning" if engines is make_engine else "error")
+    return asyncio.run(_run(rehearsal, out, show, population, log.bind(at="coordinator")))
 
 
 async def _run(
-    rehearsal: Rehearsal, out: Path, show: Show, bad: Misbehaviour, engines: Engines
+    rehearsal: Rehearsal, out: Path, show: Show, population: Population, log: Log
 ) -> tuple[Summary, str]:
-    log = make_log(sys.stderr, level="warning")
-    # With other engines, the coordinator's warnings about training would not be about the job.
-    server_log = log if engines is make_engine else make_log(sys.stderr, level="error")
+    summon = population.summon if rehearsal.on_demand else None
+    coordinator = Coordinator(rehearsal.server, log, timers=False, summon=summon)
+    population.sessions = coordinator.sessions
     async with contextlib.AsyncExitStack() as stack:
-        coordinator = Coordinator(rehearsal.server, server_log.bind(at="coordinator"), timers=False)
+        stack.push_async_callback(population.close)
         stack.push_async_callback(coordinator.close)
-
-        def connect(
-            name: str, frames: AsyncIterator[ConnectRequest]
-        ) -> AsyncIterator[ConnectResponse]:
-            return coordinator.sessions.converse(name, bad.frames(name, frames))
-
         for name, folder in rehearsal.sites.items():
-            workers = functools.partial(InlineWorker, bad=bad, engines=engines)
-            site = Site(folder, workers, log.bind(at=name), timers=False)
-            stack.push_async_callback(site.close)
-            exchange = functools.partial(connect, name)
-            stack.callback(asyncio.create_task(site.converse(exchange, lambda: None)).cancel)
-
+            population.connect(name, folder)
         weights = rehearsal.root / "weights.safetensors"
         weights.write_bytes(rehearsal.submission.weights)
         study = coordinator.parse(ANALYST, rehearsal.submission.package)

@@ -12,6 +12,7 @@ from blindsum.arrays import Floats
 from blindsum.errors import InputError
 from blindsum.link import unpack
 from blindsum.v1.site_pb2 import ConnectRequest
+from blindsum.v1.sum_pb2 import Reason
 from blindsum_client.training.table import TableData
 
 KINDS: Final = ("flip", "negate", "garbage", "noise", "zeros", "copy")
@@ -19,7 +20,13 @@ _NEGATION = -10
 
 
 class Misbehaviour:
-    def __init__(self, kinds: Mapping[str, str], sites: Collection[str]) -> None:
+    def __init__(
+        self, kinds: Mapping[str, str], sites: Collection[str], dropout: float = 0.0
+    ) -> None:
+        """`dropout` is each site's chance of vanishing from a sum, as its upload begins."""
+        if not 0 <= dropout <= 0.5:
+            raise InputError(f"--dropout {dropout:g} is not a share from 0 to 0.5. Try 0.1.")
+        self._dropout = dropout
         self._kinds = {site: kind.strip().lower() for site, kind in kinds.items()}
         self._copied: tuple[int, Floats] | None = None
         for site, kind in self._kinds.items():
@@ -53,6 +60,9 @@ class Misbehaviour:
             if self._kinds.get(site) == "garbage" and frame.contribution.HasField("upload"):
                 upload = frame.contribution.upload
                 upload.data = secrets.token_bytes(len(upload.data))
+            first = frame.contribution.HasField("upload") and not frame.contribution.upload.offset
+            if first and secrets.SystemRandom().random() < self._dropout:
+                frame.contribution.failure.CopyFrom(Reason(rule="dropout", detail="simulated"))
             yield frame
 
 

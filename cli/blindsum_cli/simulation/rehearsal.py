@@ -7,22 +7,25 @@ from pathlib import Path
 from typing import TypeAlias
 
 from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from blindsum.errors import InputError
-from blindsum.files import write_file
-from blindsum.identity import Role
+from blindsum.files import private_folder, write_file
+from blindsum.identity import Role, private_pem
+from blindsum.job.aggregation import MAX_MEMBERS
 from blindsum.job.spec import Job
 from blindsum.study import Study
 from blindsum.summary import Summary
 from blindsum.sums.protocols import protocol_of
 from blindsum.text import count_of, require_name
+from blindsum_cli.simulation.split import Split
 from blindsum_cli.submission import Submission
 from blindsum_client.admission import Terms
 from blindsum_client.approvals import Approvals
 from blindsum_client.folder import MemberFolder
 from blindsum_client.joining import enrolment_request, settle
 from blindsum_client.ledger import Dataset, Ledger
-from blindsum_client.policy import Policy
+from blindsum_client.policy import DEFAULT_POLICY, Policy
 from blindsum_server.authority import serial
 from blindsum_server.folder import ServerFolder
 from blindsum_server.registry import Registry
@@ -40,10 +43,23 @@ class Rehearsal:
         source: Path,
         data: Mapping[str, Path],
         columns: Sequence[str] | None = None,
+        *,
+        on_demand: bool = False,
     ) -> None:
-        """`source` is the job file's folder, and `data` each site's dataset by name."""
+        """`source` is the job file's folder, and `data` each site's dataset by name.
+
+        With `on_demand`, `sites` stays empty, and each folder is made by `site`.
+        """
         _check(job, data)
-        job = job.model_copy(update={"sites": job.sites or sorted(data)})
+        if not on_demand:
+            if len(job.sites or data) > MAX_MEMBERS:
+                raise InputError(
+                    f"Over {MAX_MEMBERS:,} sites cannot all take part at once. Set "
+                    "training.participation below 1, with the inline or ray engine."
+                )
+            job = job.model_copy(update={"sites": job.sites or sorted(data)})
+        self.data, self.on_demand = data, on_demand
+        self._columns = None if isinstance(data, Split) and job.task.kind == "table" else columns
         self.root = root
         self.submission = Submission.build(job, source)
         self._terms = Terms.of(job)
@@ -58,8 +74,24 @@ class Rehearsal:
         self.sites = {}
         for index, name in enumerate(job.sites or []):
             self.sites[name] = enrol(registry, root / f"site-{index}", name, "site")
-            self._furnish(self.sites[name], data[name], columns)
+            self._furnish(self.sites[name], data[name])
         engine.dispose()
+
+    def site(self, name: str) -> MemberFolder:
+        """Endorsed, but with no certificate: it can only be joined in memory."""
+        folder = MemberFolder(self.root / "sites" / name.encode().hex())
+        if not folder.path.exists():
+            key, authority = Ed25519PrivateKey.generate(), self.server.authority
+            endorsement = authority.endorse(name, key.public_key().public_bytes_raw()).hex()
+            own = {"name": name, "role": "site", "endorsement": endorsement, "certificate": ""}
+            private_folder(folder.path)
+            folder.identity_key.write_bytes(private_pem(key))
+            folder.membership_file.write_text(
+                json.dumps(self.analyst.membership.model_dump() | own)
+            )
+            folder.policy.write_text(DEFAULT_POLICY)
+            self._furnish(folder, self.data[name])
+        return folder
 
     def consents(self) -> list[str]:
         """What real sites would have to allow beyond their default policy."""
@@ -69,10 +101,10 @@ class Rehearsal:
         needs += ["  the code, with `blindsum client approve`"] * bool(self._code_hash)
         return ["Real sites would have to consent to:", *needs] if needs else []
 
-    def _furnish(self, site: MemberFolder, path: Path, columns: Sequence[str] | None) -> None:
+    def _furnish(self, site: MemberFolder, path: Path) -> None:
         job, epsilon = self.submission.job, max(self._terms.epsilon, 1.0)
         ledger = Ledger(site.ledger)
-        header = None if columns is None else list(columns)
+        header = None if self._columns is None else list(self._columns)
         where = str(path.absolute())
         ledger.add(Dataset(job.dataset, where, self._person, header, epsilon, job.privacy.delta))
         ledger.close()
@@ -99,11 +131,11 @@ def free_port() -> int:
 
 
 def _check(job: Job, data: Mapping[str, Path]) -> None:
-    for name, path in data.items():
+    for name, path in [] if isinstance(data, Split) else data.items():
         require_name(name, "a site")
         if not path.exists():
             raise InputError(f"The data of site {name}, {path}, do not exist. Check the path.")
-    if absent := sorted(set(job.sites or []) - data.keys()):
+    if absent := [name for name in job.sites or [] if name not in data]:
         raise InputError(
             f"The job names {', '.join(absent)} in `sites`. Give each a --site NAME=PATH, or "
             "remove that key."

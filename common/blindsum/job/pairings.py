@@ -1,6 +1,5 @@
 """What compression cannot be paired with. Each refusal names the nearest setting that works."""
 
-import math
 from typing import TYPE_CHECKING
 
 from blindsum.compression import soft_labels, submodel
@@ -94,5 +93,5 @@ def roster_size(job: "Job", enrolled: int = 0) -> int:
     """The sites in one sum of training, if all that are named, or else enrolled, take part."""
     if job.aggregation.grouped:
         return job.group_size
-    sites = len(job.sites) if job.sites else enrolled
-    return max(math.floor(sites * job.training.participation + 1e-9), job.min_sites)
+    cohort = job.cohort_size(len(job.sites) if job.sites else enrolled)
+    return cohort // job.group_count(cohort)

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from blindsum.histograms import histogram_sizes
-from blindsum.job.aggregation import MAX_SITES, Aggregation
+from blindsum.job.aggregation import MAX_MEMBERS, MAX_SITES, Aggregation
 from blindsum.job.compression import FULL_WIDTH, Compression
 from blindsum.job.pairings import settings_problem
 from blindsum.job.python import PythonTask
@@ -41,6 +41,7 @@ class Training(Section):
     algorithm: Annotated[Literal["fedsgd", "fedavg", "fedprox"], AnyCase]
     rounds: int = Field(ge=1, le=MAX_ROUNDS)
     participation: float = Field(1.0, gt=0, le=1)
+    over_selection: float = Field(0.0, ge=0, le=1)
     validation: float = Field(0.2, ge=0, le=0.9)
     evaluate_every: int | None = Field(None, ge=1)
     select: str = "loss"
@@ -61,6 +62,11 @@ class Training(Section):
     server_learning_rate: float = Field(gt=0)
     server_momentum: float = Field(0.9, ge=0, lt=1)
     average: float = Field(ge=0, le=1)
+
+    @property
+    def selected(self) -> float:
+        """The share of sites that a round asks, of which the slowest may not be waited for."""
+        return min(self.participation * (1 + self.over_selection), 1.0)
 
     @property
     def is_local(self) -> bool:
@@ -94,8 +100,8 @@ class Privacy(Section):
 class Job(Section):
     name: Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_one_line)]
     dataset: Name
-    sites: list[Name] | None = Field(None, max_length=MAX_SITES)
-    fetchers: list[Name] | None = Field(None, max_length=MAX_SITES)
+    sites: list[Name] | None = Field(None, max_length=MAX_MEMBERS)
+    fetchers: list[Name] | None = Field(None, max_length=MAX_MEMBERS)
     wait: float = Field(60.0, ge=0, le=365 * 86400)
     assess: Annotated[Literal["first", "only", "never"], AnyCase] = "first"
     seed: int = Field(0, ge=0, lt=2**63)
@@ -258,6 +264,18 @@ class Job(Section):
         """The fewest sites in a group, where there are groups."""
         return self.aggregation.group_size or (self.min_sites if self.masked else 1)
 
+    def cohort_size(self, sites: int) -> int:
+        """How many of so many sites a round of training asks."""
+        return max(math.floor(sites * self.training.selected + 1e-9), self.quorum)
+
+    def group_count(self, cohort: int) -> int:
+        """Into how many sums a cohort is cut: for a rule, or to bound each site's cost."""
+        if self.aggregation.grouped:
+            return cohort // self.group_size
+        return max(
+            min(math.ceil(cohort / self.aggregation.max_roster), cohort // self.min_sites), 1
+        )
+
     @property
     def quorum(self) -> int:
         """The fewest sites with which a round can run."""
@@ -309,7 +327,7 @@ class Job(Section):
     @property
     def rounds_per_site(self) -> int:
         """The public limit on one site's rounds, to which noise is calibrated."""
-        return max(1, math.ceil(self.training.rounds * self.training.participation - 1e-9))
+        return max(1, math.ceil(self.training.rounds * self.training.selected - 1e-9))
 
     @property
     def evaluation_rounds(self) -> range:

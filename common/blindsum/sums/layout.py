@@ -83,7 +83,7 @@ def complete(study: Study, draft: Plan) -> Plan:
         plan.clip = draft.clip if adaptive else job.privacy.clip
         if not MIN_CLIP <= plan.clip <= MAX_CLIP:
             raise ProtocolError("the clip norm is out of range")
-    if job.aggregation.grouped and plan.kind in (EVALUATION, FINAL_EVALUATION):
+    if draft.resolution and plan.kind in (EVALUATION, FINAL_EVALUATION):
         if not 1 <= draft.resolution <= MAX_RANGE:
             raise ProtocolError("the resolution is out of range")
         plan.resolution = draft.resolution

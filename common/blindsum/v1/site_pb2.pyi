@@ -256,6 +256,7 @@ class Standing(_message.Message):
     EPSILON_FIELD_NUMBER: _builtins.int
     NOISE_MULTIPLIERS_FIELD_NUMBER: _builtins.int
     LAST_NUMBER_FIELD_NUMBER: _builtins.int
+    RESTING_FIELD_NUMBER: _builtins.int
     stance: Global___Stance.ValueType
     epsilon: _builtins.float
     """Spent on this job so far."""
@@ -267,6 +268,10 @@ class Standing(_message.Message):
     def noise_multipliers(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """The kinds of sum that the job's budget still allows, with the noise multiplier for each."""
 
+    @_builtins.property
+    def resting(self) -> _containers.RepeatedScalarFieldContainer[_sum_pb2.SumKind.ValueType]:
+        """The kinds of sum for which it is not available just now, by its own hours and limits."""
+
     def __init__(
         self,
         *,
@@ -275,10 +280,11 @@ class Standing(_message.Message):
         epsilon: _builtins.float = ...,
         noise_multipliers: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         last_number: _builtins.int = ...,
+        resting: _abc.Iterable[_sum_pb2.SumKind.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epsilon", b"epsilon", "last_number", b"last_number", "noise_multipliers", b"noise_multipliers", "reason", b"reason", "stance", b"stance"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epsilon", b"epsilon", "last_number", b"last_number", "noise_multipliers", b"noise_multipliers", "reason", b"reason", "resting", b"resting", "stance", b"stance"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,42 @@
+"""When a site will take part: its hours, and how many rounds it allows in a day."""
+
+import datetime
+import time
+from collections import deque
+
+from blindsum.audit import AuditLog
+from blindsum.sums.kinds import KIND_NAMES, TRAINING, Kind
+from blindsum_client.policy import Policy
+
+_DAY = 86400
+
+
+class Availability:
+    """Over all jobs. It is read from the audit log, so a restart does not reset the count."""
+
+    def __init__(self, audit: AuditLog) -> None:
+        self._audit = audit
+        self._rounds: deque[float] | None = None
+
+    def note_round(self) -> None:
+        if self._rounds is not None:
+            self._rounds.append(time.time())
+
+    def resting(self, policy: Policy) -> list[Kind]:
+        now = f"{datetime.datetime.now():%H:%M}"
+        if policy.hours and not any(_within(now, *span.split("-")) for span in policy.hours):
+            return [*KIND_NAMES]
+        most = policy.max_rounds_a_day
+        return [TRAINING] if most is not None and self._recent() >= most else []
+
+    def _recent(self) -> int:
+        if self._rounds is None:
+            times = (it["time"] for it in self._audit.entries(kind=KIND_NAMES[TRAINING]))
+            self._rounds = deque(datetime.datetime.fromisoformat(it).timestamp() for it in times)
+        while self._rounds and self._rounds[0] <= time.time() - _DAY:
+            self._rounds.popleft()
+        return len(self._rounds)
+
+
+def _within(now: str, start: str, end: str) -> bool:
+    return start <= now < end if start < end else not end <= now < start
