@@ -12,11 +12,16 @@ FILES = ["IST_corrected.csv", "ist.csv.gz"]
 COUNTRIES = ["UK", "ITAL", "SWIT", "POLA", "NETH", "SWED", "AUSL", "NORW"]
 
 
-def prepare(source: Path, out: Path) -> None:
+def read(source: Path) -> tuple[list[str], list[list[str]]]:
     path = next((source / name for name in FILES if (source / name).exists()), source / FILES[0])
     opener = gzip.open if path.suffix == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
         header, *rows = filter(None, csv.reader(file))
+    return header, rows
+
+
+def prepare(source: Path, out: Path) -> None:
+    header, rows = read(source)
     country = header.index("COUNTRY")
     training = [row for index, row in enumerate(rows) if index % 5 != 4]
     tables = {"test.csv": rows[4::5]}

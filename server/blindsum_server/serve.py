@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from blindsum.allocator import keep_small_blocks
+from blindsum.descriptors import allow_many_open_files
 from blindsum.errors import BlindsumError, StorageError
 from blindsum.files import exclusive
 from blindsum.identity import new_tls_key, private_pem, seconds_to_renewal
@@ -30,6 +31,7 @@ _GRACE_SECONDS = 0.5
 
 async def serve(folder: ServerFolder, log: Log) -> None:
     keep_small_blocks()
+    allow_many_open_files()
     shared = folder.settings.database is not None
     alone = contextlib.nullcontext() if shared else exclusive(folder.path, "coordinator")
     with alone, stop_on_signals() as stop:

@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import AsyncIterator
 
+from blindsum.descriptors import allow_many_open_files
 from blindsum.log import Log
 from blindsum.sums.kinds import TRAINING, Kind
 from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse
@@ -30,6 +31,7 @@ class Population:
     ) -> None:
         self._rehearsal, self._workers, self._bad, self._log = rehearsal, workers, bad, log
         self._live: dict[str, tuple[Site, asyncio.Task[None]]] = {}  # The longest unused first.
+        allow_many_open_files()
         data, count = rehearsal.data, len(rehearsal.data)
         self._name = data.name if isinstance(data, Split) else [*data].__getitem__
         # Stepping by a number coprime to the count visits every site before any a second time,
