@@ -56,7 +56,7 @@ def flows(job: Job, summary: Summary) -> Iterator[tuple[str, str, str]]:
         yield "Each site", "The coordinator and the other sites", f"Its size, {noise}"
     for what in filter(sent.get, sent):
         yield "The sites", "The coordinator", f"{what}: {whose}, {noise}"
-    yield "The coordinator", "The sites", "The job, and each round's model"
+    yield "The coordinator", "The sites", "The job, any statistics, and each round's model"
     yield "Each site", "The coordinator and the study lead", "Any refusal, or the kind of a failure"
 
 
