@@ -99,7 +99,7 @@ def _trades(study: Study, given: Conditions) -> list[list[str]]:
 def _noise(job: Job, sizes: list[int]) -> tuple[float, float]:
     """The multiplier, at the median site where that differs, and the noise in a step's mean."""
     calibration, roster = calibrate(job), roster_size(job, len(sizes))
-    cohort = job.cohort_size(len(sizes))
+    cohort = max(len(sizes) * job.training.participation, job.quorum)
     units = [max(round(size * (1 - job.training.validation)), 1) for size in sizes]
     if job.noises_locally:
         steps = {count: local_training(job, calibration, count) for count in set(units)}

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from blindsum.errors import BlindsumError
+from blindsum.job.aggregation import DEFAULT_ROSTER
 from blindsum.job.spec import Job
 from blindsum.job.vertical import VerticalTask
 from blindsum.settings import Section, read_toml, validate
@@ -45,9 +46,9 @@ allow_unmasked = false
 # site's own update, with its noise.
 allow_homomorphic = false
 
-# Accept groups, or the compression methods topk and lowrank, in masked jobs without differential
-# privacy. Groups change in each round, and those methods carry part of an update into later sums,
-# so a coordinator can combine totals to estimate this site's own update.
+# Accept groups, a max_roster under 100, or the compression methods topk and lowrank, in masked jobs
+# without differential privacy. Groups change in each round, and those methods carry part of an
+# update into later sums, so a coordinator can combine totals to estimate this site's own update.
 allow_regrouping = false
 
 # Accept vertical jobs. The other parties learn which IDs they share with this site, and exchange
@@ -126,6 +127,7 @@ class Policy(Section):
         if job.vertical:
             return self._vertical_refusals(job.vertical, privacy.label_epsilon)
         unknown_persons = privacy.unit == "person" and unit != "person"
+        regroups = job.aggregation.grouped or job.aggregation.max_roster < DEFAULT_ROSTER
         rules = [
             (
                 "unit",
@@ -155,7 +157,7 @@ class Policy(Section):
             (
                 "allow_regrouping",
                 job.masked
-                and (job.aggregation.grouped or (job.projects and not privacy.per_example))
+                and (regroups or (job.projects and not privacy.per_example))
                 and not (protects(job, unit) or self.allow_regrouping),
                 "this site needs differential privacy in a job with groups or error feedback",
             ),

@@ -21,10 +21,16 @@ def assess(job: Job, counts: Tally, distances: Tally, statistics: Floats | None)
     layout, by_site = Histograms(job), job.privacy.unit == "site"
     rosters = ((it.plan.roster, it.survivors) for it in distances.totals)
     sizes = np.array([k.units or 1 for keys, alive in rosters for k in keys if k.site in alive])
-    shares = layout.shares(counts.values)
+    shares, doubt = layout.shares(counts.values), 0.0
+    if job.privacy.per_example:  # Declared sizes have a floor, which overstates small sites.
+        precisions = 1 / layout.sizes
+        count = np.average(np.add.reduceat(counts.values, layout.starts), weights=precisions)
+        error = counts.noise / np.sqrt(precisions.sum())
+        count = max(count, error)
+        sizes, doubt = sizes / sizes.mean() * count / len(counts.survivors), error / count
     alike = _if_alike(layout, shares, sizes, counts.noise, sampled=not by_site)
     skews = (distances.values / sizes.sum() - alike.mean(axis=0)).clip(0, 1)
-    noises = np.hypot(alike.std(axis=0), distances.noise / sizes.sum())
+    noises = np.hypot(alike.std(axis=0), np.hypot(distances.noise / sizes.sum(), doubt * skews))
     label, feature = (skews > np.maximum(_NOTABLE, 2 * noises)).tolist()
     has_label, has_features = layout.measured
     return Assessment(

@@ -46,6 +46,7 @@ class Seat:
     sum: Listener | None = None  # The one that it is in now.
     units: int = 0  # Its declared size, once it has been in a sum.
     seconds: float = 0.0  # In its last sum, from the plan to the end of its upload.
+    passed_over: int = 0  # Rounds in which it was asked, and not waited for.
     suspended: bool = False
     patience: float = 1.0  # Doubles whenever it is late.
 

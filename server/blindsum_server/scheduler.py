@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 
 from blindsum.errors import BlindsumError
+from blindsum.job.aggregation import MAX_SITES
 from blindsum.job.spec import Job
 from blindsum.sums.kinds import TRAINING, Kind
 from blindsum.text import count_of
@@ -97,7 +98,12 @@ class Scheduler:
         size = max(enough, sum_size(job, kind, accepted))
         # Sampling in turns keeps each site within its public limit of rounds.
         random.SystemRandom().shuffle(ready)
-        ready.sort(key=lambda s: (max(s.benched_until, attempt), rounds_done.get(s.site, 0)))
+        ready.sort(
+            key=lambda s: (
+                max(s.benched_until, attempt),
+                rounds_done.get(s.site, 0) + s.passed_over,
+            )
+        )
         rested = sum(seat.benched_until <= attempt for seat in ready)
         return sorted(ready[: min(size, max(rested, enough))], key=lambda seat: seat.site)
 
@@ -175,4 +181,6 @@ def sum_size(job: Job, kind: Kind, sites: int) -> int:
 def groups_of(job: Job, seats: list[Seat]) -> list[list[Seat]]:
     """Drawn afresh and in secret, so that no site can count on its company."""
     count, shuffled = job.group_count(len(seats)), random.SystemRandom().sample(seats, len(seats))
-    return [sorted(shuffled[at::count], key=lambda seat: seat.site) for at in range(count)]
+    return [
+        sorted(shuffled[at::count][:MAX_SITES], key=lambda seat: seat.site) for at in range(count)
+    ]

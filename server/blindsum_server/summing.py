@@ -177,6 +177,7 @@ class Attempt:
                 enough_at = min(enough_at, now)
             if answered >= wanted:
                 for site in list(aggregator.waiting):
+                    self._seats[site].passed_over += 1
                     self.lose(site, "not waited for")
             elif late := [site for site in aggregator.waiting if deadline(site) <= now]:
                 for site in late:

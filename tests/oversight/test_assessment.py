@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from blindsum.errors import InputError
 from blindsum.histograms import Histograms
 from blindsum.summary import Summary
+from blindsum_client.gate import Gate
 from in_memory_sum import make_job
 from in_process import Federation
 from real import blindsum as command
@@ -113,3 +114,14 @@ def test_a_python_task_supplies_histograms_by_its_hook(tmp_path):
     found = assessed(*study, assess="only", **listed)
     assert sum(found.columns["label"].shares.values()) == pytest.approx(1)
     assert found.label_skew < 0.05
+
+
+def test_the_floor_of_declared_sizes_does_not_hide_the_skew_of_small_sites(tmp_path):
+    job, sites = table_study(tmp_path, [f"s{n}" for n in range(12)], rows=2)
+    header = read_rows(sites["s0"])[0]
+    for n, path in enumerate(sites.values()):
+        write_rows(path, [header, *[["p", 50, 0, "F", ("ill", "well")[n % 2]]] * 20])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Gate, "declare", lambda *_: 100)
+        found = assessed(job, sites, privacy__epsilon=200, assess="only")
+    assert found.label_skew == pytest.approx(0.5 - 0.085, abs=0.05)  # Less what chance gives.

@@ -59,6 +59,8 @@ def test_a_plan_refuses_impossible_conditions(tmp_path, option):
     ("study", "settings", "said", "unsaid"),
     [
         (table_study, {}, "at delta 1e-05 for each record", "can reveal single rows"),
+        (table_study, {"privacy.unit": "site"}, "counts as epsilon 6.64", "for each row"),
+        (table_study, {"privacy.noise_mode": "full"}, "over all that", "joined by at most"),
         (table_study, {"assess": "only"}, "No model was trained", "Model updates"),
         (table_study, {"aggregation.protocol": "none"}, "saw each site's own", "was masked"),
         (classifier_study, {"privacy.unit": "none"}, "None: this job ran without", "was clipped"),

@@ -45,6 +45,7 @@ def test_a_large_cohort_is_cut_into_groups_and_loses_only_who_leaves(tmp_path, l
     assert max(rosters) == 6
     assert federation.model["weight"].item() == pytest.approx(mean_of(summary.sites))
     assert not summary.contributions
+    assert any("allow_regrouping" in line for line in federation.rehearsal.consents())
 
 
 def test_each_group_carries_a_whole_noise_and_scores_still_add_up(tmp_path):

@@ -1,10 +1,12 @@
 """What a report says of a job's data, flows, safeguards and risks, from its settings and record."""
 
+import math
 from collections.abc import Iterator
 
 from blindsum.job.python import PythonTask
 from blindsum.job.spec import Job
 from blindsum.job.table import Column
+from blindsum.privacy.calibration import calibrate
 from blindsum.summary import Summary, epsilon_text
 from blindsum.text import count_of
 
@@ -33,9 +35,15 @@ def columns(job: Job) -> Iterator[tuple[str, str, str]]:
 
 def flows(job: Job, summary: Summary) -> Iterator[tuple[str, str, str]]:
     """From whom, to whom, and what."""
+    yield from _flows_of_training(job, summary)
+    yield "The coordinator", "Analysts, viewers and sites", "Status, scores and any assessment"
+
+
+def _flows_of_training(job: Job, summary: Summary) -> Iterator[tuple[str, str, str]]:
     if task := job.vertical:
+        whose = "summed over them" if len(task.parties) > 2 else "as it is"
         yield "Each party", "The label holder, and back", "Blinded IDs, and which are shared"
-        yield "The other parties", task.label_holder, "Each shared row's embedding, summed"
+        yield "The other parties", task.label_holder, f"Each shared row's embedding, {whose}"
         if not task.score:
             yield task.label_holder, "The other parties", "Each shared row's gradient"
         yield (
@@ -47,11 +55,13 @@ def flows(job: Job, summary: Summary) -> Iterator[tuple[str, str, str]]:
     noise = "with noise" if job.privacy.enabled else "exact"
     whose = "the total over sites" if job.masked else "each site's own"
     sent = {
-        "Column statistics": job.task.kind == "table" and bool(summary.sites),
-        "Histograms, and distances from them": summary.assessment is not None,
-        f"Model updates, in {count_of(summary.rounds, 'round')}": summary.rounds > 0,
-        "Validation scores": bool(summary.metrics),
+        "Column statistics": job.task.kind == "table",
+        "Histograms, and distances from them": job.assesses,
+        f"Model updates, in {count_of(summary.rounds, 'finished round')}": job.trains,
+        "Validation scores": bool(job.training.validation),
     }
+    # A sum that failed has still left the sites.
+    noise += "; as far as the job came" * (summary.state != "finished")
     if job.privacy.unit != "site" and summary.accepted:
         yield "Each site", "The coordinator and the other sites", f"Its size, {noise}"
     for what in filter(sent.get, sent):
@@ -68,16 +78,18 @@ def guarantee(job: Job, summary: Summary) -> str:
         )
     if summary.epsilon is None:
         return "None: this job ran without differential privacy."
-    ended_early = summary.state != "finished"
-    return (
-        f"Differential privacy, with {summary.privacy_text()}, over all the numbers that any one "
-        "site released. That is the most that a site reported"
-        + (
-            "; as the job has not finished, its ledger can be one release ahead."
-            if ended_early
-            else "."
+    sentences = [f"Differential privacy, with {summary.privacy_text()}, over all that was opened."]
+    if job.shares_noise:
+        sentences.append(
+            "The sites shared the noise, so it holds against the coordinator joined by at most "
+            f"{count_of(job.privacy.colluders, 'site')}."
         )
-    )
+    if job.privacy.unit == "site":
+        cost = epsilon_text(calibrate(job).ledger_epsilon)
+        sentences.append(f"For one record or person, the whole job counts as epsilon {cost}.")
+    if summary.state != "finished":
+        sentences.append("The job has not finished, so a site's ledger can be one release ahead.")
+    return " ".join(sentences)
 
 
 def safeguards(job: Job) -> Iterator[str]:
@@ -98,7 +110,7 @@ def safeguards(job: Job) -> Iterator[str]:
             "charged to the dataset's lifetime budget before it left."
         )
     if job.code:
-        yield "Each site's administrator approved the job's code by its hash."
+        yield "The job's code ran only where a site's administrator had approved its hash."
     if job.aggregation.rule != "mean":
         yield f"Updates were combined by the robust rule {job.aggregation.rule}."
     yield "The coordinator and each site kept a signed, hash-chained audit log."
@@ -109,20 +121,26 @@ def risks(job: Job, summary: Summary) -> Iterator[str]:
         yield "The parties learnt which people they share, and embeddings can reveal features."
         if summary.label_epsilon is None and not job.vertical.score:
             yield "The other parties could read each shared person's label from the gradients."
+        elif summary.label_epsilon is not None:
+            odds = math.exp(summary.label_epsilon)
+            right = odds / (odds + job.vertical.outputs - 1)
+            yield f"The other parties could read the randomised labels: {right:.1%} are true."
     elif summary.epsilon is None:
         yield "Without differential privacy, totals and the model can reveal single rows."
+        yield "Totals over different sets of sites can be subtracted, to show one site's update."
     elif summary.epsilon > _MEANINGFUL_EPSILON:
         yield f"An epsilon above {_MEANINGFUL_EPSILON} rules out almost nothing."
     if not job.masked:
         yield "The coordinator saw each site's own update."
+    if job.shares_noise:
+        yield "More colluding sites than the job allows for could take away part of the noise."
     if job.privacy.unit == "record":
         yield "The guarantee is for each row. A person with several rows is protected less."
     if job.privacy.enabled:
         yield "A person in several sites or jobs bears the sum of their epsilons."
     if job.code:
         yield "Approved code is not sandboxed, and what it does is outside every guarantee."
-    if job.aggregation.rule == "mean":
-        yield "A dishonest site could have biased the model."
+    yield "A dishonest site could have biased the model. A robust rule only limits how far."
     yield "The coordinator could have invented sites, unless the real ones pinned their peers."
     yield "Timing, refusals and the job file are not protected, nor are facts about groups."
 

@@ -7,6 +7,7 @@ from pydantic import Field
 from blindsum.settings import AnyCase, Section
 
 MAX_SITES = 500  # In one sum.
+DEFAULT_ROSTER = 100
 MAX_MEMBERS = 10_000
 Rule = Literal["mean", "median", "trimmed_mean", "krum", "multi_krum", "foolsgold", "rffl"]
 
@@ -17,7 +18,7 @@ class Aggregation(Section):
     min_sites: int = Field(3, ge=1, le=MAX_SITES)
     max_weight: float = Field(1.0, gt=0, le=1)
     group_size: int | None = Field(None, ge=1, le=MAX_SITES)
-    max_roster: int = Field(100, ge=2, le=MAX_SITES)
+    max_roster: int = Field(DEFAULT_ROSTER, ge=2, le=MAX_SITES)
     tolerate: int = Field(1, ge=0, le=MAX_SITES)
     suspend_after: int | None = Field(None, ge=1)
 
