@@ -135,7 +135,7 @@ def _check_terms(folder: MemberFolder, job: Job, budget: Budget) -> bool:
 
 def _try_task(folder: MemberFolder, submission: Submission, dataset: Dataset) -> Prepared:
     async def prepare(setup: Setup) -> Prepared:
-        worker = ProcessWorker(setup)
+        worker = ProcessWorker(setup.model_copy(update={"ranks": load_policy(folder.policy).ranks}))
         try:
             return await worker.prepare()
         finally:

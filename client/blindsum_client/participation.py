@@ -73,6 +73,7 @@ class Participation:
         folder = private_folder(private_folder(premises.folder.jobs) / study.id)
         seconds = job.training.timeout if premises.timers else None
         setup = worker_setup(premises.identity.name, study, dataset, folder, account.split_key)
+        setup = setup.model_copy(update={"ranks": policy.ranks})
         self._worker = Supervisor(premises.workers, setup, seconds, self._verify)
         await self._worker.start()
         worker, units, log = self._worker, self._units or 0, self._log

@@ -11,6 +11,7 @@ from blindsum.job.aggregation import DEFAULT_ROSTER
 from blindsum.job.spec import Job
 from blindsum.job.vertical import VerticalTask
 from blindsum.settings import Section, read_toml, validate
+from blindsum_client.ranks.settings import Ranks
 from blindsum_client.tables.cells import cell_key
 
 DEFAULT_POLICY = """\
@@ -79,6 +80,10 @@ show_budgets = true
 # This site's training speed, for private jobs in which slow sites take fewer steps. It is
 # declared, because a measured speed would depend on the data.
 # examples_per_second = 500.0
+
+# Train Python tasks in several processes, one for each GPU. Keep this table last in the file.
+# [ranks]
+# local = 2
 """
 
 
@@ -120,6 +125,7 @@ class Policy(Section):
     organisation: str = Field("", max_length=200)
     country: str = Field("", max_length=60)
     examples_per_second: float | None = Field(None, gt=0, le=1e12)
+    ranks: Ranks = Ranks()
 
     def refusals(self, job: Job, unit: str, epsilon: float) -> list[RefusalError]:
         """The rules broken by a job that would take `epsilon` from a dataset of this unit."""

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from blindsum.arrays import Array, Floats
 from blindsum.errors import BlindsumError
+from blindsum_client.ranks.settings import Ranks
 
 FailureKind: TypeAlias = Literal[
     "columns",  # The table lacks columns that the job names.
@@ -59,6 +60,7 @@ class Setup(Message):
     person: str | None  # Given only when the privacy unit is the person.
     columns: list[str] | None
     split_key: str  # In hexadecimal: the secret coin that sends each unit to validation.
+    ranks: Ranks = Ranks()
 
 
 class Prepared(Message):

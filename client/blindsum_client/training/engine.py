@@ -21,6 +21,7 @@ from blindsum.sums.kinds import (
     STATISTICS,
     TRAINING,
 )
+from blindsum_client.ranks.team import Team, gather
 from blindsum_client.training.distilling import Distiller
 from blindsum_client.training.failures import failing
 from blindsum_client.training.kept import Kept, KeptStore
@@ -46,6 +47,7 @@ class TorchEngine:
         self._code: TaskCode | None = None
         self._ready: tuple[Opened, Trainer, Scorer] | None = None
         self._distiller: Distiller | None = None
+        self.team: Team | None = None
         self._pending: tuple[int, Kept] | None = None
 
     def prepare(self) -> Prepared:
@@ -57,7 +59,9 @@ class TorchEngine:
             self._code = TaskCode(job.task, setup.code)
         with self._running("Cannot prepare the task"):
             opened = open_site(setup, job, manifest, self._code, self._alter)
-            self._ready = opened, Trainer(opened.trained, opened.training), Scorer(opened.bench)
+            self.team = gather(setup, opened) if setup.ranks.size > 1 else None
+            trainer = Trainer(opened.trained, opened.training, self.team)
+            self._ready = opened, trainer, Scorer(opened.bench)
         if job.compression.method == "distill":
             self._distiller = Distiller(opened.bench)
         return opened.prepared

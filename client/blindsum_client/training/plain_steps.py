@@ -72,12 +72,14 @@ class RoundBatches:
         return (batch for _, batch in self.sized())
 
     def sized(self) -> Iterator[tuple[int, Any]]:
+        return self.bench.examples.batches(self.plan(), self.workers)
+
+    def plan(self) -> Iterator[Indices]:
         cuts = _cuts(self.bench, len(self.indices))
         # A generator of its own, so that a loader reading ahead does not change the order.
         shuffler = np.random.default_rng(int(torch.randint(2**62, ())))
         epochs = (np.split(shuffler.permutation(self.indices), cuts) for _ in itertools.count())
-        plan = itertools.islice(itertools.chain.from_iterable(epochs), self.steps)
-        return self.bench.examples.batches(plan, self.workers)
+        return itertools.islice(itertools.chain.from_iterable(epochs), self.steps)
 
 
 def descend(bench: Workbench, batches: RoundBatches, optimizer: Optimizer) -> bool:

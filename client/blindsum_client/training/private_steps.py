@@ -1,23 +1,28 @@
 """Training under record or person privacy: one clipped sum, or a round of DP-SGD."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import torch
 from torch.optim import Optimizer
 
 from blindsum.privacy.randomness import secret_generator
-from blindsum_client.training.clipping import RowSource, clipped_sum
 from blindsum_client.training.optimising import proximal
 from blindsum_client.training.units import Units
 from blindsum_client.training.workbench import Workbench
 from blindsum_client.work import LocalNoise
 
+# The sum of these units' gradients, each clipped to this bound, on one rank or several.
+Clipper: TypeAlias = Callable[[Units, float], torch.Tensor]
 
-def sampled_gradient(source: RowSource, units: Units, rate: float, bound: float) -> torch.Tensor:
-    return clipped_sum(source, units.sample(rate), bound, mean=False)
+
+def sampled_gradient(clipper: Clipper, units: Units, rate: float, bound: float) -> torch.Tensor:
+    return clipper(units.sample(rate), bound)
 
 
 def noisy_descent(
     bench: Workbench,
-    source: RowSource,
+    clipper: Clipper,
     units: Units,
     optimizer: Optimizer,
     noise: LocalNoise,
@@ -28,8 +33,8 @@ def noisy_descent(
     sizes = [tensor.numel() for tensor in trainable]
     with proximal(bench):
         for _ in range(noise.steps):
-            total = sampled_gradient(source, units, noise.rate, bound)
-            draw = secret_generator().normal(0.0, noise.sigma * bound, source.width)
+            total = sampled_gradient(clipper, units, noise.rate, bound)
+            draw = secret_generator().normal(0.0, noise.sigma * bound, len(total))
             total += torch.from_numpy(draw).to(total.device)
             total /= noise.expected_units
             for tensor, part in zip(trainable, total.split(sizes), strict=True):

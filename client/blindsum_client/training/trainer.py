@@ -1,12 +1,16 @@
 """A site's vector for a round of training, by the job's algorithm and unit of privacy."""
 
+import functools
+
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
 from blindsum.arrays import Floats, all_finite
 from blindsum.privacy.calibration import DEFAULT_BATCH_SIZE
+from blindsum_client.ranks.team import Team
 from blindsum_client.training import isolation
+from blindsum_client.training.clipping import clipped_sum
 from blindsum_client.training.kept import Kept
 from blindsum_client.training.optimising import make_optimizer
 from blindsum_client.training.pace import Pace
@@ -16,7 +20,7 @@ from blindsum_client.training.plain_steps import (
     descend,
     planned_steps,
 )
-from blindsum_client.training.private_steps import noisy_descent, sampled_gradient
+from blindsum_client.training.private_steps import Clipper, noisy_descent, sampled_gradient
 from blindsum_client.training.seeding import seeded
 from blindsum_client.training.units import Units
 from blindsum_client.training.workbench import Workbench
@@ -24,10 +28,12 @@ from blindsum_client.work import Request, WorkError
 
 
 class Trainer:
-    def __init__(self, bench: Workbench, units: Units) -> None:
+    def __init__(self, bench: Workbench, units: Units, team: Team | None = None) -> None:
         self._bench = bench
         self._units = units
-        self._gradients = isolation.gradients(bench).source
+        self._team = team
+        alone = functools.partial(clipped_sum, isolation.gradients(bench).source, mean=False)
+        self._clipper: Clipper = team.clipped_sum if team else alone
         self._pace = Pace(bench.job.training.round_seconds)
 
     def train(self, request: Request, start: Kept | None, out: Floats) -> Kept | None:
@@ -70,15 +76,16 @@ class Trainer:
         bench, privacy = self._bench, self._bench.job.privacy
         if not privacy.per_example:
             gradient = np.zeros_like(weights)
-            add_mean_gradient(bench, self._units.examples, gradient)
+            if self._team:
+                self._team.add_mean_gradient(self._units.examples, gradient)
+            else:
+                add_mean_gradient(bench, self._units.examples, gradient)
             bench.weights.write_change(out)
             np.negative(gradient, out=weights)
         elif privacy.sample_rate is None:
             raise WorkError("crash", "The job has no sample rate.")
         else:
-            total = sampled_gradient(
-                self._gradients, self._units, privacy.sample_rate, request.bound
-            )
+            total = sampled_gradient(self._clipper, self._units, privacy.sample_rate, request.bound)
             torch.from_numpy(out).copy_(total.neg_())
 
     def _local_steps(self, request: Request, start: Kept | None, optimizer: Optimizer) -> bool:
@@ -87,13 +94,13 @@ class Trainer:
             if request.local_noise is None:
                 raise WorkError("crash", "Local steps under this privacy unit need their noise.")
             noisy_descent(
-                bench, self._gradients, self._units, optimizer, request.local_noise, request.bound
+                bench, self._clipper, self._units, optimizer, request.local_noise, request.bound
             )
             return True
 
         def rehearse(steps: int) -> None:
             with seeded(0, bench.device):
-                descend(bench, RoundBatches(bench, indices, steps), make_optimizer(bench, 1))
+                self._descend(RoundBatches(bench, indices, steps), make_optimizer(bench, 1))
             bench.weights.restore(start.local if start else None)
             bench.model.train()
 
@@ -107,7 +114,13 @@ class Trainer:
             return True
         with self._pace.timing(steps):
             batches = RoundBatches(bench, indices, steps, bench.job.training.loader_workers)
-            finished = descend(bench, batches, optimizer)
+            finished = self._descend(batches, optimizer)
             if bench.device.type == "cuda":
                 torch.cuda.synchronize(bench.device)
         return finished
+
+    def _descend(self, batches: RoundBatches, optimizer: Optimizer) -> bool:
+        if self._team is None:
+            return descend(self._bench, batches, optimizer)
+        self._team.descend(batches, optimizer)
+        return True

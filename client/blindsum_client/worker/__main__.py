@@ -53,12 +53,7 @@ def _answer(engine: Engine, call: Call, inputs: MappedFile, result: MappedFile) 
                 data = data[size:]
             engine.compute(call.request, result.first(8 * call.length).view(np.float64))
     except WorkError as error:
-        message, trace = (
-            text[-20_000:].encode(errors="backslashreplace").decode()
-            for text in (str(error), error.trace)
-        )
-        failure = Failure(kind=error.kind, message=message, trace=trace, columns=error.columns)
-        return Reply(failure=failure)
+        return Reply(failure=Failure.of(error))
     return Reply()
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -71,7 +72,10 @@ class ProcessWorker:
     async def close(self) -> None:
         if self._process:
             with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
+                if self._setup.ranks.size > 1 and self._process.returncode is None:
+                    os.killpg(self._process.pid, signal.SIGKILL)  # With a rank that is stuck.
+                else:
+                    self._process.kill()
             if self._process.stdin:
                 self._process.stdin.close()
             await self._process.wait()

@@ -1,11 +1,11 @@
 """The lines of JSON between daemon and worker. Vectors cross by memory-mapped files."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
-from blindsum_client.work import FailureKind, Message, Prepared, Request, Setup
+from blindsum_client.work import FailureKind, Message, Prepared, Request, Setup, WorkError
 
 
 class Call(Message):
@@ -22,6 +22,14 @@ class Failure(Message):
     message: str
     trace: str
     columns: list[str]
+
+    @classmethod
+    def of(cls, error: WorkError) -> Self:
+        message, trace = (
+            text[-20_000:].encode(errors="backslashreplace").decode()
+            for text in (str(error), error.trace)
+        )
+        return cls(kind=error.kind, message=message, trace=trace, columns=error.columns)
 
 
 class Reply(Message):

@@ -1,0 +1,72 @@
+"""Whether several ranks would compute what one does."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from blake3 import blake3
+
+from blindsum.job.python import PythonTask
+from blindsum_client.training.coverage import has_batch_norm, overrides
+from blindsum_client.training.failures import TASK_ERRORS
+from blindsum_client.training.opening import Opened
+from blindsum_client.training.seeding import seeded
+from blindsum_client.training.workbench import Workbench
+
+# How many examples to compare where no guarantee rests on it.
+_SPOT_CHECKS = 256
+
+
+def obstacle(bench: Workbench) -> str | None:
+    """Why the job must train on one rank, if it must."""
+    job, model = bench.job, bench.model
+    if not isinstance(job.task, PythonTask):
+        return "it is not a Python task"
+    if job.compression.method in ("submodel", "distill"):
+        return f"it uses {job.compression.method}"
+    if job.privacy.per_example:  # Which refuses or freezes all of the below.
+        return None
+    if job.training.is_local and overrides(bench.task, "train"):
+        return "it has its own Task.train"
+    if has_batch_norm(model) or not dict(model.named_buffers()).keys().isdisjoint(
+        model.state_dict()
+    ):
+        return "its model has BatchNorm or buffers"
+    if any(getattr(layer, "sparse", False) is True for layer in model.modules()):
+        return "its model has sparse gradients"
+    return None
+
+
+def data_digest(opened: Opened) -> str:
+    """Equal at two ranks only if a number names the same example at both.
+
+    Otherwise one record could be sampled under two numbers, and move a sum by twice the bound.
+    A hash of the files would miss a task that lists them in another order in each process.
+    """
+    bench, hasher = opened.bench, blake3()
+    indices = np.sort(np.concatenate([opened.training.examples, opened.validation.examples]))
+    hasher.update(len(indices).to_bytes(8, "little"))
+    if not bench.job.privacy.per_example:
+        indices = indices[:: len(indices) // _SPOT_CHECKS + 1]
+    with seeded(0, bench.device):
+        for index in indices.tolist():
+            try:
+                parts = list(_contents(bench.examples.alone(index)))
+            except TASK_ERRORS:
+                parts = []
+            hasher.update(ascii((index, *map(len, parts))).encode() + b"".join(parts))
+    return hasher.hexdigest()
+
+
+def _contents(batch: Any) -> Iterator[bytes]:
+    if isinstance(batch, torch.Tensor):
+        values = batch.detach().to_dense().cpu().flatten()
+        yield (
+            values.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+        )
+    elif isinstance(batch, Mapping | list | tuple):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _contents(item)
+    else:
+        yield ascii(batch).encode()
