@@ -1,7 +1,5 @@
 """A site's vector for a round of training, by the job's algorithm and unit of privacy."""
 
-import functools
-
 import numpy as np
 import torch
 from torch.optim import Optimizer
@@ -20,7 +18,7 @@ from blindsum_client.training.plain_steps import (
     descend,
     planned_steps,
 )
-from blindsum_client.training.private_steps import Clipper, noisy_descent, sampled_gradient
+from blindsum_client.training.private_steps import noisy_descent, sampled_gradient
 from blindsum_client.training.seeding import seeded
 from blindsum_client.training.units import Units
 from blindsum_client.training.workbench import Workbench
@@ -32,8 +30,7 @@ class Trainer:
         self._bench = bench
         self._units = units
         self._team = team
-        alone = functools.partial(clipped_sum, isolation.gradients(bench).source, mean=False)
-        self._clipper: Clipper = team.clipped_sum if team else alone
+        self._gradients = isolation.gradients(bench).source
         self._pace = Pace(bench.job.training.round_seconds)
 
     def train(self, request: Request, start: Kept | None, out: Floats) -> Kept | None:
@@ -85,7 +82,7 @@ class Trainer:
         elif privacy.sample_rate is None:
             raise WorkError("crash", "The job has no sample rate.")
         else:
-            total = sampled_gradient(self._clipper, self._units, privacy.sample_rate, request.bound)
+            total = sampled_gradient(self._clipped, self._units, privacy.sample_rate, request.bound)
             torch.from_numpy(out).copy_(total.neg_())
 
     def _local_steps(self, request: Request, start: Kept | None, optimizer: Optimizer) -> bool:
@@ -94,7 +91,7 @@ class Trainer:
             if request.local_noise is None:
                 raise WorkError("crash", "Local steps under this privacy unit need their noise.")
             noisy_descent(
-                bench, self._clipper, self._units, optimizer, request.local_noise, request.bound
+                bench, self._clipped, self._units, optimizer, request.local_noise, request.bound
             )
             return True
 
@@ -118,6 +115,11 @@ class Trainer:
             if bench.device.type == "cuda":
                 torch.cuda.synchronize(bench.device)
         return finished
+
+    def _clipped(self, sample: Units, bound: float) -> torch.Tensor:
+        if self._team is None:
+            return clipped_sum(self._gradients, sample, bound, mean=False)
+        return self._team.clipped_sum(sample, bound)
 
     def _descend(self, batches: RoundBatches, optimizer: Optimizer) -> bool:
         if self._team is None:
