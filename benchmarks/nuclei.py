@@ -51,6 +51,20 @@ def dice(model: nn.Module, tests: Mapping[str, Images]) -> list[float]:
     return [scores.mean().item() for scores in (torch.cat(kinds), *kinds)]
 
 
+class Otsu(nn.Module):
+    """No learning: Otsu's threshold of each image. Nuclei are dark in colour, else bright."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.stack([self._segment(image) for image in images])
+
+    def _segment(self, image: Tensor) -> Tensor:
+        grey = image.mean(dim=0) * (-1 if image.diff(dim=0).any() else 1)
+        levels, counts = grey.double().unique(return_counts=True)
+        share, moment = (part.cumsum(0) / grey.numel() for part in (counts, counts * levels))
+        between = (moment[-1] * share - moment).square() / (share * (1 - share))
+        return grey > levels[between[:-1].argmax()]
+
+
 def compare(source: Path, folder: Path, seeds: int) -> None:
     sites = files.prepare(source, folder)
     tests = {kind: TASK.data(folder / "test" / kind) for kind in files.KINDS}
@@ -63,6 +77,7 @@ def compare(source: Path, folder: Path, seeds: int) -> None:
         scores["federated"].append(dice(run.model(TASK), tests))
         for name, images in central.items():
             scores[name].append(dice(train_centrally(images, seed), tests))
+    scores["Otsu's threshold"].append(dice(Otsu(), tests))
     pooled = mean(run[0] for run in scores["pooled"])
     header("Trained", "Test Dice", "Lowest", "Highest", *map(str.title, tests), "Of pooled")
     for name, runs in scores.items():

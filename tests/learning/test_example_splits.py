@@ -1,0 +1,49 @@
+"""The scripts that cut images and text into sites, on made-up files."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from safetensors.numpy import load_file
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def script(example, name):
+    return runpy.run_path(str(EXAMPLES / example / f"{name}.py"))
+
+
+def test_published_nuclei_go_to_labs_by_kind_with_their_masks_merged(tmp_path):
+    forms = [((256, 256), (9, 9, 9))] * 5 + [((320, 256), (200, 90, 200)), ((64, 64), (9, 9, 9))]
+    for number, (size, colour) in enumerate(forms):
+        folder = tmp_path / "source" / str(number)
+        for part in "images", "masks":
+            (folder / part).mkdir(parents=True)
+        Image.new("RGBA", size, colour).save(folder / "images" / f"{number}.png")
+        for nucleus in range(2):
+            mask = Image.new("L", size)
+            mask.putpixel((nucleus, 0), 255)
+            mask.save(folder / "masks" / f"{nucleus}.png")
+    sites = script("nuclei", "prepare")["prepare"](tmp_path / "source", tmp_path)
+    folders = sites | {"test": tmp_path / "test" / "fluorescence"}
+    held = {name: sorted(f.stem for f in path.glob("images/*")) for name, path in folders.items()}
+    labs = {"fluorescence1": ["0", "3"], "fluorescence2": ["1"], "fluorescence3": ["2"]}
+    assert held == labs | {"histology": ["5"], "test": ["4"]}
+    ((image, mask),) = script("nuclei", "task")["Nuclei"]().data(sites["histology"])
+    assert image.shape == (3, 256, 320)
+    assert mask.nonzero().tolist() == [[0, 0], [0, 1]]
+
+
+def test_no_devices_word_enters_the_vocabulary(tmp_path):
+    files, task = script("shakespeare", "prepare"), script("shakespeare", "task")
+    assert (files["WORDS"], files["CONTEXT"]) == (task["WORDS"], task["CONTEXT"])
+    public = ["x" * length for length in range(1, files["WORDS"] + 1)]
+    speeches = [f"A:\n{' '.join(public)}", *(f"{name}:\nX, secret secret!" for name in "BCDEFG")]
+    (tmp_path / "play.txt").write_text("\n\n".join(speeches))
+    sites = files["prepare"](tmp_path / "play.txt", tmp_path)
+    assert list(sites) == list("bcdeg")  # A is public, and F is for testing.
+    assert (tmp_path / "vocabulary.txt").read_text().split() == public
+    start, unknown = files["START"], files["UNKNOWN"]
+    expected = [[start, start, 0], [start, 0, unknown], [0, unknown, unknown]]
+    np.testing.assert_array_equal(load_file(sites["b"])["rows"], expected)
