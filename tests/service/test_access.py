@@ -37,7 +37,9 @@ MAY = {
     "SubmitJob": {"analyst"},
     "CancelJob": {"analyst"},
     "FetchJob": {"analyst", "site"},
-    **dict.fromkeys(["Renew", "ListSites", "ListJobs", "GetJob", "WatchJob"], MEMBERS),
+    **dict.fromkeys(
+        ["Renew", "ListSites", "ListJobs", "GetJob", "WatchJob", "GetEvidence"], MEMBERS
+    ),
     **dict.fromkeys(["Check", "Watch", "List"], MEMBERS | {"probe"}),
     "ServerReflectionInfo": MEMBERS,
 }
