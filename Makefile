@@ -5,7 +5,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/blindsum/v1/*.proto \
 	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install demo test lint proto
+.PHONY: install demo test test-yolo lint proto
 
 install: .venv/installed
 
@@ -19,6 +19,15 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# Apart from .venv, since Ultralytics is AGPL-3.0 and its torchvision chooses the torch.
+.venv-yolo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-yolo
+	.venv-yolo/bin/pip install --quiet --editable '.[yolo]' pytest pytest-timeout
+	touch $@
+
+test-yolo: .venv-yolo/installed
+	.venv-yolo/bin/pytest tests/yolo
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from blindsum.errors import BlindsumError
 from blindsum.job.load import load_job
 from blindsum.job.spec import Job
 from blindsum.job.table import TableTask
+from blindsum.job.yolo import YoloTask
 from blindsum.privacy.randomness import KEY_BYTES
 from blindsum.study import Study
 from blindsum.text import count_of
@@ -89,6 +90,8 @@ def _check_job(folder: MemberFolder, job: Job, source: Path) -> bool:
                 )
         if job.vertical and folder.membership.name not in job.vertical.parties:
             return _finding(False, f"parties: the job does not name {folder.membership.name}.")
+        if isinstance(job.task, YoloTask):  # Its checkpoint stays with the analyst.
+            job = job.model_copy(update={"task": job.task.model_copy(update={"weights": None})})
         if not isinstance(job.task, TableTask):
             prepared = _try_task(folder, Submission.build(job, source), dataset)
             lines, warnings = (

@@ -5,9 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from blindsum.errors import InputError, ProtocolError
+from blindsum.evidence import Evidence
 from blindsum.files import write_file
 from blindsum.job.spec import Job
+from blindsum.job.yolo import YoloTask
 from blindsum.summary import (
+    BEST_FILE,
+    EVIDENCE_FILE,
     MODEL_FILE,
     RESULT_FILES,
     SOFT_LABELS_FILE,
@@ -15,6 +19,9 @@ from blindsum.summary import (
     VERTICAL,
     Summary,
 )
+
+# Pickles, so they are made here from the tensors, and never taken from the coordinator.
+CHECKPOINTS = {MODEL_FILE: "model/model.pt", BEST_FILE: "model/best.pt"}
 
 
 def check_writable(out: Path) -> None:
@@ -39,7 +46,7 @@ def write_results(out: Path, parts: Iterable[tuple[str, bytes]]) -> str:
         at_parties = summary.algorithm == VERTICAL and summary.rounds
         if not (has_model or at_parties) and _has_model(out):
             return f"This job has no model, so the earlier results in {out} were kept."
-        for name in RESULT_FILES:
+        for name in (*RESULT_FILES, *CHECKPOINTS.values()):
             if (new / name).exists():
                 (out / name).parent.mkdir(exist_ok=True)
                 (new / name).replace(out / name)
@@ -59,6 +66,25 @@ def write_student(job: Job, source: Path, out: Path) -> str:
 
     write_file(out / MODEL_FILE, student_model(job, source, out / SOFT_LABELS_FILE))
     return f"Trained the student, and wrote {out / MODEL_FILE}."
+
+
+def holds_detector(out: Path) -> bool:
+    if not ((out / MODEL_FILE).exists() and (out / EVIDENCE_FILE).exists()):
+        return False
+    task = Evidence.model_validate_json((out / EVIDENCE_FILE).read_bytes()).job.get("task")
+    return isinstance(task, dict) and task.get("kind") == "yolo"
+
+
+def write_checkpoints(job: Job, out: Path) -> str:
+    """Add to a yolo job's results the files that Ultralytics loads."""
+    if not isinstance(job.task, YoloTask):
+        raise InputError('Only a job with task.kind = "yolo" has an Ultralytics checkpoint.')
+    from blindsum_client.yolo.checkpoints import checkpoint
+
+    for tensors, name in CHECKPOINTS.items():
+        if tensors == MODEL_FILE or (out / tensors).exists():
+            write_file(out / name, checkpoint(job.task, out / tensors))
+    return f"Ultralytics loads {out / CHECKPOINTS[MODEL_FILE]}."
 
 
 def _has_model(folder: Path) -> bool:

@@ -12,6 +12,7 @@ from blindsum.job.pairings import roster_size
 from blindsum.job.python import PythonTask
 from blindsum.job.spec import Job
 from blindsum.job.vertical import VerticalTask
+from blindsum.job.yolo import YoloTask
 from blindsum.manifest import Manifest, TensorInfo
 from blindsum.privacy.calibration import calibrate
 from blindsum.study import Study
@@ -46,6 +47,10 @@ class Submission:
             from blindsum_client.training.initial import initial_model
 
             manifest, weights = initial_model(job, folder)
+        elif isinstance(job.task, YoloTask):
+            from blindsum_client.yolo.checkpoints import initial_detector
+
+            manifest, weights = initial_detector(job, job.task, folder)
         else:
             tensors = initial_tensors(job.task, job.seed)
             infos = (

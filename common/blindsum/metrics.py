@@ -9,6 +9,7 @@ import numpy as np
 from blindsum.arrays import Array, Floats
 from blindsum.job.python import PythonTask
 from blindsum.job.spec import Job
+from blindsum.job.yolo import YoloTask
 
 _PYTHON_LOSS_BOUNDS = (0.0, 10.0)
 _MOST_BINS = 512
@@ -55,7 +56,7 @@ class Scorecard:
         self._classifies = False
         self._bins = 0
         resolution = max(resolution, 1.0)
-        if isinstance(task, PythonTask):
+        if isinstance(task, PythonTask | YoloTask):
             given = {name: (bounds.min, bounds.max) for name, bounds in task.metrics.items()}
             self._averaged = {"loss": _PYTHON_LOSS_BOUNDS} | given
         elif task.classes is None:

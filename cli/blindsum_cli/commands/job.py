@@ -178,7 +178,7 @@ def fetch(
 ) -> None:
     """Write a job's model, summary and rounds to a folder."""
     from blindsum.summary import SOFT_LABELS_FILE
-    from blindsum_cli.results import write_results
+    from blindsum_cli.results import holds_detector, write_results
 
     remote = _remote(member)
     summary, out = remote.status(job_id), out or Path(job_id)
@@ -188,6 +188,8 @@ def fetch(
         warn("The job has not ended. Fetch it again when it has.")
     elif (out / SOFT_LABELS_FILE).exists():
         note(f"Next: blindsum job student JOB {out}")
+    elif holds_detector(out):
+        note(f"Next: blindsum job checkpoint JOB {out}")
 
 
 @app.command()
@@ -201,6 +203,19 @@ def student(
     from blindsum_cli.results import write_student
 
     note(write_student(load_job(job, parse_overrides(overrides or [])), job.parent, results))
+
+
+@app.command()
+def checkpoint(
+    job: JobFile,
+    results: Annotated[Path, Argument(metavar="DIR", help="As `job fetch` wrote it.")],
+    overrides: Set = None,
+) -> None:
+    """Turn the tensors of a yolo job into a checkpoint that Ultralytics loads."""
+    from blindsum.job.load import load_job, parse_overrides
+    from blindsum_cli.results import write_checkpoints
+
+    note(write_checkpoints(load_job(job, parse_overrides(overrides or [])), results))
 
 
 def sites(member: As, json: Json = False) -> None:

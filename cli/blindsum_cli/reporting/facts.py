@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from blindsum.job.python import PythonTask
 from blindsum.job.spec import Job
 from blindsum.job.table import Column
+from blindsum.job.yolo import YoloTask
 from blindsum.privacy.calibration import calibrate
 from blindsum.summary import Summary, epsilon_text
 from blindsum.text import count_of
@@ -20,7 +21,7 @@ _HIDING = {
 
 def columns(job: Job) -> Iterator[tuple[str, str, str]]:
     """Each column's name, role and range."""
-    if isinstance(task := job.task, PythonTask):
+    if isinstance(task := job.task, PythonTask | YoloTask):
         return
     yield task.target, "target", _range(task.outcome)
     if job.vertical:

@@ -14,7 +14,7 @@ from blindsum.job.load import load_job
 from blindsum.job.spec import Job
 from blindsum.summary import Summary
 from blindsum_cli.progress import Display
-from blindsum_cli.results import check_writable, write_student
+from blindsum_cli.results import check_writable, write_checkpoints, write_student
 from blindsum_cli.simulation.rehearsal import Rehearsal, Show
 from blindsum_cli.simulation.split import Split
 from blindsum_cli.submission import preview
@@ -88,6 +88,8 @@ def simulate(
         summary, written = run(rehearsal, Path(out), show)
     if loaded.compression.method == "distill" and summary.state == "finished":
         written += " " + write_student(loaded, Path(job).parent, Path(out))
+    if loaded.task.kind == "yolo" and summary.state == "finished" and summary.rounds:
+        written += " " + write_checkpoints(loaded, Path(out))
     if not quiet:
         note(written)
     if summary.state != "finished":

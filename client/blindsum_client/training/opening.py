@@ -14,6 +14,7 @@ from blindsum.errors import InputError
 from blindsum.hashing import digest
 from blindsum.job.spec import Job
 from blindsum.job.table import TableTask
+from blindsum.job.yolo import YoloTask
 from blindsum.manifest import Manifest
 from blindsum.task import Task
 from blindsum.text import count_of
@@ -31,6 +32,7 @@ from blindsum_client.training.units import Units
 from blindsum_client.training.weights import Weights
 from blindsum_client.training.workbench import Workbench
 from blindsum_client.work import Prepared, Setup, WorkError
+from blindsum_client.yolo.task import Detection
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +49,7 @@ def open_site(
 ) -> Opened:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with seeded(job.seed, device):
-        task = _build_task(setup, job, code)
+        task = _build_task(setup, job, manifest, code)
     with seeded(job.seed, device):
         model, manifest = _checked_model(task, job, manifest)
         model = model.to(device)
@@ -92,11 +94,13 @@ def open_site(
     return Opened(bench, trained, training, validation, prepared)
 
 
-def _build_task(setup: Setup, job: Job, code: TaskCode | None) -> Task:
+def _build_task(setup: Setup, job: Job, manifest: Manifest, code: TaskCode | None) -> Task:
     if isinstance(job.task, TableTask):
         person = setup.person if job.privacy.unit == "person" else None
         return TableModel(job.task, person=person, columns=setup.columns)
     with failing("import", "Cannot load the task's code"):
+        if isinstance(job.task, YoloTask):
+            return Detection(job.task, {info.name: info.shape for info in manifest.tensors})
         if code is None:
             raise InputError("The job came without it.")
         task_class = code.task_class(Task)  # type: ignore[type-abstract]

@@ -18,6 +18,7 @@ from blindsum.job.pairings import settings_problem
 from blindsum.job.python import PythonTask
 from blindsum.job.table import TableTask, match_key
 from blindsum.job.vertical import VerticalTask, vertical_defaults, vertical_problem
+from blindsum.job.yolo import YoloTask, yolo_defaults, yolo_problem
 from blindsum.settings import AnyCase, Name, Section, fold
 
 MAX_ROUNDS = 100_000
@@ -108,11 +109,12 @@ class Job(Section):
     task: Annotated[
         Annotated[TableTask, Tag("<table>")]
         | Annotated[PythonTask, Tag("<python>")]
+        | Annotated[YoloTask, Tag("<yolo>")]
         | Annotated[VerticalTask, Tag("<vertical>")],
         Discriminator(
             _task_kind,
             custom_error_type="kind",
-            custom_error_message="kind should be 'table', 'python' or 'vertical'",
+            custom_error_message="kind should be 'table', 'python', 'yolo' or 'vertical'",
         ),
     ]
     training: Training
@@ -127,6 +129,8 @@ class Job(Section):
             return raw
         if isinstance(raw.get("task"), dict) and _task_kind(raw["task"]) == "<vertical>":
             raw = vertical_defaults(raw)
+        if _task_kind(raw.get("task")) == "<yolo>":
+            raw = yolo_defaults(raw)
         task, training, privacy = (raw.get(key, {}) for key in ("task", "training", "privacy"))
         if not (isinstance(training, dict) and isinstance(privacy, dict)):
             return raw
@@ -144,6 +148,7 @@ class Job(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         problem = self.vertical and vertical_problem(self, self.vertical)
+        problem = problem or yolo_problem(self)
         problem = problem or self._privacy_problem() or self._training_problem()
         if problem := problem or self._sites_problem() or settings_problem(self):
             raise ValueError(problem)
@@ -342,7 +347,7 @@ class Job(Section):
 
     @property
     def metric_names(self) -> list[str]:
-        if isinstance(self.task, PythonTask):
+        if isinstance(self.task, PythonTask | YoloTask):
             return list(dict.fromkeys(["loss", *self.task.metrics]))
         if self.task.classes is None:
             return ["loss", "rmse"]

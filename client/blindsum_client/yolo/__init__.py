@@ -1,0 +1,1 @@
+"""The built-in task of kind `yolo`. Only `library` imports Ultralytics, and only when asked."""
