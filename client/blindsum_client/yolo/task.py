@@ -18,6 +18,8 @@ from blindsum_client.yolo.network import build_detector
 
 _MAX_GRADIENT_NORM = 10.0
 _WEIGHT_DECAY = 5e-4
+# A site takes few steps in all, so Adam must soon forget the scale of its first gradients.
+_BETAS = (0.9, 0.95)
 _WARM_UP = 0.1  # As a share of the rounds.
 _SUPPRESSED_OVERLAP = 0.7
 
@@ -63,7 +65,7 @@ class Detection(Task):
             {"params": [it for it in given if it.dim() > 1], "weight_decay": _WEIGHT_DECAY},
             {"params": [it for it in given if it.dim() <= 1], "weight_decay": 0.0},
         ]
-        return torch.optim.AdamW(groups, learning_rate, fused=True)
+        return torch.optim.AdamW(groups, learning_rate, _BETAS, fused=True)
 
     def schedule(self, round: int, rounds: int) -> float:
         """Up, then straight down: the last rounds let BatchNorm's statistics catch up."""
