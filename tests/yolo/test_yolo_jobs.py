@@ -16,6 +16,8 @@ from blindsum.errors import BlindsumError, InputError
 from blindsum.job.load import load_job
 from blindsum.job.yolo import YoloTask
 from blindsum.summary import MODEL_FILE
+from blindsum_cli.checking import _check_job
+from blindsum_cli.simulation.rehearsal import Rehearsal
 from blindsum_cli.submission import Submission
 from blindsum_client.yolo.images import network_input
 from blindsum_client.yolo.library import ultralytics
@@ -163,6 +165,14 @@ def test_a_site_with_other_classes_refuses_and_does_not_say_which(tmp_path):
     with pytest.raises(BlindsumError, match="dataset cannot be read") as refused:
         blindsum.simulate(write_job(tmp_path), sites, tmp_path / "out", quiet=True)
     assert "sarcoma" not in str(refused.value)
+
+
+def test_a_site_can_check_a_job_without_the_analysts_checkpoint(tmp_path, capsys):
+    job = write_job(tmp_path)
+    (root := tmp_path / "members").mkdir()
+    site = Rehearsal(root, load_job(job), tmp_path, three_sites(tmp_path)).sites["a"]
+    assert _check_job(site, load_job(job, {"task.weights": "elsewhere.pt"}), tmp_path)
+    assert "4 records to train on" in capsys.readouterr().out
 
 
 def test_weights_that_do_not_fit_are_refused(tmp_path, pretrained):
