@@ -4,8 +4,13 @@ import sys
 
 import pytest
 
+from blindsum.audit import Head
 from blindsum.errors import InputError, ProtocolError
+from blindsum.evidence import Evidence
 from blindsum.job.load import idle_settings, load_job
+from blindsum.job.spec import Job
+from blindsum.summary import Summary
+from blindsum_cli.reporting import History, write_report
 from blindsum_cli.results import write_results
 from blindsum_cli.submission import Submission
 from blindsum_client.policy import Policy
@@ -51,3 +56,19 @@ def test_a_checkpoint_is_never_taken_from_the_coordinator(tmp_path):
     with pytest.raises(ProtocolError):
         write_results(tmp_path, [("model/model.pt", b"a pickle")])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_batch_has_a_limit_and_a_report_names_the_classes(tmp_path):
+    raw = {"name": "cells", "dataset": "d", "privacy": {"unit": "none"}}
+    raw["task"] = {"kind": "yolo", "classes": ["RBC", "WBC"]}
+    with pytest.raises(ValueError, match="batch_size to at most 64"):
+        Job.model_validate(raw | {"training": {"batch_size": 65}})
+    words = dict.fromkeys(["id", "name", "submitter", "submitted", "algorithm", "protocol"], "x")
+    summary = Summary(**words, rounds_planned=1, unit="none", epsilon=None, delta=None)
+    head = Head().model_dump()
+    evidence = Evidence(
+        job=raw, code_hash=None, weights=1, coordinator={}, downloads=[], audit_head=head
+    )
+    page, annex = write_report(History(summary, [], evidence), tmp_path)
+    assert "yolo26n" in page.read_text()
+    assert "classes: RBC, WBC" in annex.read_text()

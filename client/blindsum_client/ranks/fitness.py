@@ -1,5 +1,6 @@
 """Whether several ranks would compute what one does."""
 
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from blake3 import blake3
 
 from blindsum.job.python import PythonTask
+from blindsum_client.training.batches import form
 from blindsum_client.training.coverage import has_batch_norm, overrides
 from blindsum_client.training.failures import TASK_ERRORS
 from blindsum_client.training.opening import Opened
@@ -38,23 +40,28 @@ def obstacle(bench: Workbench) -> str | None:
     return None
 
 
-def data_digest(opened: Opened) -> str:
+def data_digest(opened: Opened, seed: int) -> str:
     """Equal at two ranks only if a number names the same example at both.
 
     Otherwise one record could be sampled under two numbers, and move a sum by twice the bound.
     A hash of the files would miss a task that lists them in another order in each process.
+    `seed` is a secret of the ranks, since a dataset may keep what it draws on first being read.
     """
     bench, hasher = opened.bench, blake3()
     indices = np.sort(np.concatenate([opened.training.examples, opened.validation.examples]))
     hasher.update(len(indices).to_bytes(8, "little"))
     if not bench.job.privacy.per_example:
         indices = indices[:: len(indices) // _SPOT_CHECKS + 1]
-    with seeded(0, bench.device):
+    with seeded(seed, bench.device):
         for index in indices.tolist():
             try:
-                parts = list(_contents(bench.examples.alone(index)))
+                example = bench.examples.alone(index)
             except TASK_ERRORS:
-                parts = []
+                example = None
+            try:
+                parts = [ascii(form(example)).encode(), *_contents(example)]
+            except TASK_ERRORS:  # What cannot be compared counts as different.
+                parts = [secrets.token_bytes(16)]
             hasher.update(ascii((index, *map(len, parts))).encode() + b"".join(parts))
     return hasher.hexdigest()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -37,15 +38,16 @@ def launch(setup: Setup, opened: Opened, stack: contextlib.ExitStack) -> bool:
     # Only rank 0 needs to know which units are held out.
     shown = setup.model_copy(update={"split_key": "00" * KEY_BYTES})
     processes = {}
+    seed = secrets.randbits(256)
     for rank, command in enumerate([_COMMAND] * (ranks.local - 1) + ranks.remote, 1):
         processes[rank] = process = subprocess.Popen(command, stdin=subprocess.PIPE)
         stack.callback(_end, process)
         gpu, sent = (rank, None) if rank < ranks.local else (0, code)
         greeting = wire.Greeting(
-            setup=shown, code=sent, rank=rank, gpu=gpu if on_gpu else None, store=place
+            seed=seed, setup=shown, code=sent, rank=rank, gpu=gpu if on_gpu else None, store=place
         )
         _greet(process, greeting)
-    own, keys = data_digest(opened), [*map(wire.ready_key, processes)]
+    own, keys = data_digest(opened, seed), [*map(wire.ready_key, processes)]
     _await(lambda: store.check(keys), processes)
     if any(store.get(key).decode() != own for key in keys):
         return False

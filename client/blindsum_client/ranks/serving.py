@@ -37,7 +37,7 @@ def serve(line: bytes, folder: Path) -> NoReturn:
     with code.active():
         opened = open_site(setup, job, manifest, code, lambda dataset: dataset)
         bench, share = opened.bench, Share(opened.bench)
-        store.set(wire.ready_key(rank), data_digest(opened))
+        store.set(wire.ready_key(rank), data_digest(opened, greeting.seed))
         wire.join(store, rank, setup.ranks.size, bench.device)
         while True:
             order = wire.receive(wire.Order, 0)

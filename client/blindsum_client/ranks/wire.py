@@ -18,6 +18,7 @@ M = TypeVar("M", bound=Message)
 class Greeting(Message):
     """The one line on a rank's standard input. The rank ends when that input does."""
 
+    seed: int  # For `data_digest`.
     setup: Setup
     code: dict[str, str] | None  # For another machine: the approved files, in hexadecimal.
     rank: int

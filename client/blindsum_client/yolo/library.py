@@ -18,6 +18,10 @@ def ultralytics(module: str) -> ModuleType:
     """A module of the package, such as "nn.tasks"."""
     _switch_off()
     try:
+        # The program that calls `simulate` may have imported it before the switches were set.
+        vars(importlib.import_module("ultralytics.utils.checks")).update(
+            AUTOINSTALL=False, ONLINE=False
+        )
         return importlib.import_module(f"ultralytics.{module}")
     except ImportError as error:
         raise InputError(

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from blindsum.job.spec import Job
 
 STRIDE = 32  # Of the coarsest feature map.
+# In one batch. No site approves this code, so a job may not ask for any amount of memory.
+_MOST_PIXELS = 64 * 640**2
 
 ClassName = Annotated[str, Field(min_length=1, max_length=100)]
 
@@ -78,6 +80,8 @@ def yolo_problem(job: "Job") -> str | None:
         )
     if not job.training.is_local:
         return 'YOLO trains by local steps: set training.algorithm = "fedavg" or "fedprox"'
+    if (job.training.batch_size or 1) > (most := _MOST_PIXELS // job.task.image_size**2):
+        return f"at this task.image_size, set training.batch_size to at most {most}"
     if (method := job.compression.method) in ("submodel", "distill"):
         return f'{method} does not fit a detector. Use compression.method = "quantize"'
     return None
