@@ -130,8 +130,8 @@ def plan_seeds() -> list[bytes]:
     edit = Plan(round=2, noise_multiplier=3.5, clip=0.25).SerializeToString()
     ranges = Plan(ranges=[2.0, 8.0]).SerializeToString()
     return [
-        *(bytes([job, kind, 0, 1, 0]) + edit for job in range(5) for kind in range(4)),
-        bytes([1, 1, 0, 1, 6]) + ranges,
+        *(bytes([job, kind, 0, 1, 0]) + edit for job in range(5) for kind in range(6)),
+        bytes([1, 3, 0, 1, 6]) + ranges,
     ]
 
 

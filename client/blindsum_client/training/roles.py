@@ -56,6 +56,8 @@ def describe(model: nn.Module, job: Job) -> Manifest:
         aliases.setdefault(id(tensor), []).append(name)
     firsts = [(names, tensors[names[0]]) for names in aliases.values()]
     infos = [tensor_info(names, tensor, _role(names, tensor, job)) for names, tensor in firsts]
+    if not infos:  # Only a vertical job's manifest may be empty.
+        raise InputError("The model has no trainable weights to share. Give it a layer with some.")
     try:
         return Manifest(tensors=tuple(infos))
     except ValidationError as error:
