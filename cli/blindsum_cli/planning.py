@@ -21,7 +21,7 @@ from blindsum_cli.traffic import expected_traffic
 _MOST_SITES = 10**6
 # From docs/speed.md: round trips, and seconds for each site and for each weight at each site.
 _TRIPS, _SITE_SECONDS, _WEIGHT_SECONDS = 3, 0.007, 5e-8
-_ID_SECONDS = 5e-4  # From docs/vertical.md.
+_ID_SECONDS = 6e-4  # From docs/vertical.md.
 
 
 @dataclass(frozen=True)
