@@ -131,11 +131,16 @@ class JobFolder:
         return self.path / f"{kind}-{round}.safetensors"
 
     def _write(self, kind: str, progress: Progress, tensors: dict[str, Array]) -> None:
-        with replacing(self._file(kind, progress.round)) as temporary:
-            try:
+        try:
+            with replacing(self._file(kind, progress.round)) as temporary:
                 metadata = {"progress": progress.model_dump_json()}
                 safetensors.numpy.save_file(tensors, temporary, metadata)
-            except SafetensorError as error:
-                raise StorageError(
-                    f"Cannot write to {self.path}: {error}. If its disk is full, free some space."
-                ) from None
+        except SafetensorError as error:
+            raise StorageError(
+                f"Cannot write to {self.path}: {error}. If its disk is full, free some space."
+            ) from None
+        except FileNotFoundError:
+            if not self.path.is_dir():
+                raise
+            # A standby took over while this one was frozen, and pruned the unfinished file.
+            raise StorageError(f"Another coordinator is writing to {self.path}.") from None

@@ -12,10 +12,13 @@ import pytest
 import safetensors.numpy
 
 from blindsum.database import open_database
-from blindsum.errors import BlindsumError
+from blindsum.errors import BlindsumError, StorageError
+from blindsum.manifest import FlatModel
 from blindsum_cli.remote import Remote
 from blindsum_cli.simulation.rehearsal import free_port
+from blindsum_server.checkpoint import Checkpoint, JobFolder, Progress
 from blindsum_server.store import MIGRATIONS
+from in_memory_sum import make_study
 from real import NO_PRIVACY, RealFederation, blindsum, eventually
 from relay import Relay
 from studies import table_study, vector_study
@@ -206,3 +209,11 @@ def test_full_disks_pause_a_job_and_corrupt_nothing(tmp_path):
     model = safetensors.numpy.load_file(tmp_path / "out" / "model" / "model.safetensors")
     np.testing.assert_allclose(model["weight"], rounds, rtol=1e-6)
     assert "Traceback" not in federation.log("coordinator") + federation.log("a")
+
+
+def test_a_checkpoint_that_a_standby_prunes_halfway_is_a_storage_error(tmp_path, monkeypatch):
+    manifest = make_study().manifest
+    folder = JobFolder(tmp_path, manifest)
+    monkeypatch.setattr("safetensors.numpy.save_file", lambda *_: folder.prune(1, None))
+    with pytest.raises(StorageError, match="Another coordinator"):
+        folder.save(Checkpoint(Progress(), FlatModel(manifest)))
