@@ -208,11 +208,11 @@ class Coordinator:
     def export(self, job_id: str) -> Export:
         summary, study = self.summary(job_id), self.store.study(job_id)
         rounds, folder = self.store.rounds(job_id), self._job_folder(study)
-        return Export(study, summary, rounds, self.evidence(job_id), folder)
+        return Export(study, summary, rounds, self.evidence(study), folder)
 
-    def evidence(self, job_id: str) -> Evidence:
-        study, settings = self.store.study(job_id), self.folder.settings
-        fetched = self.audit.entries(event="download", job=job_id)
+    def evidence(self, study: Study) -> Evidence:
+        settings = self.folder.settings
+        fetched = self.audit.entries(event="download", job=study.id)
         return Evidence(
             job=json.loads(study.package.job),
             code_hash=study.code_hash,

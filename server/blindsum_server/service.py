@@ -138,7 +138,8 @@ class Service(CoordinatorServiceServicer):
         self, request: pb.GetEvidenceRequest, context: Context
     ) -> pb.GetEvidenceResponse:
         async with self._call(context, MEMBERS) as caller:
-            evidence = self._coordinator.evidence(self._visible(caller, request.job_id).id)
+            study = self._coordinator.store.study(self._visible(caller, request.job_id).id)
+            evidence = self._coordinator.evidence(study)
             return pb.GetEvidenceResponse(evidence=evidence.model_dump_json())
 
     def _visible(self, caller: Credential, job_id: str) -> Summary:
