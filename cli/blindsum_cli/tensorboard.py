@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from blindsum.errors import InputError
+from blindsum.errors import missing_extra
 from blindsum.summary import RoundRecord, Summary
 
 
@@ -14,7 +14,7 @@ def with_events(
     try:
         from tensorboardX import SummaryWriter
     except ImportError:
-        raise InputError("That needs an extra: pip install 'blindsum[tensorboard]'.") from None
+        raise missing_extra("--tensorboard needs an extra", "tensorboard") from None
     folder.mkdir(parents=True, exist_ok=True)
     # An absolute path, which cannot be taken for the address of a bucket.
     with contextlib.closing(SummaryWriter(str(folder.absolute()), flush_secs=5)) as writer:

@@ -15,3 +15,9 @@ class StorageError(BlindsumError):
 
 class ProtocolError(BlindsumError):
     """The other party sent something malformed, out of turn or forbidden."""
+
+
+def missing_extra(problem: str, extra: str, *notes: str) -> InputError:
+    """The remedy names a folder, since a package index may hold a stranger's "blindsum"."""
+    remedy = f"In Blindsum's source folder, run: pip install '.[{extra}]'"
+    return InputError(". ".join([problem, remedy, *notes]) + ".")

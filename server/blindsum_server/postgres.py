@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from blindsum.database import explain_failures
-from blindsum.errors import InputError, StorageError
+from blindsum.errors import InputError, StorageError, missing_extra
 
 _LEADER_LOCK = 0x626C696E6473_01
 _LEAST_PATIENCE_SECONDS = 2
@@ -24,7 +24,7 @@ def connect(url: str, **options: Any) -> sa.Engine:
     except (ValueError, sa.exc.ArgumentError):
         raise InputError("The database's URL is not like postgresql://user@host/name.") from None
     except ImportError:
-        raise InputError("PostgreSQL needs the extra: pip install 'blindsum[postgres]'.") from None
+        raise missing_extra("PostgreSQL needs an extra", "postgres") from None
     name = parsed.set(drivername="postgresql", query={}).render_as_string()
     explain_failures(engine, name, "Check that its server runs, has space, and admits this user.")
     return engine

@@ -15,7 +15,7 @@ from typing import Any
 
 from blindsum.arrays import Array, Floats
 from blindsum.bundle import write_bundle
-from blindsum.errors import BlindsumError, InputError
+from blindsum.errors import BlindsumError, missing_extra
 from blindsum.files import private_folder
 from blindsum.summary import Summary
 from blindsum_cli.simulation import inline
@@ -101,7 +101,7 @@ def run(
     try:
         import ray
     except ImportError:
-        raise InputError("The engine ray needs an extra: pip install 'blindsum[ray]'.") from None
+        raise missing_extra("The engine ray needs an extra", "ray") from None
     own = not ray.is_initialized()
     try:
         if own:

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from types import ModuleType
 
-from blindsum.errors import InputError
+from blindsum.errors import missing_extra
 
 # Ultralytics reads these as it is first imported.
 _SWITCHES = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
@@ -24,10 +24,8 @@ def ultralytics(module: str) -> ModuleType:
         )
         return importlib.import_module(f"ultralytics.{module}")
     except ImportError as error:
-        raise InputError(
-            f"A yolo job needs Ultralytics, which cannot be imported ({error}). In Blindsum's "
-            "source folder, run: pip install '.[yolo]'. Its licence is AGPL-3.0."
-        ) from None
+        problem = f"A yolo job needs Ultralytics, which cannot be imported ({error})"
+        raise missing_extra(problem, "yolo", "Its licence is AGPL-3.0") from None
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from blindsum.errors import InputError
+from blindsum.errors import missing_extra
 from blindsum.identity import Identity
 from blindsum.job.spec import Job
 from blindsum.sums.aggregator import Aggregator, Spool
@@ -33,7 +33,5 @@ def protocol_of(job: Job, where: str = "this machine") -> SumProtocol:
     try:
         from blindsum.sums.homomorphic import HomomorphicAggregator, HomomorphicContributor
     except ImportError:
-        raise InputError(
-            f"Homomorphic sums need an extra on {where}: pip install 'blindsum[homomorphic]'."
-        ) from None
+        raise missing_extra(f"Homomorphic sums need an extra on {where}", "homomorphic") from None
     return SumProtocol(HomomorphicAggregator, HomomorphicContributor)
