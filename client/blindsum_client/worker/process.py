@@ -30,6 +30,11 @@ class ProcessWorker:
         self._paths, self._descriptors = make_files(
             Path(self._stack.enter_context(scratch)), self._stack
         )
+        # The worker is ended by a kill, so it cannot remove its own temporary files. They are not
+        # in the job's folder, whose path can be too long for the sockets of a loader's workers.
+        self._temporary = self._stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="blindsum-", ignore_cleanup_errors=True)
+        )
         self._inputs, self._result = map(MappedFile, self._paths)
         self._files_in_use, self._closed = threading.Lock(), False
         self._process: asyncio.subprocess.Process | None = None
@@ -42,7 +47,7 @@ class ProcessWorker:
             pass_fds=self._descriptors,
             limit=_MAX_LINE_BYTES,
             # Threads that spin while they wait would starve the daemon and other jobs.
-            env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
+            env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "TMPDIR": self._temporary},
             start_new_session=True,  # Ctrl-C is for the daemon, which then stops this.
         )
         call = Call(method="prepare", setup=self._setup, files=self._paths)
