@@ -52,15 +52,15 @@ class Means:
         if len(self._totals) == 1 and rule == "mean":
             (only,), (divisor,) = self._totals, self._divisors
             return lambda span: ring.reals(only.integers, only.plan, span) / divisor
-        gram = None if gram is None else gram[:-1, :-1]
         if rule == "mean" or gram is None:
             weights = np.array([_size(total) for total in self._totals], float)
         elif rule == "foolsgold":
             weights = self._foolsgold(state)
         elif rule == "rffl":
-            weights = self._rffl(gram, state.progress.reputations)
+            weights = self._rffl(gram[:-1, :-1], state.progress.reputations)
         else:
-            weights = rules.krum(gram, tolerate, 1 if rule == "krum" else len(gram) - tolerate)
+            kept = 1 if rule == "krum" else len(self.groups) - tolerate
+            weights = rules.krum(gram[:-1, :-1], tolerate, kept)
         if rule != "rffl":
             weights /= weights.sum() or 1
 

@@ -124,7 +124,7 @@ class Runner(Running):
         elif number in job.evaluation_rounds:
             changes = await self._evaluate(EVALUATION)
 
-        now, progress = time.monotonic(), self._checkpoint.progress.model_copy(deep=True)
+        now, progress = time.monotonic(), self._checkpoint.progress
         progress.last_number = cohort.last_number
         plain = study.plain_bytes * len(survivors) * job.compression.active
         record = RoundRecord(
@@ -154,10 +154,10 @@ class Runner(Running):
         for site in progress.suspended[len(before.suspended) :]:
             self._log.warning(f"{site} is suspended: its contribution score stayed low", site=site)
         self._warn("noise", monitor.drowning(progress))
-        if (diverging := monitor.note_loss(self._checkpoint.progress, record)) is not None:
-            progress.least_loss = self._checkpoint.progress.least_loss
+        if (diverging := monitor.note_loss(progress, record)) is not None:
             self._warn("divergence", diverging)
-        checkpoint = dataclasses.replace(self._checkpoint, progress=progress)
+        # The next round changes the progress while this one is being stored.
+        checkpoint = dataclasses.replace(self._checkpoint, progress=progress.model_copy(deep=True))
         self._saving = asyncio.create_task(self._store(checkpoint, record, changes))
 
     async def _store(

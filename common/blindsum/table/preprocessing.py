@@ -155,13 +155,6 @@ class Preprocessing(Section):
             output_scale=output_scale,
         )
 
-    @property
-    def prior(self) -> float:
-        """The estimated share of the second of two classes; 0.5 for any other target."""
-        if self.task.classes is None or len(self.task.classes) != 2:
-            return 0.5
-        return (1 + math.tanh(self.output_centre[0] / 2)) / 2
-
     def features(self, values: Floats) -> Singles:
         """The network's inputs for these rows: finite, and within `limit`."""
         layout = self._layout
