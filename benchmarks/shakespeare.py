@@ -50,8 +50,8 @@ def compare(source: Path, folder: Path, epsilons: list[float], seeds: int) -> No
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=existing, help="the text file; see examples/README.md")
-    parser.add_argument("--epsilon", type=float, nargs="*", default=[8.0, 40.0])
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--epsilon", type=float, nargs="*", default=[3.0, 8.0])
+    parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     with scratch() as data:
         compare(arguments.data, data, arguments.epsilon, arguments.seeds)

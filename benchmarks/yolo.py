@@ -6,13 +6,11 @@ Every run passes over its own images equally often, and stock Ultralytics scores
 import argparse
 import time
 from pathlib import Path
-from typing import Any
 
 from harness import EXAMPLES, existing, header, module, row, scratch
 
 import blindsum
 from blindsum.job.load import parse_overrides
-from blindsum_client.yolo.library import ultralytics
 
 JOB = EXAMPLES / "bccd/job.toml"
 # One site that keeps its optimiser's state, and whose update is taken whole: ordinary training.
@@ -25,13 +23,6 @@ ALONE = {
 }
 
 
-def score(checkpoint: Path, data: Path, split: str) -> Any:
-    # Without a file of this name, validation downloads a font, even when it draws nothing.
-    (ultralytics("utils").USER_CONFIG_DIR / "Arial.ttf").touch()
-    model = ultralytics("models").YOLO(checkpoint)
-    return model.val(data=data, split=split, plots=False, project=checkpoint.parent).box
-
-
 def main() -> None:
     runs = ["federated", "pooled", "site0", "site1", "site2"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -42,7 +33,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="keep each run's results here")
     arguments = parser.parse_args()
 
-    example = module(EXAMPLES / "bccd/prepare.py")
+    example, score = module(JOB.parent / "prepare.py"), module(JOB.parent / "score.py").score
     header("Run", "Split", "mAP50", "mAP50-95", *example.CLASSES, "Processor seconds")
     with scratch() as folder:
         sites = example.prepare(arguments.source, folder)

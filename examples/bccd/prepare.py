@@ -59,7 +59,7 @@ def prepare(source: Path, out: Path) -> dict[str, Path]:
     splits = {split: read(source, split) for split in ("train", "val", "test")}
     write(out / "all", splits)
     return {
-        f"site{n}": write(out / f"site{n}", {"train": splits["train"][n::SITES]})
+        f"site{n}": write(out / f"sites/site{n}", {"train": splits["train"][n::SITES]})
         for n in range(SITES)
     }
 
@@ -67,7 +67,7 @@ def prepare(source: Path, out: Path) -> dict[str, Path]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, metavar="SOURCE")
-    parser.add_argument("out", type=Path, help="where to write site0 to site2, and all")
+    parser.add_argument("out", type=Path, help="where to write sites/ and all/")
     arguments = parser.parse_args()
     try:
         print(*prepare(arguments.source, arguments.out).values(), sep="\n")

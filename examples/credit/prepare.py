@@ -21,19 +21,20 @@ def prepare(source: Path, out: Path) -> dict[str, Path]:
     with (source / FILE).open(encoding="utf-8-sig", newline="") as file:
         file.readline()  # The names are on the second line.
         rows = list(csv.DictReader(file))
-    out.mkdir(parents=True, exist_ok=True)
+    sites = {name: out / f"sites/{name}.csv" for name in PARTIES}
+    (out / "sites").mkdir(parents=True, exist_ok=True)
     for name, columns in PARTIES.items():
-        with (out / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
+        with sites[name].open("w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, ["ID", *columns], extrasaction="ignore")
             writer.writeheader()
             writer.writerows(random.Random(name).sample(rows, len(rows) * 9 // 10))
-    return {name: out / f"{name}.csv" for name in PARTIES}
+    return sites
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help=f"the folder that holds {FILE}")
-    parser.add_argument("out", type=Path, help="where to write each party's table")
+    parser.add_argument("out", type=Path, help="where to write sites/")
     arguments = parser.parse_args()
     try:
         print(*prepare(arguments.source, arguments.out).values(), sep="\n")

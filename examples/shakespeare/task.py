@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
@@ -16,6 +17,8 @@ class NextWord(blindsum.Task):
         """Small, since site-level noise grows with the number of weights."""
         scores = nn.Linear(CONTEXT * WIDTH, WORDS)
         nn.init.zeros_(scores.weight)
+        # Words are numbered by frequency, so Zipf's law gives a start that costs no budget.
+        scores.bias = nn.Parameter(-torch.arange(3.0, WORDS + 3).log())
         return nn.Sequential(nn.Embedding(WORDS + 2, WIDTH), nn.Flatten(), scores)
 
     def data(self, path: Path) -> TensorDataset:

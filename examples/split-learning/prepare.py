@@ -14,14 +14,15 @@ def prepare(out: Path) -> dict[str, Path]:
         + [[n, *image] for n, image in enumerate(images.astype(int).tolist())],
         "archive": [["id", "digit"], *enumerate(labels.tolist())],
     }
-    out.mkdir(parents=True, exist_ok=True)
+    sites = {name: out / f"sites/{name}.csv" for name in tables}
+    (out / "sites").mkdir(parents=True, exist_ok=True)
     for name, rows in tables.items():
-        with (out / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
+        with sites[name].open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows(rows)
-    return {name: out / f"{name}.csv" for name in tables}
+    return sites
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, help="where to write each party's table")
+    parser.add_argument("out", type=Path, help="where to write sites/")
     print(*prepare(parser.parse_args().out).values(), sep="\n")

@@ -53,7 +53,9 @@ def test_the_total_centres_and_scales_the_columns(noise, tolerance):
     features = preprocessing.features(values)
     assert_allclose(features.mean(axis=0), 0, atol=tolerance)
     assert features[:, 0].std() == pytest.approx(features[:, 4].std(), rel=tolerance)
-    assert 1 / (1 + np.exp(-preprocessing.output_centre[0])) == pytest.approx(target.mean(), abs=0.01)
+    assert 1 / (1 + np.exp(-preprocessing.output_centre[0])) == pytest.approx(
+        target.mean(), abs=0.01
+    )
 
 
 @pytest.mark.parametrize("kind", TARGETS)
