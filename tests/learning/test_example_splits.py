@@ -1,6 +1,9 @@
-"""The scripts that cut images and text into sites, on made-up files."""
+"""The scripts that cut images and text into sites and run an example, on made-up files."""
 
+import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -47,3 +50,22 @@ def test_no_devices_word_enters_the_vocabulary(tmp_path):
     start, unknown = files["START"], files["UNKNOWN"]
     expected = [[start, start, 0], [start, 0, unknown], [0, unknown, unknown]]
     np.testing.assert_array_equal(load_file(sites["b"])["rows"], expected)
+
+
+def run(*arguments):
+    command = [sys.executable, EXAMPLES / "run.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_one_command_prepares_trains_and_scores_an_example(tmp_path):
+    words = " ".join("x" * length for length in range(1, 251))
+    speeches = [f"A:\n{words}", *(f"{name}:\n{'xx ' * 40}" for name in "BCDEFG")]
+    (source := tmp_path / "a play.txt").write_text("\n\n".join(speeches))
+    plain = "--set", "privacy.unit=none", "--set", "training.participation=1", "--dropout", "0"
+    done = run("shakespeare", source, "--out", tmp_path / "out", *plain)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"On the 40 examples of .*accuracy 1\.0000", done.stdout)
+
+    failed = run("shakespeare", tmp_path / "absent.txt", "--out", tmp_path / "other")
+    assert (failed.returncode, "absent.txt" in failed.stderr) == (2, True)
+    assert "simulate" not in failed.stdout
