@@ -56,6 +56,8 @@ def test_a_table_saved_another_way_splits_the_same(tmp_path):
     assert one["F"].read_text() == other["F"].read_text()
     write_rows(sites["c"], [rows[0], *([*row[:3], "<a>/..", row[4]] for row in rows[1:])])
     assert [*Split("column:sex", sites["c"], job, None, tmp_path)] == ["1 of the split"]
+    write_rows(sites["c"], [rows[0], *([*row[:3], "Zu\u0308rich", row[4]] for row in rows[1:])])
+    assert [*Split("column:sex", sites["c"], job, None, tmp_path)] == ["Zürich"]
 
 
 @pytest.mark.parametrize("spec", ["even:3", "dirichlet:3"])

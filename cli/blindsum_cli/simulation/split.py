@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -144,7 +145,7 @@ class Split(Mapping[str, Path]):
         for text in (text for _, (cells,) in table.read(positions) for text in cells):
             if (key := cell_key(text)) not in places and key not in MISSING_MARKERS:
                 places[key] = len(places)
-                name = " ".join(bare(text).split())
+                name = unicodedata.normalize("NFC", " ".join(bare(text).split()))
                 self._names[name if is_name(name) else f"{len(places)} of the split"] = places[key]
             owners.append(places.get(key, -1))
         if not places:
