@@ -6,10 +6,11 @@ import math
 
 import numpy as np
 
-from blindsum.arrays import Array, squared_norm, strides
+from blindsum.arrays import Array, Floats, squared_norm, strides
 from blindsum.errors import BlindsumError
 from blindsum.job.spec import MAX_CLIP, MIN_CLIP, Job
-from blindsum.manifest import FlatModel
+from blindsum.manifest import FlatModel, Manifest
+from blindsum.sums.kinds import TRAINING
 from blindsum.sums.layout import MAX_RANGE
 from blindsum_server import contributions, monitor, optimisers
 from blindsum_server.checkpoint import Checkpoint
@@ -21,6 +22,8 @@ from blindsum_server.totals import Tally
 _CLIP_RATE = 0.2
 # A narrow ring's scale follows the totals up at once, but down no faster than this.
 _NORM_DECAY = 0.8
+# A buffer's range is kept this many times as wide as its largest change so far.
+_HEADROOM = 16
 
 
 def advance(job: Job, before: Checkpoint, tally: Tally, coding: Coding) -> Checkpoint:
@@ -77,7 +80,9 @@ def _step(job: Job, before: Checkpoint, after: Checkpoint, mean: Update) -> None
             average[piece] = old + (model.weights[piece].astype(float) - old) / progress.averaged
 
     end = split + manifest.buffer_count
-    model.buffers[:] = before.model.buffers + mean(slice(split, end))
+    moved = mean(slice(split, end))
+    model.buffers[:] = before.model.buffers + moved
+    _leave_room(progress.ranges.get(TRAINING, []), manifest, moved)
     for info, span in manifest.spans("buffer"):
         if info.name.endswith("running_var"):  # Noise and rounding can take it below zero.
             np.maximum(model.buffers[span], 0, out=model.buffers[span])
@@ -89,3 +94,13 @@ def _step(job: Job, before: Checkpoint, after: Checkpoint, mean: Update) -> None
         progress.clip = min(max(clip, MIN_CLIP), MAX_CLIP)
 
     after.model, after.optimiser, after.average = model, state, average
+
+
+def _leave_room(ranges: list[float], manifest: Manifest, moved: Floats) -> None:
+    """Widen buffers' ranges, which follow the weights', before they overflow.
+
+    An overflow costs every site the round's training, and a network can have hundreds of buffers.
+    """
+    for index, (_, span) in enumerate(manifest.spans("buffer") if ranges else (), 1):
+        wanted = _HEADROOM * float(np.abs(moved[span]).max(initial=0))
+        ranges[index] = min(max(ranges[index], wanted), MAX_RANGE)

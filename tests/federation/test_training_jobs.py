@@ -16,7 +16,7 @@ from blindsum_cli import scoring
 from blindsum_cli.submission import Submission, preview
 from blindsum_server.checkpoint import JobFolder
 from in_process import Federation
-from studies import python_job, table_study, vector_study, write_table
+from studies import VECTOR_TASK, python_job, table_study, vector_study, write_table
 
 NO_DP = {"privacy.unit": "none"}
 
@@ -343,3 +343,28 @@ def test_under_site_privacy_a_slow_site_goes_by_its_declared_speed(tmp_path):
         policy.write("examples_per_second = 1.0")
     federation.run()
     assert federation.model["weight"][0, 0] == pytest.approx(0.1 * (2 + 5 + 5) / 3, abs=0.03)
+
+
+# Four buffers, whose change doubles in each round, and which would outgrow 16 one after another.
+GROWING = VECTOR_TASK.replace(
+    "        return model\n",
+    """\
+        for n in range(4):
+            model.register_buffer(f"b{n}", torch.tensor([2.0**-n / 3, 1e-3]))
+        return model
+
+    def train(self, model, batches, optimizer):
+        for buffer in model.buffers():
+            buffer[0] *= 2
+""",
+)
+
+
+def test_buffers_that_grow_steadily_cost_no_repeated_round_and_stay_exact(tmp_path):
+    study = vector_study(tmp_path, {key: [[1.0]] for key in "abc"})
+    (tmp_path / "task.py").write_text(GROWING)
+    federation = Federation(*study, NO_DP | {"training.algorithm": "fedavg", "training.rounds": 12})
+    federation.run()
+    assert len(federation.uploads("a")) == 12
+    for n in range(4):
+        assert federation.model[f"b{n}"] == pytest.approx([2 ** (12 - n) / 3, 1e-3], rel=1e-6)
