@@ -1,4 +1,4 @@
-"""Run an example, from its downloaded data to its scores on test data that no site saw.
+"""Run an example, from its downloaded data to its scores.
 
 Each command is shown as it starts. Options that are not known here go to `blindsum simulate`.
 """
@@ -47,16 +47,21 @@ def score_task(example: Path, results: Path, tests: list[Path]) -> None:
 
 
 def main() -> None:
-    names = sorted(job.parent.name for job in EXAMPLES.glob("*/job.toml"))
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("name", choices=names)
-    parser.add_argument("source", nargs="?", type=Path, help="see examples/README.md")
-    parser.add_argument("--out", type=Path, help="by default, out/NAME")
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = parser.add_subparsers(dest="name", required=True)
+    for name in sorted(job.parent.name for job in EXAMPLES.glob("*/job.toml")):
+        own = names.add_parser(name, allow_abbrev=False)
+        own.set_defaults(source=[])
+        if name != "split-learning":  # Its data come with scikit-learn.
+            own.add_argument("source", nargs=1, metavar="DOWNLOADED_DATA", help="see the README")
+        own.add_argument("--out", type=Path, help=f"by default, out/{name}")
+        own.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     given, more = parser.parse_known_args()
+    more += [f"--set={setting}" for setting in given.set]
     example, out = EXAMPLES / given.name, given.out or Path("out", given.name)
     results = out / "results"
 
-    call("python", example / "prepare.py", *filter(None, [given.source]), out)
+    call("python", example / "prepare.py", *given.source, out)
     options = "--sites", out / "sites", "--out", results, *OPTIONS.get(given.name, []), *more
     call("blindsum", "simulate", example / "job.toml", *options)
     if (out / "test.csv").exists():

@@ -2,6 +2,8 @@
 
 import csv
 import shlex
+import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -43,12 +45,14 @@ def run_demo(out: Path) -> None:
     say(f"Score on {result.rows} rows that no site had: {scores}")
     say(f"Privacy: {summary.privacy_text()}")
     say(f"The model, its summary and its rounds are in {out}. Try next:")
+    # `make demo` runs the command from a virtual environment that need not be active.
+    program = "blindsum" if shutil.which("blindsum") else Path(sys.executable).with_name("blindsum")
     for command in (
         ["predict", out, test, "--out", out / "predictions.csv"],
         again,
         ["job", "draft", "YOUR.csv", "--target", "COLUMN", "--dataset", "NAME"],
     ):
-        say(f"  blindsum {shlex.join(map(str, command))}")
+        say(f"  {shlex.join(map(str, [program, *command]))}")
 
 
 def _write_inputs(folder: Path, scratch: Path) -> tuple[Path, dict[str, Path], Path]:

@@ -179,6 +179,7 @@ class Summary(Scores):
     def lines(self) -> list[str]:
         stale = f" after round {self.metrics_round}" * (self.metrics_round != self.rounds)
         stale += " against randomised labels" * (self.label_epsilon is not None)
+        noisy = " (+/- is the privacy noise alone)" * bool(self.metrics_noise)
         return [
             f"{self.id}: {self.state}, {self.rounds} of {self.rounds_planned} rounds",
             *([self.detail] if self.detail else []),
@@ -190,7 +191,7 @@ class Summary(Scores):
             ),
             *([f"Shared IDs: {self.shared_ids:,}"] if self.shared_ids is not None else []),
             f"Privacy: {self.privacy_text()}; protocol {self.protocol}",
-            *([f"Validation{stale}: {self.scores_text()}"] if self.metrics else []),
+            *([f"Validation{stale}: {self.scores_text()}{noisy}"] if self.metrics else []),
             *([f"Contributions: {_ranked(self.contributions)}"] if self.contributions else []),
             *([f"Suspended: {', '.join(self.suspended)}"] if self.suspended else []),
             *(self.assessment.lines() if self.assessment else []),

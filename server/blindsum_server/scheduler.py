@@ -122,7 +122,7 @@ class Scheduler:
             if seat is None or seat.session is None:
                 return "offline" if site in enrolled else "not enrolled"
             if seat.fresh and seat.says(STANCE_PENDING):
-                return "needs its operator's approval"
+                return "needs its administrator's approval"
             return "resting" if seat.ready else "preparing"
 
         named = [f"{site} ({why(site)})" for site in sorted(sites)[:_MOST_NAMED]]

@@ -153,7 +153,7 @@ def test_nothing_of_a_bundle_runs_until_it_is_approved(tmp_path, every_job):
     async def scenario():
         async with federation.running():
             job_id = await federation.submit()
-            waiting = "waiting for c (needs its operator's approval)"
+            waiting = "waiting for c (needs its administrator's approval)"
             await federation.until(job_id, lambda summary: summary.detail == waiting)
             assert not folder.jobs.exists()
             assert not federation.budget("c").accounts

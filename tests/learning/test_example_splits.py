@@ -62,10 +62,11 @@ def test_one_command_prepares_trains_and_scores_an_example(tmp_path):
     speeches = [f"A:\n{words}", *(f"{name}:\n{'xx ' * 40}" for name in "BCDEFG")]
     (source := tmp_path / "a play.txt").write_text("\n\n".join(speeches))
     plain = "--set", "privacy.unit=none", "--set", "training.participation=1", "--dropout", "0"
-    done = run("shakespeare", source, "--out", tmp_path / "out", *plain)
+    done = run("shakespeare", *plain[:2], source, "--out", tmp_path / "out", *plain[2:])
     assert done.returncode == 0, done.stderr
     assert re.search(r"On the 40 examples of .*accuracy 1\.0000", done.stdout)
 
     failed = run("shakespeare", tmp_path / "absent.txt", "--out", tmp_path / "other")
     assert (failed.returncode, "absent.txt" in failed.stderr) == (2, True)
     assert "simulate" not in failed.stdout
+    assert "required: DOWNLOADED_DATA" in run("stroke").stderr

@@ -101,11 +101,16 @@ def test_sites_take_turns_and_keep_their_ledgers_while_they_are_away(tmp_path, m
 def test_dropouts_cost_no_round_and_a_folder_can_hold_the_sites(tmp_path):
     job, _ = table_study(tmp_path)
     (folder := tmp_path / "sites").mkdir()
+    for stray in "README.md", ".DS_Store", "~$n0.xlsx":
+        (folder / stray).write_text("no table")
+    with pytest.raises(blindsum.InputError, match="has no sites"):
+        blindsum.simulate(job, folder, tmp_path / "out")
     for n in range(9):
         write_table(folder / f"n{n}.csv", 20, n)
     settings = PLAIN | {"training.rounds": 12}
     summary = blindsum.simulate(job, folder, tmp_path / "out", overrides=settings, dropout=0.15)
     assert (summary.rounds, summary.sites) == (12, [f"n{n}" for n in range(9)])
+    assert not summary.refusals
     assert min(line["sites"] for line in rounds(tmp_path / "out")) < 9
 
 

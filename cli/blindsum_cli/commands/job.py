@@ -246,9 +246,11 @@ def _show(summary: "Summary", json: bool) -> None:
 
 
 def _conclude(summary: "Summary", member: Path) -> None:
+    from blindsum.summary import VERTICAL
+
     for line in summary.lines():
         note(line)
     if summary.state != "finished":
         raise Exit(1)
-    if summary.rounds:
+    if summary.rounds and summary.algorithm != VERTICAL:  # Its model and scores are at the parties.
         note(f"Next: blindsum job fetch {summary.id} --as {member} --out DIR")

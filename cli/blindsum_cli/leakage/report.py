@@ -102,7 +102,7 @@ class Report(BaseModel):
             weak = audit.reported_epsilon is not None and audit.ceiling <= audit.reported_epsilon
             lines.append(
                 f"{title}: a lower bound at {audit.confidence:.0%} confidence. {audit.canaries:,} "
-                f"canaries can show at most {audit.ceiling:.2f}"
+                f"canaries can show at most {audit.ceiling:.2f} for the job as written"
                 f"{', so this test could not have failed' * weak}."
             )
         if self.model_inversion:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,8 @@ from blindsum_cli.terminal import note, warn
 
 # So few are all made at once, so that any refusal is heard before training.
 _FEW_SITES = 50
+# Hidden files, notes, and what Windows and an open workbook leave in a folder.
+_NO_SITE = re.compile(r"(\.|~\$).*|readme(\..*)?|thumbs\.db|desktop\.ini", re.I)
 
 
 def simulate(
@@ -110,7 +113,7 @@ def _paths(
         return {name: Path(path) for name, path in sites.items()}
     if split:
         return Split(split, Path(sites).absolute(), job, columns, scratch)
-    entries = [path for path in sorted(Path(sites).iterdir()) if not path.name.startswith(".")]
+    entries = [path for path in sorted(Path(sites).iterdir()) if not _NO_SITE.fullmatch(path.name)]
     paths = {path.name if path.is_dir() else Path(path.stem).stem: path for path in entries}
     if len(paths) < len(entries):
         raise InputError(f"Two entries of {sites} would give one site's name. Remove one.")

@@ -140,6 +140,8 @@ def _check(job: Job, data: Mapping[str, Path]) -> None:
             f"The job names {', '.join(absent)} in `sites`. Give each a --site NAME=PATH, or "
             "remove that key."
         )
+    if not data:
+        raise InputError("The job has no sites. Name each, or a folder with an entry for each.")
     if len(data) < job.min_sites:
         colluders = f" --set privacy.colluders={len(data) - 1}"
         raise InputError(
