@@ -12,10 +12,10 @@ from typing import Any, Literal
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
+from blindsum.database import AUDIT_LOCK
 from blindsum.errors import BlindsumError, ProtocolError
 from blindsum.hashing import digest
 
-_APPEND_LOCK = 0x626C696E6473_01
 _TABLE = sa.Table(
     "audit",
     sa.MetaData(),
@@ -44,7 +44,7 @@ class AuditLog:
 
     def append(self, db: sa.Connection, event: str, **facts: object) -> None:
         if self._engine.name == "postgresql":
-            db.execute(sa.select(sa.func.pg_advisory_xact_lock(_APPEND_LOCK)))
+            db.execute(sa.select(sa.func.pg_advisory_xact_lock(AUDIT_LOCK)))
         last, now = db.execute(_LAST).first(), datetime.datetime.now(datetime.UTC)
         entry = json.dumps({"time": now.isoformat(timespec="milliseconds"), "event": event} | facts)
         number = last.number + 1 if last else 1

@@ -8,7 +8,8 @@ from sqlalchemy.engine import ExceptionContext
 
 from blindsum.errors import BlindsumError, StorageError
 
-_MIGRATION_LOCK = 0x626C696E6473_00
+# PostgreSQL's advisory locks share one space of keys, so all of ours are here.
+_MIGRATION_LOCK, LEADER_LOCK, AUDIT_LOCK = (0x626C696E6473_00 + number for number in range(3))
 
 
 def open_database(path: Path, migrations: Path) -> sa.Engine:

@@ -5,10 +5,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from blindsum.database import explain_failures
+from blindsum.database import LEADER_LOCK, explain_failures
 from blindsum.errors import InputError, StorageError, missing_extra
 
-_LEADER_LOCK = 0x626C696E6473_01
 _LEAST_PATIENCE_SECONDS = 2
 
 
@@ -40,7 +39,7 @@ def lead(url: str, silent_seconds: float) -> sa.Engine:
     milliseconds = str(math.ceil(1000 * max(silent_seconds, _LEAST_PATIENCE_SECONDS)))
     try:
         with engine.begin() as db:
-            if not db.scalar(sa.select(sa.func.pg_try_advisory_lock(_LEADER_LOCK))):
+            if not db.scalar(sa.select(sa.func.pg_try_advisory_lock(LEADER_LOCK))):
                 raise LockHeldError("Another coordinator holds the database's lock.")
             for limit in ("idle_session_timeout", "idle_in_transaction_session_timeout"):
                 db.execute(sa.select(sa.func.set_config(limit, milliseconds, False)))

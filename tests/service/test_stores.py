@@ -85,6 +85,16 @@ def test_a_standby_takes_over_and_two_never_run_one_job(tmp_path, new_database):
     assert "Traceback" not in logs
 
 
+def test_members_come_and_go_beside_a_coordinator_on_postgresql(tmp_path, new_database):
+    with RealFederation(tmp_path, options=["--database", new_database()]) as federation:
+        federation.start("coordinator")
+        invite = tmp_path / "bern.invite"
+        blindsum("server", "invite", federation.server, "bern", "--out", invite, timeout=40)
+        blindsum("client", "join", tmp_path / "bern", invite)
+        blindsum("server", "revoke", federation.server, "bern", timeout=40)
+        assert "All 3 entries" in blindsum("audit", "verify", federation.server).stdout
+
+
 def test_a_running_federation_is_backed_up_and_restored(tmp_path, new_database):
     job, sites = table_study(tmp_path, "abcd")
     with RealFederation(tmp_path) as federation:
