@@ -4,6 +4,7 @@ import asyncio
 import math
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -231,14 +232,18 @@ class Totals:
         liars = min(given.tolerate * given.grouped, len(outcomes) - 1)
         narrow = [it for it in outcomes if isinstance(it, ring.RangeExceededError)]
         ranges = progress.ranges.get(kind, [])
-        # One group's word is taken once, at the first range.
-        first = _FIRST_TRAINING_RANGE if kind == TRAINING else _FIRST_OTHER_RANGE
-        claimed = {index for error in narrow for index in error.segments}
-        widened = {index for index in claimed if len(narrow) > liars or ranges[index] == first}
-        for index in widened:
-            if ranges[index] * _WIDENING > layout.MAX_RANGE:
+        claims = Counter(index for error in narrow for index in error.segments)
+        # Fewer groups' word is taken only as far as one widening of the first range.
+        trusted = _WIDENING * (_FIRST_TRAINING_RANGE if kind == TRAINING else _FIRST_OTHER_RANGE)
+        widened = {
+            index: ranges[index] * _WIDENING if count > liars else trusted
+            for index, count in claims.items()
+            if count > liars or ranges[index] < trusted
+        }
+        for index, wider in widened.items():
+            if wider > layout.MAX_RANGE:
                 raise BlindsumError("training has diverged. Lower the learning rate")
-            ranges[index] *= _WIDENING
+            ranges[index] = wider
         wrapped = sorted(it.norm for it in outcomes if isinstance(it, wraps.WrappedError))
         if len(wrapped) > liars:
             progress.expected_norm = min(1.5 * wrapped[-liars - 1], layout.MAX_RANGE)

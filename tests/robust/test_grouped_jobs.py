@@ -16,7 +16,7 @@ from blindsum_cli.scoring import evaluate
 from blindsum_client.policy import Policy
 from in_process import Federation
 from real import blindsum as command
-from studies import table_study, vector_study, write_table
+from studies import VECTOR_TASK, table_study, vector_study, write_table
 
 NAMES = "abcdefghijkl"
 PLAIN = {"privacy.unit": "none"}
@@ -119,6 +119,46 @@ def test_sampling_keeps_a_group_to_spare_and_an_honest_overflow_widens(tmp_path)
         tmp_path, vector_study(tmp_path, rows), PLAIN | {"aggregation.group_size": 3}
     )
     assert "b" in summary.sites
+
+
+# A site's row says how far it moves its weight in each round, and then each of four buffers in
+# the round of that number.
+MOVING = VECTOR_TASK.replace(
+    "        return model\n",
+    """\
+        for n in range(1, 5):
+            model.register_buffer(f"b{n}", torch.zeros(1))
+        model.register_buffer("done", torch.zeros(()))
+        return model
+
+    def train(self, model, batches, optimizer):
+        row = next(iter(batches))[0][0]
+        model.done += 1
+        model.weight.data += row[0]
+        for n, buffer in enumerate([*model.buffers()][:4], 1):
+            buffer += row[n] if n == model.done else 2
+""",
+)
+
+
+def moving(folder, usual, **others):
+    study = vector_study(folder, {name: [others.get(name, usual)] for name in NAMES})
+    (folder / "task.py").write_text(MOVING)
+    settings = {"aggregation.rule": "median", "training.algorithm": "fedavg", "training.rounds": 4}
+    federation = Federation(*study, PLAIN | settings)
+    summary = federation.run()
+    assert summary.state == "finished", summary.detail
+    return federation
+
+
+def test_one_honest_site_can_outgrow_a_buffers_range(tmp_path):
+    federation = moving(tmp_path, [1, 2, 2, 2, 2], a=[1, 2, 50, 2, 2])
+    assert [line["sites"] for line in federation.rounds] == [12] * 4
+
+
+def test_one_site_cannot_coarsen_the_weights_when_others_overflow_a_buffer(tmp_path):
+    federation = moving(tmp_path, [0.01, 99, 99, 99, 99], a=[1e30, 2, 2, 2, 2])
+    assert federation.model["weight"] == pytest.approx(0.04, abs=1e-4)
 
 
 def test_without_a_group_to_spare_rounds_are_skipped_and_never_repeated(tmp_path):
