@@ -6,7 +6,7 @@ from collections import deque
 
 from blindsum.audit import AuditLog
 from blindsum.sums.kinds import KIND_NAMES, TRAINING, Kind
-from blindsum_client.policy import Policy
+from blindsum_client.policy import Policy, RefusalError
 
 _DAY = 86400
 
@@ -18,7 +18,10 @@ class Availability:
         self._audit = audit
         self._rounds: deque[float] | None = None
 
-    def note_round(self) -> None:
+    def take_round(self, policy: Policy) -> None:
+        """Count a round that is about to leave. Another job may have taken the day's last."""
+        if self._spent(policy):
+            raise RefusalError("availability", "this site is resting")
         if self._rounds is not None:
             self._rounds.append(time.time())
 
@@ -26,8 +29,10 @@ class Availability:
         now = f"{datetime.datetime.now():%H:%M}"
         if policy.hours and not any(_within(now, *span.split("-")) for span in policy.hours):
             return [*KIND_NAMES]
-        most = policy.max_rounds_a_day
-        return [TRAINING] if most is not None and self._recent() >= most else []
+        return [TRAINING] if self._spent(policy) else []
+
+    def _spent(self, policy: Policy) -> bool:
+        return policy.max_rounds_a_day is not None and self._recent() >= policy.max_rounds_a_day
 
     def _recent(self) -> int:
         if self._rounds is None:

@@ -62,6 +62,7 @@ class Contributing:
         self._worker = worker
         self._units = units
         self._resting = partial(premises.availability.resting, policy)
+        self._take_round = partial(premises.availability.take_round, policy)
         self._said_resting: list[Kind] = []
         self._log = log
         self._give_up = give_up
@@ -138,9 +139,9 @@ class Contributing:
             vector = await self._compute(plan, request, [*inputs.values()])
             await cleared.wait()
             self._draft = None
-            pieces = await off_loop(len(vector), self._release, plan, vector, projection)
             if plan.kind == TRAINING:
-                self._premises.availability.note_round()
+                self._take_round()
+            pieces = await off_loop(len(vector), self._release, plan, vector, projection)
             chunks = ring.chunks(pieces, contributor.stride)
             training = self._study.job.training
             if plan.kind == TRAINING and (training.keep_local or training.keep_optimizer_state):

@@ -90,6 +90,20 @@ def test_sites_keep_to_their_hours_and_their_rounds_a_day(tmp_path):
     assert Policy(hours=["8:00 - 24:00"]).hours == ["08:00-24:00"]
 
 
+def test_two_jobs_at_once_share_a_sites_rounds_a_day(tmp_path):
+    federation = Federation(*numbered(tmp_path, 4), PLAIN)
+    with federation.folders["s0"].policy.open("a") as policy:
+        policy.write("max_rounds_a_day = 1")
+
+    def another_job_releases(site, frame):
+        if site == "s0" and frame.contribution.HasField("shares"):  # It has taken the plan.
+            federation.sites[site][0]._premises.availability.take_round(Policy())
+
+    federation.upward = another_job_releases
+    assert federation.run().sites == ["s1", "s2", "s3"]
+    assert not federation.uploads("s0")
+
+
 def test_a_resting_site_refuses_a_coordinator_that_asks_anyway(tmp_path):
     federation = Federation(*numbered(tmp_path, 4), PLAIN)
     with federation.folders["s1"].policy.open("a") as policy:
