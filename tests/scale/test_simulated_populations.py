@@ -47,6 +47,16 @@ def test_a_split_gives_each_row_to_one_site_and_keeps_persons_whole(tmp_path, sp
         assert (spread > 0.3) == spec.startswith("Dirichlet")
 
 
+@pytest.mark.parametrize(("spec", "warned"), [("column:sex", True), ("even:2", False)])
+def test_a_split_that_puts_a_person_at_two_sites_says_what_that_costs(
+    tmp_path, capsys, spec, warned
+):
+    job, sites = table_study(tmp_path)
+    two = {"privacy.person": "patient", "aggregation.min_sites": 2, "training.rounds": 1}
+    blindsum.simulate(job, sites["a"], tmp_path / "out", overrides=two, split=spec, quiet=True)
+    assert ("up to 2 times the epsilon" in capsys.readouterr().err) == warned
+
+
 def test_a_table_saved_another_way_splits_the_same(tmp_path):
     path, sites = table_study(tmp_path)
     job, rows = load_job(path), read_rows(sites["a"])

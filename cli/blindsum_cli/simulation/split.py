@@ -3,6 +3,7 @@
 import csv
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from blindsum.files import private_folder
 from blindsum.histograms import table_bins
 from blindsum.job.spec import Job
 from blindsum.job.table import TableTask
-from blindsum.text import is_name
+from blindsum.text import count_of, is_name
+from blindsum_cli.terminal import warn
 from blindsum_client.tables import load_rows
 from blindsum_client.tables.cells import MISSING_MARKERS, bare, cell_key
 from blindsum_client.tables.formats import open_table
@@ -114,7 +116,7 @@ class Split(Mapping[str, Path]):
     def _read(
         self, job: Job, task: TableTask, by: str | None, columns: Sequence[str] | None
     ) -> None:
-        """Cells are copied as the job reads them, and a person's rows stay together."""
+        """Cells are copied as the job reads them. Only a column can part a person's rows."""
         person = job.privacy.person if job.privacy.unit == "person" else None
         rows = load_rows(self.path, task, person=person, columns=columns, keep_ids=bool(person))
         described = {**task.columns, task.target: task.outcome}
@@ -125,6 +127,8 @@ class Split(Mapping[str, Path]):
             )
         ]
         owners = self._by_column(by, [*described], columns) if by else None
+        if person and owners is not None:
+            _warn_of_shared_persons(rows.ids, owners)
         units: dict[object, list[int]] = {}
         for row in range(len(rows)):
             key = cell_key(rows.ids[row]) if person and not by else row
@@ -158,6 +162,18 @@ class Split(Mapping[str, Path]):
             chances = random.dirichlet([self._alpha or 1] * self._count)
             owners[labels == label] = random.choice(self._count, np.sum(labels == label), p=chances)
         return owners
+
+
+def _warn_of_shared_persons(persons: Sequence[str], owners: Indices) -> None:
+    """Even when quiet, since the epsilon in the results is then too low for these people."""
+    places = {*zip(map(cell_key, persons), owners.tolist(), strict=True)}
+    sites = Counter(key for key, owner in places if owner >= 0 and key not in MISSING_MARKERS)
+    if shared := [count for count in sites.values() if count > 1]:
+        warn(
+            f"This split puts {count_of(len(shared), 'person')} at several sites. The reported "
+            f"epsilon is one site's, so they get up to {max(shared)} times the epsilon, and a "
+            "larger delta. Split by a column that is the same in all of a person's rows."
+        )
 
 
 def _cells(codes: list[Any], values: Array) -> list[Any]:
