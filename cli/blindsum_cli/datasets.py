@@ -4,10 +4,11 @@ import filecmp
 from pathlib import Path
 
 from blindsum.errors import InputError
+from blindsum.text import listing
 from blindsum_cli.terminal import say, warn
 from blindsum_client.ledger import Budget, Dataset, Ledger
 from blindsum_client.tables.formats import open_table
-from blindsum_client.tables.header import is_data, listing, quoted
+from blindsum_client.tables.header import is_data, quoted
 
 _SHOWN = 8
 
@@ -49,5 +50,5 @@ def _show_headers(path: Path, columns: list[str] | None) -> None:
     say("Jobs can learn whether these are its column names:")
     for cells in headers:
         names = [quoted(cell.strip()) for cell in cells if cell.strip()]
-        say(f"  {listing(names[:_SHOWN], len(names))}")
+        say(f"  {listing(names, _SHOWN)}")
     say("If that shows a row of data, add it again with the real names in --columns A,B,...")

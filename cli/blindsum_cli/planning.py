@@ -106,7 +106,7 @@ def _noise(job: Job, sizes: list[int]) -> tuple[float, float]:
         variance = sum((steps[count].sigma / steps[count].rate) ** 2 for count in units)
         noise = math.sqrt(variance * len(sizes) / cohort) / sum(units)
         return steps[sorted(units)[len(units) // 2]].sigma, noise
-    honest = layout.threshold(job, roster) - job.privacy.colluders if job.shares_noise else 1
+    honest = layout.honest_sites(job, roster)
     each = (
         sum(units) / len(units) * (job.privacy.sample_rate or 1) if job.privacy.per_example else 1
     )

@@ -16,15 +16,12 @@ from blindsum.job.yolo import YoloTask
 from blindsum.manifest import Manifest, TensorInfo
 from blindsum.privacy.calibration import calibrate
 from blindsum.study import Study
-from blindsum.summary import epsilon_text
+from blindsum.summary import MEANINGFUL_EPSILON, epsilon_text
 from blindsum.sums.kinds import TRAINING
 from blindsum.table.network import initial_tensors
 from blindsum.text import count_of
 from blindsum.v1.site_pb2 import JobPackage
 from blindsum_cli.traffic import expected_traffic, traffic_line
-
-# Beyond this, e^epsilon bounds the odds by a factor that rules out almost nothing.
-_MEANINGFUL_EPSILON = 10
 
 
 @dataclass(frozen=True)
@@ -112,10 +109,10 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
         lines.append(
             f"Sites' ledgers count it as epsilon {epsilon_text(calibration.ledger_epsilon)}."
         )
-    if calibration.epsilon > _MEANINGFUL_EPSILON:
+    if calibration.epsilon > MEANINGFUL_EPSILON:
         warnings.append(
             f"Epsilon {epsilon_text(calibration.epsilon)} means little: above "
-            f"{_MEANINGFUL_EPSILON}, the guarantee rules out almost nothing. Use more noise or "
+            f"{MEANINGFUL_EPSILON}, the guarantee rules out almost nothing. Use more noise or "
             "fewer rounds, or set privacy.epsilon = 3."
         )
     return lines, warnings

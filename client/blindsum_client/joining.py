@@ -47,20 +47,19 @@ def join(folder: MemberFolder, invite_file: Path, proxy: str | None = None) -> M
         return settle(folder, invite, response, proxy)
 
 
-def renew_if_due(folder: MemberFolder) -> bool:
-    """Whether the member has a new certificate. The identity key vouches for its new TLS key."""
+def renew_if_due(folder: MemberFolder) -> None:
+    """The identity key vouches for the member's new TLS key."""
     if seconds_to_renewal(folder.membership.parsed_certificate) > 0:
-        return False
+        return
     with folder.changing_certificate():
         if seconds_to_renewal((member := folder.membership).parsed_certificate) > 0:
-            return True
+            return
         dialler, request = Dialler.of(folder), _certificate_request(folder)
         signature = folder.signing_key().sign(renewal_statement(request))
         with dialler.calls() as stub:
             asked = RenewRequest(certificate_request=request, signature=signature)
             certificate = stub.Renew(asked, timeout=CALL_SECONDS).certificate
         folder.certify(member.model_copy(update={"certificate": certificate.decode()}))
-    return True
 
 
 def is_invite(path: Path) -> bool:

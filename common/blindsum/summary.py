@@ -4,11 +4,15 @@ from typing import Literal, TypeAlias
 
 from pydantic import BaseModel, Field
 
+from blindsum.text import listing
+
 State: TypeAlias = Literal["waiting", "running", "finished", "failed", "cancelled"]
 VERTICAL = "split"  # In place of an algorithm's name.
 ENDED: tuple[State, ...] = ("finished", "failed", "cancelled")
+# Beyond this, e^epsilon bounds the odds by a factor that rules out almost nothing.
+MEANINGFUL_EPSILON = 10
 
-# All that a results folder can hold. Whoever fetches one writes no other path.
+# All that a coordinator sends for a results folder. Whoever fetches one writes no other path.
 MODEL_FILE = "model/model.safetensors"
 BEST_FILE = "model/best.safetensors"
 SOFT_LABELS_FILE = "model/soft-labels.safetensors"
@@ -118,7 +122,7 @@ class RoundRecord(Scores):
     step: float | None = None  # The norm of the change in the weights.
 
     def line(self, rounds: int) -> str:
-        dropped = _some([f"{site} ({why})" for site, why in self.dropped.items()], 5)
+        dropped = listing([f"{site} ({why})" for site, why in self.dropped.items()], 5)
         parts = [
             f"round {self.round}/{rounds}",
             f"{self.sites} sites" + (f", dropped {dropped}" if dropped else ""),
@@ -183,7 +187,7 @@ class Summary(Scores):
         return [
             f"{self.id}: {self.state}, {self.rounds} of {self.rounds_planned} rounds",
             *([self.detail] if self.detail else []),
-            *([f"Sites: {_some(self.sites, 30)}"] if self.sites else []),
+            *([f"Sites: {listing(self.sites, 30)}"] if self.sites else []),
             *(
                 f"{site} refused ({why})"
                 for site, why in self.refusals.items()
@@ -204,10 +208,6 @@ class Summary(Scores):
         if self.epsilon is None:
             return "no differential privacy"
         return f"epsilon {epsilon_text(self.epsilon)} at delta {self.delta:g} for each {self.unit}"
-
-
-def _some(items: list[str], most: int) -> str:
-    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
 
 
 def _ranked(scores: dict[str, float], most: int | None = None) -> str:

@@ -211,8 +211,7 @@ class Totals:
         sigma = statistics.median_high(it.noise_multipliers.get(kind, 0.0) for it in standings)
         draft.noise_multiplier, draft.expected_norm = sigma, progress.expected_norm
         if (groups := job.group_count(len(seats))) > 1 and kind in (EVALUATION, FINAL_EVALUATION):
-            least = layout.threshold(job, len(seats) // groups)
-            honest = least - job.privacy.colluders if job.shares_noise else 1
+            honest = layout.honest_sites(job, len(seats) // groups)
             units, noise = sum(seat.units for seat in seats), max(sigma, 1e-9) / math.sqrt(honest)
             draft.resolution = max(layout.resolution_of(job, units, len(seats), noise), 1.0)
         draft.ranges.extend(self._ranges(draft, progress))

@@ -8,13 +8,13 @@ from blindsum.errors import InputError
 from blindsum.job.spec import Job
 from blindsum.job.table import MAX_CATEGORIES, MAX_COLUMNS
 from blindsum.settings import MAX_FILE_BYTES, validate
-from blindsum.text import printable, require_name
+from blindsum.text import listing, printable, require_name
 from blindsum_cli.drafting.dictionary import draft_from_dictionary
 from blindsum_cli.drafting.entries import Described, LeftOut
 from blindsum_cli.drafting.render import render
 from blindsum_cli.drafting.sample import draft_from_sample
 from blindsum_client.tables.cells import cell_key
-from blindsum_client.tables.header import listing, quoted
+from blindsum_client.tables.header import quoted
 
 
 def draft_job(
@@ -42,7 +42,7 @@ def draft_job(
         ]
         raise InputError(
             f"{path} has no column that can be a feature. "
-            + (f"Left out: {printable(listing(reasons[:5], len(reasons)))}. " if reasons else "")
+            + (f"Left out: {printable(listing(reasons, 5))}. " if reasons else "")
             + (
                 "Give ranges and codes."
                 if dictionary

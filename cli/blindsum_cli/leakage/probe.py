@@ -12,6 +12,7 @@ from blindsum.sums.kinds import TRAINING
 from blindsum_cli.leakage.report import NotApplicableError
 from blindsum_client.training.clipping import RowSource
 from blindsum_client.training.engine import TorchEngine
+from blindsum_client.training.loading import running
 from blindsum_client.training.opening import Opened
 from blindsum_client.training.seeding import seeded
 from blindsum_client.training.trainer import Trainer
@@ -41,7 +42,7 @@ class Probe(TorchEngine):
         prepared = super().prepare()
         opened, _, scorer = self._parts()
         opened = dataclasses.replace(opened, training=self._choose(opened))
-        with self._running("Cannot prepare the task"):
+        with running(self._code, "Cannot prepare the task"):
             self._trainer = Steered(opened.trained, opened.training)
         self._ready = opened, self._trainer, scorer
         return prepared.model_copy(update={"units": len(opened.training)})
@@ -51,7 +52,7 @@ class Probe(TorchEngine):
         """The task with this model, for a test to work with once the job has ended."""
         bench = self.opened.bench
         try:
-            with self._running("it failed in the task"), seeded(0, bench.device):
+            with running(self._code, "it failed in the task"), seeded(0, bench.device):
                 bench.weights.receive_model(model.data)
                 bench.weights.restore(None)
                 bench.model.eval()

@@ -8,10 +8,9 @@ from blindsum.job.spec import Job
 from blindsum.job.table import Column
 from blindsum.job.yolo import YoloTask
 from blindsum.privacy.calibration import calibrate
-from blindsum.summary import Summary, epsilon_text
-from blindsum.text import count_of
+from blindsum.summary import MEANINGFUL_EPSILON, Summary, epsilon_text
+from blindsum.text import count_of, listing
 
-_MEANINGFUL_EPSILON = 10
 _HIDING = {
     "masking": "Each site's vector was masked, so that only a total could be opened",
     "sharing": "Each site's vector was secret-shared, so that only a total could be opened",
@@ -129,8 +128,8 @@ def risks(job: Job, summary: Summary) -> Iterator[str]:
     elif summary.epsilon is None:
         yield "Without differential privacy, totals and the model can reveal single rows."
         yield "Totals over different sets of sites can be subtracted, to show one site's update."
-    elif summary.epsilon > _MEANINGFUL_EPSILON:
-        yield f"An epsilon above {_MEANINGFUL_EPSILON} rules out almost nothing."
+    elif summary.epsilon > MEANINGFUL_EPSILON:
+        yield f"An epsilon above {MEANINGFUL_EPSILON} rules out almost nothing."
     if not job.masked:
         yield "The coordinator saw each site's own update."
     if job.shares_noise:
@@ -149,4 +148,4 @@ def risks(job: Job, summary: Summary) -> Iterator[str]:
 def _range(column: Column) -> str:
     if not (labels := [*column.groups]):
         return "{:.10g} to {:.10g}".format(*column.bounds)
-    return ", ".join(labels[:12]) + f" and {len(labels) - 12} more" * (len(labels) > 12)
+    return listing(labels, 12)

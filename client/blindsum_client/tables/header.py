@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from blindsum.errors import InputError
-from blindsum.text import nearest, printable
+from blindsum.text import listing, nearest, printable
 from blindsum_client.tables.cells import MISSING_MARKERS, cell_key
 from blindsum_client.tables.column import shorten
 from blindsum_client.tables.numerals import readings
@@ -145,7 +145,7 @@ def _explain(
     for name in absent[:_SHOWN]:
         guess = nearest(name, spare)
         shown.append(quoted(name) + (f" (is it {quoted(guess)}?)" if guess else ""))
-    problem = f"has no column{'s' * (len(absent) > 1)} {listing(shown, len(absent))}."
+    problem = f"has no column{'s' * (len(absent) > 1)} {listing(shown + absent[_SHOWN:], _SHOWN)}."
     if named_by_user:
         return f"{path}, as --columns names it, {problem} Correct --columns or the job."
     if is_data(header):
@@ -155,7 +155,7 @@ def _explain(
         )
     return (
         f"{path} {problem} Its header reads "
-        f"{listing([quoted(cell) for cell in found[:_SHOWN]], len(found))}. Make the names agree. "
+        f"{listing([*map(quoted, found)], _SHOWN)}. Make the names agree. "
         "If the real header is further down, delete the lines above it; if there is none, "
         "name the columns with --columns A,B,..."
     )
@@ -163,7 +163,3 @@ def _explain(
 
 def quoted(text: str) -> str:
     return f"'{printable(text)}'"
-
-
-def listing(shown: Sequence[str], total: int) -> str:
-    return ", ".join(shown) + (f" and {total - len(shown):,} more" if total > len(shown) else "")

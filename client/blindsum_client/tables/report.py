@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from blindsum.job.table import Column, TableTask
-from blindsum.text import count_of, printable
+from blindsum.text import count_of, listing, printable
 from blindsum_client.tables.column import ColumnFit, shorten
-from blindsum_client.tables.header import listing, quoted
+from blindsum_client.tables.header import quoted
 from blindsum_client.tables.rows import Rows
 
 # The share of rows from which a blemish is worth a warning.
@@ -98,7 +98,7 @@ def _examples(fit: ColumnFit) -> str:
 
 
 def _unseen(fit: ColumnFit) -> str:
-    return listing([quoted(shorten(label)) for label in fit.unseen[:3]], len(fit.unseen))
+    return listing([quoted(shorten(label)) for label in fit.unseen], 3)
 
 
 def _share(count: int, total: int) -> str:

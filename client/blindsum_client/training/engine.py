@@ -1,8 +1,7 @@
 """The engine that a worker runs: one site's part in one job, in torch."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from blindsum_client.ranks.team import Team, gather
 from blindsum_client.training.distilling import Distiller
 from blindsum_client.training.failures import failing
 from blindsum_client.training.kept import Kept, KeptStore
-from blindsum_client.training.loading import TaskCode
+from blindsum_client.training.loading import TaskCode, running
 from blindsum_client.training.measuring import Scorer, statistics
 from blindsum_client.training.opening import Opened, open_site
 from blindsum_client.training.seeding import round_seed, seeded
@@ -57,7 +56,7 @@ class TorchEngine:
             manifest = Manifest.model_validate_json(setup.manifest)
         if isinstance(job.task, PythonTask):
             self._code = TaskCode(job.task, setup.code)
-        with self._running("Cannot prepare the task"):
+        with running(self._code, "Cannot prepare the task"):
             opened = open_site(setup, job, manifest, self._code, self._alter)
             self.team = gather(setup, opened) if setup.ranks.size > 1 else None
             trainer = Trainer(opened.trained, opened.training, self.team)
@@ -92,11 +91,11 @@ class TorchEngine:
             raise WorkError("crash", "Record and person privacy need a finite bound.")
         seed = round_seed(bench.job.seed, site, request.kind, request.round)
         if self._distiller and request.kind not in (HISTOGRAMS, DISTANCES):
-            with self._running("Cannot train the student"):
+            with running(self._code, "Cannot train the student"):
                 self._distiller.refresh()
         bench.skipped.clear()
         with (
-            self._running("The task failed"),
+            running(self._code),
             seeded(None if privacy.per_example else seed, bench.device),
             torch.enable_grad(),
         ):
@@ -150,15 +149,6 @@ class TorchEngine:
         if self._ready is None:
             raise WorkError("crash", "The worker was given work before it was prepared.")
         return self._ready
-
-    @contextlib.contextmanager
-    def _running(self, context: str) -> Iterator[None]:
-        with (
-            failing("import", "Cannot load the task's code"),
-            self._code.active() if self._code else contextlib.nullcontext(),
-            failing("task", context),
-        ):
-            yield
 
 
 def make_engine(setup: Setup, alter: Callable[[Any], Any] = lambda dataset: dataset) -> Engine:

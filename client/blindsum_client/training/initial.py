@@ -18,7 +18,7 @@ from blindsum.job.spec import Job
 from blindsum.job.vertical import VerticalTask
 from blindsum.manifest import Manifest
 from blindsum.task import Task
-from blindsum.text import nearest
+from blindsum.text import listing, nearest
 from blindsum_client.training.coverage import require_coverage, require_hooks, require_persons
 from blindsum_client.training.distilling import train_student, with_public_set
 from blindsum_client.training.failures import TASK_ERRORS, summary
@@ -148,9 +148,8 @@ def _load_weights(model: nn.Module, path: Path) -> None:
     tensors = named_tensors(model)
     if unknown := sorted(given.keys() - tensors.keys()):
         guess = nearest(unknown[0], tensors)
-        more = f" and {len(unknown) - 3} more" if len(unknown) > 3 else ""
         raise InputError(
-            f"{path} holds tensors that the model lacks: {', '.join(unknown[:3])}{more}. "
+            f"{path} holds tensors that the model lacks: {listing(unknown, 3)}. "
             "Rename or remove them" + (f"; the model has {guess}." if guess else ".")
         )
     seen: dict[int, str] = {}

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from blindsum.errors import InputError
 from blindsum.job.python import PythonTask
+from blindsum_client.training.failures import failing
 
 Base = TypeVar("Base")
 _RESERVED = sys.stdlib_module_names | {"torch", "numpy", "blindsum", "blindsum_client"}
@@ -74,3 +75,14 @@ class TaskCode:
         if any(hasattr(sys.modules[name], "__path__") for name in present):  # Only packages nest.
             names = [name for name in list(sys.modules) if name.partition(".")[0] in present]
         return {name: sys.modules.pop(name) for name in names}
+
+
+@contextlib.contextmanager
+def running(code: TaskCode | None, context: str = "The task failed") -> Iterator[None]:
+    """With the task's code importable, if it has any. Whatever goes wrong is a WorkError."""
+    with (
+        failing("import", "Cannot load the task's code"),
+        code.active() if code else contextlib.nullcontext(),
+        failing("task", context),
+    ):
+        yield

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from blindsum.vertical.schedule import batches
 from blindsum_client.tables import describe_fit, load_rows
 from blindsum_client.tables.ids import digests
 from blindsum_client.training.failures import failing
-from blindsum_client.training.loading import TaskCode
+from blindsum_client.training.loading import TaskCode, running
 from blindsum_client.training.opening import contents_of
 from blindsum_client.training.seeding import round_seed, seeded
 from blindsum_client.training.split_network import build_part, split_loss
@@ -39,7 +38,7 @@ class SplitEngine:
 
     def prepare(self) -> Prepared:
         setup, task = self._setup, self._task
-        with self._running():
+        with running(self._code):
             self._part = build_part(task, setup.site, self._code)
         labelled = setup.site == task.label_holder and not task.score
         with failing("data", "Cannot open the dataset"):
@@ -66,7 +65,7 @@ class SplitEngine:
         step, round = Step(request.kind), request.round
         rows = self._inputs.get("rows", np.empty(0)).view(np.int64)
         seed = round_seed(self._job.seed, self._setup.site, int(rows[:1].sum()), round)
-        with self._running(), seeded(seed, _CPU) if self._code else contextlib.nullcontext():
+        with running(self._code), seeded(seed, _CPU) if self._code else contextlib.nullcontext():
             if step == Step.IDS:
                 table = out.reshape(-1, 6)
                 table[:, :5].view(np.uint8)[:], table[:, 5] = self._digests, self._rows.target
@@ -178,12 +177,3 @@ class SplitEngine:
         self._part.load_state_dict(weights)
         self._optimizer.load_state_dict(saved)
         return tensors["stamp"].numpy()
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        with (
-            failing("import", "Cannot load the task's code"),
-            self._code.active() if self._code else contextlib.nullcontext(),
-            failing("task", "The task failed"),
-        ):
-            yield

@@ -58,6 +58,11 @@ def threshold(job: Job, sites: int) -> int:
     return max(2 * sites // 3 + 1, (sites + job.privacy.colluders) // 2 + 1, job.min_sites)
 
 
+def honest_sites(job: Job, sites: int) -> int:
+    """How many of a roster's sites are counted on to make up one noise between them."""
+    return threshold(job, sites) - job.privacy.colluders if job.shares_noise else 1
+
+
 def is_noised(job: Job, kind: Kind) -> bool:
     """Whether the gate adds noise. Local DP-SGD has had its own, and is weighted instead."""
     return job.privacy.enabled and not (kind == TRAINING and job.noises_locally)
@@ -173,8 +178,7 @@ def _declared(plan: Plan) -> int:
 
 def _site_noise(job: Job, plan: Plan) -> float:
     """One site's noise for a sensitivity of 1: the fewest honest sites make up the whole of it."""
-    honest = plan.threshold - plan.colluders if job.shares_noise else 1
-    return plan.noise_multiplier / math.sqrt(honest)
+    return plan.noise_multiplier / math.sqrt(honest_sites(job, len(plan.roster)))
 
 
 def _most_units(job: Job, plan: Plan) -> float:
