@@ -52,7 +52,7 @@ def check(
 
 
 def approval_needed(study: Study, policy: Policy) -> str | None:
-    """The hash that the operator must have approved. A job's own covers its code."""
+    """The hash that the administrator must have approved. A job's own covers its code."""
     return study.digest.hex() if policy.approve_every_job else study.code_hash
 
 

@@ -1,4 +1,4 @@
-"""What waits for the operator's approval, and what has it. Each request is a folder to read."""
+"""What waits for approval, and what has it. Each request is a folder to read."""
 
 import json
 import re

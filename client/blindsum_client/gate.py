@@ -1,4 +1,4 @@
-"""The gate. Every number that a site derives from its rows leaves by `declare` or `release`.
+"""The gate. Outside vertical jobs, every number from the rows leaves by `declare` or `release`.
 
     clip -> charge the ledger -> add noise -> round to integers
 

@@ -99,7 +99,7 @@ class Participation:
         self.repeat_standing()
 
     def _admit(self, terms: admission.Terms) -> tuple[Policy, Dataset, Account] | None:
-        """Reserve the job's cost, or return None if the site's operator may yet allow that."""
+        """Reserve the job's cost, or return None if the site's administrator may yet allow that."""
         premises, study = self._premises, self.study
         self._require_consent()
         if study.job.vertical and premises.identity.name not in study.job.vertical.parties:

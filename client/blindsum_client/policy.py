@@ -1,4 +1,4 @@
-"""What a site's operator allows, and which of its rules a job would break."""
+"""What a site's administrator allows, and which of its rules a job would break."""
 
 import re
 from pathlib import Path

@@ -32,7 +32,7 @@ FailureKind: TypeAlias = Literal[
 class WorkError(BlindsumError):
     """Only `kind` may leave the site, with `columns`, which are the job's own words.
 
-    The message and the traceback are for the site's operator.
+    The message and the traceback are for the site's administrator.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Request(Message):
     bound: float = math.inf  # The norm to which each record's or person's contribution is clipped.
     resolution: float = 0.0  # For a Scorecard.
     local_noise: LocalNoise | None = None
-    examples_per_second: float | None = None  # As the operator declared it.
+    examples_per_second: float | None = None  # As the administrator declared it.
 
 
 class Engine(Protocol):

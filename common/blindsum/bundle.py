@@ -16,7 +16,7 @@ MAX_BUNDLE_FILES = 200
 # No part ends in a dot, which Windows would drop.
 _PART = r"\w[\w.-]{0,99}(?<!\.)"
 _PATH = re.compile(f"{_PART}(/{_PART}){{0,9}}")
-# Python would import these, but an operator cannot read them.
+# Python would import these, but an administrator cannot read them.
 _COMPILED = (".pyc", ".pyo", ".pyd", ".so", ".dll", ".dylib")
 
 
@@ -43,7 +43,7 @@ def check_bundle(task: PythonTask, files: Mapping[str, bytes]) -> None:
         _check_name(name)
         if name.lower().endswith(".py") and not _is_utf8_source(data):
             raise InputError(
-                f"{name} is not UTF-8, so a site's operator could read other code than Python "
+                f"{name} is not UTF-8, so a site's administrator could read other code than Python "
                 "would run. Save it as UTF-8, without a coding line."
             )
     if len(files) > MAX_BUNDLE_FILES or sum(map(len, files.values())) > MAX_BUNDLE_BYTES:
@@ -77,7 +77,7 @@ def _check_name(name: str) -> None:
 
 
 def code_hash(task: PythonTask, files: Mapping[str, bytes]) -> str:
-    """What a site's operator approves."""
+    """What a site's administrator approves."""
     contents = [part for name in sorted(files) for part in (name, files[name])]
     return digest("code", task.entry, json.dumps(task.options, sort_keys=True), *contents).hex()
 

@@ -27,7 +27,7 @@ def join(
         str | None, Option(metavar="URL", help="An HTTP proxy to keep, in place of HTTPS_PROXY.")
     ] = None,
 ) -> None:
-    """Enrol with an invite, as a site or an analyst. Keys are made here and stay here."""
+    """Enrol with an invite, in any role. Keys are made here and stay here."""
     from blindsum.identity import fingerprint
     from blindsum_client import joining
     from blindsum_client.folder import MemberFolder

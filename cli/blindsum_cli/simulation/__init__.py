@@ -52,7 +52,7 @@ def simulate(
     if engine not in ("inline", "processes", "ray"):
         raise InputError(f'There is no engine {engine!r}. Use "inline", "processes" or "ray".')
     if (misbehave and engine != "inline") or (dropout and engine == "processes"):
-        raise InputError("Real daemons cannot misbehave. Use --engine inline.")
+        raise InputError("--misbehave needs --engine inline, and --dropout inline or ray.")
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="blindsum-")))
         loaded = load_job(Path(job), overrides)

@@ -1,4 +1,4 @@
-"""Telling a site's own operator how a table fits a job."""
+"""Telling a site's own administrator how a table fits a job."""
 
 import unicodedata
 from collections.abc import Iterator, Sequence

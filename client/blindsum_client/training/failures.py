@@ -1,4 +1,4 @@
-"""Turning whatever a task raises into a kind, and a message for the site's operator."""
+"""Turning whatever a task raises into a kind, and a message for the site's administrator."""
 
 import contextlib
 import logging

@@ -40,7 +40,7 @@ class TaskCode:
         displaced = self._take_out()
         sys.modules.update(self._modules)
         sys.path.insert(0, self._folder)
-        # Cached bytecode could outlive the source that the operator approved.
+        # Cached bytecode could outlive the source that the administrator approved.
         cached, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         try:
             yield

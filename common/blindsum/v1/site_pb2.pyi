@@ -31,7 +31,7 @@ class _StanceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Stance.ValueTy
     STANCE_REFUSED: _Stance.ValueType  # 2
     """Refused, or gave up after accepting."""
     STANCE_PENDING: _Stance.ValueType  # 3
-    """Waits for its operator's approval."""
+    """Waits for its administrator's approval."""
     STANCE_NO_DATASET: _Stance.ValueType  # 4
     """Has no dataset of that name."""
     STANCE_PREPARING: _Stance.ValueType  # 5
@@ -45,7 +45,7 @@ STANCE_ACCEPTED: Stance.ValueType  # 1
 STANCE_REFUSED: Stance.ValueType  # 2
 """Refused, or gave up after accepting."""
 STANCE_PENDING: Stance.ValueType  # 3
-"""Waits for its operator's approval."""
+"""Waits for its administrator's approval."""
 STANCE_NO_DATASET: Stance.ValueType  # 4
 """Has no dataset of that name."""
 STANCE_PREPARING: Stance.ValueType  # 5
