@@ -26,7 +26,7 @@ def call(program: str, *arguments: object) -> None:
 def score_task(example: Path, results: Path, tests: list[Path]) -> None:
     """The mean of a Python task's loss and metrics over each test set."""
     import torch
-    from safetensors.torch import load_model
+    from safetensors.torch import load_file
     from torch.utils.data import DataLoader
 
     from blindsum.job.load import load_job
@@ -34,7 +34,7 @@ def score_task(example: Path, results: Path, tests: list[Path]) -> None:
     spec = load_job(example / "job.toml").task
     task = runpy.run_path(str(example / spec.entry_file))[spec.entry_class](**spec.options)
     model = task.model().eval()
-    load_model(model, results / "model/model.safetensors")
+    model.load_state_dict(load_file(results / "model/model.safetensors"))
     for test in tests:
         data, sums = task.data(test), defaultdict(float)
         with torch.no_grad():
