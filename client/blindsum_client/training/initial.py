@@ -45,17 +45,22 @@ def initial_model(job: Job, folder: Path) -> tuple[Manifest, bytes]:
 
 def student_model(job: Job, folder: Path, path: Path) -> bytes:
     """A safetensors file of the student that the soft labels at `path` teach."""
-    try:
-        fixed = safetensors.torch.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"Cannot read {path}: {error}. Name the results folder of a distill job."
-        ) from None
+    fixed = read_result(path, "distill")
     with _built(job, folder) as (model, _):
         if fixed.keys() != {INPUTS, LABELS, *named_tensors(model)}:
             raise InputError(f"{path} is of another model. Name the job file that was submitted.")
         train_student(model, job, fixed, fixed[LABELS])
     return _saved(named_tensors(model))
+
+
+def read_result(path: Path, kind: str) -> dict[str, torch.Tensor]:
+    """The tensors of a file in the results folder of a job of this kind."""
+    try:
+        return safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"Cannot read {path}: {error}. Name the results folder of a {kind} job."
+        ) from None
 
 
 def _saved(tensors: dict[str, torch.Tensor]) -> bytes:

@@ -14,6 +14,7 @@ from blindsum.job.spec import Job
 from blindsum.job.yolo import YoloTask, class_key
 from blindsum.manifest import Manifest
 from blindsum_client.training.failures import summary
+from blindsum_client.training.initial import read_result
 from blindsum_client.training.roles import describe
 from blindsum_client.training.seeding import seeded
 from blindsum_client.yolo.library import ultralytics
@@ -35,12 +36,7 @@ def initial_detector(job: Job, spec: YoloTask, folder: Path) -> tuple[Manifest, 
 
 def checkpoint(spec: YoloTask, path: Path) -> bytes:
     """What `ultralytics.YOLO` loads, from the tensors at `path`. It names no path or site."""
-    try:
-        tensors = safetensors.torch.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"Cannot read {path}: {error}. Name the results folder of a yolo job."
-        ) from None
+    tensors = read_result(path, "yolo")
     model = build_detector(spec, _shapes(tensors))
     if _shapes(tensors) != _shapes(model.state_dict()):
         raise InputError(f"{path} is of another model. Name the job file that was submitted.")
