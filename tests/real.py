@@ -8,6 +8,7 @@ import time
 
 import safetensors.numpy
 
+from blindsum.identity import fingerprint
 from blindsum.job.load import load_job
 from blindsum.study import Study
 from blindsum.summary import MODEL_FILE, ROUNDS_FILE
@@ -18,6 +19,7 @@ from blindsum_cli.submission import Submission
 from blindsum_client.approvals import Approvals
 from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Dataset, Ledger
+from blindsum_client.pins import Pins, save_pins
 from blindsum_server.folder import ServerFolder
 from blindsum_server.registry import Registry
 from blindsum_server.store import open_store
@@ -91,10 +93,12 @@ class RealFederation:
             folder.policy.write_text(policy)
         return folder
 
-    def populate(self, sites, policy=None):
+    def populate(self, sites, policy=None, confirmed=True):
         self.enrol("lead", "analyst")
-        for name, data in sites.items():
-            self.enrol(name, data=data, policy=policy)
+        folders = {name: self.enrol(name, data=data, policy=policy) for name, data in sites.items()}
+        keys = {name: fingerprint(folder.identity().public) for name, folder in folders.items()}
+        for folder in folders.values() if confirmed else ():
+            save_pins(folder.pins, Pins(peers=keys, exclusive=False))
 
     def start_all(self, *names):
         """They start side by side, the daemons perhaps before the coordinator."""

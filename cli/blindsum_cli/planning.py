@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from blindsum.errors import InputError
 from blindsum.job.pairings import roster_size
@@ -17,6 +18,7 @@ from blindsum.sums.kinds import TRAINING
 from blindsum.text import aligned
 from blindsum_cli.submission import Submission, preview
 from blindsum_cli.traffic import expected_traffic
+from blindsum_cli.unconfirmed import extra_noise, job_warnings, unconfirmed_sites
 
 _MOST_SITES = 10**6
 # From docs/speed.md: round trips, and seconds for each site and for each weight at each site.
@@ -53,7 +55,10 @@ def parse_sizes(items: Sequence[str]) -> list[int]:
     return sizes
 
 
-def plan_lines(job: Job, folder: Path, given: Conditions) -> tuple[list[str], list[str]]:
+def plan_lines(
+    job: Job, folder: Path, given: Conditions, listed: Sequence[dict[str, Any]] | None = None
+) -> tuple[list[str], list[str]]:
+    """Lines and warnings. `listed` is the federation's sites, if it could be asked."""
     count = len(given.sizes)
     if count < job.quorum or count != len(job.sites or given.sizes):
         raise InputError(
@@ -61,6 +66,12 @@ def plan_lines(job: Job, folder: Path, given: Conditions) -> tuple[list[str], li
         )
     submission = Submission.build(job, folder)
     study, (lines, warnings) = Study.parse("job", submission.package), preview(submission, count)
+    warnings += job_warnings(job, listed or [])
+    if job.shares_noise and listed is None:
+        lines.append(
+            "This assumes that every site has confirmed its peers. If all are unconfirmed, totals "
+            f"have {extra_noise(job, count, count):.2f} times the noise. --as shows which are."
+        )
     if not job.trains:
         return lines, warnings
     computing = "" if given.speed else ", without the sites' own training (--speed)"
@@ -69,7 +80,11 @@ def plan_lines(job: Job, folder: Path, given: Conditions) -> tuple[list[str], li
         f"{given.megabits:g} Mbit/s and {given.milliseconds:g} ms{computing}."
     )
     if job.privacy.enabled:
-        lines += ["", *aligned(_trades(study, given)), ""]
+        lines += [
+            "",
+            *aligned(_trades(study, given, len(unconfirmed_sites(listed or [], job)))),
+            "",
+        ]
         lines.append(
             "Noise is its standard deviation in each coordinate of a step's mean, over the clip. "
             "Less is better, and so are more rounds at the same noise. * is this job."
@@ -77,7 +92,7 @@ def plan_lines(job: Job, folder: Path, given: Conditions) -> tuple[list[str], li
     return lines, warnings
 
 
-def _trades(study: Study, given: Conditions) -> list[list[str]]:
+def _trades(study: Study, given: Conditions, unconfirmed: int) -> list[list[str]]:
     job, own = study.job, calibrate(study.job)
     planned, seconds = job.training.rounds, _round_seconds(study, given)
     up = expected_traffic(study, roster_size(job, len(given.sizes))).up * job.training.selected
@@ -90,13 +105,13 @@ def _trades(study: Study, given: Conditions) -> list[list[str]]:
             privacy = job.privacy.model_copy(update={"epsilon": epsilon, "noise_multiplier": None})
             training = job.training.model_copy(update={"rounds": rounds})
             other = job.model_copy(update={"privacy": privacy, "training": training})
-        sigma, noise = _noise(other, given.sizes)
+        sigma, noise = _noise(other, given.sizes, unconfirmed)
         costs = bytes_text(rounds * up), _duration(rounds * seconds), "*" * same
         rows.append([epsilon_text(epsilon), str(rounds), f"{sigma:.3g}", f"{noise:.2g}", *costs])
     return rows
 
 
-def _noise(job: Job, sizes: list[int]) -> tuple[float, float]:
+def _noise(job: Job, sizes: list[int], unconfirmed: int) -> tuple[float, float]:
     """The multiplier, at the median site where that differs, and the noise in a step's mean."""
     calibration, roster = calibrate(job), roster_size(job, len(sizes))
     cohort = max(len(sizes) * job.training.participation, job.quorum)
@@ -111,7 +126,8 @@ def _noise(job: Job, sizes: list[int]) -> tuple[float, float]:
         sum(units) / len(units) * (job.privacy.sample_rate or 1) if job.privacy.per_example else 1
     )
     sigma = calibration.noise[TRAINING]
-    return sigma, sigma / math.sqrt(honest * cohort) / each
+    extra = extra_noise(job, len(sizes), unconfirmed)
+    return sigma, extra * sigma / math.sqrt(honest * cohort) / each
 
 
 def _round_seconds(study: Study, given: Conditions) -> float:

@@ -1,7 +1,7 @@
 """A member's calls to the coordinator."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,14 +45,19 @@ class Remote:
         with self._calls() as stub:
             return float(stub.ListSites(pb.ListSitesRequest(), timeout=CALL_SECONDS).time)
 
-    def sites(self) -> list[dict[str, Any]]:
+    def sites(self, among: Sequence[str] = ()) -> list[dict[str, Any]]:
+        """All sites. Only those `among`, if given, count as a site's unconfirmed peers."""
         with self._calls() as stub:
-            response = stub.ListSites(pb.ListSitesRequest(), timeout=CALL_SECONDS)
+            response = stub.ListSites(pb.ListSitesRequest(among=among), timeout=CALL_SECONDS)
         return [
             {
                 "name": site.name,
                 "online": site.online,
                 "fingerprint": site.fingerprint,
+                "unconfirmed_peers": (
+                    site.unconfirmed_peers if site.HasField("unconfirmed_peers") else None
+                ),
+                "trusts_coordinator": site.trusts_coordinator,
                 "datasets": [
                     {
                         "name": dataset.name,

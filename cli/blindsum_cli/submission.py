@@ -96,7 +96,7 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
         if privacy.per_example and privacy.sample_rate
         else "",
         f"clip {privacy.clip:g}",
-        "noise shared"
+        "noise shared among confirmed peers"
         if job.shares_noise and not job.noises_locally
         else "full noise at each site",
     ]

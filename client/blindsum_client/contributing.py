@@ -20,7 +20,6 @@ from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Reason
 from blindsum_client.compressing import Compressor
 from blindsum_client.gate import Gate
 from blindsum_client.inputs import Inputs
-from blindsum_client.pins import require_pinned
 from blindsum_client.policy import Policy, RefusalError
 from blindsum_client.premises import Premises
 from blindsum_client.reasons import report
@@ -111,9 +110,7 @@ class Contributing:
         elif step == "plan":
             self.leave_sum()
             self._contributor = contributor = self._participant.join(instruction.plan)
-            own = self._premises.identity.name
-            peers = (keys for keys in contributor.plan.roster if keys.site != own)
-            require_pinned(self._premises.folder.pins, peers)
+            self._premises.trust.check_plan(contributor.plan)
             if contributor.plan.kind in self._resting():
                 raise RefusalError("availability", "this site is resting")
             request = self._gate.admit(contributor.plan)

@@ -22,6 +22,7 @@ from blindsum.study import Study
 from blindsum.sums import layout, ring, wraps
 from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, KIND_NAMES, TRAINING, Kind, kinds_of
 from blindsum.sums.narrowing import RING, VOTES
+from blindsum.sums.noise_shares import shares_added
 from blindsum.v1.sum_pb2 import Plan
 from blindsum_client.ledger import Account, Ledger, Part
 from blindsum_client.noise import NoiseStock
@@ -113,7 +114,7 @@ class Gate:
         segments = self._clipped(plan, vector)
         self._charge(self._part(plan.kind), self._cost(plan.kind, plan.noise_multiplier), plan)
         if layout.is_noised(self._job, plan.kind):
-            pieces = _noised(plan, segments, self.noise)
+            pieces = _noised(plan, segments, self.noise, shares_added(plan, [self._site]))
         else:
             pieces = _weighted(plan, segments, layout.weights(self._job, plan)[self._site])
         return wraps.with_checksums(pieces, plan) if plan.packing == RING else pieces
@@ -204,12 +205,12 @@ class Gate:
         return local
 
 
-def _noised(plan: Plan, segments: list[Clipped], noise: NoiseStock) -> Iterator[Array]:
+def _noised(plan: Plan, segments: list[Clipped], noise: NoiseStock, shares: int) -> Iterator[Array]:
     """Noise first, then rounding. Nothing is weighted or clamped."""
     for segment, clipped in zip(plan.segments, segments, strict=True):
         voted = plan.packing == VOTES and clipped is segments[0]
         for values in clipped.pieces():
-            values += noise.take(len(values), segment.noise)
+            values += noise.take(len(values), segment.noise * math.sqrt(shares))
             yield _votes(values, plan) if voted else ring.encode(values, segment.step, plan)
 
 

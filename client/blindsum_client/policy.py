@@ -24,6 +24,11 @@ min_sites = 3
 # A job must hold against the coordinator joined by at least this many sites.
 min_colluders = 1
 
+# Share noise with any site that the coordinator names, as a fleet of devices must. The guarantee
+# then fails if the coordinator invents sites. Otherwise this site adds the whole noise itself,
+# until you confirm its peers with `blindsum client trust`.
+trust_coordinator = false
+
 # The most that one job may take from a dataset's lifetime budget.
 max_job_epsilon = 10.0
 
@@ -106,6 +111,7 @@ class Policy(Section):
     version: Literal[1] = 1
     min_sites: int = Field(3, ge=1)
     min_colluders: int = Field(1, ge=0)
+    trust_coordinator: bool = False
     max_job_epsilon: float = Field(10.0, gt=0)
     analysts: list[str] | None = None
     approve_every_job: bool = False

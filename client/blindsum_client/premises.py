@@ -10,6 +10,7 @@ from blindsum_client.approvals import Approvals
 from blindsum_client.availability import Availability
 from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Ledger
+from blindsum_client.trust import Trust
 from blindsum_client.worker.supervisor import WorkerFactory
 
 
@@ -24,4 +25,5 @@ class Premises:
     log: Log
     timers: bool  # Off where sites take turns in one process, and time means nothing.
     availability: Availability
+    trust: Trust
     link: Link[ConnectRequest] = field(default_factory=lambda: Link(ConnectRequest))

@@ -11,6 +11,7 @@ from blindsum.link import Link, unpack
 from blindsum.log import Log
 from blindsum.network import PROTOCOL_VERSION
 from blindsum.study import JOB_ID, Study
+from blindsum.trust import Confirmed
 from blindsum.v1.site_pb2 import (
     STANCE_REFUSED,
     Catalogue,
@@ -30,6 +31,7 @@ from blindsum_client.ledger import Ledger
 from blindsum_client.participation import Participation
 from blindsum_client.policy import load_policy
 from blindsum_client.premises import Premises
+from blindsum_client.trust import Trust
 from blindsum_client.worker.supervisor import WorkerFactory
 
 MAX_JOBS = 32
@@ -52,6 +54,7 @@ class Site:
             log,
             timers,
             Availability(ledger.audit),
+            Trust(folder, self._announce_peers),
         )
         self._session = b""
         self._jobs: dict[str, tuple[Participation, asyncio.Task[None]]] = {}
@@ -105,6 +108,8 @@ class Site:
             self._premises.link.close()
             self._premises.link = Link(ConnectRequest)
             self._session, self._shown = welcome.session, None
+            with contextlib.suppress(InputError):  # Reported when a sum is refused for it.
+                self._announce_peers(self._premises.trust.current())
             for participation, _ in self._jobs.values():
                 if participation.contributing:
                     participation.contributing.leave_sum()
@@ -168,8 +173,13 @@ class Site:
         with contextlib.suppress(OSError):
             folder.rmdir()
 
+    def _announce_peers(self, confirmed: Confirmed) -> None:
+        self._premises.link.post(ConnectRequest(confirmed=confirmed.message()))
+
     async def _advertise(self) -> None:
         while True:
+            with contextlib.suppress(InputError):
+                self._premises.trust.current()
             catalogue = self._catalogue()
             if catalogue != self._shown:
                 self._shown = catalogue

@@ -100,6 +100,34 @@ class Organisation(BaseModel):
     country: str = ""
 
 
+class NoiseSharing(BaseModel):
+    """Which sites could not count on their peers' noise, or did so unchecked, in any opened sum."""
+
+    unconfirmed: list[str] = Field(default_factory=list)  # Each added the whole noise.
+    trusting: list[str] = Field(default_factory=list)  # These have trust_coordinator = true.
+    # The noise in the latest such total, over what it would have been with every site confirmed.
+    extra_noise: float = 1.0
+
+    def lines(self) -> list[str]:
+        lines = []
+        if self.unconfirmed:
+            lines.append(unconfirmed_text(self.unconfirmed, self.extra_noise))
+        if self.trusting:
+            lines.append(
+                f"Trusting the coordinator: {listing(self.trusting, 30)}. Their guarantee holds "
+                "only if it invents no sites."
+            )
+        return lines
+
+
+def unconfirmed_text(sites: list[str], extra_noise: float) -> str:
+    return (
+        f"Unconfirmed: {listing(sites, 30)}. A site that has not confirmed all its peers adds the "
+        f"whole noise itself. The guarantee is the same, and totals have {extra_noise:.2f} times "
+        "the noise. Its administrator confirms with `blindsum client trust DIR`."
+    )
+
+
 class RoundRecord(Scores):
     round: int
     seconds: float  # Since the previous round closed.
@@ -175,6 +203,8 @@ class Summary(Scores):
     assessment: Assessment | None = None
     warnings: dict[str, str] = Field(default_factory=dict)  # Those that hold now, by kind.
     organisations: dict[str, Organisation] = Field(default_factory=dict)  # By site.
+    site_protocol: int = 1  # The version under which the job was submitted.
+    noise_sharing: NoiseSharing | None = None  # None until a sum with shared noise has opened.
 
     @property
     def ended(self) -> bool:
@@ -195,6 +225,7 @@ class Summary(Scores):
             ),
             *([f"Shared IDs: {self.shared_ids:,}"] if self.shared_ids is not None else []),
             f"Privacy: {self.privacy_text()}; protocol {self.protocol}",
+            *(self.noise_sharing.lines() if self.noise_sharing else []),
             *([f"Validation{stale}: {self.scores_text()}{noisy}"] if self.metrics else []),
             *([f"Contributions: {_ranked(self.contributions)}"] if self.contributions else []),
             *([f"Suspended: {', '.join(self.suspended)}"] if self.suspended else []),

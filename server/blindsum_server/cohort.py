@@ -12,6 +12,7 @@ from blindsum.signals import set_within
 from blindsum.study import Study
 from blindsum.sums.kinds import Kind
 from blindsum.text import printable
+from blindsum.trust import Confirmed
 from blindsum.v1 import site_pb2
 from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse, Standing
 from blindsum.v1.sum_pb2 import Contribution, Reason, Signal, SiteKeys
@@ -49,6 +50,10 @@ class Seat:
     passed_over: int = 0  # Rounds in which it was asked, and not waited for.
     suspended: bool = False
     patience: float = 1.0  # Doubles whenever it is late.
+
+    @property
+    def confirmed(self) -> Confirmed:
+        return self.session.confirmed if self.session else Confirmed()
 
     def was_late(self) -> None:
         self.patience = min(2 * self.patience, 2.0**20)

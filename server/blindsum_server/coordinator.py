@@ -18,6 +18,7 @@ from blindsum.files import private_folder, write_file
 from blindsum.identity import Federation
 from blindsum.job.vertical import VerticalTask
 from blindsum.log import Log
+from blindsum.network import PROTOCOL_VERSION
 from blindsum.study import JOB_ID, Study
 from blindsum.summary import VERTICAL, Organisation, RoundRecord, State, Summary
 from blindsum.sums.protocols import protocol_of
@@ -131,6 +132,7 @@ class Coordinator:
             submitter=study.package.submitter,
             submitted=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             detail="queued",
+            site_protocol=PROTOCOL_VERSION,
             rounds_planned=job.training.rounds * job.trains,
             algorithm=VERTICAL if job.vertical else job.training.algorithm,
             label_epsilon=job.privacy.label_epsilon

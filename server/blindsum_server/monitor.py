@@ -9,6 +9,7 @@ from blindsum.arrays import squared_norm, strides
 from blindsum.summary import RoundRecord
 from blindsum.sums import ring
 from blindsum.sums.narrowing import RING
+from blindsum.sums.noise_shares import shares_added
 from blindsum_server.checkpoint import Progress
 from blindsum_server.totals import Tally
 
@@ -25,7 +26,8 @@ def note_signal(progress: Progress, tally: Tally) -> None:
             energy = sum(
                 squared_norm(values[at].astype(np.float64)) for at in strides(first.length)
             )
-            variance = len(total.survivors) * ((first.noise / first.step) ** 2 + 1 / 12)
+            shares = shares_added(total.plan, total.survivors)
+            variance = shares * (first.noise / first.step) ** 2 + len(total.survivors) / 12
             progress.signal.append((energy / variance - first.length) / math.sqrt(2 * first.length))
 
 

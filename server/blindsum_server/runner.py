@@ -27,7 +27,7 @@ from blindsum.sums.kinds import (
 )
 from blindsum.text import count_of
 from blindsum.threads import off_loop
-from blindsum_server import monitor
+from blindsum_server import monitor, noise_sharing
 from blindsum_server.assessing import assess
 from blindsum_server.checkpoint import Checkpoint
 from blindsum_server.coding import Coding
@@ -216,4 +216,6 @@ class Runner(Running):
                 inputs.append(PublicInput.of(name, checkpoint.statistics))
             elif self._frozen:
                 inputs.append(self._frozen)
-        return await self._totals.get(kind, round, inputs, checkpoint.progress)
+        tally = await self._totals.get(kind, round, inputs, checkpoint.progress)
+        self._noise_sharing = noise_sharing.with_tally(self._noise_sharing, tally, self.cohort)
+        return tally

@@ -7,12 +7,13 @@ from typing import Protocol
 
 from blindsum.errors import BlindsumError, StorageError
 from blindsum.log import Log
+from blindsum.network import PROTOCOL_VERSION
 from blindsum.summary import Organisation, RoundRecord, State, Summary
 from blindsum.v1.site_pb2 import STANCE_ACCEPTED, STANCE_REFUSED
 from blindsum_server import monitor
 from blindsum_server.checkpoint import JobFolder
 from blindsum_server.registry import Registry
-from blindsum_server.scheduler import Scheduler, Summoner
+from blindsum_server.scheduler import Scheduler, Summoner, TooFewSitesError
 from blindsum_server.summing import Venue
 
 
@@ -36,6 +37,7 @@ class Running(ABC):
         self._job = self._study.job
         self._folder = folder
         self._summary = summary  # As last saved.
+        self._noise_sharing = summary.noise_sharing  # Saved with the next change.
         self._save = save
         self._log = log
         given = self.cohort, registry, self._wait
@@ -50,6 +52,10 @@ class Running(ABC):
             raise
         except BlindsumError as error:
             ending = "failed", str(error)
+            upgraded = self._summary.site_protocol < PROTOCOL_VERSION
+            if upgraded and self._summary.rounds and isinstance(error, TooFewSitesError):
+                # Newer sites may refuse what older ones accepted. The model so far was paid for.
+                ending = "finished", f"stopped early by an upgrade: {error}"
         self.end(*ending)
 
     @abstractmethod
@@ -136,6 +142,7 @@ class Running(ABC):
                 "refusals": earlier | refusals,
                 "organisations": before.organisations | declared,
                 "epsilon": self._epsilon(),
+                "noise_sharing": self._noise_sharing,
                 **changes,
             }
         )

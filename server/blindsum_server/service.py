@@ -59,18 +59,21 @@ class Service(CoordinatorServiceServicer):
     ) -> pb.ListSitesResponse:
         async with self._call(context, MEMBERS):
             sessions = self._coordinator.sessions
-            return pb.ListSitesResponse(
-                sites=[
-                    pb.SiteListing(
-                        name=site.name,
-                        online=sessions.is_online(site.name),
-                        fingerprint=fingerprint(site.identity),
-                        catalogue=sessions.catalogues.get(site.name),
-                    )
-                    for site in self._coordinator.registry.sites()
-                ],
-                time=time.time(),
-            )
+            sites = {it.name: fingerprint(it.identity) for it in self._coordinator.registry.sites()}
+            named = set(request.among or sites)
+            among = frozenset(site for site in sites.items() if site[0] in named)
+            response = pb.ListSitesResponse(time=time.time())
+            for name, key in sites.items():
+                listing = response.sites.add(
+                    name=name,
+                    online=sessions.is_online(name),
+                    fingerprint=key,
+                    catalogue=sessions.catalogues.get(name),
+                )
+                if confirmed := sessions.confirmed.get(name):
+                    listing.unconfirmed_peers = confirmed.count_strangers((name, key), among)
+                    listing.trusts_coordinator = confirmed.everyone
+            return response
 
     async def SubmitJob(
         self, request_iterator: AsyncIterator[pb.SubmitJobRequest], context: Context

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from blindsum.errors import BlindsumError, ProtocolError
+from blindsum.job.aggregation import MAX_MEMBERS
 from blindsum.link import Link, unpack
 from blindsum.log import Log
 from blindsum.network import PROTOCOL_VERSION
+from blindsum.trust import Confirmed
 from blindsum.v1.site_pb2 import Catalogue, ConnectRequest, ConnectResponse, Hello, Welcome
 
 _MAX_CATALOGUE_BYTES = 8 * 1024
+_MAX_CONFIRMED_BYTES = 256 * MAX_MEMBERS
 
 
 class VersionError(BlindsumError):
@@ -25,6 +28,7 @@ class Session:
     id: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     link: Link[ConnectResponse] = field(default_factory=lambda: Link(ConnectResponse))
     catalogue: Catalogue = field(default_factory=Catalogue)
+    confirmed: Confirmed = field(default_factory=Confirmed)
     grace: asyncio.TimerHandle | None = None  # Running while no stream carries the session.
 
 
@@ -38,6 +42,7 @@ class Sessions:
     def __init__(self, listener: Listener, grace_seconds: float, log: Log) -> None:
         self.by_site: dict[str, Session] = {}
         self.catalogues: dict[str, Catalogue] = {}  # The last that each site showed.
+        self.confirmed: dict[str, Confirmed] = {}  # Likewise.
         self._listener = listener
         self._grace_seconds = grace_seconds
         self._log = log
@@ -133,5 +138,9 @@ class Sessions:
                 if shown.ByteSize() + dataset.ByteSize() > _MAX_CATALOGUE_BYTES:
                     break
                 shown.datasets.append(dataset)
+        elif body == "confirmed":
+            if len(frame.confirmed.fingerprints) > MAX_MEMBERS or size > _MAX_CONFIRMED_BYTES:
+                raise ProtocolError("it confirms more sites than a federation can have")
+            session.confirmed = self.confirmed[session.site] = Confirmed.parse(frame.confirmed)
         else:
             self._listener.received(session, frame, size)

@@ -19,6 +19,7 @@ from blindsum.sums.keys import check_keys
 from blindsum.sums.kinds import TRAINING
 from blindsum.sums.protocols import protocol_of
 from blindsum.threads import off_loop
+from blindsum.trust import peer_of
 from blindsum.v1.site_pb2 import ConnectResponse
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, Signal, SiteKeys
 from blindsum_server.cohort import Cohort, Seat, Summon, reason_text
@@ -147,6 +148,10 @@ class Attempt:
             raise SumAbortedError(f"only {len(roster)} of {len(self._seats)} sites sent keys")
         choices = Plan(number=self._number, roster=roster)
         choices.MergeFrom(draft)
+        peers = frozenset(map(peer_of, roster))
+        for keys in roster:
+            if self._seats[keys.site].confirmed.count_strangers(peer_of(keys), peers):
+                choices.unconfirmed.append(keys.site)
         for item in self._inputs:
             choices.inputs.add(name=item.name, digest=item.digest)
         try:

@@ -17,6 +17,7 @@ from blindsum.public_input import PublicInput
 from blindsum.sums import layout, narrowing, ring, wraps
 from blindsum.sums.aggregator import Aggregator, SumAbortedError
 from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, KIND_NAMES, TRAINING, Kind
+from blindsum.sums.noise_shares import shares_added
 from blindsum.threads import off_loop
 from blindsum.v1.sum_pb2 import Plan
 from blindsum_server.checkpoint import Progress
@@ -70,9 +71,11 @@ class Tally:
     @property
     def noise(self) -> float:
         """The standard deviation of the noise in each coordinate of the first segment."""
-        return math.sqrt(
-            sum(it.plan.segments[0].noise ** 2 * len(it.survivors) for it in self.totals)
+        variances = (
+            it.plan.segments[0].noise ** 2 * shares_added(it.plan, it.survivors)
+            for it in self.totals
         )
+        return math.sqrt(sum(variances))
 
 
 class Totals:
@@ -201,7 +204,7 @@ class Totals:
         wraps.widen(total, plan, len(survivors))
         ring.check(total, plan)
         if plan.kind == TRAINING and narrowing.tracks_scale(self._study.job):
-            return Total(plan, total, survivors, wraps.measure(total, plan, len(survivors)))
+            return Total(plan, total, survivors, wraps.measure(total, plan, survivors))
         return Total(plan, total, survivors)
 
     def _draft(self, kind: Kind, round: int, seats: list[Seat], progress: Progress) -> Plan:
@@ -211,8 +214,9 @@ class Totals:
         sigma = statistics.median_high(it.noise_multipliers.get(kind, 0.0) for it in standings)
         draft.noise_multiplier, draft.expected_norm = sigma, progress.expected_norm
         if (groups := job.group_count(len(seats))) > 1 and kind in (EVALUATION, FINAL_EVALUATION):
-            honest = layout.honest_sites(job, len(seats) // groups)
-            units, noise = sum(seat.units for seat in seats), max(sigma, 1e-9) / math.sqrt(honest)
+            alone = sum(not (seat.confirmed.everyone or seat.confirmed.peers) for seat in seats)
+            factor = layout.noise_factor(job, len(seats) // groups, len(seats), alone)
+            units, noise = sum(seat.units for seat in seats), max(sigma, 1e-9) * factor
             draft.resolution = max(layout.resolution_of(job, units, len(seats), noise), 1.0)
         draft.ranges.extend(self._ranges(draft, progress))
         return draft

@@ -37,7 +37,7 @@ def test_a_narrow_ring_opens_the_survivors_exact_total(bits, sites, seed, drops)
     run = group.begin(plan, vectors=vectors, chunk=160, leaves={"s0": "upload"} if drops else {})
     total = run.run().aggregator.total
     wraps.widen(total, plan, sites - drops)
-    wraps.measure(total, plan, sites - drops)
+    wraps.measure(total, plan, [keys.site for keys in plan.roster][drops:])
     assert ring.signed(total[:600]).tolist() == values[int(drops) :].sum(axis=0).tolist()
     sent = sum(len(message.upload.data) for site, message in run.received if site == "s1")
     assert sent == 75 * plan.packed_bits + 33 * plan.bits // 8

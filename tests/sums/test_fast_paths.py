@@ -35,7 +35,7 @@ def test_the_gate_in_pieces_clips_noises_and_rounds_as_in_one_go():
     )
     factor = 10 / np.linalg.norm(vector[:LONG])
     segments = [gate.Clipped(vector[:LONG], factor, 10), gate.Clipped(vector[LONG:])]
-    total = np.concatenate([*ring.chunks(gate._noised(plan, segments, noise), 5000)])
+    total = np.concatenate([*ring.chunks(gate._noised(plan, segments, noise, 1), 5000)])
 
     def each(first, second):
         return np.repeat([first, second], [LONG, 3])

@@ -9,9 +9,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from blindsum.errors import InputError
-from blindsum.text import require_name
 from blindsum_cli.commands import datasets
-from blindsum_cli.commands.options import BackupFile, BackupOut, Folder, JobId, JsonLog
+from blindsum_cli.commands.options import BackupFile, BackupOut, Folder, JobId, Json, JsonLog
 from blindsum_cli.terminal import say, table, warn
 
 app = Typer(help="Join a federation, and run a site.", no_args_is_help=True)
@@ -40,6 +39,7 @@ def join(
         say(f"Read {folder / own.policy.name}, then:")
         say(f"  blindsum client add {folder} DATASET PATH --epsilon 10")
         say(f"  blindsum client run {folder}")
+        say(f"Once all sites have joined, `blindsum client trust {folder}` lowers the noise.")
     else:
         say(f"Next: blindsum sites --as {folder}")
 
@@ -104,37 +104,37 @@ def trust(
     folder: Folder,
     name: Annotated[str | None, Argument(metavar="[NAME]", show_default=False)] = None,
     given: Annotated[str | None, Argument(metavar="[FINGERPRINT]", show_default=False)] = None,
+    federation: Annotated[
+        str | None,
+        Option(metavar="FINGERPRINT", help="Confirm all sites, once every one has shown you this."),
+    ] = None,
     remove: Annotated[bool, Option("--remove", help="Unpin NAME.")] = False,
     off: Annotated[
-        bool, Option("--off", help="Forget all pins, and trust the coordinator.")
+        bool, Option("--off", help="Forget all peers. The site then adds the whole noise.")
     ] = False,
+    json: Json = False,
 ) -> None:
-    """Show this site's fingerprint, or pin a peer's. A site with pins sums with no other sites."""
-    from blindsum.identity import fingerprint
+    """Show the federation's fingerprint, or confirm peers, so that this site can share noise."""
+    from blindsum_cli import trusting
     from blindsum_client.folder import MemberFolder
-    from blindsum_client.pins import Pins, load_pins, parse_fingerprint, save_pins
 
     site = MemberFolder(folder).require_site()
-    if (given is not None) + remove != (name is not None) or (off and name):
-        raise InputError("Give NAME FINGERPRINT, or NAME --remove, or --off, or nothing to list.")
+    actions = [name is not None, federation is not None, off]
+    if (given is not None) + remove != (name is not None) or sum(actions) > 1:
+        raise InputError(
+            "Give --federation FINGERPRINT, or NAME FINGERPRINT, or NAME --remove, or --off, or "
+            "nothing to list."
+        )
+    listed = None
     if off:
         site.pins.unlink(missing_ok=True)
-    pins = load_pins(site.pins)
-    if name is not None:
-        pins = pins or Pins()
-        if given is not None:
-            pins.peers[require_name(name, "a site")] = parse_fingerprint(given)
-        elif pins.peers.pop(name, None) is None:
-            raise InputError(
-                f"{name!r} is not pinned. `blindsum client trust {folder}` lists pins."
-            )
-        save_pins(site.pins, pins)
-    say(f"This site, {site.membership.name}: {fingerprint(site.identity().public)}")
-    if pins is None:
-        say("No peers are pinned, so it takes the coordinator's word for who they are.")
+    elif name is not None:
+        trusting.pin(site, name, given)
+    elif federation is not None:
+        listed = trusting.confirm(site, federation)
     else:
-        say("It joins a sum only if every other site in it is pinned here:")
-        table(["site", "fingerprint"], sorted(pins.peers.items()), "Nobody is, so it joins none.")
+        listed = trusting.listed_sites(site)
+    trusting.show(site, listed, json=json)
 
 
 @app.command()

@@ -104,10 +104,13 @@ def submit(
     """Queue a job, and print its id."""
     from blindsum.job.load import load_job, parse_overrides
     from blindsum_cli.submission import Submission, preview
+    from blindsum_cli.unconfirmed import job_warnings
 
     remote, loaded = _remote(member), load_job(job, parse_overrides(overrides or []))
     submission = Submission.build(loaded, job.parent)
-    lines, warnings = preview(submission, len(remote.sites()))
+    listed = remote.sites(loaded.sites or ())
+    lines, warnings = preview(submission, len(listed))
+    warnings += job_warnings(loaded, listed)
     for line in lines:
         note(line)
     for warning in warnings:
@@ -220,6 +223,8 @@ def checkpoint(
 
 def sites(member: As, json: Json = False) -> None:
     """Show who is enrolled and online, with the datasets and budgets that they choose to show."""
+    from blindsum_cli.unconfirmed import federation_lines, trust_text
+
     listed = _remote(member).sites()
     if json:
         print(jsonlib.dumps(listed, indent=2))
@@ -233,8 +238,13 @@ def sites(member: As, json: Json = False) -> None:
             for d in site["datasets"]
         ]
         state = "online" if site["online"] else "offline"
-        rows.append([site["name"], state, site["fingerprint"], "; ".join(datasets)])
-    table(["site", "state", "fingerprint", "datasets"], rows, "No sites have enrolled yet.")
+        rows.append(
+            [site["name"], state, site["fingerprint"], trust_text(site), "; ".join(datasets)]
+        )
+    headings = ["site", "state", "fingerprint", "peers", "datasets"]
+    table(headings, rows, "No sites have enrolled yet.")
+    for line in federation_lines(listed):
+        say(line)
 
 
 def _show(summary: "Summary", json: bool) -> None:

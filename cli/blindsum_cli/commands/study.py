@@ -20,6 +20,7 @@ OptionalAs = Annotated[
 @app.command()
 def plan(
     job: JobFile,
+    member: OptionalAs = None,
     sizes: Annotated[
         str | None,
         Option(metavar="N,N,...", help="Each site's rows; 20x500 is twenty sites of 500."),
@@ -34,10 +35,14 @@ def plan(
     """Show a job's noise, epsilon, traffic and time, and the trade between them. It is free."""
     from blindsum.job.load import load_job, parse_overrides
     from blindsum_cli.planning import Conditions, parse_sizes, plan_lines
+    from blindsum_cli.remote import Remote
 
     loaded = load_job(job, parse_overrides(overrides or []))
-    given = parse_sizes(names(sizes) or [f"{len(loaded.sites or []) or loaded.quorum}x1000"])
-    lines, warnings = plan_lines(loaded, job.parent, Conditions(given, bandwidth, latency, speed))
+    listed = Remote(member).sites(loaded.sites or ()) if member else None
+    count = max(len(loaded.sites or listed or []), loaded.quorum)
+    given = parse_sizes(names(sizes) or [f"{count}x1000"])
+    conditions = Conditions(given, bandwidth, latency, speed)
+    lines, warnings = plan_lines(loaded, job.parent, conditions, listed)
     if sizes is None:
         warn(f"Assuming {len(given)} sites of 1,000 rows. Give yours with --sizes.")
     for line in lines:

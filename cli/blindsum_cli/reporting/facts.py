@@ -81,9 +81,10 @@ def guarantee(job: Job, summary: Summary) -> str:
     sentences = [f"Differential privacy, with {summary.privacy_text()}, over all that was opened."]
     if job.shares_noise:
         sentences.append(
-            "The sites shared the noise, so it holds against the coordinator joined by at most "
+            "Where sites shared the noise, it holds against the coordinator joined by at most "
             f"{count_of(job.privacy.colluders, 'site')}."
         )
+        sentences += summary.noise_sharing.lines() if summary.noise_sharing else []
     if job.privacy.unit == "site":
         cost = epsilon_text(calibrate(job).ledger_epsilon)
         sentences.append(f"For one record or person, the whole job counts as epsilon {cost}.")
@@ -141,8 +142,11 @@ def risks(job: Job, summary: Summary) -> Iterator[str]:
     if job.code:
         yield "Approved code is not sandboxed, and what it does is outside every guarantee."
     yield "A dishonest site could have biased the model. A robust rule only limits how far."
-    yield "The coordinator could have invented sites, unless the real ones pinned their peers."
-    yield "Timing, refusals and the job file are not protected, nor are facts about groups."
+    if summary.site_protocol == 1 or not job.privacy.enabled:
+        yield "The coordinator could have invented sites, unless the real ones pinned their peers."
+    if summary.site_protocol == 1 or job.task.kind != "table" or not job.privacy.per_example:
+        yield "The time that sites took, and their failures, can depend on their data."
+    yield "The job file and column names are not protected, nor are facts about groups."
 
 
 def _range(column: Column) -> str:

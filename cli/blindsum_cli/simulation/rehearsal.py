@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from blindsum.errors import InputError
 from blindsum.files import private_folder, write_file
-from blindsum.identity import Role, private_pem
-from blindsum.job.aggregation import MAX_MEMBERS
+from blindsum.identity import Role, fingerprint, private_pem
+from blindsum.job.aggregation import MAX_MEMBERS, MAX_SITES
 from blindsum.job.spec import Job
 from blindsum.study import Study
 from blindsum.summary import Summary
@@ -25,6 +25,7 @@ from blindsum_client.approvals import Approvals
 from blindsum_client.folder import MemberFolder
 from blindsum_client.joining import enrolment_request, settle
 from blindsum_client.ledger import Dataset, Ledger
+from blindsum_client.pins import Pins, save_pins
 from blindsum_client.policy import DEFAULT_POLICY, Policy
 from blindsum_server.authority import serial
 from blindsum_server.folder import ServerFolder
@@ -66,6 +67,9 @@ class Rehearsal:
         self._code_hash = Study.parse("job", self.submission.package).code_hash
         self._person = job.privacy.person if job.privacy.unit == "person" else None
 
+        # Like a fleet of devices, so many sites do not each keep a list of all the others.
+        self._is_fleet = on_demand or len(job.sites or []) > MAX_SITES
+
         self.server = ServerFolder(root / "coordinator")
         self.server.create(["127.0.0.1"], free_port())
         engine = open_store(self.server)
@@ -75,7 +79,10 @@ class Rehearsal:
         for index, name in enumerate(job.sites or []):
             self.sites[name] = enrol(registry, root / f"site-{index}", name, "site")
             self._furnish(self.sites[name], data[name])
+        keys = {site.name: fingerprint(site.identity) for site in registry.sites()}
         engine.dispose()
+        for folder in () if self._is_fleet else self.sites.values():
+            save_pins(folder.pins, Pins(peers=keys, exclusive=False))
 
     def site(self, name: str) -> MemberFolder:
         """Endorsed, but with no certificate: it can only be joined in memory."""
@@ -110,9 +117,11 @@ class Rehearsal:
         ledger.close()
         if self._code_hash:
             Approvals(site.approvals).approve(self._code_hash)
+        policy: dict[str, float] = {"trust_coordinator": True} if self._is_fleet else {}
         if self.consents():
-            policy = {"min_sites": 1, "min_colluders": 0, "max_job_epsilon": epsilon}
+            policy |= {"min_sites": 1, "min_colluders": 0, "max_job_epsilon": epsilon}
             policy |= {key: True for key in Policy.model_fields if key.startswith("allow_")}
+        if policy:
             write_file(site.policy, "".join(f"{k} = {json.dumps(v)}\n" for k, v in policy.items()))
 
 

@@ -13,7 +13,6 @@ from blindsum.v1.site_pb2 import STANCE_ACCEPTED, ConnectRequest, Standing
 from blindsum.v1.sum_pb2 import Contribution, Instruction, Reason
 from blindsum.v1.vertical_pb2 import Envelope
 from blindsum.vertical.channel import Channel
-from blindsum_client.pins import require_pinned
 from blindsum_client.policy import RefusalError
 from blindsum_client.reasons import report
 from blindsum_client.vertical.course import Course, FeatureParty, LabelHolder, Seating
@@ -75,7 +74,7 @@ class Party:
             raise ProtocolError("the plan does not follow from the job")
         own, context = keys.public, plan_hash(serialised)
         peers = {peer.site: peer for peer in plan.roster if peer.site != own.site}
-        require_pinned(self._premises.folder.pins, peers.values())
+        self._premises.trust.require_confirmed(plan.roster)
         holds = own.site == task.label_holder
         self._channels = {
             name: Channel(keys, peers[name], context, functools.partial(self._send, name))

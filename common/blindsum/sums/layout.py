@@ -26,6 +26,7 @@ from blindsum.sums.kinds import (
     TRAINING,
     Kind,
 )
+from blindsum.sums.noise_shares import shares_added
 from blindsum.table.preprocessing import statistics_shape
 from blindsum.v1.sum_pb2 import Plan, Segment
 
@@ -96,6 +97,7 @@ def complete(study: Study, draft: Plan) -> Plan:
         if not 0 < draft.noise_multiplier < 1e9:
             raise ProtocolError("the noise multiplier is out of range")
         plan.noise_multiplier = draft.noise_multiplier
+        _share_noise(job, plan, set(draft.unconfirmed))
         _lay_out_noised(job, plan, parts(study, plan))
     else:
         plan.ranges.extend(draft.ranges)
@@ -150,13 +152,21 @@ def resolution(job: Job, plan: Plan) -> float:
     """Expected validation units over the noise in the total of a unit vector."""
     if not job.privacy.enabled:
         return math.inf
-    noise = _site_noise(job, plan)
+    noise = _share(plan) * math.sqrt(shares_added(plan))
     return plan.resolution or resolution_of(job, _declared(plan), len(plan.roster), noise)
 
 
-def resolution_of(job: Job, declared: int, sites: int, site_noise: float) -> float:
+def resolution_of(job: Job, declared: int, sites: int, total_noise: float) -> float:
     held_out = job.training.validation
-    return (declared * held_out / (1 - held_out) or sites) / (site_noise * math.sqrt(sites))
+    return (declared * held_out / (1 - held_out) or sites) / total_noise
+
+
+def noise_factor(job: Job, roster: int, sites: int, unconfirmed: int) -> float:
+    """The noise in a total over so many sites, as a multiple of the noise that was charged.
+
+    They are in sums of `roster` sites each, and the unconfirmed ones add the whole noise.
+    """
+    return math.sqrt(unconfirmed + (sites - unconfirmed) / honest_sites(job, roster))
 
 
 def weights(job: Job, plan: Plan) -> dict[str, float]:
@@ -176,9 +186,17 @@ def _declared(plan: Plan) -> int:
     return sum(keys.units for keys in plan.roster)
 
 
-def _site_noise(job: Job, plan: Plan) -> float:
-    """One site's noise for a sensitivity of 1: the fewest honest sites make up the whole of it."""
-    return plan.noise_multiplier / math.sqrt(honest_sites(job, len(plan.roster)))
+def _share_noise(job: Job, plan: Plan, unconfirmed: set[str]) -> None:
+    """The fewest honest sites make up the whole noise, unless every site adds all of it."""
+    if job.shares_noise:
+        plan.unconfirmed.extend(keys.site for keys in plan.roster if keys.site in unconfirmed)
+    shared = len(plan.unconfirmed) < len(plan.roster)
+    plan.noise_shares = honest_sites(job, len(plan.roster)) if shared else 1
+
+
+def _share(plan: Plan) -> float:
+    """The standard deviation of one share of the noise, for a sensitivity of 1."""
+    return plan.noise_multiplier / math.sqrt(plan.noise_shares)
 
 
 def _most_units(job: Job, plan: Plan) -> float:
@@ -192,13 +210,13 @@ def _most_units(job: Job, plan: Plan) -> float:
 
 
 def _lay_out_noised(job: Job, plan: Plan, pieces: list[Part]) -> None:
-    sites = len(plan.roster)
+    shares = shares_added(plan)
     units = _most_units(job, plan)
     for bits in (32, 64):
         segments = []
         for part in pieces:
-            noise = _site_noise(job, plan) * part.bound / math.sqrt(part.share)
-            limit = part.bound * units + 10 * noise * math.sqrt(sites)
+            noise = _share(plan) * part.bound / math.sqrt(part.share)
+            limit = part.bound * units + 10 * noise * math.sqrt(shares)
             step = _power_of_two(max(noise / _FINEST_NOISE_STEPS, limit / 2 ** (bits - 2)))
             segments.append(
                 Segment(

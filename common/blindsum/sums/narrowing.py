@@ -7,6 +7,7 @@ import math
 
 from blindsum.job.compression import FULL_WIDTH, MIN_NOISE_STEPS, bits_for, least_reach
 from blindsum.job.spec import Job
+from blindsum.sums.noise_shares import shares_added
 from blindsum.v1 import sum_pb2
 from blindsum.v1.sum_pb2 import Plan
 
@@ -47,7 +48,7 @@ def narrow(job: Job, plan: Plan) -> None:
 def _narrow_ring(plan: Plan, width: int) -> None:
     first, sites = plan.segments[0], len(plan.roster)
     spread = plan.expected_norm / math.sqrt(first.length)
-    reach = least_reach(sites, noised=bool(first.noise))
+    reach = least_reach(shares_added(plan), noised=bool(first.noise))
     if first.noise:
         step = first.noise / MIN_NOISE_STEPS
         signal = min(_NOISED_LOADING * spread / step, 2.0**FULL_WIDTH)

@@ -11,6 +11,7 @@ from blindsum.arrays import Array, Floats, squared_norm, strides
 from blindsum.errors import BlindsumError
 from blindsum.sums.layout import OVERFLOW
 from blindsum.sums.narrowing import CHECKSUMS, LEVELS, RING, SPARSE, VOTES
+from blindsum.sums.noise_shares import shares_added
 from blindsum.v1.sum_pb2 import Plan, Segment
 
 
@@ -92,18 +93,19 @@ def check(total: Array, plan: Plan) -> None:
         # Levels can overshoot, and a sparse upload carries what earlier ones left behind.
         slack = 2 if packing in (LEVELS, SPARSE) else 1
         largest = max(int(part.max(initial=0)), -int(part.min(initial=0))) * segment.step
-        too_long = packing != SPARSE and _too_long(part, segment, len(plan.roster), slack)
+        too_long = packing != SPARSE and _too_long(part, segment, plan, slack)
         if largest > slack * segment.limit or too_long:
             raise ImplausibleTotalError(f"its {segment.name} are larger than clipping allows")
 
 
-def _too_long(part: Array, segment: Segment, sites: int, slack: float) -> bool:
+def _too_long(part: Array, segment: Segment, plan: Plan, slack: float) -> bool:
     """Whether its norm is more than clipped vectors, their noise and their rounding can give."""
     if segment.bound == math.inf:
         return False
     # With noise, the limit is the bound times the most units, and ten deviations.
     most = segment.limit if segment.noise else segment.bound * (1 + 1e-6)
-    most += math.sqrt(len(part)) * (segment.noise * math.sqrt(sites) + sites * segment.step)
+    noise = segment.noise * math.sqrt(shares_added(plan))
+    most += math.sqrt(len(part)) * (noise + len(plan.roster) * segment.step)
     squares = sum(squared_norm(part[piece].astype(np.float64)) for piece in strides(len(part)))
     return math.sqrt(squares) * segment.step > slack * most
 

@@ -5,7 +5,7 @@ are linear, so their total tells nothing that the total of the wide integers wou
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from blindsum.errors import BlindsumError
 from blindsum.hashing import digest
 from blindsum.sums import ring
 from blindsum.sums.narrowing import CHECKSUMS, RING, VOTES
+from blindsum.sums.noise_shares import shares_added
 from blindsum.v1.sum_pb2 import Plan
 
 # Wrap-around with less than this share of the total's energy passes as more noise.
@@ -55,7 +56,7 @@ def widen(total: Array, plan: Plan, survivors: int) -> None:
         head += head - total.dtype.type(survivors)
 
 
-def measure(total: Array, plan: Plan, survivors: int) -> float:
+def measure(total: Array, plan: Plan, survivors: Sequence[str]) -> float:
     """The norm of a widened total's first segment without its noise. Raises WrappedError."""
     first = plan.segments[0]
     energy = sum(_energy(total[piece]) for piece in strides(first.length))
@@ -67,7 +68,7 @@ def measure(total: Array, plan: Plan, survivors: int) -> float:
             norm = math.sqrt(_energy(total[-CHECKSUMS:])) * first.step
             raise WrappedError(max(norm, 1.5 * plan.expected_norm))
         energy += lost
-    variance = survivors * ((first.noise / first.step) ** 2 + 1 / 6)
+    variance = shares_added(plan, survivors) * (first.noise / first.step) ** 2 + len(survivors) / 6
     unknowable = math.sqrt(2 * first.length) * variance if first.noise else 0
     return math.sqrt(max(energy - first.length * variance, unknowable)) * first.step
 

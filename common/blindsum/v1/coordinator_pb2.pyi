@@ -132,12 +132,19 @@ class ListSitesRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    AMONG_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def among(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The sites that count towards `unconfirmed_peers`. By default, all."""
+
     def __init__(
         self,
+        *,
+        among: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["among", b"among"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -153,10 +160,16 @@ class SiteListing(_message.Message):
     ONLINE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     CATALOGUE_FIELD_NUMBER: _builtins.int
+    UNCONFIRMED_PEERS_FIELD_NUMBER: _builtins.int
+    TRUSTS_COORDINATOR_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     online: _builtins.bool
     fingerprint: _builtins.str
     """Of the identity key."""
+    unconfirmed_peers: _builtins.int
+    """How many of the other sites it has not confirmed. Absent until its daemon has connected."""
+    trusts_coordinator: _builtins.bool
+    """It shares noise with any site that the coordinator names."""
     @_builtins.property
     def catalogue(self) -> _site_pb2.Catalogue: ...
     def __init__(
@@ -166,12 +179,16 @@ class SiteListing(_message.Message):
         online: _builtins.bool = ...,
         fingerprint: _builtins.str = ...,
         catalogue: _site_pb2.Catalogue | None = ...,
+        unconfirmed_peers: _builtins.int | None = ...,
+        trusts_coordinator: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["catalogue", b"catalogue"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_unconfirmed_peers", b"_unconfirmed_peers", "catalogue", b"catalogue", "unconfirmed_peers", b"unconfirmed_peers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["catalogue", b"catalogue", "fingerprint", b"fingerprint", "name", b"name", "online", b"online"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unconfirmed_peers", b"_unconfirmed_peers", "catalogue", b"catalogue", "fingerprint", b"fingerprint", "name", b"name", "online", b"online", "trusts_coordinator", b"trusts_coordinator", "unconfirmed_peers", b"unconfirmed_peers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__unconfirmed_peers: _TypeAlias = _typing.Literal["unconfirmed_peers"]  # noqa: Y015
+    _WhichOneofArgType__unconfirmed_peers: _TypeAlias = _typing.Literal["_unconfirmed_peers", b"_unconfirmed_peers"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__unconfirmed_peers) -> _WhichOneofReturnType__unconfirmed_peers | None: ...
 
 Global___SiteListing: _TypeAlias = SiteListing  # noqa: Y015
 

@@ -224,6 +224,54 @@ class Catalogue(_message.Message):
 Global___Catalogue: _TypeAlias = Catalogue  # noqa: Y015
 
 @_typing.final
+class ConfirmedPeers(_message.Message):
+    """The peers with which a site will share noise."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FingerprintsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    FINGERPRINTS_FIELD_NUMBER: _builtins.int
+    EVERYONE_FIELD_NUMBER: _builtins.int
+    everyone: _builtins.bool
+    """Its policy takes the coordinator's word for who its peers are."""
+    @_builtins.property
+    def fingerprints(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The fingerprints that its administrator has confirmed, by name."""
+
+    def __init__(
+        self,
+        *,
+        fingerprints: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        everyone: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["everyone", b"everyone", "fingerprints", b"fingerprints"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ConfirmedPeers: _TypeAlias = ConfirmedPeers  # noqa: Y015
+
+@_typing.final
 class Standing(_message.Message):
     """Sent in answer to an offer, before each upload, and whenever the position changes. All of it
     follows from the job, the policy and the sums so far.
@@ -344,6 +392,7 @@ class ConnectRequest(_message.Message):
     STANDING_FIELD_NUMBER: _builtins.int
     CONTRIBUTION_FIELD_NUMBER: _builtins.int
     GOODBYE_FIELD_NUMBER: _builtins.int
+    CONFIRMED_FIELD_NUMBER: _builtins.int
     FOLLOWING_FIELD_NUMBER: _builtins.int
     received: _builtins.int
     """How many counted frames the sender has received in this session."""
@@ -361,6 +410,8 @@ class ConnectRequest(_message.Message):
         """The daemon is stopping: do not wait for it."""
 
     @_builtins.property
+    def confirmed(self) -> Global___ConfirmedPeers: ...
+    @_builtins.property
     def following(self) -> _containers.RepeatedCompositeFieldContainer[Global___ConnectRequest]:
         """Small frames that follow this one, and share its message to save gRPC's cost for each."""
 
@@ -374,13 +425,14 @@ class ConnectRequest(_message.Message):
         standing: Global___Standing | None = ...,
         contribution: _sum_pb2.Contribution | None = ...,
         goodbye: _sum_pb2.Signal | None = ...,
+        confirmed: Global___ConfirmedPeers | None = ...,
         following: _abc.Iterable[Global___ConnectRequest] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catalogue", b"catalogue", "contribution", b"contribution", "goodbye", b"goodbye", "hello", b"hello", "standing", b"standing"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catalogue", b"catalogue", "confirmed", b"confirmed", "contribution", b"contribution", "goodbye", b"goodbye", "hello", b"hello", "standing", b"standing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catalogue", b"catalogue", "contribution", b"contribution", "following", b"following", "goodbye", b"goodbye", "hello", b"hello", "job_id", b"job_id", "received", b"received", "standing", b"standing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catalogue", b"catalogue", "confirmed", b"confirmed", "contribution", b"contribution", "following", b"following", "goodbye", b"goodbye", "hello", b"hello", "job_id", b"job_id", "received", b"received", "standing", b"standing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "catalogue", "standing", "contribution", "goodbye"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "catalogue", "standing", "contribution", "goodbye", "confirmed"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

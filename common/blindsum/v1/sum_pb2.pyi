@@ -151,7 +151,7 @@ class Segment(_message.Message):
     bound: _builtins.float
     """The L2 norm to which one unit's contribution is clipped; infinite if it is not."""
     noise: _builtins.float
-    """The standard deviation of the noise that each site adds."""
+    """The standard deviation of one share of the noise. See `Plan.noise_shares`."""
     step: _builtins.float
     """The value of one integer of the ring."""
     limit: _builtins.float
@@ -214,6 +214,7 @@ class Plan(_message.Message):
     RANGES_FIELD_NUMBER: _builtins.int
     RESOLUTION_FIELD_NUMBER: _builtins.int
     EXPECTED_NORM_FIELD_NUMBER: _builtins.int
+    UNCONFIRMED_FIELD_NUMBER: _builtins.int
     JOB_DIGEST_FIELD_NUMBER: _builtins.int
     COLLUDERS_FIELD_NUMBER: _builtins.int
     THRESHOLD_FIELD_NUMBER: _builtins.int
@@ -221,6 +222,7 @@ class Plan(_message.Message):
     SEGMENTS_FIELD_NUMBER: _builtins.int
     PACKING_FIELD_NUMBER: _builtins.int
     PACKED_BITS_FIELD_NUMBER: _builtins.int
+    NOISE_SHARES_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """The coordinator chooses these."""
     kind: Global___SumKind.ValueType
@@ -240,6 +242,10 @@ class Plan(_message.Message):
     bits: _builtins.int
     packing: Global___Packing.ValueType
     packed_bits: _builtins.int
+    noise_shares: _builtins.int
+    """The whole noise has the variance of this many shares. An unconfirmed site adds them all, and
+    any other site adds one.
+    """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Input]: ...
     @_builtins.property
@@ -247,6 +253,12 @@ class Plan(_message.Message):
     @_builtins.property
     def ranges(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """For sums without noise: the largest value that each segment must hold."""
+
+    @_builtins.property
+    def unconfirmed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where noise is shared: the sites that add all of it, in the roster's order. A site that has
+        not confirmed every peer on the roster refuses a plan that leaves it out.
+        """
 
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]: ...
@@ -263,6 +275,7 @@ class Plan(_message.Message):
         ranges: _abc.Iterable[_builtins.float] | None = ...,
         resolution: _builtins.float = ...,
         expected_norm: _builtins.float = ...,
+        unconfirmed: _abc.Iterable[_builtins.str] | None = ...,
         job_digest: _builtins.bytes = ...,
         colluders: _builtins.int = ...,
         threshold: _builtins.int = ...,
@@ -270,10 +283,11 @@ class Plan(_message.Message):
         segments: _abc.Iterable[Global___Segment] | None = ...,
         packing: Global___Packing.ValueType = ...,
         packed_bits: _builtins.int = ...,
+        noise_shares: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "clip", b"clip", "colluders", b"colluders", "expected_norm", b"expected_norm", "inputs", b"inputs", "job_digest", b"job_digest", "kind", b"kind", "noise_multiplier", b"noise_multiplier", "number", b"number", "packed_bits", b"packed_bits", "packing", b"packing", "ranges", b"ranges", "resolution", b"resolution", "roster", b"roster", "round", b"round", "segments", b"segments", "threshold", b"threshold"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "clip", b"clip", "colluders", b"colluders", "expected_norm", b"expected_norm", "inputs", b"inputs", "job_digest", b"job_digest", "kind", b"kind", "noise_multiplier", b"noise_multiplier", "noise_shares", b"noise_shares", "number", b"number", "packed_bits", b"packed_bits", "packing", b"packing", "ranges", b"ranges", "resolution", b"resolution", "roster", b"roster", "round", b"round", "segments", b"segments", "threshold", b"threshold", "unconfirmed", b"unconfirmed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
