@@ -101,7 +101,7 @@ def table_scores(train: Tables, test: Tables, overrides: Mapping[str, Any]) -> l
         sites = {name: write(name, table) for name, table in train.items()}
         blindsum.simulate(TABLE_JOB, sites, folder / "out", overrides=overrides, quiet=True)
         return [
-            scoring.evaluate(folder / "out", write("test", table), None).metrics["accuracy"]
+            scoring.evaluate(folder / "out", write("test", table)).metrics["accuracy"]
             for table in (pool(test), *test.values())
         ]
 

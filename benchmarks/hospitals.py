@@ -38,7 +38,7 @@ def main() -> None:
             data, began = write(folder / "all.csv", [names, *chosen]), time.process_time()
             given = {"overrides": COMMON | settings, "split": "column:HOSPNUM", "quiet": True}
             summary = blindsum.simulate(JOB, data, folder / "out", **given)
-            auc, seconds = evaluate(folder / "out", test, None).metrics["auc"], time.process_time()
+            auc, seconds = evaluate(folder / "out", test).metrics["auc"], time.process_time()
             facts = len(summary.sites), f"{len(chosen):,}", summary.privacy_text()
             row(*facts, f"{auc:.3f}", f"{seconds - began:.0f}")
 

@@ -42,7 +42,7 @@ def main() -> None:
                 # The wide model is for its traffic, which is the same in one process.
                 engine = "processes" if name == "linear" else "inline"
                 blindsum.simulate(job, sites, out, overrides=settings, engine=engine, quiet=True)
-                auc = evaluate(out, folder / "test.csv", None).metrics["auc"]
+                auc = evaluate(out, folder / "test.csv").metrics["auc"]
                 row(name, protocol, *typical_round(out), f"{auc:.3f}" if name == "linear" else "")
 
 

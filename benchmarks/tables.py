@@ -30,7 +30,7 @@ def main() -> None:
                 for _ in range(arguments.runs):
                     job, out = EXAMPLES / name / "job.toml", folder / "results"
                     summary = blindsum.simulate(job, sites, out, quiet=True)
-                    result = evaluate(out, folder / "test.csv", None)
+                    result = evaluate(out, folder / "test.csv")
                     scores.append(result.metrics["auc"])
             figures = (f"{pick(scores):.3f}" for pick in (statistics.mean, min, max))
             row(name, len(sites), f"{result.rows:,}", f"{summary.epsilon:.2f}", *figures)

@@ -31,10 +31,11 @@ def deployed(sites: dict[str, Path], folder: Path, epsilon: float | None, seed: 
     """The bank withholds every fifth customer from training, and then has them scored."""
     everyone = read(sites["bank"])
     with RealFederation(folder) as federation:
-        federation.populate(sites | {"bank": folder / "bank.csv"}, "allow_vertical = true\n")
+        write(folder / "bank.csv", [it for it in everyone if int(it["ID"]) % 5])
+        policy = "allow_vertical = true\nallow_exact_labels = true\n"
+        federation.populate(sites | {"bank": folder / "bank.csv"}, policy)
         federation.start_all(*sites)
         settings = {"dataset": "clinic", "seed": seed, "privacy.label_epsilon": epsilon}
-        write(folder / "bank.csv", [it for it in everyone if int(it["ID"]) % 5])
         began = time.monotonic()
         trained = federation.until(federation.send(JOB, settings))
         seconds = time.monotonic() - began

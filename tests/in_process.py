@@ -97,6 +97,7 @@ class Federation:
         weights = self.rehearsal.root / "weights"
         weights.write_bytes(self.rehearsal.submission.weights)
         study = self.coordinator.parse(ANALYST, self.rehearsal.submission.package)
+        self.rehearsal.approve(study)
         await self.coordinator.submit(study, weights)
         self.job_id = study.id
         return study.id

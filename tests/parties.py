@@ -32,7 +32,7 @@ def digests(ids):
     return np.frombuffer(data, intersection.POINT)
 
 
-def intersect(holder, *others):
+def intersect(holder, *others, require=lambda count: None):
     """Whether each other party has each of the holder's IDs, and every party's shared rows."""
 
     async def lead(channels):
@@ -41,7 +41,13 @@ def intersect(holder, *others):
 
     async def run():
         near, far = zip(*(joined() for _ in others), strict=True)
-        answers = map(intersection.answer, map(digests, others), far, [CONTEXT] * len(far))
+        answers = map(
+            intersection.answer,
+            map(digests, others),
+            far,
+            [CONTEXT] * len(far),
+            [require] * len(far),
+        )
         (has, rows), *rest = await asyncio.gather(lead(near), *answers)
         return has, [rows, *rest]
 

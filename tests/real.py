@@ -141,12 +141,18 @@ class RealFederation:
         return json.loads(self.job("status", job_id, "--json").stdout)
 
     def send(self, job, overrides=None):
-        """As `submit`, from this process. A task's code is approved at every site first."""
+        """As `submit`, from this process. Every site approves its code, or a vertical job."""
         submission = Submission.build(load_job(job, overrides), job.parent)
         if code := Study.parse("job", submission.package).code_hash:
             for policy in self.root.glob("*/policy.toml"):
                 Approvals(MemberFolder(policy.parent).approvals).approve(code)
-        return Remote(self.lead).submit(submission)
+        job_id = Remote(self.lead).submit(submission)
+        if submission.job.vertical:
+            submission.package.submitter = "lead"
+            whole = Study.parse(job_id, submission.package).digest.hex()
+            for policy in self.root.glob("*/policy.toml"):
+                Approvals(MemberFolder(policy.parent).approvals).approve(whole)
+        return job_id
 
     def until(self, job_id, condition=lambda summary: summary.ended):
         for _, summary in Remote(self.lead).watch(job_id):

@@ -60,7 +60,7 @@ def _ours(network: str, count: int, folder: Path) -> Callable[[], None]:
         }
     )
     package = Submission.build(job, HERE).package
-    places = {"code": HERE, "state": folder, "data": folder, "person": None, "columns": None}
+    places = {"code": HERE, "state": folder, "data": folder, "person": None, "data_key": "00" * 16}
     engine = TorchEngine(
         Setup(site="a", job=package.job, manifest=package.manifest, split_key="00" * 16, **places)
     )

@@ -2,23 +2,33 @@
 
 from typing import Any
 
+from blindsum.privacy.capacity import jobs_text
 from blindsum_cli.terminal import say, table
 from blindsum_client.ledger import Account, Budget
+from blindsum_client.ledger.budget import job_epsilon
 from blindsum_client.vertical.labels import LabelTerms
 
 
-def budget_facts(budget: Budget, labels: LabelTerms | None) -> dict[str, Any]:
-    dataset = budget.dataset
+def budget_facts(budget: Budget, labels: LabelTerms | None, epsilon: float) -> dict[str, Any]:
+    """`epsilon` is that of the jobs to count."""
+    dataset, left = budget.dataset, budget.capacity
     return {
         "dataset": dataset.name,
         "path": dataset.path,
         "unit": dataset.unit,
         "guaranteed": budget.guaranteed,
-        "epsilon": dataset.epsilon,
-        "epsilon_spent": sum(account.epsilon for account in budget.accounts),
-        "epsilon_left": budget.epsilon_left,
-        "delta": dataset.delta,
+        "on_hold": budget.on_hold,
+        "shared_with": [twin.name for twin in budget.twins],
+        "epsilon": budget.epsilon,
+        "epsilon_spent": budget.epsilon_spent,
+        "epsilon_left": left.epsilon,
+        "jobs_left": left.jobs_that_fit(epsilon),
+        "jobs_left_epsilon": epsilon,
+        "delta": budget.delta,
         "delta_left": budget.delta_left,
+        "renyi_order": budget.order,
+        "divergence_spent": budget.committed,
+        "divergence_left": left.divergence,
         "label_epsilon": labels and labels.epsilon,
         "jobs": [
             {
@@ -27,23 +37,30 @@ def budget_facts(budget: Budget, labels: LabelTerms | None) -> dict[str, Any]:
                 "accepted": account.opened,
                 "state": _state(account),
                 "guaranteed": account.protects,
-                "epsilon": account.epsilon,
+                "epsilon": job_epsilon(account),
                 "delta": account.delta,
+                "divergence": account.committed if account.ledger_order else None,
             }
             for account in budget.accounts
         ],
     }
 
 
-def show_budget(budget: Budget, labels: LabelTerms | None) -> None:
-    dataset, facts = budget.dataset, budget_facts(budget, labels)
+def show_budget(budget: Budget, labels: LabelTerms | None, epsilon: float) -> None:
+    dataset, left = budget.dataset, budget.capacity
     say(
         f'Dataset "{dataset.name}" ({dataset.path or "no longer offered"}), for each {dataset.unit}'
     )
     say(
-        f"epsilon {facts['epsilon_spent']:.4g} spent of {dataset.epsilon:g}, "
-        f"{budget.epsilon_left:.4g} left; delta {budget.delta_left:.3g} left of {dataset.delta:g}"
+        f"epsilon {budget.epsilon_spent:.4g} spent of {budget.epsilon:g}, at delta {budget.delta:g}"
     )
+    if budget.on_hold:
+        say("on hold: the ledger may have forgotten a release. Run `blindsum client reconcile`.")
+    else:
+        room = jobs_text(left.jobs_that_fit(epsilon), epsilon)
+        say(f"room for {room}, or for one of about {left.epsilon:.3g}")
+    if budget.twins:
+        say(f"shared with {', '.join(twin.name for twin in budget.twins)}, for having its rows")
     if not budget.guaranteed:
         say(f"no guarantee: it was used without differential privacy for each {dataset.unit}")
     if labels:
@@ -51,7 +68,7 @@ def show_budget(budget: Budget, labels: LabelTerms | None) -> None:
     rows = [
         [
             *(account.job_id, account.opened[:10], _state(account)),
-            f"{account.epsilon:.4g}" if account.protects else "no guarantee",
+            f"{job_epsilon(account):.4g}" if account.protects else "no guarantee",
         ]
         for account in budget.accounts
     ]

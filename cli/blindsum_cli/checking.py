@@ -17,15 +17,18 @@ from blindsum.study import Study
 from blindsum.text import count_of
 from blindsum_cli.remote import Remote
 from blindsum_cli.submission import Submission
-from blindsum_cli.terminal import say
+from blindsum_cli.terminal import say, warn
 from blindsum_client.admission import Terms
 from blindsum_client.approvals import Approvals
+from blindsum_client.datasets.reading import read_registered
+from blindsum_client.datasets.registering import settle_registered
+from blindsum_client.datasets.registration import require_columns
 from blindsum_client.folder import MemberFolder
-from blindsum_client.ledger import Budget, BudgetError, Dataset, Ledger
+from blindsum_client.ledger import Budget, BudgetError, Dataset, Ledger, OnHoldError
 from blindsum_client.participation import worker_setup
 from blindsum_client.policy import RefusalError, load_policy
 from blindsum_client.route import check_clock
-from blindsum_client.tables import describe_fit, load_rows
+from blindsum_client.tables import describe_fit
 from blindsum_client.vertical.labels import LabelStore, LabelTerms
 from blindsum_client.work import Prepared, Setup, WorkError
 from blindsum_client.worker.process import ProcessWorker
@@ -35,12 +38,16 @@ def check_member(folder: MemberFolder, job_file: Path | None) -> bool:
     """Print the findings, and return whether all is well. A job is judged apart from the link."""
     job = load_job(job_file) if job_file else None
     connected = _check_connection(folder) & _check_keys(folder)
-    if job_file and job:
-        return _check_job(folder.require_site(), job, job_file.parent)
-    if folder.membership.role != "site":
+    if folder.membership.role != "site" and not job:
         return connected
+    ledger = Ledger(folder.require_site().ledger)
+    settle_registered(folder, ledger, warn)
+    if job_file and job:
+        return _check_job(folder, ledger.budget(job.dataset), job, job_file.parent)
     load_policy(folder.policy)
-    found = [_check_file(budget.dataset) for budget in Ledger(folder.ledger).budgets()]
+    found = [_check_file(budget.dataset) for budget in ledger.budgets()]
+    for gap in ledger.gaps():
+        found.append(_finding(False, f"ledger: {gap.cause}. Run `blindsum client reconcile`."))
     return connected and all(found)
 
 
@@ -73,13 +80,16 @@ def _check_file(dataset: Dataset) -> bool:
     )
 
 
-def _check_job(folder: MemberFolder, job: Job, source: Path) -> bool:
-    budget = Ledger(folder.ledger).budget(job.dataset)
+def _check_job(folder: MemberFolder, budget: Budget | None, job: Job, source: Path) -> bool:
     if budget is None or budget.dataset.path is None:
         return _finding(
             False, f'dataset: "{job.dataset}" is not offered. Use `blindsum client add`.'
         )
     allowed, dataset = _check_terms(folder, job, budget), budget.dataset
+    try:
+        require_columns(job, folder.membership.name, dataset.registration)
+    except RefusalError as error:
+        return _finding(False, f"{error.rule}: {error}. {error.remedy}")
     try:
         if job.code:
             wanted = code_hash(job.code, read_bundle(job.code, source))
@@ -94,6 +104,8 @@ def _check_job(folder: MemberFolder, job: Job, source: Path) -> bool:
             job = job.model_copy(update={"task": job.task.model_copy(update={"weights": None})})
         if not isinstance(job.task, TableTask):
             prepared = _try_task(folder, Submission.build(job, source), dataset)
+            if prepared.broken:
+                raise prepared.broken.error()
             lines, warnings = (
                 prepared.report
                 if job.vertical
@@ -102,7 +114,7 @@ def _check_job(folder: MemberFolder, job: Job, source: Path) -> bool:
             )
         else:
             path = Path(budget.dataset.path)
-            rows = load_rows(path, job.task, person=dataset.person, columns=dataset.header)
+            rows = read_registered(path, dataset.registration, job.task, person=dataset.person)
             lines, warnings = describe_fit(rows, job.task)
     except (BlindsumError, OSError) as error:
         for line in error.trace.splitlines() if isinstance(error, WorkError) else []:
@@ -118,20 +130,23 @@ def _check_job(folder: MemberFolder, job: Job, source: Path) -> bool:
 def _check_terms(folder: MemberFolder, job: Job, budget: Budget) -> bool:
     terms = Terms.of(job)
     refusals: list[RefusalError] = load_policy(folder.policy).refusals(
-        job, budget.dataset.unit, terms.epsilon
+        job, budget.dataset.unit, terms.epsilon, folder.membership.name
     )
     try:
-        budget.require(terms.epsilon, terms.delta)
-    except BudgetError as error:
+        if budget.on_hold:
+            raise OnHoldError
+        if terms.calibration:
+            budget.order_for(terms.calibration, terms.delta)
+    except (BudgetError, OnHoldError) as error:
         refusals.append(error)
     if job.vertical and (epsilon := job.privacy.label_epsilon):
         try:
-            LabelStore(folder.labels, job.dataset).require(LabelTerms.of(job.vertical, epsilon))
+            LabelStore(folder.labels, budget).require(LabelTerms.of(job.vertical, epsilon))
         except RefusalError as error:
             refusals.append(error)
     for refusal in refusals:
-        _finding(False, f"{refusal.rule}: {refusal}")
-    cost = f"take epsilon {terms.epsilon:.4g} of the {budget.epsilon_left:.4g} left"
+        _finding(False, f"{refusal.rule}: {refusal}" + f". {refusal.remedy}" * bool(refusal.remedy))
+    cost = f"take epsilon {terms.epsilon:.4g}, and one of about {budget.epsilon_left:.3g} fits"
     cost = cost if job.privacy.enabled else 'mark the ledger "no guarantee"'
     return not refusals and _finding(True, f"policy and budget: the job would {cost}")
 

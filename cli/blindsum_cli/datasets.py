@@ -1,54 +1,94 @@
-"""What a site's administrator should know on offering a file."""
+"""Offering a file at a site, and showing its administrator what was settled about it."""
 
-import filecmp
+from collections.abc import Iterator
 from pathlib import Path
 
 from blindsum.errors import InputError
-from blindsum.text import listing
+from blindsum.text import count_of, listing
 from blindsum_cli.terminal import say, warn
+from blindsum_client.datasets.examining import Choices, Examined, examine
+from blindsum_client.datasets.registering import fingerprint_key, register, settle_registered
+from blindsum_client.datasets.registration import Registration
+from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Budget, Dataset, Ledger
-from blindsum_client.tables.formats import open_table
-from blindsum_client.tables.header import is_data, quoted
+from blindsum_client.tables.cells import cell_key
+from blindsum_client.tables.form import SEPARATOR_NAMES, Form
+from blindsum_client.tables.header import quoted
 
-_SHOWN = 8
-
-
-def review(dataset: Dataset, ledger: Ledger) -> None:
-    path = Path(dataset.path or "")
-    _show_headers(path, dataset.header)
-    for other in (budget.dataset for budget in ledger.budgets()):
-        if other.name != dataset.name and other.path and _same(path, Path(other.path)):
-            warn(f'"{other.name}" is the same file, so its people are exposed to both budgets.')
+_SHOWN = 200
 
 
-def registered(ledger: Ledger, name: str) -> Budget:
-    if budget := ledger.budget(name):
-        return budget
-    known = ", ".join(budget.dataset.name for budget in ledger.budgets()) or "none"
-    raise InputError(f"This site has no dataset {name!r}. It has: {known}.")
+class SiteDatasets:
+    def __init__(self, folder: Path) -> None:
+        self.folder = MemberFolder(folder).require_site()
+        self.ledger = Ledger(self.folder.ledger)
+        settle_registered(self.folder, self.ledger, warn)
+
+    def registered(self, name: str) -> Budget:
+        if budget := self.ledger.budget(name):
+            return budget
+        known = ", ".join(budget.dataset.name for budget in self.ledger.budgets()) or "none"
+        raise InputError(f"This site has no dataset {name!r}. It has: {known}.")
+
+    def enter(
+        self, dataset: Dataset, choices: Choices, *, other_people: bool
+    ) -> tuple[Budget, Examined]:
+        """Examine the dataset's file and register it, or raise InputError and change nothing."""
+        if choices.person is not None and not cell_key(choices.person):
+            raise InputError("--person is empty. Name a column, or leave the option out.")
+        if choices.person is not None and choices.one_row_each:
+            raise InputError("Give --person or --one-row-each, not both.")
+        path, known = Path(dataset.path or ""), self.ledger.budget(dataset.name)
+        path.stat()
+        before = known.dataset.registration if known else None
+        examined = examine(path, choices, before, fingerprint_key(self.folder))
+        if examined.repeating_persons:
+            raise InputError(
+                f"{examined.repeating_persons} Give --person with that column, or --one-row-each "
+                "if it is something else and nobody has two rows."
+            )
+        register(self.ledger, dataset, examined, other_people=other_people)
+        return self.registered(dataset.name), examined
+
+    def show(self, budget: Budget, examined: Examined) -> None:
+        if budget.twins:
+            names = ", ".join(f'"{twin.name}"' for twin in budget.twins)
+            warn(
+                f"{names} is the same file, or has some of the same rows. They share one budget, "
+                f"which has epsilon {budget.epsilon_left:.4g} left."
+            )
+        registration = examined.registration
+        if registration.form is None:
+            say("Only Python and YOLO tasks can read it. No table job can, for this reason:")
+            warn(registration.problem)
+            return
+        say(f"It has {count_of(examined.rows, 'row')}. {' '.join(_form_lines(registration.form))}")
+        for line in _column_lines(registration):
+            say(line)
+        for note in examined.notes:
+            warn(note)
 
 
-def _same(one: Path, other: Path) -> bool:
-    """Also by a link, or as a copy."""
-    try:
-        return one.samefile(other) or filecmp.cmp(one, other, shallow=False)
-    except OSError:
-        return False
+def _form_lines(form: Form) -> Iterator[str]:
+    if form.format == "parquet":
+        yield "Form: Parquet,"
+    elif form.format == "workbook":
+        yield f"Form: the sheet {quoted(form.sheet)},"
+    else:
+        separator = SEPARATOR_NAMES.get(form.separator, repr(form.separator))
+        lines = "cells can span lines" if form.multiline else "one row a line"
+        yield f"Form: {form.encoding}, separator {separator}, {lines},"
+    if form.format != "parquet":
+        place = f"header on line {form.lines_above + 1}" if form.header_lines else "no header"
+        yield f"{place}{', with row names' * form.row_names},"
+    others = f" except in {listing([*map(quoted, form.decimal_exceptions)], 10)}"
+    mark = "point" if form.decimal == "." else "comma"
+    yield f"decimal {mark}{others * bool(form.decimal_exceptions)}."
 
 
-def _show_headers(path: Path, columns: list[str] | None) -> None:
-    """A job is told which of its column names are missing, so the names are not private."""
-    try:
-        headers = open_table(path, [], columns).headers
-    except InputError:
-        return  # Not a table, so for Python tasks alone.
-    if not all(cell.isprintable() for cells in headers for text in cells for cell in text.split()):
-        return
-    if columns is None and all(map(is_data, headers)):
-        warn("The table seems to have no header. Add it again with --columns A,B,...")
-        return
-    say("Jobs can learn whether these are its column names:")
-    for cells in headers:
-        names = [quoted(cell.strip()) for cell in cells if cell.strip()]
-        say(f"  {listing(names, _SHOWN)}")
-    say("If that shows a row of data, add it again with the real names in --columns A,B,...")
+def _column_lines(registration: Registration) -> Iterator[str]:
+    yield f"Offered to jobs: {listing([*map(quoted, registration.offered)], _SHOWN) or 'none'}."
+    if kept := [f"{quoted(name)} ({why})" for name, why in registration.kept_back.items()]:
+        yield f"Kept back: {listing(kept, _SHOWN)}."
+    yield "Column names are not private. If these are data, give the names with --columns."
+    yield "To change which are offered, run `client update` with --offer or --keep-back."

@@ -35,7 +35,7 @@ def run_demo(out: Path) -> None:
     if summary.state != "finished":
         raise BlindsumError(f"The demo's job {summary.state}: {summary.detail}.")
 
-    result = scoring.evaluate(out, test, None)
+    result = scoring.evaluate(out, test)
     scores = ", ".join(
         f"{label} {result.metrics[label.lower()]:.3f}" for label in ("AUC", "accuracy")
     )

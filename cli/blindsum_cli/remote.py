@@ -14,6 +14,7 @@ from blindsum.summary import Summary
 from blindsum.text import printable
 from blindsum.v1 import coordinator_pb2 as pb
 from blindsum.v1.coordinator_pb2_grpc import CoordinatorServiceStub
+from blindsum.v1.site_pb2 import DatasetListing, LedgerCopy
 from blindsum_cli.terminal import warn
 from blindsum_client.channel import CALL_SECONDS, Dialler, UnreachableError
 from blindsum_client.folder import MemberFolder
@@ -45,8 +46,11 @@ class Remote:
         with self._calls() as stub:
             return float(stub.ListSites(pb.ListSitesRequest(), timeout=CALL_SECONDS).time)
 
-    def sites(self, among: Sequence[str] = ()) -> list[dict[str, Any]]:
-        """All sites. Only those `among`, if given, count as a site's unconfirmed peers."""
+    def sites(self, among: Sequence[str] = (), epsilon: float = 0.0) -> list[dict[str, Any]]:
+        """All sites, and if an `epsilon` is given, how many jobs of it fit each dataset.
+
+        Only the sites `among`, if given, count as a site's unconfirmed peers.
+        """
         with self._calls() as stub:
             response = stub.ListSites(pb.ListSitesRequest(among=among), timeout=CALL_SECONDS)
         return [
@@ -65,12 +69,19 @@ class Remote:
                         "epsilon_left": (
                             dataset.epsilon_left if dataset.HasField("epsilon_left") else None
                         ),
+                        **({"jobs_left": _jobs_left(dataset, epsilon)} if epsilon else {}),
                     }
                     for dataset in site.catalogue.datasets
                 ],
             }
             for site in response.sites
         ]
+
+    def ledger_copy(self) -> LedgerCopy:
+        with self._calls() as stub:
+            response = stub.GetLedgerCopy(pb.GetLedgerCopyRequest(), timeout=CALL_SECONDS)
+        copy: LedgerCopy = response.ledger
+        return copy
 
     def submit(self, submission: "Submission") -> str:
         def parts() -> Iterator[pb.SubmitJobRequest]:
@@ -123,6 +134,15 @@ class Remote:
         with self._calls() as stub:
             for part in stub.FetchJob(pb.FetchJobRequest(job_id=printable(job_id))):
                 yield part.path, part.data
+
+
+def _jobs_left(listing: DatasetListing, epsilon: float) -> int | None:
+    from blindsum.privacy.capacity import Capacity
+
+    if not listing.HasField("epsilon_left"):
+        return None
+    left = listing.epsilon_left, listing.divergence_left, listing.renyi_order
+    return Capacity(*left, listing.order_is_fixed).jobs_that_fit(epsilon)
 
 
 def _summary(status: pb.JobStatus) -> Summary:

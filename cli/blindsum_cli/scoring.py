@@ -3,7 +3,7 @@
 import csv
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from blindsum.table.network import forward, initial_tensors
 from blindsum.table.preprocessing import Preprocessing
 from blindsum.text import count_of, printable
 from blindsum_client.tables import Rows, describe_fit, load_rows, spreadsheet_safe
+from blindsum_client.tables.form import NO_OPTIONS, FormOptions
 
 _WEIGHTS = Path(MODEL_FILE).name
 _PREPROCESSING = Path(PREPROCESSING_FILE).name
@@ -71,11 +72,13 @@ class Evaluation:
         return [printable(line) for line in lines]
 
 
-def predict(model_dir: Path, table: Path, out: Path, columns: Sequence[str] | None) -> list[str]:
+def predict(
+    model_dir: Path, table: Path, out: Path, options: FormOptions = NO_OPTIONS
+) -> list[str]:
     """Write one prediction for each row of `table`, in order, and return any warnings."""
     model = _load_model(model_dir)
     task = model.preprocessing.task
-    rows = load_rows(table, task, columns=columns, need_target=False)
+    rows = load_rows(table, task, options=options, need_target=False)
     for source in (table, *model.files):
         if out.exists() and out.samefile(source):
             raise InputError(f"--out would overwrite {source}. Name another file.")
@@ -90,10 +93,10 @@ def predict(model_dir: Path, table: Path, out: Path, columns: Sequence[str] | No
     return describe_fit(dataclasses.replace(rows, fits=fits), task)[1]
 
 
-def evaluate(model_dir: Path, table: Path, columns: Sequence[str] | None) -> Evaluation:
+def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) -> Evaluation:
     model = _load_model(model_dir)
     task = model.preprocessing.task
-    rows = load_rows(table, task, columns=columns)
+    rows = load_rows(table, task, options=options)
     warnings = describe_fit(rows, task)[1]
     usable = np.isfinite(rows.target)
     if not usable.any():

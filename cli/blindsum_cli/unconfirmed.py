@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from blindsum.job.pairings import roster_size
-from blindsum.job.spec import Job
+from blindsum.job.spec import Job, default_job
 from blindsum.summary import unconfirmed_text
 from blindsum.sums import layout
 from blindsum.text import listing
@@ -51,6 +51,4 @@ def federation_lines(listed: Sequence[dict[str, Any]]) -> list[str]:
     """What the unconfirmed sites would cost a job with the default settings, at all sites."""
     if not (names := unconfirmed_sites(listed)):
         return []
-    task = {"target": "y", "classes": [0, 1], "columns": {"x": {"min": 0, "max": 1}}}
-    job = Job.model_validate({"name": "default", "dataset": "any", "task": task})
-    return [unconfirmed_text(names, extra_noise(job, len(listed), len(names)))]
+    return [unconfirmed_text(names, extra_noise(default_job(), len(listed), len(names)))]

@@ -9,7 +9,8 @@ from blindsum.privacy.calibration import Calibration, calibrate
 from blindsum.privacy.randomness import KEY_BYTES
 from blindsum.study import Study
 from blindsum.sums.protocols import protocol_of
-from blindsum_client.ledger import Account, Budget, now
+from blindsum_client.datasets.registration import require_columns
+from blindsum_client.ledger import Account, Budget, OnHoldError, now
 from blindsum_client.policy import Policy, RefusalError, protects
 
 
@@ -34,26 +35,33 @@ class Terms:
 
 
 def check(
-    study: Study, terms: Terms, policy: Policy, budget: Budget, known: Account | None
+    study: Study, site: str, terms: Terms, policy: Policy, budget: Budget, known: Account | None
 ) -> None:
     """Raise RefusalError unless the site may take part. `known` is from before a restart."""
     if known and (known.closed or known.digest != study.digest):
         raise RefusalError("ledger", "this site has already closed a job with this id")
+    if budget.on_hold:
+        raise OnHoldError
     if policy.analysts is not None and study.package.submitter not in policy.analysts:
         raise RefusalError("analysts", "this site does not serve the job's submitter")
-    if broken := policy.refusals(study.job, budget.dataset.unit, terms.epsilon):
+    if broken := policy.refusals(study.job, budget.dataset.unit, terms.epsilon, site):
         raise RefusalError(", ".join(r.rule for r in broken), "; ".join(map(str, broken)))
     try:
         protocol_of(study.job, "this site")
     except InputError as error:
         raise RefusalError("protocol", str(error)) from None
-    if not known:
-        budget.require(terms.epsilon, terms.delta)
+    if not known and terms.calibration:
+        budget.order_for(terms.calibration, terms.delta)
+    require_columns(study.job, site, budget.dataset.registration)
 
 
 def approval_needed(study: Study, policy: Policy) -> str | None:
-    """The hash that the administrator must have approved. A job's own covers its code."""
-    return study.digest.hex() if policy.approve_every_job else study.code_hash
+    """The hash that the administrator must have approved. A job's own covers its code.
+
+    No guarantee covers a vertical job, so each one needs a decision on its partners and columns.
+    """
+    whole_job = policy.approve_every_job or study.job.vertical is not None
+    return study.digest.hex() if whole_job else study.code_hash
 
 
 def new_account(study: Study, terms: Terms, budget: Budget) -> Account:

@@ -2,12 +2,12 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from blindsum.backup import restoring, writing_backup
 from blindsum_client.folder import MemberFolder
-from blindsum_client.ledger import Ledger
+from blindsum_client.ledger import Ledger, Spent
 from blindsum_client.withdrawal import withdraw
 
 _KIND = "member"
@@ -34,25 +34,19 @@ def back_up(folder: MemberFolder, out: Path) -> None:
             archive.write(scratch / "ledger", folder.ledger.name)
 
 
-def restore(
-    backup: Path,
-    folder: MemberFolder,
-    spent: Iterable[tuple[str, tuple[float, float] | None]],
-    left: Iterable[str],
-) -> list[str]:
+def restore(backup: Path, folder: MemberFolder, spent: Spent, left: Sequence[str]) -> list[str]:
     """Returns the jobs that were open. They count as spent in full, and cannot go on.
 
-    The site no longer knows which of their sums it has answered, or what it has released.
+    A site's ledger is on hold afterwards, unless `spent` accounts for the time since the backup.
     """
-    with (
-        restoring(backup, folder.path, _KIND) as unpacked,
-        contextlib.closing(Ledger(MemberFolder(unpacked).ledger)) as ledger,
-    ):
-        open_jobs = [job_id for budget in ledger.budgets() for job_id in budget.open_jobs]
-        for job_id in open_jobs:
-            ledger.note(job_id, released=True, closed=True)
-        for dataset, cost in spent:
-            ledger.write_off(dataset, cost)
-        for job_id in left:
-            withdraw(MemberFolder(unpacked), ledger, job_id)
-    return open_jobs
+    with restoring(backup, folder.path, _KIND) as unpacked:
+        staged = MemberFolder(unpacked)
+        if staged.membership.role != "site":
+            return []
+        with contextlib.closing(Ledger(staged.ledger)) as ledger:
+            gap = ledger.hold("The folder was restored from a backup")
+            for job_id in left:
+                withdraw(staged, ledger, job_id)
+            if spent:
+                ledger.reconcile(spent, left)
+    return gap.recovered

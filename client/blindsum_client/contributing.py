@@ -23,12 +23,15 @@ from blindsum_client.inputs import Inputs
 from blindsum_client.policy import Policy, RefusalError
 from blindsum_client.premises import Premises
 from blindsum_client.reasons import report
-from blindsum_client.work import Request, WorkError
+from blindsum_client.work import Failure, Request, WorkError
 from blindsum_client.worker.supervisor import Supervisor
 
 # Sum numbers are noted on disk this many at a time. After a restart all of them count as used.
 _NUMBER_LEASE = 1024
 _MAX_FAILURES_IN_A_ROW = 3
+# That a task failed on every example tried is said only by a site that has at least this many
+# units, by its declared size. At a smaller one it would speak of too few people.
+_LEAST_UNITS_TO_FAIL = 16
 _CHUNKS_AT_ONCE, _FEW_SITES = 3, 10
 _HIDDEN = {
     "masking": "masked",
@@ -39,7 +42,7 @@ _HIDDEN = {
 
 
 class Contributing:
-    """`give_up` is called when the site can no longer take part."""
+    """`broken` is what a probe of the task found. `give_up` is called when the site must leave."""
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class Contributing:
         gate: Gate,
         worker: Supervisor,
         units: int,
+        broken: Failure | None,
         policy: Policy,
         last_number: int,
         log: Log,
@@ -60,6 +64,8 @@ class Contributing:
         self._compressor = Compressor(premises.identity.name, study)
         self._worker = worker
         self._units = units
+        self._broken = broken
+        self._has_declared = False
         self._resting = partial(premises.availability.resting, policy)
         self._take_round = partial(premises.availability.take_round, policy)
         self._said_resting: list[Kind] = []
@@ -190,13 +196,17 @@ class Contributing:
             asyncio.get_running_loop().run_in_executor(None, self._gate.noise.draw_ahead, length)
 
     def _offer_keys(self, number: int) -> None:
-        spent = self._gate.epsilon
         declared = self._gate.declare(self._units)
-        if self._gate.epsilon != spent:
+        if not self._has_declared:
+            self._has_declared = True
             self._post_standing()
+        if self._broken and self._gate.surely_has(_LEAST_UNITS_TO_FAIL):
+            self._failures = _MAX_FAILURES_IN_A_ROW
+            raise self._broken.error()
         self._post(self._participant.offer_keys(number, declared))
 
     def _post_standing(self) -> None:
+        self._premises.post_ledger()
         self._premises.link.post(ConnectRequest(job_id=self._study.id, standing=self.standing()))
 
     def _claim(self, number: int) -> None:
@@ -211,7 +221,7 @@ class Contributing:
             self._premises.link.post_later(frame, contribution.ByteSize())
 
     def _fail(self, number: int, error: Exception) -> None:
-        reason = report(error, self._study.job, self._log, f"left sum {number}")
+        reason = report(error, self._log, f"left sum {number}")
         self._post_standing()
         self._post(Contribution(number=number, failure=reason))
         self._failures += isinstance(error, WorkError)

@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from filelock import FileLock
 from pydantic import AfterValidator, BaseModel, ValidationError
@@ -44,6 +46,9 @@ class MemberFolder:
         self.withdrawn = path / "withdrawn"
         self.policy = path / "policy.toml"
         self.ledger = path / "ledger.db"
+        # The ledger's second record, by which it knows if it has lost anything.
+        self.spending = path / "spending.json"
+        self.spending_head = path / "spending.head"
         self.approvals = path / "approvals"
         self.labels = path / "labels"  # Randomised once, for label DP.
         self.jobs = path / "jobs"
@@ -104,6 +109,11 @@ class MemberFolder:
         if not isinstance(key, Ed25519PrivateKey):
             raise InputError(f"{self.identity_key} is damaged. Restore it from a backup.")
         return key
+
+    def secret(self, purpose: str) -> bytes:
+        """A 256-bit key that follows from the identity key, and so outlasts a restore."""
+        hkdf = HKDF(SHA256(), length=32, salt=None, info=f"blindsum {purpose}".encode())
+        return hkdf.derive(self.signing_key().private_bytes_raw())
 
     def identity(self) -> Identity:
         member = self.membership

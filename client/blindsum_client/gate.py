@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from blindsum.arrays import Array, Floats, all_finite, squared_norm, strides
-from blindsum.privacy import accounting
+from blindsum.privacy import accounting, padding
 from blindsum.privacy.accounting import Gaussian
 from blindsum.privacy.calibration import Calibration, local_training
 from blindsum.privacy.randomness import secret_generator
@@ -24,7 +24,7 @@ from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, KIND_NAMES, TRAINI
 from blindsum.sums.narrowing import RING, VOTES
 from blindsum.sums.noise_shares import shares_added
 from blindsum.v1.sum_pb2 import Plan
-from blindsum_client.ledger import Account, Ledger, Part
+from blindsum_client.ledger import Account, Cost, Ledger, Part
 from blindsum_client.noise import NoiseStock
 from blindsum_client.policy import RefusalError
 from blindsum_client.work import LocalNoise, Request, WorkError
@@ -79,10 +79,10 @@ class Gate:
                 return 0
             if self._calibration:
                 sigma = self._calibration.count_noise
-                self._charge("training", Gaussian(sigma).divergence(self._calibration.order), None)
+                self._charge("training", Gaussian(sigma), None)
                 units = max(round(units + secret_generator().normal(0, sigma)), math.ceil(sigma))
             else:
-                self._charge("training", 0.0, None)
+                self._charge("training", None, None)
             self._declared = min(units, layout.MAX_UNITS)
             self._ledger.note(self._study.id, declared=self._declared)
         return self._declared
@@ -107,12 +107,19 @@ class Gate:
             resolution=layout.resolution(self._job, plan) if scores else 0.0,
             local_noise=noise,
             examples_per_second=self._speed,
+            padded_units=self._padded_units(scores),
         )
+
+    def surely_has(self, units: int) -> bool:
+        """Whether the declared size shows, beyond its noise, that the site has so many units."""
+        if not (self._calibration and self._declared):
+            return False
+        return padding.fewest_training_units(self._declared, self._calibration.count_noise) >= units
 
     def release(self, plan: Plan, vector: Floats) -> Iterator[Array]:
         """The integers to hide and send, in pieces. They are paid for before the first is made."""
         segments = self._clipped(plan, vector)
-        self._charge(self._part(plan.kind), self._cost(plan.kind, plan.noise_multiplier), plan)
+        self._charge(self._part(plan.kind), self._mechanism(plan.kind, plan.noise_multiplier), plan)
         if layout.is_noised(self._job, plan.kind):
             pieces = _noised(plan, segments, self.noise, shares_added(plan, [self._site]))
         else:
@@ -123,7 +130,7 @@ class Gate:
         """The kinds of sum that the cap still allows, with the least noise that a plan may give."""
         allowed = {}
         for kind in kinds_of(self._study):
-            cost = self._cost(kind, self._least_noise(kind))
+            mechanisms = [self._mechanism(kind, self._least_noise(kind))]
             # The final model's evaluation is never given up for anything earlier.
             last = FINAL_EVALUATION
             if (
@@ -131,8 +138,8 @@ class Gate:
                 and self._job.training.validation
                 and self._part(kind) == self._part(last)
             ):
-                cost += self._cost(last, self._least_noise(last))
-            if self._account.affords(self._part(kind), cost):
+                mechanisms.append(self._mechanism(last, self._least_noise(last)))
+            if self._ledger.affords(self._account, self._part(kind), self._cost(*mechanisms)):
                 allowed[kind] = self._least_noise(kind)
         return allowed
 
@@ -162,18 +169,38 @@ class Gate:
                 segments[-1] = Clipped(np.array([0.5 if norm <= first.bound else -0.5]))
         return segments
 
-    def _charge(self, part: Part, divergence: float, plan: Plan | None) -> None:
+    def _charge(self, part: Part, mechanism: Gaussian | None, plan: Plan | None) -> None:
         """With an entry in the audit log. Only the declared size has no plan."""
+        cost, terms = self._cost(mechanism), None
+        if mechanism:
+            terms = {
+                "part": part,
+                "noise_multiplier": mechanism.sigma,
+                "sample_rate": mechanism.rate,
+                "steps": mechanism.steps,
+                "divergence": cost.job,
+                "order": self._account.renyi_order,
+                "ledger_divergence": cost.ledger,
+                "ledger_order": self._account.ledger_order,
+            }
         self._account = self._ledger.charge(
             self._study.id,
             part,
-            divergence,
+            cost,
             kind=KIND_NAMES[plan.kind] if plan else "size",
             round=plan.round if plan else 0,
             values=ring.length(plan) if plan else 1,
             protocol=self._job.aggregation.protocol if plan else "none",
             peers=[keys.site for keys in plan.roster if keys.site != self._site] if plan else [],
+            cost=terms,
         )
+
+    def _padded_units(self, held_out: bool) -> int:
+        if not (self._job.pads_work and self._calibration and self._declared):
+            return 0
+        units = padding.most_training_units(self._declared, self._calibration.count_noise)
+        share = self._job.training.validation
+        return padding.most_validation_units(units, share) if held_out else units
 
     def _part(self, kind: Kind) -> Part:
         held_out = kind in (EVALUATION, FINAL_EVALUATION) and self._job.privacy.per_example
@@ -184,15 +211,26 @@ class Gate:
             return self._calibration.noise[kind]
         return 0.0
 
-    def _cost(self, kind: Kind, sigma: float) -> float:
+    def _mechanism(self, kind: Kind, sigma: float) -> Gaussian | None:
+        """What one sum of this kind is accounted as. None without differential privacy."""
         if not self._calibration:
-            return 0.0
+            return None
         if not layout.is_noised(self._job, kind):
-            local = self._local_training()
-            return local.divergence(self._calibration.order) if local else 0.0
+            return self._local_training()
         sampled = kind == TRAINING and self._job.privacy.per_example
         rate = self._job.privacy.sample_rate if sampled else None
-        return Gaussian(sigma, rate or 1.0).divergence(self._calibration.order)
+        return Gaussian(sigma, rate or 1.0)
+
+    def _cost(self, *mechanisms: Gaussian | None) -> Cost:
+        if not self._calibration:
+            return Cost()
+        job = ledger = 0.0
+        for mechanism in filter(None, mechanisms):
+            job += mechanism.divergence(self._calibration.order)
+            if order := self._account.ledger_order:
+                sigma = mechanism.sigma / self._calibration.sensitivity
+                ledger += dataclasses.replace(mechanism, sigma=sigma).divergence(order)
+        return Cost(job, ledger)
 
     def _local_training(self) -> Gaussian | None:
         """A round of DP-SGD, known once the size is declared, which is before any plan."""

@@ -1,13 +1,16 @@
 """One job at one site, from the offer to its end."""
 
 import asyncio
+import functools
 import shutil
 from pathlib import Path
 
 from blindsum.bundle import write_bundle
 from blindsum.errors import InputError
 from blindsum.files import private_folder
+from blindsum.hashing import digest
 from blindsum.study import Study
+from blindsum.text import listing
 from blindsum.v1 import site_pb2
 from blindsum.v1.site_pb2 import ConnectRequest, Standing
 from blindsum.v1.sum_pb2 import Reason
@@ -20,7 +23,7 @@ from blindsum_client.premises import Premises
 from blindsum_client.reasons import report
 from blindsum_client.vertical.course import Seating
 from blindsum_client.vertical.party import Party
-from blindsum_client.work import Prepared, Setup
+from blindsum_client.work import Failure, Prepared, Setup
 from blindsum_client.worker.supervisor import Supervisor
 
 POLL_SECONDS = 0.5
@@ -35,6 +38,7 @@ class Participation:
         self._standing: Standing | None = None
         self._worker: Supervisor | None = None
         self._units: int | None = None
+        self._broken: Failure | None = None
         self._withdrawal: asyncio.Future[Reason] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
@@ -49,7 +53,7 @@ class Participation:
                 reason = self._withdrawal.result()
                 self._log.warning("withdrew from the job")
             except Exception as error:
-                reason = report(error, self.study.job, self._log, "refused")
+                reason = report(error, self._log, "refused")
             self._stand(Standing(stance=site_pb2.STANCE_REFUSED, reason=reason))
         finally:
             contributing, self.contributing = self.contributing, None
@@ -71,10 +75,11 @@ class Participation:
         policy, dataset, account = admitted
         self._stand(Standing(stance=site_pb2.STANCE_PREPARING))
         folder = private_folder(private_folder(premises.folder.jobs) / study.id)
-        seconds = job.training.timeout if premises.timers else None
+        seconds = job.timeout if premises.timers else None
         setup = worker_setup(premises.identity.name, study, dataset, folder, account.split_key)
         setup = setup.model_copy(update={"ranks": policy.ranks})
-        self._worker = Supervisor(premises.workers, setup, seconds, self._verify)
+        verify = functools.partial(self._verify, policy)
+        self._worker = Supervisor(premises.workers, setup, seconds, verify)
         await self._worker.start()
         worker, units, log = self._worker, self._units or 0, self._log
         if job.vertical:
@@ -89,6 +94,7 @@ class Participation:
                 gate,
                 worker,
                 units,
+                self._broken,
                 policy,
                 account.last_number,
                 log,
@@ -115,14 +121,19 @@ class Participation:
             raise RefusalError("policy", "this site's policy file cannot be read") from None
         account = premises.ledger.account(study.id)
         try:
-            admission.check(study, terms, policy, budget, account)
+            admission.check(study, premises.identity.name, terms, policy, budget, account)
+            partners = [*study.job.vertical.parties] if study.job.vertical else []
+            if partners and (strangers := premises.trust.unconfirmed(partners)):
+                self._await_confirmation(strangers)
+                return None
             wanted = admission.approval_needed(study, policy)
             if wanted and not premises.approvals.is_approved(wanted):
                 self._ask(wanted)
                 return None
             if account is None:
                 account = admission.new_account(study, terms, budget)
-                premises.ledger.reserve(account)
+                account = premises.ledger.reserve(account, terms.calibration, budget.dataset.unit)
+                premises.post_ledger()
         except BudgetError as error:
             shown = policy.show_datasets and policy.show_budgets
             raise (error if shown else RefusalError(error.rule, error.discreet)) from None
@@ -141,7 +152,20 @@ class Participation:
                 f"`blindsum client approve {self._premises.folder.path} {wanted} --show`"
             )
 
-    def _verify(self, prepared: Prepared) -> None:
+    def _await_confirmation(self, partners: list[str]) -> None:
+        names = listing(partners, 5)
+        reason = Reason(rule="trust", detail=f"has not confirmed {names}")
+        if self._stand(Standing(stance=site_pb2.STANCE_PENDING, reason=reason)):
+            self._log.warning(
+                f'"{self.study.job.name}" is a vertical job, and waits until you have confirmed '
+                f"{names}. Start with `blindsum client trust {self._premises.folder.path}`"
+            )
+
+    def _verify(self, policy: Policy, prepared: Prepared) -> None:
+        if prepared.broken and (
+            policy.allow_exact_failures or not self.study.job.privacy.per_example
+        ):
+            raise prepared.broken.error()
         account = self._premises.ledger.account(self.study.id)
         begun = account and (account.released or account.last_number)
         if account and begun and account.fingerprint != prepared.fingerprint:
@@ -151,6 +175,9 @@ class Participation:
         if self._units is None:
             for warning in prepared.warnings:
                 self._log.warning(warning)
+            if broken := prepared.broken:
+                self._log.warning(broken.message, exception=broken.trace)
+            self._broken = broken
         self._premises.ledger.note(self.study.id, fingerprint=prepared.fingerprint)
         self._units = prepared.units
 
@@ -183,6 +210,7 @@ def worker_setup(
         state=state,
         data=Path(dataset.path or ""),
         person=dataset.person if study.job.privacy.unit == "person" else None,
-        columns=dataset.header,
+        registration=dataset.registration,
         split_key=split_key.hex(),
+        data_key=digest("seed of the data", split_key).hex(),
     )

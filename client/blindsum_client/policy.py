@@ -38,7 +38,8 @@ max_job_epsilon = 10.0
 # Hold every job for `blindsum client approve`. Jobs that bring code are always held.
 approve_every_job = false
 
-# Accept jobs that protect whole sites rather than records or persons. They cost more budget.
+# Accept jobs that protect whole sites rather than records or persons. They cost more budget, and
+# the time that this site takes, which shows its size, is outside their guarantee.
 allow_site_unit = false
 
 # Accept jobs without differential privacy at a dataset's own unit. Totals can then reveal rows,
@@ -57,9 +58,14 @@ allow_homomorphic = false
 # update into later sums, so a coordinator can combine totals to estimate this site's own update.
 allow_regrouping = false
 
-# Accept vertical jobs. The other parties learn which IDs they share with this site, and exchange
-# embeddings and gradients with it. No guarantee covers that, and the ledger says so for ever.
+# Accept vertical jobs, among confirmed partners, once you have approved each. They learn which
+# IDs they share with this site, and exchange embeddings and gradients with it. No guarantee covers
+# that, and the ledger says so for ever.
 allow_vertical = false
+
+# Hold the labels of a vertical job that has no privacy.label_epsilon. The other parties can then
+# read each shared person's label from the gradients.
+allow_exact_labels = false
 
 # A vertical job trains only if its parties share at least this many IDs.
 min_overlap = 100
@@ -68,6 +74,10 @@ min_overlap = 100
 # randomise it with at most this epsilon. Without the column, a job could list it as a feature.
 # label_column = "default"
 # max_label_epsilon = 3.0
+
+# Refuse at once a Python task that fails on every example tried, however few there are. No
+# guarantee covers that refusal. Otherwise a large site says so, and a small one only logs it.
+allow_exact_failures = false
 
 # What other members see in `blindsum sites`.
 show_datasets = true
@@ -93,11 +103,15 @@ show_budgets = true
 
 
 class RefusalError(BlindsumError):
-    """The rule and the message go to the submitter: neither may depend on the data."""
+    """The rule and the message go to the submitter: neither may depend on the rows.
 
-    def __init__(self, rule: str, message: str) -> None:
+    The `remedy` is for the site's own log.
+    """
+
+    def __init__(self, rule: str, message: str, remedy: str = "") -> None:
         super().__init__(message)
         self.rule = rule
+        self.remedy = remedy
 
 
 def _check_hours(text: str) -> str:
@@ -121,6 +135,8 @@ class Policy(Section):
     allow_homomorphic: bool = False
     allow_regrouping: bool = False
     allow_vertical: bool = False
+    allow_exact_labels: bool = False
+    allow_exact_failures: bool = False
     min_overlap: int = Field(100, ge=2)
     label_column: str | None = None
     max_label_epsilon: float | None = Field(None, gt=0)
@@ -133,11 +149,11 @@ class Policy(Section):
     examples_per_second: float | None = Field(None, gt=0, le=1e12)
     ranks: Ranks = Ranks()
 
-    def refusals(self, job: Job, unit: str, epsilon: float) -> list[RefusalError]:
+    def refusals(self, job: Job, unit: str, epsilon: float, site: str) -> list[RefusalError]:
         """The rules broken by a job that would take `epsilon` from a dataset of this unit."""
         privacy = job.privacy
         if job.vertical:
-            return self._vertical_refusals(job.vertical, privacy.label_epsilon)
+            return self._vertical_refusals(job.vertical, privacy.label_epsilon, site)
         unknown_persons = privacy.unit == "person" and unit != "person"
         regroups = job.aggregation.grouped or job.aggregation.max_roster < DEFAULT_ROSTER
         rules = [
@@ -193,11 +209,15 @@ class Policy(Section):
         return [RefusalError(rule, why) for rule, broken, why in rules if broken]
 
     def _vertical_refusals(
-        self, task: VerticalTask, label_epsilon: float | None
+        self, task: VerticalTask, label_epsilon: float | None, site: str
     ) -> list[RefusalError]:
         refusals, most = [], self.max_label_epsilon
         if not self.allow_vertical:
             refusals.append(RefusalError("allow_vertical", "this site takes no vertical jobs"))
+        exact = site == task.label_holder and label_epsilon is None and not task.score
+        if exact and not self.allow_exact_labels:
+            why = "this site needs privacy.label_epsilon for its labels"
+            refusals.append(RefusalError("allow_exact_labels", why))
         if (label := self.label_column) is not None:
             others = [task.id, *(name for it in task.parties.values() for name in it.columns)]
             if cell_key(label) != cell_key(task.target) or cell_key(label) in map(cell_key, others):

@@ -10,6 +10,7 @@ from blindsum_client.approvals import Approvals
 from blindsum_client.availability import Availability
 from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Ledger
+from blindsum_client.ledger.echo import Echo
 from blindsum_client.trust import Trust
 from blindsum_client.worker.supervisor import WorkerFactory
 
@@ -26,4 +27,10 @@ class Premises:
     timers: bool  # Off where sites take turns in one process, and time means nothing.
     availability: Availability
     trust: Trust
+    echo: Echo
     link: Link[ConnectRequest] = field(default_factory=lambda: Link(ConnectRequest))
+
+    def post_ledger(self) -> None:
+        """Bring the coordinator's copy of the ledger up to date, ahead of whatever was charged."""
+        if news := self.echo.news():
+            self.link.post(ConnectRequest(ledger=news))

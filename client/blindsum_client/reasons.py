@@ -1,15 +1,12 @@
 """Turning a failure into what may leave the site: a rule or a kind, never values or tracebacks."""
 
 from blindsum.errors import ProtocolError, StorageError
-from blindsum.job.spec import Job
-from blindsum.job.table import TableTask
 from blindsum.log import Log
 from blindsum.v1.sum_pb2 import Reason
 from blindsum_client.policy import RefusalError
 from blindsum_client.work import FailureKind, WorkError
 
 _KINDS: dict[FailureKind, str] = {
-    "columns": "the table lacks a column that is needed",
     "data": "the dataset cannot be read",
     "empty ids": "some rows have no ID",
     "duplicate ids": "an ID is in more than one row",
@@ -26,22 +23,15 @@ _KINDS: dict[FailureKind, str] = {
 }
 
 
-def report(error: Exception, job: Job, log: Log, event: str) -> Reason:
+def report(error: Exception, log: Log, event: str) -> Reason:
     """Give the site's log the detail, and return what the coordinator is told."""
     if isinstance(error, WorkError):
         log.warning(f"{event}: {error}", **({"exception": error.trace} if error.trace else {}))
-        named = [job.task.target, *job.task.columns] if isinstance(job.task, TableTask) else []
-        if task := job.vertical:
-            columns = (name for party in task.parties.values() for name in party.columns)
-            named = [*dict.fromkeys([task.id, task.target, *columns])]
-        if missing := [name for name in named if name in error.columns]:
-            return Reason(
-                rule=error.kind, detail=f"the table has no {', '.join(map(repr, missing))}"
-            )
         return Reason(rule=error.kind, detail=f"{_KINDS[error.kind]}; the site's log has more")
     if isinstance(error, RefusalError | ProtocolError):
         rule = error.rule if isinstance(error, RefusalError) else "protocol"
-        log.warning(f"{event} ({rule}): {error}")
+        remedy = error.remedy if isinstance(error, RefusalError) else ""
+        log.warning(f"{event} ({rule}): {error}" + f". {remedy}" * bool(remedy))
         return Reason(rule=rule, detail=str(error))
     if isinstance(error, StorageError):
         log.error(f"{event}: {error}")

@@ -26,8 +26,10 @@ from blindsum.v1.sum_pb2 import Reason, Signal
 from blindsum_client.approvals import Approvals
 from blindsum_client.availability import Availability
 from blindsum_client.contributing import Contributing
+from blindsum_client.datasets.registering import settle_registered
 from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Ledger
+from blindsum_client.ledger.echo import Echo
 from blindsum_client.participation import Participation
 from blindsum_client.policy import load_policy
 from blindsum_client.premises import Premises
@@ -55,7 +57,9 @@ class Site:
             timers,
             Availability(ledger.audit),
             Trust(folder, self._announce_peers),
+            Echo(folder, ledger),
         )
+        settle_registered(folder, ledger, log.warning)
         self._session = b""
         self._jobs: dict[str, tuple[Participation, asyncio.Task[None]]] = {}
         self._shown: Catalogue | None = None
@@ -104,7 +108,14 @@ class Site:
     def _resume(self, welcome: Welcome, received: int) -> int:
         if not welcome.session:
             raise ProtocolError("the coordinator's first message was not a welcome")
+        self._premises.echo.check(welcome.ledger)
         if welcome.session != self._session:
+            for gap in self._premises.ledger.gaps():
+                self._premises.log.error(
+                    f"{gap.cause}, so the ledger may have forgotten a release. Nothing leaves "
+                    f"until you run `blindsum client reconcile {self._premises.folder.path}`."
+                )
+            self._premises.echo.forget_sent()
             self._premises.link.close()
             self._premises.link = Link(ConnectRequest)
             self._session, self._shown = welcome.session, None
@@ -166,6 +177,7 @@ class Site:
     def _settle(self, job_id: str) -> None:
         """Close a job's account, and keep of its folder only the tensors that stayed local."""
         self._premises.ledger.end(job_id)
+        self._premises.post_ledger()
         folder = self._premises.folder.jobs / job_id
         for part in folder.glob("*"):
             if part.name != "state" or not any(part.iterdir()):
@@ -180,6 +192,7 @@ class Site:
         while True:
             with contextlib.suppress(InputError):
                 self._premises.trust.current()
+            self._premises.post_ledger()
             catalogue = self._catalogue()
             if catalogue != self._shown:
                 self._shown = catalogue
@@ -197,9 +210,9 @@ class Site:
         catalogue.organisation, catalogue.country = policy.organisation, policy.country
         for budget in self._premises.ledger.budgets() if policy.show_datasets else []:
             if budget.dataset.path is not None:
-                catalogue.datasets.add(
-                    name=budget.dataset.name,
-                    unit=budget.dataset.unit,
-                    epsilon_left=budget.epsilon_left if policy.show_budgets else None,
-                )
+                listing = catalogue.datasets.add(name=budget.dataset.name, unit=budget.dataset.unit)
+                if policy.show_budgets:
+                    left = budget.capacity
+                    listing.epsilon_left, listing.divergence_left = left.epsilon, left.divergence
+                    listing.renyi_order, listing.order_is_fixed = left.order, left.order_is_fixed
         return catalogue

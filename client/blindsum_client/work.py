@@ -3,16 +3,18 @@
 import enum
 import math
 from pathlib import Path
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, Protocol, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict
 
 from blindsum.arrays import Array, Floats
 from blindsum.errors import BlindsumError
+from blindsum_client.datasets.registration import Registration
 from blindsum_client.ranks.settings import Ranks
 
+_REPORT_LINES, _WARNINGS, _LINE_LENGTH = 2010, 100, 500
+
 FailureKind: TypeAlias = Literal[
-    "columns",  # The table lacks columns that the job names.
     "data",  # The dataset cannot be opened.
     "empty ids",
     "duplicate ids",
@@ -30,22 +32,36 @@ FailureKind: TypeAlias = Literal[
 
 
 class WorkError(BlindsumError):
-    """Only `kind` may leave the site, with `columns`, which are the job's own words.
+    """Only `kind` may leave the site. The message and the traceback are for its administrator."""
 
-    The message and the traceback are for the site's administrator.
-    """
-
-    def __init__(
-        self, kind: FailureKind, message: str, trace: str = "", columns: list[str] | None = None
-    ) -> None:
+    def __init__(self, kind: FailureKind, message: str, trace: str = "") -> None:
         super().__init__(message)
         self.kind: FailureKind = kind
         self.trace = trace
-        self.columns = columns or []
 
 
 class Message(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+
+def _cut(text: str, length: int) -> str:
+    return text[:length].encode(errors="backslashreplace").decode()
+
+
+class Failure(Message):
+    """A WorkError, as it crosses from the worker."""
+
+    kind: FailureKind
+    message: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: WorkError) -> Self:
+        message, trace = (_cut(text[-20_000:], 20_000) for text in (str(error), error.trace))
+        return cls(kind=error.kind, message=message, trace=trace)
+
+    def error(self) -> WorkError:
+        return WorkError(self.kind, self.message, self.trace)
 
 
 class Setup(Message):
@@ -58,8 +74,11 @@ class Setup(Message):
     state: Path  # A private folder for what stays at the site between rounds.
     data: Path
     person: str | None  # Given only when the privacy unit is the person.
-    columns: list[str] | None
-    split_key: str  # In hexadecimal: the secret coin that sends each unit to validation.
+    registration: Registration | None = None  # Built-in tasks read a table by its form.
+    # In hexadecimal: the secret coin that sends each unit to validation, and the secret seed of
+    # whatever a task's own code draws at random as it opens the data.
+    split_key: str
+    data_key: str
     ranks: Ranks = Ranks()
 
 
@@ -70,6 +89,13 @@ class Prepared(Message):
     fingerprint: str  # Changes when the data do.
     report: list[str]  # How the data fit the job.
     warnings: list[str]
+    broken: Failure | None = None  # Why the task failed on every example that was tried.
+
+    def bounded(self) -> Self:
+        """Cut to a size far below any limit, since its length depends on the job and the rows."""
+        report = [_cut(line, _LINE_LENGTH) for line in self.report[:_REPORT_LINES]]
+        warnings = [_cut(line, _LINE_LENGTH) for line in self.warnings[:_WARNINGS]]
+        return self.model_copy(update={"report": report, "warnings": warnings})
 
 
 class LocalNoise(Message):
@@ -107,6 +133,7 @@ class Request(Message):
     resolution: float = 0.0  # For a Scorecard.
     local_noise: LocalNoise | None = None
     examples_per_second: float | None = None  # As the administrator declared it.
+    padded_units: int = 0  # Work as if the part that is read had so many units, if it has fewer.
 
 
 class Engine(Protocol):

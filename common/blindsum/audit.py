@@ -36,13 +36,18 @@ class Head(BaseModel):
     hash: str = Field("", pattern="^[0-9a-f]*$")
     signature: str = Field("", pattern="^([0-9a-f]{2})*$")
 
+    @property
+    def statement(self) -> bytes:
+        """What `signature` is of."""
+        return _statement(self.number, self.hash)
+
 
 class AuditLog:
     def __init__(self, engine: sa.Engine, sign: Callable[[bytes], bytes]) -> None:
         self._engine = engine
         self._sign = sign
 
-    def append(self, db: sa.Connection, event: str, **facts: object) -> None:
+    def append(self, db: sa.Connection, event: str, **facts: object) -> Head:
         if self._engine.name == "postgresql":
             db.execute(sa.select(sa.func.pg_advisory_xact_lock(AUDIT_LOCK)))
         last, now = db.execute(_LAST).first(), datetime.datetime.now(datetime.UTC)
@@ -53,6 +58,7 @@ class AuditLog:
         db.execute(
             _APPEND, {"number": number, "entry": entry, "hash": link, "signature": signature}
         )
+        return Head(number=number, hash=link, signature=signature)
 
     def record(self, event: str, **facts: object) -> None:
         """For an event that changes nothing else."""
@@ -61,8 +67,16 @@ class AuditLog:
 
     def head(self) -> Head:
         with self._engine.begin() as db:
-            last = db.execute(_LAST).first()
+            return self.head_in(db)
+
+    def head_in(self, db: sa.Connection) -> Head:
+        last = db.execute(_LAST).first()
         return Head.model_validate(last._asdict() if last else {})
+
+    def has(self, db: sa.Connection, head: Head) -> bool:
+        """Whether the log reaches this head, by the same entries."""
+        found = db.scalar(sa.select(_TABLE.c.hash).where(_TABLE.c.number == head.number))
+        return not head.number or found == head.hash
 
     def entries(self, **wanted: str) -> Iterator[dict[str, Any]]:
         marks = (json.dumps({key: value})[1:-1] for key, value in wanted.items())

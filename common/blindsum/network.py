@@ -8,6 +8,7 @@ PROTOCOL_VERSION = 2
 # Each message has a cost of its own, and larger chunks than this save little more of it.
 CHUNK_BYTES = 512 * 1024
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024
+MAX_LEDGER_COPY_BYTES = 1024 * 1024
 
 _BOTH = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

@@ -15,8 +15,15 @@ _NAME = re.compile(r"[^\W_](?:[\w .'-]{0,46}[\w'-])?")
 
 def decode(data: bytes, source: object) -> str:
     """The text of a file that a person saved."""
+    return data.decode(encoding_of(data, source)).removeprefix("\ufeff")
+
+
+def encoding_of(data: bytes, source: object) -> str:
     matches = charset_normalizer.from_bytes(
-        data, cp_isolation=["utf_8", "utf_16", "cp1252", "cp932"], threshold=math.inf
+        data,
+        cp_isolation=["utf_8", "utf_16", "cp1252", "cp932"],
+        threshold=math.inf,
+        preemptive_behaviour=False,  # Or the words coding=cp932, in any cell, would decide.
     )
     # The library's own ranking can take "Zürich" for Japanese, even in valid UTF-8.
     match = min(
@@ -26,7 +33,7 @@ def decode(data: bytes, source: object) -> str:
     )
     if match is None:
         raise InputError(f"{source} is not text in a known encoding. Save it as UTF-8.")
-    return str(match)
+    return "utf_8" if "utf_8" in match.could_be_from_charset else match.encoding
 
 
 def is_name(text: str) -> bool:

@@ -26,7 +26,7 @@ def back_up(folder: ServerFolder, out: Path) -> int:
         for path in (folder.settings_file, folder.authority_file):
             archive.write(path, path.name)
         copy = open_database(scratch / folder.database.name, MIGRATIONS)
-        _copy(source, copy, ["members", "credentials"])
+        _copy(source, copy, ["members", "credentials", "ledger_copies"])
         live, saved = JobStore(source), JobStore(copy)
         jobs = live.newest(None)[::-1]
         for job in jobs:
@@ -51,7 +51,8 @@ def restore(backup: Path, folder: ServerFolder, database: str | None) -> None:
         staged.use_database(database)
         if database:
             source, target = open_database(staged.database, MIGRATIONS), open_store(staged)
-            _copy(source, target, ["members", "credentials", "jobs", "rounds", "audit"])
+            tables = ["members", "credentials", "ledger_copies", "jobs", "rounds", "audit"]
+            _copy(source, target, tables)
             source.dispose()
             target.dispose()
             staged.database.unlink()

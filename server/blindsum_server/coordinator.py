@@ -30,6 +30,7 @@ from blindsum_server.checkpoint import Checkpoint, JobFolder, Progress
 from blindsum_server.cohort import Cohort, Summon
 from blindsum_server.export import Export
 from blindsum_server.folder import ServerFolder
+from blindsum_server.ledger_copies import LedgerCopies
 from blindsum_server.prometheus import Metrics
 from blindsum_server.registry import Registry
 from blindsum_server.runner import Runner
@@ -56,7 +57,8 @@ class Coordinator:
         self.audit = self.registry.audit
         self.store = JobStore(self._engine, self.audit)
         self.metrics = Metrics()
-        self.sessions = Sessions(self, folder.settings.reconnect_seconds, log)
+        self.ledger_copies = LedgerCopies(self._engine)
+        self.sessions = Sessions(self, self.ledger_copies, folder.settings.reconnect_seconds, log)
         self._log = log
         self._summon = summon
         self._federation = Federation(pem(folder.authority.certificate))
@@ -84,6 +86,7 @@ class Coordinator:
         await asyncio.gather(*tasks, return_exceptions=True)
         for session in list(self.sessions.by_site.values()):
             self.sessions.close(session, "the coordinator is stopping")
+        self.ledger_copies.flush()
         self._engine.dispose()
 
     def parse(self, submitter: str, package: JobPackage) -> Study:
@@ -183,6 +186,7 @@ class Coordinator:
 
     def review(self) -> None:
         """Look for what no event announces: stalls, and certificates near their end."""
+        self.ledger_copies.flush()
         expiries, sites = self.registry.expiries(), self.registry.sites()
         online = sum(self.sessions.is_online(site.name) for site in sites)
         self.metrics.note_members(len(sites), online, expiries)

@@ -121,7 +121,9 @@ class Scheduler:
             seat = self._cohort.seats.get(site)
             if seat is None or seat.session is None:
                 return "offline" if site in enrolled else "not enrolled"
-            if seat.fresh and seat.says(STANCE_PENDING):
+            if seat.fresh and seat.standing and seat.says(STANCE_PENDING):
+                if seat.standing.reason.rule == "trust":
+                    return "must confirm its partners, with `blindsum client trust`"
                 return "needs its administrator's approval"
             return "resting" if seat.ready else "preparing"
 

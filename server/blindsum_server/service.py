@@ -75,6 +75,12 @@ class Service(CoordinatorServiceServicer):
                     listing.trusts_coordinator = confirmed.everyone
             return response
 
+    async def GetLedgerCopy(
+        self, request: pb.GetLedgerCopyRequest, context: Context
+    ) -> pb.GetLedgerCopyResponse:
+        async with self._call(context, ["site"]) as site:
+            return pb.GetLedgerCopyResponse(ledger=self._coordinator.ledger_copies.get(site.name))
+
     async def SubmitJob(
         self, request_iterator: AsyncIterator[pb.SubmitJobRequest], context: Context
     ) -> pb.SubmitJobResponse:

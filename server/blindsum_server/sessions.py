@@ -13,6 +13,7 @@ from blindsum.log import Log
 from blindsum.network import PROTOCOL_VERSION
 from blindsum.trust import Confirmed
 from blindsum.v1.site_pb2 import Catalogue, ConnectRequest, ConnectResponse, Hello, Welcome
+from blindsum_server.ledger_copies import LedgerCopies
 
 _MAX_CATALOGUE_BYTES = 8 * 1024
 _MAX_CONFIRMED_BYTES = 256 * MAX_MEMBERS
@@ -39,7 +40,10 @@ class Listener(Protocol):
 
 
 class Sessions:
-    def __init__(self, listener: Listener, grace_seconds: float, log: Log) -> None:
+    def __init__(
+        self, listener: Listener, ledger_copies: LedgerCopies, grace_seconds: float, log: Log
+    ) -> None:
+        self._ledger_copies = ledger_copies
         self.by_site: dict[str, Session] = {}
         self.catalogues: dict[str, Catalogue] = {}  # The last that each site showed.
         self.confirmed: dict[str, Confirmed] = {}  # Likewise.
@@ -57,11 +61,12 @@ class Sessions:
         first = await anext(incoming, None)
         if first is None or not first.HasField("hello"):
             raise ProtocolError("the first message must be a hello")
+        copy = self._ledger_copies.get(site)
         session = self._attach(site, first.hello, first.received)
         link, stream = session.link, session.link.new_stream()
         reading = asyncio.create_task(self._read(session, stream, incoming))
         try:
-            welcome = Welcome(protocol_version=PROTOCOL_VERSION, session=session.id)
+            welcome = Welcome(protocol_version=PROTOCOL_VERSION, session=session.id, ledger=copy)
             yield ConnectResponse(received=link.received, welcome=welcome)
             async for frame in link.frames(stream):
                 yield frame
@@ -78,6 +83,7 @@ class Sessions:
         session.link.close()
         self._log.info(f"site {session.site} is offline: {why}", site=session.site)
         self._listener.closed(session)
+        self._ledger_copies.flush()
 
     def _attach(self, site: str, hello: Hello, received: int) -> Session:
         if hello.protocol_version != PROTOCOL_VERSION:
@@ -138,6 +144,8 @@ class Sessions:
                 if shown.ByteSize() + dataset.ByteSize() > _MAX_CATALOGUE_BYTES:
                     break
                 shown.datasets.append(dataset)
+        elif body == "ledger":
+            self._ledger_copies.take(session.site, frame.ledger)
         elif body == "confirmed":
             if len(frame.confirmed.fingerprints) > MAX_MEMBERS or size > _MAX_CONFIRMED_BYTES:
                 raise ProtocolError("it confirms more sites than a federation can have")

@@ -165,7 +165,7 @@ class Attempt:
     async def _close_phase(self, aggregator: Aggregator) -> None:
         began, seconds = time.monotonic(), self._venue.phase_seconds
         uploading = aggregator.phase in aggregator.long_phases
-        last = began + seconds + (self._cohort.study.job.training.timeout if uploading else 0)
+        last = began + seconds + (self._cohort.study.job.timeout if uploading else 0)
         enough_at, plan, training = math.inf, aggregator.plan, self._cohort.study.job.training
         wanted = math.inf
         if aggregator.phase == "upload" and plan.kind == TRAINING and training.over_selection:

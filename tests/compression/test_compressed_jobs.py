@@ -217,7 +217,7 @@ def test_masked_error_feedback_without_dp_needs_consent(tmp_path):
     for method, rules in ("topk", ["allow_regrouping"]), ("quantize", []):
         loaded = load_job(job, LOCAL | compression(method))
         assert [
-            r.rule for r in Policy(allow_no_privacy=True).refusals(loaded, "record", 0)
+            r.rule for r in Policy(allow_no_privacy=True).refusals(loaded, "record", 0, "bank")
         ] == rules
 
 

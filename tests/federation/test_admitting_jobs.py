@@ -17,7 +17,8 @@ def with_default_policy(federation, site, person=None, epsilon=100.0, policy=DEF
     """As `client join` and `client add` would leave it, but with a table that cannot be read."""
     folder, dataset = federation.folders[site], federation.budget(site).dataset
     folder.policy.write_text(policy)
-    folder.ledger.unlink()
+    for file in (folder.ledger, folder.spending):
+        file.unlink()
     ledger = Ledger(folder.ledger)
     ledger.add(dataclasses.replace(dataset, person=person, epsilon=epsilon, path=str(folder.path)))
     ledger.close()

@@ -290,7 +290,7 @@ def test_a_table_model_learns_and_its_private_metrics_are_near_the_truth(tmp_pat
     job, sites = table_study(tmp_path, rows=2000)
     overrides = {"training.rounds": 60} | overrides
     summary = blindsum.simulate(job, sites, tmp_path / "out", overrides=overrides, quiet=True)
-    truth = scoring.evaluate(tmp_path / "out", write_table(tmp_path / "t.csv", 4000, 99), None)
+    truth = scoring.evaluate(tmp_path / "out", write_table(tmp_path / "t.csv", 4000, 99))
     assert truth.metrics["auc"] > 0.93
     for name in ("auc", "accuracy"):
         doubt = 0.05 + 5 * summary.metrics_noise.get(name, 0)

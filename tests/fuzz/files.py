@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from blindsum.job.load import idle_settings, load_job, parse_overrides
 from blindsum.job.spec import Job
 from blindsum_client.joining import read_invite
-from blindsum_client.tables import describe_fit, load_rows
+from blindsum_client.tables import FormOptions, describe_fit, load_rows
 from studies import TABLE_JOB
 from tables.clinic import HEADER, ROOT, ROWS, as_text, as_workbook, task_of
 
@@ -127,7 +127,7 @@ def table(data: bytes) -> None:
     """A file of any format. After `--columns `, it is read as one without a header."""
     content = data.removeprefix(b"--columns ")
     columns = None if content == data else HEADER
-    rows = load_rows(saved(content), _TASK, person="id", columns=columns)
+    rows = load_rows(saved(content), _TASK, person="id", options=FormOptions(columns))
     assert len(rows.values) == len(rows.persons) == len(rows)
     assert all(f.usable + f.missing + f.unknown == len(rows) for f in rows.fits.values())
     describe_fit(rows, _TASK)

@@ -1,18 +1,13 @@
 """What fuzzing has found, replayed through the same targets. run.py says how to find more."""
 
-import io
-
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-from blindsum.errors import InputError
 from blindsum_client.tables import limits, load_rows
 from fuzz import files
 from fuzz.targets import TARGETS, attempt
 from studies import TABLE_JOB
-from tables.clinic import HEADER, ROWS, VALUES, save, task_of
+from tables.clinic import VALUES, save, task_of
 
 JOB = TABLE_JOB.encode()
 SHEET = "xl/worksheets/sheet1.xml"
@@ -98,15 +93,3 @@ def test_parquet_column_at_odds_with_its_metadata_is_refused():
     """This one ended the process. The column becomes required, yet keeps two definition levels."""
     data = changed(files.parquet_seeds()[0], b"\x25\x02\x18\x02id", b"\x25\x00\x18\x02id")
     assert "damaged" in str(attempt("parquet", data))
-
-
-def test_parquet_size_limit_counts_only_the_columns_read(tmp_path, monkeypatch):
-    """The fix of that finding measures columns in another way."""
-    columns = dict(zip(HEADER, zip(*ROWS, strict=True), strict=True)) | {"notes": ["x" * 9000] * 4}
-    data = io.BytesIO()
-    pq.write_table(pa.table(columns), data)
-    path = save(tmp_path, data.getvalue())
-    monkeypatch.setattr(limits, "MAX_BYTES", 5000)
-    assert len(load_rows(path, task_of())) == 4
-    with pytest.raises(InputError, match="the limit of"):
-        load_rows(path, task_of(), person="notes")

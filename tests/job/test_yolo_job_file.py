@@ -42,8 +42,8 @@ def test_a_site_must_consent(tmp_path, unit, rule):
     job = load_job(write_job(tmp_path), {"privacy.unit": unit})
     assert job.masked
     assert not idle_settings(job)
-    assert [refusal.rule for refusal in Policy().refusals(job, "record", 1.0)] == [rule]
-    assert not Policy(**{rule: True}).refusals(job, "record", 1.0)
+    assert [refusal.rule for refusal in Policy().refusals(job, "record", 1.0, "bank")] == [rule]
+    assert not Policy(**{rule: True}).refusals(job, "record", 1.0, "bank")
 
 
 def test_without_ultralytics_the_error_names_the_extra(tmp_path, monkeypatch):

@@ -48,7 +48,7 @@ def study(folder, kind="binary", model="linear"):
 
 def predicted(results, table):
     out = table.with_name("out") / "predictions.csv"
-    predict(results, table, out, None)
+    predict(results, table, out)
     with out.open(encoding="utf-8") as file:
         return {name: cells for name, *cells in zip(*csv.reader(file), strict=True)}
 
@@ -73,7 +73,7 @@ def test_the_manuals_pytorch_code_agrees_with_predict(tmp_path, monkeypatch, kin
 @pytest.mark.parametrize("kind", ["binary", "multiclass"])
 def test_a_classifiers_scores_match_scikit_learn(tmp_path, kind):
     results, table, rows = study(tmp_path, kind)
-    columns, found = predicted(results, table), evaluate(results, table, None)
+    columns, found = predicted(results, table), evaluate(results, table)
     labels, chances = list(TARGETS[kind]["classes"]), numbers(columns)
     assert list(columns) == ["prediction", *(f"p_{label}" for label in labels)]
     assert columns["prediction"] == [labels[index] for index in chances.argmax(axis=1)]
@@ -92,7 +92,7 @@ def test_a_classifiers_scores_match_scikit_learn(tmp_path, kind):
 def test_a_regressions_scores_match_scikit_learn(tmp_path):
     results, table, rows = study(tmp_path, "number")
     pair = rows.target, numbers(predicted(results, table))[:, 0]
-    assert evaluate(results, table, None).metrics == pytest.approx(
+    assert evaluate(results, table).metrics == pytest.approx(
         {
             "loss": metrics.mean_squared_error(*pair),
             "rmse": metrics.root_mean_squared_error(*pair),
@@ -114,7 +114,7 @@ def test_predictions_follow_the_rows_and_need_no_target(tmp_path):
 
 def test_one_class_has_no_auc_and_rows_without_a_target_are_counted(tmp_path):
     results, table, rows = study(tmp_path)
-    found = evaluate(results, save(tmp_path, table.read_text().replace(",home", ",?")), None)
+    found = evaluate(results, save(tmp_path, table.read_text().replace(",home", ",?")))
     assert found.metrics["auc"] is None
     assert found.skipped == (rows.target == 0).sum()
     assert re.search(r"auc +undefined", "\n".join(found.lines()))
@@ -131,7 +131,7 @@ def test_a_file_of_weights_can_be_named(tmp_path):
 def test_predict_does_not_overwrite_its_input(tmp_path):
     results, table, _ = study(tmp_path)
     with pytest.raises(InputError, match="would overwrite"):
-        predict(results, table, table, None)
+        predict(results, table, table)
 
 
 DAMAGE = {
@@ -150,4 +150,4 @@ def test_a_damaged_model_says_why(tmp_path, message):
     results, table, _ = study(tmp_path)
     DAMAGE[message](results)
     with pytest.raises(InputError, match=message):
-        evaluate(results, table, None)
+        evaluate(results, table)

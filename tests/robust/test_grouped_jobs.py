@@ -231,7 +231,9 @@ def test_too_few_sites_are_refused_with_the_numbers_that_would_do(tmp_path):
 )
 def test_what_needs_a_sites_consent(tmp_path, policy, overrides, rule):
     job = load_job(table_study(tmp_path)[0], overrides)
-    assert [it.rule for it in Policy(**policy).refusals(job, "record", 3)] == [rule] * bool(rule)
+    assert [it.rule for it in Policy(**policy).refusals(job, "record", 3, "bank")] == [rule] * bool(
+        rule
+    )
 
 
 @pytest.mark.parametrize("protocol", ["sharing", "homomorphic"])

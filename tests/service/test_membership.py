@@ -119,6 +119,7 @@ def test_a_renewal_killed_halfway_leaves_a_key_that_fits(tmp_path, saved):
 def test_a_site_with_pins_sums_only_with_them(tmp_path, pinned, rounds):
     """A capital stands for a name that is pinned to another key."""
     federation = Federation(*table_study(tmp_path, "abcd"))
+    federation.folders["a"].pins.unlink()
     for name in pinned:
         key = federation.folders[name if name.islower() else "b"].identity().public
         blindsum(

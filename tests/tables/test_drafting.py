@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from blindsum.errors import InputError
 from blindsum.job.load import load_job
 from blindsum_cli.drafting import draft_job, sample_rows
-from blindsum_client.tables import describe_fit, load_rows
+from blindsum_client.tables import FormOptions, describe_fit, load_rows
 from tables.clinic import DATA, TARGETS, as_text, as_workbook, job_of, needs_data, save
 
 
@@ -219,7 +219,7 @@ def test_a_draft_finds_the_second_header_row_of_the_credit_table(tmp_path):
 def test_a_draft_from_a_heart_file_without_a_header(tmp_path):
     names = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num"
     path = DATA / "heart-disease/processed.cleveland.data"
-    _, job = drafted(tmp_path, path, target="num", columns=names.split(","))
+    _, job = drafted(tmp_path, path, target="num", options=FormOptions(names.split(",")))
     assert list(job.task.columns) == names.split(",")[:-1]
     assert job.task.columns["thal"].categories == [3, 6, 7]
 

@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from blindsum_client.tables import MissingColumnsError, describe_fit, load_rows
+from blindsum.job.table import TableTask
+from blindsum_client.datasets.reading import read_registered
+from blindsum_client.datasets.registration import Registration
+from blindsum_client.tables import FormOptions, describe_fit
+from blindsum_client.tables.settling import settle
 from tables.clinic import HEADER, ROWS, as_text, as_workbook, save, task_of
 
 PIECES = [
@@ -23,8 +27,12 @@ def hostile_cells(chance):
     ]
 
 
-def table_of(path, columns):
-    rows = load_rows(path, task_of(), person="id", columns=columns)
+def registered(path, columns=None):
+    return Registration(form=settle(path, FormOptions(columns)).form)
+
+
+def table_of(path, registration):
+    rows = read_registered(path, registration, task_of(), person="id")
     describe_fit(rows, task_of())
     return np.column_stack([rows.values, rows.target])
 
@@ -43,33 +51,58 @@ def assert_others_unchanged(with_row, without, position):
 )
 def test_one_more_line_changes_no_other_row(tmp_path, separator, head):
     chance = random.Random(f"{separator}{head}")
-    ambiguous = ["p4", "33", "70,5", "1.234", "m", "2.0", "HOME", "two\nlines"]
+    ambiguous = ["p4", "33", "70.5", "1.234", "m", "2.0", "HOME", "two\nlines"]
     records = [as_text([row], delimiter=separator) for row in [*ROWS, ambiguous]]
     top, columns = as_text(head, delimiter=separator), None if head else HEADER
-    without = table_of(save(tmp_path, top + "".join(records)), columns)
+    form = registered(path := save(tmp_path, top + "".join(records)), columns)
+    without = table_of(path, form)
     assert len(without) == len(records)
     for _ in range(120):
         position = chance.randint(0, len(records))
         line = separator.join(hostile_cells(chance)) + "\n"
         text = "".join([top, *records[:position], line, *records[position:]])
-        assert_others_unchanged(table_of(save(tmp_path, text), columns), without, position)
+        assert_others_unchanged(table_of(save(tmp_path, text), form), without, position)
 
 
 def test_one_more_row_of_a_sheet_changes_no_other(tmp_path):
     chance = random.Random(0)
-    without = table_of(save(tmp_path, as_workbook(data=[HEADER, *ROWS])), None)
+    form = registered(path := save(tmp_path, as_workbook(data=[HEADER, *ROWS])))
+    without = table_of(path, form)
     for _ in range(40):
         position = chance.randint(0, len(ROWS))
         row = ["".join(filter(str.isprintable, cell)) for cell in hostile_cells(chance)]
         row[chance.randrange(len(row))] = chance.choice([1e308, -0.0, True, 0.1])
         book = as_workbook(data=[HEADER, *ROWS[:position], row, *ROWS[position:]])
-        assert_others_unchanged(table_of(save(tmp_path, book), None), without, position)
+        assert_others_unchanged(table_of(save(tmp_path, book), form), without, position)
 
 
-def test_a_job_cannot_ask_whether_a_name_is_in_the_table(tmp_path):
-    task = task_of().model_copy(
-        update={"target": "Jane Doe", "columns": {"Bern": task_of().columns["sex"]}}
-    )
-    with pytest.raises(MissingColumnsError) as raised:
-        load_rows(save(tmp_path, "name,city,sex\nJane Doe,Bern,F\nJo Roe,Lyon,M\n"), task)
-    assert raised.value.columns == ["Bern", "Jane Doe"]
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "cp932", "utf-16", "gb18030"])
+def test_one_line_of_any_bytes_changes_no_other_row(tmp_path, encoding):
+    chance = random.Random(encoding)
+    word = "décédé" if encoding in ("utf-8", "cp1252") else "死亡"
+    task = TableTask(target="y", classes=[word, "no"], columns={"x": {"min": 0, "max": 9}})
+    unit = "utf-16-le" if encoding == "utf-16" else encoding
+    head, newline = "x,y\n".encode(encoding), "\n".encode(unit)
+    lines = [f"{n},{word}\n".encode(unit) for n in range(6)]
+    path = save(tmp_path, head + b"".join(lines))
+    registration = Registration(form=settle(path, FormOptions(encoding=encoding)).form)
+    for _ in range(300):
+        position = chance.randint(0, len(lines))
+        pieces = [
+            bytes([chance.choice([*range(14, 256), 0xD8, 0xDC, 0x81, 0x22])]) for _ in range(6)
+        ]
+        hostile = b"".join(pieces[: 2 * chance.randint(1, 3)]) + newline
+        save(tmp_path, b"".join([head, *lines[:position], hostile, *lines[position:]]))
+        rows = read_registered(path, registration, task, person=None)
+        assert rows.values[rows.target == 0, 0].tolist() == [*range(6)]
+
+
+def test_stray_quotes_in_many_rows_merge_none(tmp_path):
+    """With these, one more row once changed which rows paired up all the way down the file."""
+    task = TableTask(target="y", classes=[0, 1], columns={"x": {"min": 0, "max": 99}})
+    for first in ["0,a,0", '0,"two\nlines",0']:
+        registration = registered(save(tmp_path, f"x,note,y\n{first}\n"))
+        for count in (20, 21):
+            text = f"x,note,y\n{first}\n" + "".join(f'{n},",1\n' for n in range(1, count))
+            rows = read_registered(save(tmp_path, text), registration, task, person=None)
+            assert rows.values[:, 0].tolist() == [*range(count)]

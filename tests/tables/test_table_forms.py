@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from blindsum.job.table import TableTask
-from blindsum_client.tables import describe_fit, load_rows, spreadsheet_safe
+from blindsum_client.tables import FormOptions, describe_fit, load_rows, spreadsheet_safe
 from tables.clinic import HEADER, ROWS, TARGET, VALUES, as_text, as_workbook, save, task_of
 
 TABLE = [HEADER, *ROWS]
@@ -96,7 +96,7 @@ def test_every_form_gives_the_same_rows(tmp_path, form):
     assert_array_equal(rows.target, TARGET)
     assert rows.persons.tolist() == [0, 1, 0, 2]
     assert rows.notes == ()
-    assert not any(fit.unknown or fit.ambiguous for fit in rows.fits.values())
+    assert not any(fit.unknown or fit.censored for fit in rows.fits.values())
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,9 @@ def test_every_form_gives_the_same_rows(tmp_path, form):
     ids=["commas", "semicolons", "has a header after all", "xlsx"],
 )
 def test_columns_name_a_file_without_a_header(tmp_path, content):
-    assert_array_equal(load_rows(save(tmp_path, content), task_of(), columns=HEADER).values, VALUES)
+    assert_array_equal(
+        load_rows(save(tmp_path, content), task_of(), options=FormOptions(HEADER)).values, VALUES
+    )
 
 
 def read_cell(folder, text, column, **dialect):
@@ -127,20 +129,14 @@ def read_cell(folder, text, column, **dialect):
         ("inf", np.nan),
         ("1e999", np.nan),
         ("about 5", np.nan),
-        ("<5", np.nan),
+        ("<5", 5),
+        ("> 89", 89),
+        ("90+", 90),
         ("1.2.3", np.nan),
     ],
 )
 def test_numbers(tmp_path, text, number):
     assert_array_equal(read_cell(tmp_path, text, {"min": -1e6, "max": 1e6})[0], number)
-
-
-def test_bounds_settle_an_ambiguous_number_or_it_is_reported(tmp_path):
-    assert read_cell(tmp_path, "1,234", {"min": 0, "max": 5})[0] == 1.234
-    assert read_cell(tmp_path, "1,234", {"min": 500, "max": 5000})[0] == 1234
-    number, warnings = read_cell(tmp_path, "1,234", {"min": 0, "max": 5000})
-    assert number == 1234
-    assert "'1,234' was taken as 1234" in warnings[0]
 
 
 def test_a_listed_category_is_not_a_missing_marker(tmp_path):

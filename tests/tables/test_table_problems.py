@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from blindsum.errors import InputError
-from blindsum_client.tables import MissingColumnsError, describe_fit, limits, load_rows
+from blindsum_client.tables import describe_fit, limits, load_rows
 from tables.clinic import HEADER, ROWS, as_text, as_workbook, save, task_of
 
 CLEAN = as_text([HEADER, *ROWS])
@@ -17,6 +17,9 @@ UNREADABLE = {
     "old .xls. or password-protected": b"\xd0\xcf\x11\xe0" + bytes(50),
     "PDF document. Give a CSV": b"%PDF-1.7",
     "not text in a known encoding": bytes(range(256)) * 4,
+    "Line 5 .* opens a quote that is never closed": CLEAN.replace("lost", '"lost'),
+    "Line 5 .* more cells than the 8 column names": CLEAN.replace("lost;", "lost,"),
+    "each of the sheets 'a', 'b'. Choose": as_workbook(a=[HEADER, *ROWS], b=[HEADER, *ROWS]),
     "more than one column named 'age'": CLEAN.replace("notes", "AGE"),
     r"no column 'weight' \(is it 'wieght'": CLEAN.replace("weight", "wieght"),
     "seems to have no header": as_text(ROWS),
@@ -34,12 +37,6 @@ def test_a_wrong_path_names_the_cause(tmp_path):
         load_rows(tmp_path / "absent.csv", task_of())
     with pytest.raises(InputError, match="is a folder"):
         load_rows(tmp_path, task_of())
-
-
-def test_missing_columns_are_given_in_the_jobs_words(tmp_path):
-    with pytest.raises(MissingColumnsError) as raised:
-        load_rows(save(tmp_path, CLEAN.replace("stage", "secret")), task_of(), person="Patient")
-    assert raised.value.columns == ["stage", "Patient"]
 
 
 @pytest.mark.parametrize(
@@ -65,10 +62,9 @@ DOUBTFUL = {
     "No row is of class 'good'": as_text([HEADER, *ROWS[1:]]),
     "The last row looks like totals": CLEAN + "Total,246,141.75,176750,,,,\n",
     "No cell is usable in 1 of 5 rows": as_text([HEADER, ["", "years", "kg", "EUR"], *ROWS]),
-    "A quote is not properly closed in 1 row": CLEAN.replace("lost", '"lost'),
-    "More cells than the 8 column names in 1 row": CLEAN.replace("lost;", "lost,"),
+    "Text follows a closing quote in 1 row, first on line 5": CLEAN.replace("lost", '"lost"'),
+    "The IDs 'p1' and 'P1' differ only in case": CLEAN.replace("p2", "P1"),
     "The person column is empty in 1 of 4 rows": CLEAN.replace("p3", ""),
-    "Only sheet 'a' was read": as_workbook(a=[HEADER, *ROWS], b=[HEADER, *ROWS]),
 }
 
 

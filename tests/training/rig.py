@@ -14,6 +14,8 @@ from blindsum.job.spec import Job
 from blindsum.manifest import FlatModel, Manifest
 from blindsum.metrics import Scorecard
 from blindsum.sums.kinds import EVALUATION, TRAINING
+from blindsum_client.datasets.registration import Registration
+from blindsum_client.tables.settling import settle
 from blindsum_client.training.engine import TorchEngine
 from blindsum_client.training.initial import initial_model
 from blindsum_client.work import Request, Setup
@@ -138,6 +140,9 @@ class Rig:
         return self.plan(*args, **more).start()
 
     def around(self, job, manifest, tensors, data, name="a"):
+        registration = None
+        if job.task.kind == "table":
+            registration = Registration(form=settle(data).form)
         setup = Setup(
             site=name,
             job=job.model_dump_json(),
@@ -146,7 +151,8 @@ class Rig:
             state=data.parent / "state",
             data=data,
             person="who" if job.privacy.unit == "person" else None,
-            columns=None,
+            registration=registration,
+            data_key="0e" * 16,
             split_key="0f" * 16,
         )
         return Site(job, manifest, tensors, setup)

@@ -12,7 +12,6 @@ from blindsum.sums.kinds import STATISTICS
 from blindsum.table.network import initial_tensors
 from blindsum.table.preprocessing import row_statistics, statistics_shape
 from blindsum_client.training import slots
-from blindsum_client.work import WorkError
 from training.rig import PERSON, PLAIN, RECORD, SITE, as_bytes
 
 TASK = {"target": "y", "classes": [0, 1], "columns": {"x": {"min": -4, "max": 4}}}
@@ -74,12 +73,6 @@ def test_an_empty_table_gives_zeros_under_privacy(rig, privacy):
     site = table_site(rig, "who,x,y\n", privacy, validation=0.2)
     assert site.prepared.units == 0
     assert not np.concatenate([statistics(site), site.train(), site.evaluate()]).any()
-
-
-def test_missing_columns_are_named(rig):
-    with pytest.raises(WorkError) as caught:
-        table_site(rig, "z,y\n1,0\n", RECORD)
-    assert (caught.value.kind, caught.value.columns) == ("columns", ["x"])
 
 
 def test_the_fingerprint_follows_the_bytes(rig):

@@ -272,7 +272,9 @@ def test_a_site_consents_to_vertical_jobs_and_can_demand_label_dp(tmp_path):
     path, _ = vertical_study(tmp_path)
 
     def rules(policy, settings):
-        return [r.rule for r in Policy(**policy).refusals(load_job(path, settings), "record", 0)]
+        return [
+            r.rule for r in Policy(**policy).refusals(load_job(path, settings), "record", 0, "bank")
+        ]
 
     strict = {"allow_vertical": True, "max_label_epsilon": 2}
     assert rules({"allow_no_privacy": True}, {}) == ["allow_vertical"]

@@ -1,7 +1,6 @@
 """`blindsum client`: a site administrator's commands."""
 
 import asyncio
-import contextlib
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +15,14 @@ from blindsum_cli.terminal import say, table, warn
 app = Typer(help="Join a federation, and run a site.", no_args_is_help=True)
 
 app.add_typer(datasets.app)
+
+Spent = Annotated[
+    list[str] | None,
+    Option(metavar="DATASET=E,D", help="The epsilon and delta of a forgotten job, or none."),
+]
+Leave = Annotated[
+    list[str] | None, Option(metavar="ID", help="A forgotten job, never to join again.")
+]
 
 
 @app.command()
@@ -152,7 +159,9 @@ def withdraw(folder: Folder, job_id: JobId) -> None:
         raise InputError(f"This site has no job {job_id!r}. `blindsum client budget` lists them.")
     withdrawal.withdraw(site, ledger, job_id)
     spent = (account := ledger.account(job_id)) and account.released
-    say(f"Withdrew from {job_id}. {'Its budget stays spent' if spent else 'It cost nothing'}.")
+    say(
+        f"Withdrew from {job_id}. {'What it released stays spent' if spent else 'It cost nothing'}."
+    )
 
 
 @app.command()
@@ -166,43 +175,39 @@ def backup(folder: Folder, out: BackupOut) -> None:
 
 
 @app.command()
-def restore(
-    folder: Folder,
-    backup: BackupFile,
-    spent: Annotated[
-        list[str] | None,
-        Option(metavar="DATASET=E,D", help="A job's epsilon and delta since the backup, or none."),
-    ] = None,
-    leave: Annotated[
-        list[str] | None, Option(metavar="ID", help="A job since the backup, never to join again.")
-    ] = None,
-) -> None:
+def restore(folder: Folder, backup: BackupFile, spent: Spent = None, leave: Leave = None) -> None:
     """Make a member's folder from a backup. Never replaces an existing one."""
-    from blindsum.study import JOB_ID
+    from blindsum_cli.reconciling import parse_spending
     from blindsum_client import backup as backups
     from blindsum_client.folder import MemberFolder
 
-    for job_id in leave or []:
-        if not JOB_ID.fullmatch(job_id):
-            raise InputError(f"--leave {job_id!r} is not a job's id. The site's log has them.")
-    costs = [*map(_spending, spent or [])]
-    for job_id in backups.restore(backup, MemberFolder(folder), costs, leave or []):
+    own, costs = MemberFolder(folder), parse_spending(spent or [], leave or [])
+    for job_id in backups.restore(backup, own, costs, leave or []):
         say(f"{job_id} was open. It counts as spent in full, and this site has left it.")
     say(f"Restored {folder}.")
-    say("If a vertical job has randomised labels since the backup, another will draw them again.")
-    if not (spent and leave):
+    if own.membership.role == "site":
+        say("If a vertical job has randomised labels since the backup, another draws them again.")
+    if own.membership.role == "site" and not spent:
         warn(
-            "The ledger knows no job accepted since the backup, and would let that budget be spent "
-            "twice. For each such job, restore again with --spent DATASET=E,D and --leave ID."
+            "The ledger knows no job accepted since the backup, so nothing leaves this site until "
+            f"you have run `blindsum client reconcile {folder}`."
         )
 
 
-def _spending(item: str) -> tuple[str, tuple[float, float] | None]:
-    dataset, _, cost = item.partition("=")
-    if cost == "none":
-        return dataset, None
-    with contextlib.suppress(ValueError):
-        epsilon, delta = map(float, cost.split(","))
-        if 0 < epsilon <= 1e9 and 0 < delta < 1:
-            return dataset, (epsilon, delta)
-    raise InputError(f"--spent {item!r} should be like stroke=3,1e-5, or stroke=none without DP.")
+@app.command()
+def reconcile(
+    folder: Folder,
+    spent: Spent = None,
+    leave: Leave = None,
+    confirm: Annotated[
+        bool, Option("--confirm", help="The ledger now has every job that this site accepted.")
+    ] = False,
+) -> None:
+    """Show a gap in the ledger, or account for it, so that the site can take jobs again."""
+    from blindsum_cli import reconciling
+    from blindsum_client.folder import MemberFolder
+
+    costs = reconciling.parse_spending(spent or [], leave or [])
+    site = MemberFolder(folder).require_site()
+    if not reconciling.reconcile(site, costs, leave or [], confirm=confirm):
+        raise Exit(1)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option, Typer
 
 from blindsum.errors import InputError
+from blindsum_cli.commands.form_options import with_form_options
 from blindsum_cli.commands.options import (
     As,
-    Columns,
+    JobEpsilon,
     JobFile,
     JobId,
     Json,
@@ -25,6 +26,7 @@ from blindsum_cli.terminal import note, say, table, warn
 if TYPE_CHECKING:
     from blindsum.summary import Summary
     from blindsum_cli.remote import Remote
+    from blindsum_client.tables.form import FormOptions
 
 app = Typer(help="Write, submit and follow jobs.", no_args_is_help=True)
 
@@ -36,6 +38,7 @@ def _remote(folder: Path) -> "Remote":
 
 
 @app.command()
+@with_form_options
 def draft(
     target: Annotated[str, Option(metavar="COL", help="The column to predict.")],
     dataset: Annotated[str, Option(metavar="NAME", help="The name that sites register.")],
@@ -44,7 +47,6 @@ def draft(
     ] = None,
     person: Person = None,
     features: Annotated[str | None, Option(metavar="A,B,...", help="Use only these.")] = None,
-    columns: Columns = None,
     dictionary: Annotated[
         bool, Option("--dictionary", help="SAMPLE is a data dictionary: a row for each column.")
     ] = False,
@@ -55,19 +57,21 @@ def draft(
     id: Annotated[
         str | None, Option("--id", metavar="COL", help="The column by which parties match rows.")
     ] = None,
+    *,
+    form: "FormOptions",
 ) -> None:
     """Print a commented job file for a table, or for several parties' columns."""
     from blindsum_cli.drafting import draft_job, draft_vertical
 
     if party or id:
-        if not (party and id) or sample or person or columns or dictionary:
+        if not (party and id) or sample or person or form.columns or dictionary:
             raise InputError(
                 "A vertical job takes --id COL and a --party NAME=SAMPLE for each party, and no "
                 "other SAMPLE, --person, --columns or --dictionary."
             )
         samples = by_site("--party", party, "NAME=SAMPLE, as in bank=bank.csv")
         paths = {name: Path(path) for name, path in samples.items()}
-        text = draft_vertical(paths, id, target, dataset, names(features))
+        text = draft_vertical(paths, id, target, dataset, names(features), form)
     elif sample is None:
         raise InputError("Name the SAMPLE: a table, or with --dictionary a data dictionary.")
     else:
@@ -77,7 +81,7 @@ def draft(
             dataset=dataset,
             person=person,
             features=names(features),
-            columns=names(columns),
+            options=form,
             dictionary=dictionary,
         )
     sys.stdout.buffer.write(text.encode())
@@ -221,11 +225,12 @@ def checkpoint(
     note(write_checkpoints(load_job(job, parse_overrides(overrides or [])), results))
 
 
-def sites(member: As, json: Json = False) -> None:
+def sites(member: As, epsilon: JobEpsilon = 3.0, json: Json = False) -> None:
     """Show who is enrolled and online, with the datasets and budgets that they choose to show."""
+    from blindsum.privacy.capacity import jobs_text
     from blindsum_cli.unconfirmed import federation_lines, trust_text
 
-    listed = _remote(member).sites()
+    listed = _remote(member).sites(epsilon=epsilon)
     if json:
         print(jsonlib.dumps(listed, indent=2))
         return
@@ -234,6 +239,7 @@ def sites(member: As, json: Json = False) -> None:
         datasets = [
             f"{d['name']} ({d['unit']}"
             + ("" if d["epsilon_left"] is None else f", epsilon {d['epsilon_left']:.4g} left")
+            + ("" if d["jobs_left"] is None else f": {jobs_text(d['jobs_left'], epsilon)}")
             + ")"
             for d in site["datasets"]
         ]

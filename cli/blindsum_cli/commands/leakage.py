@@ -2,25 +2,31 @@
 
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, Typer
 
 from blindsum.errors import BlindsumError
-from blindsum_cli.commands.options import Columns, JobFile, Person, Set, by_site, names
+from blindsum_cli.commands.form_options import with_form_options
+from blindsum_cli.commands.options import JobFile, Person, Set, by_site
 from blindsum_cli.terminal import note, say
+
+if TYPE_CHECKING:
+    from blindsum_client.tables.form import FormOptions
 
 app = Typer()
 
 
 @app.command()
+@with_form_options
 def leakage(
     job: JobFile,
     site: Annotated[list[str], Option(metavar="NAME=PATH", help="A site's data. Repeat it.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where leakage.json and pictures go.")],
     overrides: Set = None,
     person: Person = None,
-    columns: Columns = None,
+    *,
+    form: "FormOptions",
 ) -> None:
     """Test what your own job reveals, in simulation, with its protections off and on."""
     from blindsum.job.load import parse_overrides
@@ -31,7 +37,7 @@ def leakage(
     if person is not None:
         settings["privacy.person"] = person
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    report = check_leakage(job, sites, out, overrides=settings, columns=names(columns), tell=note)
+    report = check_leakage(job, sites, out, overrides=settings, options=form, tell=note)
     for line in report.lines():
         say(line)
     if report.exceeded:

@@ -3,13 +3,17 @@
 import json as jsonlib
 import signal
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
 from blindsum.errors import InputError
-from blindsum_cli.commands.options import Columns, JobFile, Json, Person, Set, by_site, names
+from blindsum_cli.commands.form_options import with_form_options
+from blindsum_cli.commands.options import JobFile, Json, Person, Set, by_site
 from blindsum_cli.terminal import note, say, warn
+
+if TYPE_CHECKING:
+    from blindsum_client.tables.form import FormOptions
 
 app = Typer()
 
@@ -29,6 +33,7 @@ def demo(
 
 
 @app.command()
+@with_form_options
 def simulate(
     job: JobFile,
     out: Annotated[Path, Option(metavar="DIR", help="Where results go.")],
@@ -52,7 +57,6 @@ def simulate(
         Option(help="One process, real daemons over TLS, or Ray.", case_sensitive=False),
     ] = "inline",
     person: Person = None,
-    columns: Columns = None,
     misbehave: Annotated[
         list[str] | None,
         Option(
@@ -60,6 +64,8 @@ def simulate(
             help="A site that does flip, negate, garbage, noise, zeros or copy.",
         ),
     ] = None,
+    *,
+    form: "FormOptions",
 ) -> None:
     """Run a job on local files, with the real protocol. No site's budget is spent."""
     from blindsum.job.load import parse_overrides
@@ -81,7 +87,7 @@ def simulate(
         out,
         overrides=settings,
         engine=engine,
-        columns=names(columns),
+        form=vars(form),
         misbehave=bad,
         split=split,
         dropout=dropout,
@@ -92,26 +98,27 @@ def simulate(
 
 
 @app.command()
+@with_form_options
 def predict(
     model_dir: ModelDir,
     table: Table,
     out: Annotated[Path, Option(metavar="CSV", help="Where to write the predictions.")],
-    columns: Columns = None,
+    *,
+    form: "FormOptions",
 ) -> None:
     """Write one prediction for each row of a table, in order."""
     from blindsum_cli import scoring
 
-    for warning in scoring.predict(model_dir, table, out, names(columns)):
+    for warning in scoring.predict(model_dir, table, out, form):
         warn(warning)
     note(f"Wrote {out}.")
 
 
 @app.command()
-def evaluate(
-    model_dir: ModelDir, table: Table, columns: Columns = None, json: Json = False
-) -> None:
+@with_form_options
+def evaluate(model_dir: ModelDir, table: Table, json: Json = False, *, form: "FormOptions") -> None:
     """Score a model on a local table, with its calibration. Nothing is sent."""
     from blindsum_cli import scoring
 
-    evaluation = scoring.evaluate(model_dir, table, names(columns))
+    evaluation = scoring.evaluate(model_dir, table, form)
     print(jsonlib.dumps(evaluation.as_json(), indent=2) if json else "\n".join(evaluation.lines()))

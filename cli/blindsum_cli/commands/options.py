@@ -20,8 +20,9 @@ Set = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a key, as in training.rounds=50."),
 ]
-Columns = Annotated[
-    str | None, Option(metavar="A,B,...", help="Name the columns of a table that has no header.")
+JobEpsilon = Annotated[
+    float,
+    Option(metavar="E", min=0.05, max=10_000, help="Count how many jobs of this epsilon fit."),
 ]
 Person = Annotated[
     str | None, Option(metavar="COL", help="The column that says whose each row is.")

@@ -11,9 +11,10 @@ from blindsum.text import nearest
 from blindsum_cli.drafting.codes import parse_codes, parse_range
 from blindsum_cli.drafting.entries import Code, Described, Draft, LeftOut, distinct
 from blindsum_client.tables.cells import MISSING_MARKERS, bare, cell_key
-from blindsum_client.tables.formats import open_table
+from blindsum_client.tables.form import FormOptions
 from blindsum_client.tables.header import quoted
-from blindsum_client.tables.numerals import readings
+from blindsum_client.tables.numerals import read_number
+from blindsum_client.tables.settling import settle
 
 # The headings that each field may have, the most telling first. Underscores may stand for spaces.
 _SYNONYMS = {
@@ -51,7 +52,7 @@ _REMARK = (
 
 @dataclass(frozen=True)
 class _Row:
-    separator: str
+    comma_separated: bool
     name: str
     type: str = ""
     validation: str = ""
@@ -68,9 +69,9 @@ def draft_from_dictionary(
     target: str,
     person: str | None,
     features: Sequence[str] | None,
-    columns: Sequence[str] | None,
+    options: FormOptions,
 ) -> Draft:
-    rows, notes = _read(path, columns)
+    rows, notes = _read(path, options)
     chosen = {cell_key(name) for name in [target, *(features or [])]}
     entries = [entry for row in rows for entry in _entries(row, cell_key(row.name) in chosen)]
     names = [entry.name for entry in entries]
@@ -90,8 +91,8 @@ def draft_from_dictionary(
     return Draft(outcome, [by_key[key] for key in keys], [_REMARK, *notes])
 
 
-def _read(path: Path, columns: Sequence[str] | None) -> tuple[list[_Row], list[str]]:
-    table = open_table(path, list(_HEADINGS.values()), columns)
+def _read(path: Path, options: FormOptions) -> tuple[list[_Row], list[str]]:
+    table = settle(path, options, list(_HEADINGS.values()), used=[])
     keys = [cell_key(heading) for heading in table.header]
     positions = {}
     for field, headings in _HEADINGS.items():
@@ -104,14 +105,14 @@ def _read(path: Path, columns: Sequence[str] | None) -> tuple[list[_Row], list[s
             "For a sample of rows, leave out --dictionary."
         )
     rows: list[_Row] = []
-    for separator, cells in table.read(list(positions.values())):
+    for cells in table.read(list(positions.values())):
         for texts in zip(*cells, strict=True):
             fields = {
                 field: "" if field != "name" and cell_key(text) in MISSING_MARKERS else bare(text)
                 for field, text in zip(positions, texts, strict=True)
             }
             if fields["name"]:
-                rows.append(_Row(separator, **fields))
+                rows.append(_Row(table.form.separator == ",", **fields))
         if len(rows) > _MAX_ROWS:
             raise InputError(f"{path} lists over {_MAX_ROWS:,} columns. Is it a data dictionary?")
     return rows, table.notes
@@ -198,13 +199,14 @@ def _whole_numbers(low: str, high: str) -> list[tuple[Code, str]]:
 
 
 def _bound(row: _Row, text: str) -> float:
-    options = readings(text, row.separator)
-    # 1,000 and 10.000 are taken as they look: nobody writes a bound with three idle zeros.
-    if len(options) == 2 and text.endswith("000"):
-        return max(options, key=abs)
-    if len(options) == 1 or (options and text.endswith("%")):
-        return options[0]
+    point, comma = read_number(text, "."), read_number(text, ",")
+    if point and comma:
+        if not point.ambiguous or (row.comma_separated and "," not in text):
+            return point.value
+        # 1,000 and 10.000 are taken as they look: nobody writes a bound with three idle zeros.
+        if text.endswith("000"):
+            return max(point.value, comma.value, key=abs)
     raise InputError(
         f"The dictionary gives {quoted(text)} as a bound of {quoted(row.name)}, which is "
-        f"{'ambiguous' if options else 'not a number'}. Write it plainly, as in 1234 or 1.2340."
+        f"{'ambiguous' if point else 'not a number'}. Write it plainly, as in 1234 or 1.2340."
     )

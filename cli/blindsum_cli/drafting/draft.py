@@ -14,6 +14,7 @@ from blindsum_cli.drafting.entries import Described, LeftOut
 from blindsum_cli.drafting.render import render
 from blindsum_cli.drafting.sample import draft_from_sample
 from blindsum_client.tables.cells import cell_key
+from blindsum_client.tables.form import NO_OPTIONS, FormOptions
 from blindsum_client.tables.header import quoted
 
 
@@ -24,7 +25,7 @@ def draft_job(
     dataset: str,
     person: str | None = None,
     features: Sequence[str] | None = None,
-    columns: Sequence[str] | None = None,
+    options: FormOptions = NO_OPTIONS,
     dictionary: bool = False,
 ) -> str:
     """A commented job file for the sample of rows, or the data dictionary, at `path`."""
@@ -33,7 +34,7 @@ def draft_job(
         features = list({cell_key(name): name for name in features if name.strip()}.values())
     _check_roles(target, person, features)
     source = draft_from_dictionary if dictionary else draft_from_sample
-    draft = source(path, target, person, features, columns)
+    draft = source(path, target, person, features, options)
 
     kept = [entry for entry in draft.features if isinstance(entry, Described)]
     if not kept:

@@ -8,26 +8,20 @@ from blindsum.job.table import MAX_CLASSES, match_key
 from blindsum_cli.drafting.bounds import missing_codes, round_bounds
 from blindsum_cli.drafting.entries import Code, Described, LeftOut, tidy
 from blindsum_cli.drafting.tally import Seen, Summary
+from blindsum_client.datasets.identifiers import (
+    COUNT_NAME,
+    DATE,
+    ID_NAME,
+    PERSONAL_NAME,
+    is_running_number,
+    name_words,
+)
 from blindsum_client.tables.header import quoted
 
 MAX_CATEGORIES_A_COLUMN = 50
 _MAX_CODES = 12
 
-_ID_NAME = re.compile(
-    r"(^| )(id|uuid|guid|nbr|nr|no|num|number|key|index|mrn|ssn|iban|phone)$|^id |^unnamed \d+$"
-    r"|^(pat|patient|u?subj|subject|person|cust|customer|client|record|case|study|user|p)id$"
-    r"|^[a-z]{3,}num$"
-)
 _CODE_NAME = re.compile(r"(^| )(code|cd|type|category|zip|zipcode|postcode)$")
-_COUNT_NAME = re.compile(r"^(n|num|number|count|no of) |(^| )(count|age|years|days)$")
-_PERSONAL_NAME = re.compile(
-    r"^((first|last|full|given|family|patient|customer|client) ?)?name$"
-    r"|(^| )(surname|forename|e ?mail|address)$"
-)
-_DATE = re.compile(
-    r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?|\d{1,2}:\d\d(:\d\d.*)?"
-    r"|\d{1,2}[- ][^\W\d]{3,9}[- ]\d{2,4}"
-)
 # Dates only if the column's name says so: Jan-95, 20240131, or Excel's day 45322.
 _NAMED_DATE = re.compile(r"\S{1,9}[-/. ]\d{2,4}|(19|20)\d{6}|[2-5]\d{4}")
 _LETTERED_CODE = re.compile(r"[A-Za-z]\d[\d.]*")
@@ -45,7 +39,7 @@ def judge_feature(column: Summary, units: int, *, chosen: bool) -> Described | L
         return LeftOut(name, "empty")
     if not chosen and _is_identifier(column):
         return LeftOut(name, "ID-like")
-    words = _words(name)
+    words = name_words(name)
     if _is_dated(words, values):
         return LeftOut(name, "dates or times; derive a number, such as an age")
     if _is_numeric(values) and not _is_coded(words, values):
@@ -71,7 +65,7 @@ def judge_feature(column: Summary, units: int, *, chosen: bool) -> Described | L
 
 def judge_target(column: Summary, units: int) -> Described:
     name, values = column.name, column.values
-    numeric = _is_numeric(values) and not _is_coded(_words(name), values)
+    numeric = _is_numeric(values) and not _is_coded(name_words(name), values)
     if numeric and (number := _number(column, units)):
         return number
     # A rare outcome is often the point of a study, so the bar does not rise with the sample.
@@ -116,7 +110,7 @@ def _is_dated(words: str, values: Sequence[Seen]) -> bool:
     dates = [
         value
         for value in values
-        if _DATE.fullmatch(text := str(value.code)) or (named and _NAMED_DATE.fullmatch(text))
+        if DATE.fullmatch(text := str(value.code)) or (named and _NAMED_DATE.fullmatch(text))
     ]
     return _share(dates, values) > 0.5
 
@@ -135,7 +129,7 @@ def _is_coded(words: str, values: Sequence[Seen]) -> bool:
     numbers = [v.number for v in values if v.number is not None]
     if len(numbers) <= 2:
         return True
-    if not all(number.is_integer() for number in numbers) or _COUNT_NAME.search(words):
+    if not all(number.is_integer() for number in numbers) or COUNT_NAME.search(words):
         return False
     if _is_label(words):
         return True
@@ -145,32 +139,20 @@ def _is_coded(words: str, values: Sequence[Seen]) -> bool:
 
 
 def _is_label(words: str) -> bool:
-    return bool(_ID_NAME.search(words) or _CODE_NAME.search(words))
+    return bool(ID_NAME.search(words) or _CODE_NAME.search(words))
 
 
 def _is_identifier(column: Summary) -> bool:
-    values, words = column.values, _words(column.name)
+    values, words = column.values, name_words(column.name)
     numbers = [v.number for v in values if v.number is not None]
     if not all(number.is_integer() for number in numbers) and _is_numeric(values):
         return False
     rows = _rows(values)
-    if _PERSONAL_NAME.search(words) and len(values) > 2:
+    if PERSONAL_NAME.search(words) and len(values) > 2:
         return True
-    if _ID_NAME.search(words) and not _COUNT_NAME.search(words):
+    if ID_NAME.search(words) and not COUNT_NAME.search(words):
         return len(values) > min(MAX_CATEGORIES_A_COLUMN, max(2, rows / 5))
-    if len(numbers) < max(10, 0.98 * rows):
-        return False
-    # All different: a counter, a running number, or long numbers of one length.
-    counter = max(numbers) - min(numbers) < 1.2 * len(numbers)
-    rising = len(numbers) == rows and numbers == sorted(numbers)
-    uniform = min(numbers) >= 1e6 and len(str(int(min(numbers)))) == len(str(int(max(numbers))))
-    return counter or rising or uniform
-
-
-def _words(name: str) -> str:
-    """`patientID` and `Patient_id` as `patient id`."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    return " ".join(re.findall(r"[^\W_]+", spaced)).casefold()
+    return is_running_number(numbers, rows)
 
 
 def _rows(values: Sequence[Seen]) -> int:

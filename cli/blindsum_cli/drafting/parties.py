@@ -11,12 +11,18 @@ from blindsum.text import require_name
 from blindsum_cli.drafting.render import render_vertical
 from blindsum_cli.drafting.sample import describe_sample
 from blindsum_client.tables.cells import cell_key
-from blindsum_client.tables.formats import open_table
+from blindsum_client.tables.form import NO_OPTIONS, FormOptions
 from blindsum_client.tables.header import quoted
+from blindsum_client.tables.settling import settle
 
 
 def draft_vertical(
-    samples: Mapping[str, Path], id: str, target: str, dataset: str, features: Sequence[str] | None
+    samples: Mapping[str, Path],
+    id: str,
+    target: str,
+    dataset: str,
+    features: Sequence[str] | None,
+    options: FormOptions = NO_OPTIONS,
 ) -> str:
     require_name(dataset, "a dataset")
     if len(samples) < 2:
@@ -25,7 +31,9 @@ def draft_vertical(
         raise InputError(f"{quoted(id)} is both --target and --id. Name two columns.")
     wanted = [{cell_key(id)}, {cell_key(target)}]
     headers = {
-        require_name(name, "a party"): {*map(cell_key, open_table(path, wanted).header)}
+        require_name(name, "a party"): {
+            *map(cell_key, settle(path, options, wanted, used=[]).header)
+        }
         for name, path in samples.items()
     }
     holders = [name for name, header in headers.items() if cell_key(target) in header]
@@ -41,7 +49,7 @@ def draft_vertical(
     for name, path in samples.items():
         chosen = features and [it for it in features if cell_key(it) in headers[name]]
         outcomes, entries[name], more = describe_sample(
-            path, [target] * (name in holders), id, chosen, None
+            path, [target] * (name in holders), id, chosen, options
         )
         if outcomes:
             (outcome,), remarks = outcomes, more

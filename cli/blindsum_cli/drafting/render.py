@@ -20,10 +20,13 @@ _TRAINING = """\
 _VERTICAL = """\
 # [training]
 # rounds = 10   # passes over the shared rows
-# validation = 0.2
-
-# [privacy]
-# label_epsilon = 3.0   # without it, gradients give the labels away to the other parties"""
+# validation = 0.2"""
+_LABEL_PRIVACY = """\
+[privacy]
+label_epsilon = 3.0   # without it, gradients give the labels away to the other parties"""
+_EXACT_LABELS = """\
+# Gradients give a numeric target away to the other parties, so the label holder must consent to
+# that in its policy. To protect it, cut it into classes and set privacy.label_epsilon."""
 _BUDGET = """\
 # epsilon = 3.0   # what this job takes from each site's budget; less is more private
 # delta = 1e-5"""
@@ -55,6 +58,7 @@ def render_vertical(
         _advice(),
         *(it for name in parties for it in _columns(f"task.parties.{_key(name)}", parties[name])),
         [_VERTICAL],
+        [_LABEL_PRIVACY if target.categories else _EXACT_LABELS],
     )
 
 

@@ -10,8 +10,9 @@ from blindsum_cli.drafting.judge import judge_feature, judge_target, rare_below
 from blindsum_cli.drafting.tally import Tally
 from blindsum_client.tables import limits
 from blindsum_client.tables.cells import bare, cell_key
-from blindsum_client.tables.formats import open_table
+from blindsum_client.tables.form import FormOptions
 from blindsum_client.tables.header import locate
+from blindsum_client.tables.settling import settle
 
 
 def draft_from_sample(
@@ -19,9 +20,9 @@ def draft_from_sample(
     target: str,
     person: str | None,
     features: Sequence[str] | None,
-    columns: Sequence[str] | None,
+    options: FormOptions,
 ) -> Draft:
-    (outcome,), entries, remarks = describe_sample(path, [target], person, features, columns)
+    (outcome,), entries, remarks = describe_sample(path, [target], person, features, options)
     return Draft(outcome, entries, remarks)
 
 
@@ -30,28 +31,29 @@ def describe_sample(
     targets: Sequence[str],
     person: str | None,
     features: Sequence[str] | None,
-    columns: Sequence[str] | None,
+    options: FormOptions,
 ) -> tuple[list[Described], list[Described | LeftOut], list[str]]:
     """The target, if there is one, the other columns, and remarks."""
     roles = [*targets] if person is None else [*targets, person]
     named = [*roles, *(features or [])]
-    table = open_table(path, [{cell_key(name)} for name in named], columns)
-    positions = locate(path, table.header, named, named_by_user=table.header == list(columns or []))
+    table = settle(path, options, [{cell_key(name)} for name in named], features and named)
+    positions = locate(path, table, named)
     unusable: list[LeftOut] = []
     if features is None:
         others, unusable = _other_columns(table.header, positions)
         positions += others
 
-    tallies = [Tally(bare(table.header[position])) for position in positions]
+    names = [table.header[position] for position in positions]
+    tallies = [Tally(bare(name), table.form.decimal_of(name)) for name in names]
     rows = 0
     people: set[str] = set()
-    for separator, cells in table.read(positions):
+    for cells in table.read(positions):
         rows += len(cells[0])
-        limits.check_shape(path, rows, len(positions))
+        limits.check_shape(path, rows, len(positions), limits.MAX_VALUES)
         owners = None if person is None else [cell_key(cell) for cell in cells[len(targets)]]
         people.update(owners or [])
         for tally, texts in zip(tallies, cells, strict=True):
-            tally.add(texts, separator, owners)
+            tally.add(texts, owners)
     if not rows:
         raise InputError(
             f"{path} has a header and no rows to draft from. Give a sample with rows, or describe "

@@ -12,11 +12,11 @@ from blindsum.job.table import match_key
 from blindsum_cli.drafting.bounds import LARGEST
 from blindsum_cli.drafting.entries import Code, as_code, tidy
 from blindsum_client.tables.cells import MISSING_MARKERS, cell_key
-from blindsum_client.tables.numerals import readings
+from blindsum_client.tables.form import Mark
+from blindsum_client.tables.numerals import read_number
 
 _MAX_DISTINCT = 200_000
 _MAX_DISTINCT_BY_PERSON = 20_000
-_DECIMAL_MARK = re.compile(r"(?:([.,])(?:[0-9]{1,2}|[0-9]{4,})|(?:^|[^0-9])0([.,])[0-9]{3})\s*$")
 
 
 @dataclass
@@ -42,28 +42,33 @@ class Summary:
 
 
 class Tally:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, decimal: Mark) -> None:
         self._name = name
+        self._decimal = decimal
         self._texts: Counter[str] = Counter()
         self._pairs: set[tuple[str, str]] = set()
-        self._separators: Counter[str] = Counter()
 
-    def add(self, cells: Sequence[str], separator: str, people: Sequence[str] | None) -> None:
-        self._separators[separator] += len(cells)
+    def add(self, cells: Sequence[str], people: Sequence[str] | None) -> None:
         if len(self._texts) < _MAX_DISTINCT:
             self._texts.update(cells)
         if people is not None and len(self._texts) < _MAX_DISTINCT_BY_PERSON:
             self._pairs.update(zip(cells, people, strict=True))
 
     def summary(self) -> Summary:
-        separator = self._number_style()
+        read = {text: read_number(text, self._decimal) for text in self._texts}
+        # Under bounds of at most 1, a site reads 0.5% as 0.005. So must the draft that sets them.
+        percents = [abs(number.value) for number in read.values() if number and number.percent]
+        percent = 0.01 if max(percents, default=0) <= 1 else 1
         values: dict[str, Seen] = {}
         by_text: dict[str, Seen] = {}
         missing = 0
         for text, rows in self._texts.most_common():
-            numbers = [n for n in readings(text, separator)[:1] if abs(n) < LARGEST]
+            numbers = []
+            if (number := read[text]) and abs(number.value) < LARGEST:
+                numbers.append(number.value * (percent if number.percent else 1))
             code = as_code(text)
-            if numbers and not re.fullmatch(r"0[0-9]+|[0-9]{16,}", text.strip()):
+            as_written = re.fullmatch(r"0[0-9]+|[0-9]{16,}", text.strip())
+            if numbers and not (as_written or (number and number.censored)):
                 code = tidy(numbers[0])
             # "None" is as often an answer as the lack of one, so it may become a category.
             elif not numbers and (key := cell_key(text)) in MISSING_MARKERS and key != "none":
@@ -76,10 +81,3 @@ class Tally:
             if text in by_text:
                 by_text[text].people.add(person)
         return Summary(self._name, sorted(values.values(), key=lambda seen: -seen.rows), missing)
-
-    def _number_style(self) -> str:
-        """A separator under which `readings` prefers the decimal mark that this column shows."""
-        marks = Counter(m[1] or m[2] for m in map(_DECIMAL_MARK.search, self._texts) if m)
-        if marks:
-            return ";" if marks[","] > marks["."] else ","
-        return max(self._separators, key=self._separators.__getitem__, default=",")

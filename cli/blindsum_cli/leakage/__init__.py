@@ -1,7 +1,7 @@
 """Published privacy tests, run in simulation on a study lead's own job and own files."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from blindsum_cli.leakage import canaries, final_model, gradient_inversion, pict
 from blindsum_cli.leakage.report import REPORT_FILE, NotApplicableError, Report
 from blindsum_cli.leakage.trial import Stage, require_data
 from blindsum_cli.results import check_writable
+from blindsum_client.tables.form import NO_OPTIONS, FormOptions
 
 
 def check_leakage(
@@ -20,7 +21,7 @@ def check_leakage(
     out: str | os.PathLike[str],
     *,
     overrides: Mapping[str, Any] | None = None,
-    columns: Sequence[str] | None = None,
+    options: FormOptions = NO_OPTIONS,
     tell: Callable[[str], None] = lambda line: None,
 ) -> Report:
     """Test the job file `job`, and write leakage.json and any pictures to `out`.
@@ -29,7 +30,7 @@ def check_leakage(
     Raises InputError for a bad argument or file, and BlindsumError if the job fails.
     """
     loaded, folder = load_job(Path(job), overrides), Path(out)
-    stage = Stage(loaded, Path(job).parent, {k: Path(v) for k, v in sites.items()}, columns)
+    stage = Stage(loaded, Path(job).parent, {k: Path(v) for k, v in sites.items()}, options)
     require_data(stage)
     check_writable(folder)
     report = Report(job=loaded.name, protected=loaded.privacy.enabled)

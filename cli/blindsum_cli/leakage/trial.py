@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -19,6 +19,7 @@ from blindsum_cli.leakage.probe import Probe
 from blindsum_cli.simulation import inline
 from blindsum_cli.simulation.misbehaviour import Misbehaviour
 from blindsum_cli.simulation.rehearsal import Rehearsal
+from blindsum_client.tables.form import NO_OPTIONS, FormOptions
 from blindsum_client.work import Setup
 from blindsum_server import runner
 from blindsum_server.checkpoint import Checkpoint
@@ -37,7 +38,7 @@ class Stage:
     job: Job
     source: Path
     data: Mapping[str, Path]
-    columns: Sequence[str] | None = None
+    options: FormOptions = NO_OPTIONS
 
     @property
     def sites(self) -> list[str]:
@@ -76,7 +77,7 @@ class Trial(Generic[AnyProbe]):
         """The job has ended by the time of the block, which can still use its sites' engines."""
         with tempfile.TemporaryDirectory(prefix="blindsum-") as scratch:
             root = Path(scratch)
-            rehearsal = Rehearsal(root, job, stage.source, stage.data, stage.columns)
+            rehearsal = Rehearsal(root, job, stage.source, stage.data, stage.options)
             # A real coordinator has no way to hand out its totals, and should not gain one.
             tapped = mock.patch.object(runner, advance.__name__, self._advance)
             with tapped, contextlib.suppress(_EnoughError):
@@ -112,7 +113,7 @@ class Trial(Generic[AnyProbe]):
 def require_data(stage: Stage) -> None:
     """Refuse at once whatever `simulate` would refuse, also where no test applies."""
     with tempfile.TemporaryDirectory(prefix="blindsum-") as scratch:
-        Rehearsal(Path(scratch), stage.job, stage.source, stage.data, stage.columns)
+        Rehearsal(Path(scratch), stage.job, stage.source, stage.data, stage.options)
 
 
 def _row(means: Means, span: slice) -> Floats:

@@ -20,6 +20,7 @@ from blindsum_cli.simulation.rehearsal import Rehearsal, Show
 from blindsum_cli.simulation.split import Split
 from blindsum_cli.submission import preview
 from blindsum_cli.terminal import note, warn
+from blindsum_client.tables.form import FormOptions
 
 # So few are all made at once, so that any refusal is heard before training.
 _FEW_SITES = 50
@@ -40,12 +41,14 @@ def simulate(
     split: str | None = None,
     dropout: float = 0.0,
     ray_address: str | None = None,
+    form: Mapping[str, Any] | None = None,
 ) -> Summary:
     """Run the job file `job` with one site for each name and path, and write results to `out`.
 
     `sites` can be a folder with an entry for each site, or one dataset to cut as `split` says.
     `overrides` maps dotted keys to values, as in `{"training.rounds": 50}`. `columns` names the
-    columns of tables that have no header. `misbehave` maps sites to ways of going wrong.
+    columns of tables that have no header, and `form` settles whatever else is in doubt about them,
+    as in `{"decimal": "comma"}`. `misbehave` maps sites to ways of going wrong.
     Returns the contents of summary.json, as attributes.
     Raises InputError for a bad argument or file, and BlindsumError if the job fails.
     """
@@ -56,7 +59,8 @@ def simulate(
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="blindsum-")))
         loaded = load_job(Path(job), overrides)
-        paths = _paths(sites, split, loaded, columns, scratch)
+        options = FormOptions(**{"columns": columns, **(form or {})})
+        paths = _paths(sites, split, loaded, options, scratch)
         run: Callable[[Rehearsal, Path, Show], tuple[Summary, str]]
         if engine == "processes":
             from blindsum_cli.simulation import processes
@@ -78,7 +82,7 @@ def simulate(
             )
         sampled = loaded.training.selected < 1 and not loaded.sites and len(paths) > _FEW_SITES
         lazy = sampled and engine != "processes"
-        rehearsal = Rehearsal(scratch, loaded, Path(job).parent, paths, columns, on_demand=lazy)
+        rehearsal = Rehearsal(scratch, loaded, Path(job).parent, paths, options, on_demand=lazy)
         check_writable(Path(out))
         show: Show = lambda lines, summary: None  # noqa: E731
         if not quiet:
@@ -104,7 +108,7 @@ def _paths(
     sites: Mapping[str, str | os.PathLike[str]] | str | os.PathLike[str],
     split: str | None,
     job: Job,
-    columns: Sequence[str] | None,
+    options: FormOptions,
     scratch: Path,
 ) -> Mapping[str, Path]:
     if isinstance(sites, Mapping):
@@ -112,7 +116,7 @@ def _paths(
             raise InputError("--split cuts one dataset. Give that with --data, and no --site.")
         return {name: Path(path) for name, path in sites.items()}
     if split:
-        return Split(split, Path(sites).absolute(), job, columns, scratch)
+        return Split(split, Path(sites).absolute(), job, options, scratch)
     entries = [path for path in sorted(Path(sites).iterdir()) if not _NO_SITE.fullmatch(path.name)]
     paths = {path.name if path.is_dir() else Path(path.stem).stem: path for path in entries}
     if len(paths) < len(entries):

@@ -40,6 +40,7 @@ class InlineWorker:
         split: Split | None = None,
     ) -> None:
         self._site, self._bad, self._split = setup.site, bad or Misbehaviour({}, []), split
+        setup = setup.model_copy(update={"data_key": split.data_key}) if split else setup
         self._engine = engines(setup, self._alter)
 
     async def prepare(self) -> Prepared:
@@ -102,6 +103,7 @@ async def _run(
         weights = rehearsal.root / "weights.safetensors"
         weights.write_bytes(rehearsal.submission.weights)
         study = coordinator.parse(ANALYST, rehearsal.submission.package)
+        rehearsal.approve(study)
         await coordinator.submit(study, weights)
         async for lines, summary in coordinator.watch(study.id, 0):
             show(lines, summary)

@@ -49,7 +49,7 @@ class Host:
         try:
             return await getattr(self._workers[site], method)(*arguments), None
         except WorkError as error:
-            return None, (error.kind, str(error), error.trace, error.columns)
+            return None, (error.kind, str(error), error.trace)
 
     async def leave(self, site: str) -> None:
         if worker := self._workers.pop(site, None):

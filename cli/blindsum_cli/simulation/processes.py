@@ -11,10 +11,12 @@ from pathlib import Path
 
 from blindsum.errors import BlindsumError
 from blindsum.log import make_log
+from blindsum.study import Study
 from blindsum.summary import Summary
+from blindsum.v1.site_pb2 import JobPackage
 from blindsum_cli.remote import Remote
 from blindsum_cli.results import write_results
-from blindsum_cli.simulation.rehearsal import Rehearsal, Show
+from blindsum_cli.simulation.rehearsal import ANALYST, Rehearsal, Show
 
 _STOP_SECONDS = 10
 
@@ -25,6 +27,9 @@ def run(
     with _federation(rehearsal, coordinator_log):
         remote = Remote(rehearsal.analyst.path)
         job_id = remote.submit(rehearsal.submission)
+        package = JobPackage(submitter=ANALYST)
+        package.MergeFrom(rehearsal.submission.package)
+        rehearsal.approve(Study.parse(job_id, package))
         for lines, summary in remote.watch(job_id, persist=False):
             show(lines, summary)
         return summary, write_results(out, remote.fetch(job_id))

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -22,16 +22,21 @@ from blindsum_cli.simulation.split import Split
 from blindsum_cli.submission import Submission
 from blindsum_client.admission import Terms
 from blindsum_client.approvals import Approvals
+from blindsum_client.datasets.registration import Registration, columns_read
 from blindsum_client.folder import MemberFolder
 from blindsum_client.joining import enrolment_request, settle
 from blindsum_client.ledger import Dataset, Ledger
 from blindsum_client.pins import Pins, save_pins
 from blindsum_client.policy import DEFAULT_POLICY, Policy
+from blindsum_client.tables.form import NO_OPTIONS, FormOptions
+from blindsum_client.tables.settling import settle_for
 from blindsum_server.authority import serial
 from blindsum_server.folder import ServerFolder
 from blindsum_server.registry import Registry
 from blindsum_server.store import open_store
 
+# The form in which a split writes each site's table.
+_WRITTEN = FormOptions(encoding="utf-8", separator=",", header_line=1, decimal=".", multiline=True)
 ANALYST = "the simulator"
 Show: TypeAlias = Callable[[list[str], Summary], None]
 
@@ -43,7 +48,7 @@ class Rehearsal:
         job: Job,
         source: Path,
         data: Mapping[str, Path],
-        columns: Sequence[str] | None = None,
+        options: FormOptions = NO_OPTIONS,
         *,
         on_demand: bool = False,
     ) -> None:
@@ -60,7 +65,7 @@ class Rehearsal:
                 )
             job = job.model_copy(update={"sites": job.sites or sorted(data)})
         self.data, self.on_demand = data, on_demand
-        self._columns = None if isinstance(data, Split) and job.task.kind == "table" else columns
+        self._options = _WRITTEN if isinstance(data, Split) else options
         self.root = root
         self.submission = Submission.build(job, source)
         self._terms = Terms.of(job)
@@ -78,7 +83,7 @@ class Rehearsal:
         self.sites = {}
         for index, name in enumerate(job.sites or []):
             self.sites[name] = enrol(registry, root / f"site-{index}", name, "site")
-            self._furnish(self.sites[name], data[name])
+            self._furnish(self.sites[name], name)
         keys = {site.name: fingerprint(site.identity) for site in registry.sites()}
         engine.dispose()
         for folder in () if self._is_fleet else self.sites.values():
@@ -97,27 +102,41 @@ class Rehearsal:
                 json.dumps(self.analyst.membership.model_dump() | own)
             )
             folder.policy.write_text(DEFAULT_POLICY)
-            self._furnish(folder, self.data[name])
+            self._furnish(folder, name)
         return folder
 
     def consents(self) -> list[str]:
         """What real sites would have to allow beyond their default policy."""
         unit = "record" if self._person is None else "person"
-        refusals = Policy().refusals(self.submission.job, unit, self._terms.epsilon)
+        job = self.submission.job
+        holder = job.vertical.label_holder if job.vertical else ""
+        refusals = Policy().refusals(job, unit, self._terms.epsilon, holder)
         needs = [f"  {refusal.rule} in policy.toml (by default, {refusal})" for refusal in refusals]
         needs += ["  the code, with `blindsum client approve`"] * bool(self._code_hash)
+        needs += ["  the job, with `blindsum client approve`"] * bool(job.vertical)
         return ["Real sites would have to consent to:", *needs] if needs else []
 
-    def _furnish(self, site: MemberFolder, path: Path) -> None:
-        job, epsilon = self.submission.job, max(self._terms.epsilon, 1.0)
-        ledger = Ledger(site.ledger)
-        header = None if self._columns is None else list(self._columns)
-        where = str(path.absolute())
-        ledger.add(Dataset(job.dataset, where, self._person, header, epsilon, job.privacy.delta))
+    def approve(self, study: Study) -> None:
+        """A vertical job is approved by its own hash, which is known once it has an id."""
+        for folder in self.sites.values() if study.job.vertical else ():
+            Approvals(folder.approvals).approve(study.digest.hex())
+
+    def _furnish(self, site: MemberFolder, name: str) -> None:
+        job, epsilon, path = self.submission.job, max(self._terms.epsilon, 1.0), self.data[name]
+        registration = Registration()
+        if read := columns_read(job, name):  # Every column is offered.
+            named = [*read[0], *read[1], *filter(None, [self._person])]
+            registration = Registration(form=settle_for(path, named, self._options).form)
+        ledger, budget = Ledger(site.ledger), (epsilon, job.privacy.delta)
+        ledger.add(
+            Dataset(job.dataset, str(path.absolute()), self._person, None, *budget, registration)
+        )
         ledger.close()
         if self._code_hash:
             Approvals(site.approvals).approve(self._code_hash)
         policy: dict[str, float] = {"trust_coordinator": True} if self._is_fleet else {}
+        if self._code_hash:  # Whoever simulates holds the data, and should hear of any failure.
+            policy["allow_exact_failures"] = True
         if self.consents():
             policy |= {"min_sites": 1, "min_colluders": 0, "max_job_epsilon": epsilon}
             policy |= {key: True for key in Policy.model_fields if key.startswith("allow_")}

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import secrets
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,8 +21,9 @@ from blindsum.text import count_of, is_name
 from blindsum_cli.terminal import warn
 from blindsum_client.tables import load_rows
 from blindsum_client.tables.cells import MISSING_MARKERS, bare, cell_key
-from blindsum_client.tables.formats import open_table
+from blindsum_client.tables.form import FormOptions
 from blindsum_client.tables.header import locate
+from blindsum_client.tables.settling import settle_for
 
 _MOST_SITES, _MOST_SKEWED = 10**8, 10**5
 _SPEC = re.compile(
@@ -35,9 +37,7 @@ class Split(Mapping[str, Path]):
     A table is cut into files. A Python task's dataset is opened whole, and then cut by `alter`.
     """
 
-    def __init__(
-        self, spec: str, path: Path, job: Job, columns: Sequence[str] | None, scratch: Path
-    ):
+    def __init__(self, spec: str, path: Path, job: Job, options: FormOptions, scratch: Path):
         found = _SPEC.fullmatch(spec.strip())
         if not found or job.vertical:
             raise InputError(
@@ -53,11 +53,13 @@ class Split(Mapping[str, Path]):
             )
         path.stat()
         self.path, self._seed, self._folder = path, job.seed, scratch / "split"
+        # Every site opens a Python task's dataset whole, so all must shuffle it alike.
+        self.data_key = secrets.token_hex(32)
         self._names: dict[str, int] = {}  # By a column. Otherwise sites are numbered.
         self._owners: Indices | None = None  # Each unit's site, unless they are dealt in turn.
         self._table: tuple[list[str], list[list[Any]]] | None = None
         if isinstance(job.task, TableTask):
-            self._read(job, job.task, column, columns)
+            self._read(job, job.task, column, options)
         elif column or job.privacy.unit == "person":
             raise InputError(
                 "Only a table can be split by a column, or with persons kept whole. Give this "
@@ -113,12 +115,10 @@ class Split(Mapping[str, Path]):
             return range(index, units, self._count)
         return list(map(int, np.flatnonzero(self._owners == index)))
 
-    def _read(
-        self, job: Job, task: TableTask, by: str | None, columns: Sequence[str] | None
-    ) -> None:
+    def _read(self, job: Job, task: TableTask, by: str | None, options: FormOptions) -> None:
         """Cells are copied as the job reads them. Only a column can part a person's rows."""
         person = job.privacy.person if job.privacy.unit == "person" else None
-        rows = load_rows(self.path, task, person=person, columns=columns, keep_ids=bool(person))
+        rows = load_rows(self.path, task, person=person, options=options, keep_ids=bool(person))
         described = {**task.columns, task.target: task.outcome}
         cells = [
             _cells([group[0] for group in column.groups.values()], values)
@@ -126,7 +126,7 @@ class Split(Mapping[str, Path]):
                 described.values(), [*rows.values.T, rows.target], strict=True
             )
         ]
-        owners = self._by_column(by, [*described], columns) if by else None
+        owners = self._by_column(by, [*described], options) if by else None
         if person and owners is not None:
             _warn_of_shared_persons(rows.ids, owners)
         units: dict[object, list[int]] = {}
@@ -141,12 +141,12 @@ class Split(Mapping[str, Path]):
             owners = self._skewed(table_bins(task.outcome, rows.target[firsts]))
         self._owners = owners
 
-    def _by_column(self, by: str, others: list[str], columns: Sequence[str] | None) -> Indices:
-        table = open_table(self.path, [{cell_key(name)} for name in [by, *others]], columns)
-        positions = locate(self.path, table.header, [by], named_by_user=columns is not None)
+    def _by_column(self, by: str, others: list[str], options: FormOptions) -> Indices:
+        table = settle_for(self.path, [by, *others], options)
+        positions = locate(self.path, table, [by])
         places: dict[str, int] = {}
         owners = []
-        for text in (text for _, (cells,) in table.read(positions) for text in cells):
+        for text in (text for (cells,) in table.read(positions) for text in cells):
             if (key := cell_key(text)) not in places and key not in MISSING_MARKERS:
                 places[key] = len(places)
                 name = unicodedata.normalize("NFC", " ".join(bare(text).split()))

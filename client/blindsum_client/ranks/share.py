@@ -13,8 +13,7 @@ from blindsum_client.training.roles import named_tensors
 from blindsum_client.training.seeding import seeded
 from blindsum_client.training.units import Units
 from blindsum_client.training.workbench import Workbench
-from blindsum_client.work import WorkError
-from blindsum_client.worker.wire import Failure
+from blindsum_client.work import Failure, WorkError
 
 
 class Share:
@@ -34,7 +33,11 @@ class Share:
         """A sum with no noise and no normaliser, which is zero after a failure."""
         units = Units(np.array(order.examples, np.int64), np.array(order.starts, np.int64))
         try:
-            with failing("task", "The task failed"), seeded(order.seed, self._bench.device):
+            with (
+                failing("task", "The task failed"),
+                seeded(order.seed, self._bench.device),
+                self._bench.guarded(),
+            ):
                 if order.bound is None:
                     return self._plain_sum(units.examples), wire.Outcome()
                 return clipped_sum(self._source, units, order.bound, mean=False), wire.Outcome()

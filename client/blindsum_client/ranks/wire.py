@@ -7,8 +7,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from blindsum_client.work import Message, Setup
-from blindsum_client.worker.wire import Failure
+from blindsum_client.work import Failure, Message, Setup
 
 # Ranks wait for as long as the job lasts. The daemon keeps the time limit on their work.
 PATIENCE = timedelta(days=365)

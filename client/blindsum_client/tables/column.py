@@ -11,8 +11,9 @@ import numpy as np
 
 from blindsum.arrays import Floats, Indices
 from blindsum.job.table import Column, match_key
-from blindsum_client.tables.cells import MISSING_MARKERS, cell_key
-from blindsum_client.tables.numerals import readings, settle
+from blindsum_client.tables.cells import MISSING_MARKERS, bare, cell_key
+from blindsum_client.tables.form import Mark
+from blindsum_client.tables.numerals import read_number
 
 _EXAMPLES = 3
 _EXAMPLE_LENGTH = 30
@@ -25,7 +26,7 @@ class ColumnFit:
     """How one column fits the job. These are exact counts: they must stay at the site.
 
     `usable`, `missing` and `unknown` add up to the number of rows. `unknown` cells are those
-    that are not a number, or not one of the categories. `below`, `above` and `ambiguous` count
+    that are not a number, or not one of the categories. `below`, `above` and `censored` count
     among the usable ones.
     """
 
@@ -35,8 +36,8 @@ class ColumnFit:
     unknown_examples: tuple[str, ...]
     below: int
     above: int
-    ambiguous: int
-    ambiguous_example: tuple[str, float] | None
+    censored: int
+    censored_example: str
     unseen: tuple[str, ...]
 
 
@@ -44,13 +45,14 @@ class _Found(Enum):
     USABLE = auto()
     MISSING = auto()
     UNKNOWN = auto()
-    AMBIGUOUS = auto()
+    CENSORED = auto()
 
 
 class ColumnReader:
-    def __init__(self, column: Column) -> None:
+    def __init__(self, column: Column, decimal: Mark) -> None:
+        self._decimal = decimal
         self._labels = list(column.groups)
-        self._bounds = None if self._labels else column.bounds
+        self._bounds = (-math.inf, math.inf) if self._labels else column.bounds
         self._indices = {
             key(value): float(index)
             for key in (cell_key, match_key)
@@ -58,38 +60,38 @@ class ColumnReader:
             for value in values
         }
         self._missing = {cell_key(value) for value in column.missing}
-        self._missing_numbers = {n for key in self._missing for n in readings(key, ",")[:1]}
-        self._known: dict[str, dict[str, tuple[float, _Found]]] = {}
+        numbers = filter(None, map(read_number, self._missing))
+        self._missing_numbers = {(number.value, number.censored) for number in numbers}
+        self._known: dict[str, tuple[float, _Found]] = {}
         self._parts: list[Floats] = [np.empty(0)]
-        self._unknown = self._ambiguous = 0
+        self._unknown = self._censored = 0
         self._unknown_examples: dict[str, None] = {}
-        self._ambiguous_example: tuple[str, float] | None = None
+        self._censored_example = ""
 
-    def add(self, cells: Sequence[str], separator: str) -> None:
-        known = self._known.setdefault(separator, {})
+    def add(self, cells: Sequence[str]) -> None:
         # A column of measurements repeats few texts, and remembering them all would cost memory.
-        if len(known) > _REMEMBERED:
+        if len(known := self._known) > _REMEMBERED:
             known.clear()
         convert = self._category if self._labels else self._number
         values = {}
         for text, count in Counter(cells).items():
             if text not in known:
-                known[text] = convert(text, separator)
+                known[text] = convert(text)
             values[text], found = known[text]
             if found is _Found.UNKNOWN:
                 self._unknown += count
                 if len(self._unknown_examples) < _EXAMPLES:
                     self._unknown_examples[shorten(text)] = None
-            elif found is _Found.AMBIGUOUS:
-                self._ambiguous += count
-                self._ambiguous_example = self._ambiguous_example or (shorten(text), values[text])
+            elif found is _Found.CENSORED:
+                self._censored += count
+                self._censored_example = self._censored_example or shorten(text)
         self._parts.append(np.fromiter(map(values.__getitem__, cells), np.float64, len(cells)))
 
     def finish(self) -> tuple[Floats, ColumnFit]:
         values = np.concatenate(self._parts)
         self._parts.clear()
         usable = values[~np.isnan(values)]
-        low, high = self._bounds or (-math.inf, math.inf)
+        low, high = self._bounds
         seen = set(np.unique(usable).tolist()) if self._labels else set()
         return values, ColumnFit(
             usable=len(usable),
@@ -98,31 +100,33 @@ class ColumnReader:
             unknown_examples=tuple(self._unknown_examples),
             below=int((usable < low).sum()),
             above=int((usable > high).sum()),
-            ambiguous=self._ambiguous,
-            ambiguous_example=self._ambiguous_example,
+            censored=self._censored,
+            censored_example=self._censored_example,
             unseen=tuple(label for index, label in enumerate(self._labels) if index not in seen),
         )
 
-    def _number(self, text: str, separator: str) -> tuple[float, _Found]:
-        options = readings(text, separator)
-        if not options:
+    def _number(self, text: str) -> tuple[float, _Found]:
+        number = read_number(text, self._decimal)
+        if number is None:
             key = cell_key(text)
             if key in self._missing or key in MISSING_MARKERS:
                 return math.nan, _Found.MISSING
             if key in ("true", "false"):
-                return self._number(_TRUTH[key], separator)
+                return self._number(_TRUTH[key])
             return math.nan, _Found.UNKNOWN
-        if not self._missing_numbers.isdisjoint(options):
+        if (number.value, number.censored) in self._missing_numbers:
             return math.nan, _Found.MISSING
-        if len(options) == 1 or self._bounds is None:
-            return options[0], _Found.USABLE
-        number, ambiguous = settle(options, *self._bounds)
-        return number, _Found.AMBIGUOUS if ambiguous else _Found.USABLE
+        # The job's bounds decide for the whole column whether 12% is 12 or 0.12.
+        as_fraction = number.percent and max(map(abs, self._bounds)) <= 1
+        value = number.value / 100 if as_fraction else number.value
+        return value, _Found.CENSORED if number.censored else _Found.USABLE
 
-    def _category(self, text: str, separator: str) -> tuple[float, _Found]:
-        key = cell_key(text)
-        numbers = [match_key(number) for number in readings(text, separator) if abs(number) < 2**53]
-        for form in (match_key(text), key, *numbers, _TRUTH.get(key, key)):
+    def _category(self, text: str) -> tuple[float, _Found]:
+        key, number = cell_key(text), read_number(text, self._decimal)
+        forms = [match_key(text), key, _TRUTH.get(key, key)]
+        if number and not number.censored and abs(number.value) < 2**53:
+            forms.insert(0 if number.ambiguous else 2, match_key(number.value))
+        for form in forms:
             if form in self._missing:
                 return math.nan, _Found.MISSING
             if form in self._indices:
@@ -133,19 +137,28 @@ class ColumnReader:
 class PersonReader:
     """Numbers people from 0 in order of first appearance; a row that names nobody gets -1."""
 
-    def __init__(self) -> None:
+    def __init__(self, loose: bool) -> None:
+        """With `loose`, IDs that differ only in case or leading zeros are one person's."""
+        self._loose = loose
         self._numbers: dict[str, int] = {}
+        self._spellings: dict[str, str] = {}
+        self.alike: tuple[str, str] | None = None  # Two that were kept apart, and may be one.
         self._parts: list[Indices] = [np.empty(0, np.int64)]
 
     def add(self, cells: Sequence[str]) -> None:
-        numbers = {text: self._number(cell_key(text)) for text in dict.fromkeys(cells)}
+        numbers = {text: self._number(text) for text in dict.fromkeys(cells)}
         self._parts.append(np.fromiter(map(numbers.__getitem__, cells), np.int64, len(cells)))
 
     def finish(self) -> Indices:
         return np.concatenate(self._parts)
 
-    def _number(self, key: str) -> int:
-        return -1 if key in MISSING_MARKERS else self._numbers.setdefault(key, len(self._numbers))
+    def _number(self, text: str) -> int:
+        if (loose := cell_key(text)) in MISSING_MARKERS:
+            return -1
+        key = loose if self._loose else bare(text)
+        if (other := self._spellings.setdefault(loose, key)) != key:
+            self.alike = self.alike or (shorten(other), shorten(key))
+        return self._numbers.setdefault(key, len(self._numbers))
 
 
 def shorten(text: str) -> str:

@@ -18,12 +18,23 @@ def check_bytes(path: Path, size: int) -> None:
         )
 
 
-def check_shape(path: Path, rows: int, columns: int) -> None:
-    if rows > MAX_ROWS or rows * columns > MAX_VALUES:
+def check_rows(path: Path, rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Export fewer.")
+
+
+def check_shape(path: Path, rows: int, columns: int, max_values: float) -> None:
+    check_rows(path, rows)
+    if rows * columns > max_values:
         raise InputError(
-            f"{path} is over the limit of {MAX_ROWS:,} rows, or of {MAX_VALUES:,} values in the "
-            "columns that are read. Export fewer rows, or use fewer columns."
+            f"{path} is over the limit of {max_values:,} values in the columns that are read. "
+            "Export fewer rows, or use fewer columns."
         )
+
+
+def most_columns(rows: int) -> int:
+    """How many columns a job may read. It is a power of two, so it says little of the rows."""
+    return 1 << (max(MAX_VALUES // max(rows, 1), 1).bit_length() - 1)
 
 
 def check_sheet(path: Path, rows: int, columns: int) -> None:

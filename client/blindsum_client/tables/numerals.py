@@ -1,20 +1,32 @@
-"""Numbers as people write them, each read from its own text and public facts alone."""
+"""Numbers as people write them, each read from its own text and its column's decimal mark."""
 
 import math
 import re
 import unicodedata
+from typing import NamedTuple
 
 from blindsum_client.tables.cells import bare
+from blindsum_client.tables.form import Mark
 
-# Needs no further thought, unless the point may be a thousands separator, as in 1.234.
-_PLAIN = re.compile(r"-?(?![1-9][0-9]{0,2}\.[0-9]{3}\Z)[0-9]+(?:\.[0-9]+)?")
+# One mark before exactly three digits, as in 1.234, may also separate thousands.
+AMBIGUOUS = r"-?[1-9][0-9]{0,2}[.,][0-9]{3}"
+_PLAIN = re.compile(rf"(?!{AMBIGUOUS}\Z)-?[0-9]+(?:\.[0-9]+)?")
 _CURRENCY = r"(?:[$€£¥₹] ?)?"
 _DRESSED = re.compile(
-    rf"(?P<sign>[+-]?) ?{_CURRENCY}(?P<inner>-?)(?P<digits>[0-9.,](?:[0-9.,' ]*[0-9.,])?)"
-    rf"(?P<exponent>[eE][+-]?[0-9]+)? ?{_CURRENCY}(?P<suffix>[%-]?)"
+    rf"(?P<censored>[<>]=?|[≤≥])? ?(?P<sign>[+-]?) ?{_CURRENCY}(?P<inner>-?)"
+    r"(?P<digits>[0-9.,](?:[0-9.,' ]*[0-9.,])?)"
+    rf"(?P<exponent>[eE][+-]?[0-9]+)? ?{_CURRENCY}(?P<suffix>[%+-]?)"
 )
 _LOOKALIKES = str.maketrans("\u2212\u2013\u2019", "--'")
 _MAX_LENGTH = 400
+
+
+class Number(NamedTuple):
+    value: float
+    percent: bool = False
+    censored: bool = False  # It is a limit that the true value lies beyond, as in <0.5 or 90+.
+    mark: Mark | None = None  # The decimal mark that its spelling proves, if any.
+    ambiguous: bool = False  # The other decimal mark would make it another number.
 
 
 def _style(decimal: str, grouping: str) -> re.Pattern[str]:
@@ -24,48 +36,39 @@ def _style(decimal: str, grouping: str) -> re.Pattern[str]:
     return re.compile(rf"({whole}|[0-9]*)(?:[{decimal}]([0-9]*))?")
 
 
-_POINT, _COMMA = _style(".", ","), _style(",", ".")
+_STYLES: dict[Mark, re.Pattern[str]] = {".": _style(".", ","), ",": _style(",", ".")}
 
 
-def readings(text: str, separator: str) -> list[float]:
-    """The finite numbers that a cell can mean, the one usual in such a file first.
-
-    A file separated by semicolons usually has decimal commas, and any other decimal points.
-    """
+def read_number(text: str, decimal: Mark = ".") -> Number | None:
+    """The finite number that a cell holds. `decimal` decides only where either mark would do."""
     if len(text) > _MAX_LENGTH:
-        return []
+        return None
     if _PLAIN.fullmatch(text):
-        number = float(text)
-        return [number] if math.isfinite(number) else []
+        value = float(text)
+        return Number(value, mark="." if "." in text else None) if math.isfinite(value) else None
     text = unicodedata.normalize("NFKC", bare(text)).translate(_LOOKALIKES)
     bracketed = text.startswith("(") and text.endswith(")")
     parts = _DRESSED.fullmatch(text[1:-1].strip() if bracketed else text)
     if parts is None:
-        return []
+        return None
     minuses = bracketed + parts.group("sign", "inner", "suffix").count("-")
-    if minuses > 1:
-        return []
-    digits = parts["digits"]
-    styles = (_COMMA, _POINT) if separator == ";" else (_POINT, _COMMA)
-    if separator == "," and digits.count(".") == 1 and "," not in digits:
-        styles = (_POINT, _POINT)
-    found: list[float] = []
-    for style in styles:
-        if (match := style.fullmatch(digits)) and (match[1] or match[2]):
+    values: dict[Mark, float] = {}
+    for mark, style in _STYLES.items():
+        if minuses < 2 and (match := style.fullmatch(parts["digits"])) and (match[1] or match[2]):
             whole = re.sub(r"\D", "", match[1])
-            found.append(float(f"{'-' * minuses}{whole}.{match[2] or 0}{parts['exponent'] or ''}"))
-    if parts["suffix"] == "%":
-        found = [number for percent in found for number in (percent, percent / 100)]
-    return [number for number in dict.fromkeys(found) if math.isfinite(number)]
-
-
-def settle(options: list[float], low: float, high: float) -> tuple[float, bool]:
-    """The reading that the bounds favour, and whether they left more than one open.
-
-    Bounds only clip, so a value up to a factor of two outside them is still believable.
-    """
-    floor, ceiling = low - abs(low) / 2, high + abs(high)
-    believable = [number for number in options if floor <= number <= ceiling]
-    if not believable:
-        return min(options, key=lambda number: max(low - number, number - high)), False
-    return believable[0], len(believable) > 1
+            values[mark] = float(f"{'-' * minuses}{whole}.{match[2] or 0}{parts['exponent'] or ''}")
+    if not values:
+        return None
+    proven = next(iter(values)) if len(values) == 1 else None
+    # Nobody separates thousands in front of an exponent.
+    if parts["exponent"] and len(set(values.values())) > 1:
+        proven = "." if "." in parts["digits"] else ","
+    value = values[proven or decimal]
+    number = Number(
+        value,
+        percent=parts["suffix"] == "%",
+        censored=bool(parts["censored"]) or parts["suffix"] == "+",
+        mark=proven,
+        ambiguous=proven is None and len(set(values.values())) > 1,
+    )
+    return number if math.isfinite(value) else None

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from enum import Enum, auto
 from functools import cache
 
@@ -49,26 +49,17 @@ def cut(text: str, separator: str) -> tuple[list[str], Quotes]:
     return cells, quotes
 
 
-def join(
-    first: str, following: Iterable[str], separator: str, is_row: Callable[[list[str]], bool]
-) -> tuple[list[str], int] | None:
-    """The cells of a record whose first line leaves a quote open, and how many more lines it took.
-
-    None if the quote is not properly closed before a line that is a whole row in itself.
-    """
+def join(first: str, following: Iterable[str], separator: str) -> list[str] | None:
+    """The lines of a record whose first leaves a quote open, if that is properly closed."""
     lines = [first]
     for line in following:
         if len(lines) == MAX_RECORD_LINES:
             break
-        if line.count('"') % 2 == 0:
-            cells, quotes = cut(line, separator)
-            if quotes is Quotes.SOUND and is_row(cells):
-                break
         lines.append(line)
         if '"' in line:
             quotes = cut('"' + line, separator)[1]
             if quotes is Quotes.SOUND:
-                return cut("\n".join(lines), separator)[0], len(lines) - 1
+                return lines
             if quotes is Quotes.BROKEN:
                 break
     return None

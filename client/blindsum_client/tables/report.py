@@ -13,6 +13,7 @@ from blindsum_client.tables.rows import Rows
 
 # The share of rows from which a blemish is worth a warning.
 _MANY = 0.1
+_NAME_LENGTH = 80
 _HEADINGS = ("column", "expected", "usable", "missing", "unknown", "notes")
 
 
@@ -23,7 +24,7 @@ def describe_fit(rows: Rows, task: TableTask) -> tuple[list[str], list[str]]:
     for name, fit in rows.fits.items():
         is_target = name == task.target
         column = task.outcome if is_target else task.columns[name]
-        label = printable(name) + " (target)" * is_target
+        label = printable(name[:_NAME_LENGTH]) + " (target)" * is_target
         counts = (f"{count:,}" for count in (fit.usable, fit.missing, fit.unknown))
         table.append((label, _expected(column, is_target), *counts, "; ".join(_notes(fit))))
         if len(rows):
@@ -54,14 +55,14 @@ def _notes(fit: ColumnFit) -> Iterator[str]:
         yield f"{fit.below:,} below min"
     if fit.above:
         yield f"{fit.above:,} above max"
-    if fit.ambiguous:
-        yield f"{fit.ambiguous:,} ambiguous"
+    if fit.censored:
+        yield f"{fit.censored:,} censored"
     if fit.unseen:
         yield f"never seen: {_unseen(fit)}"
 
 
 def _warnings(name: str, column: Column, fit: ColumnFit, is_target: bool) -> Iterator[str]:
-    name, total = quoted(name), fit.usable + fit.missing + fit.unknown
+    name, total = quoted(name[:_NAME_LENGTH]), fit.usable + fit.missing + fit.unknown
     if is_target and total - fit.usable >= _MANY * total:
         yield (
             f"The target {name} is not usable in {_share(total - fit.usable, total)}, "
@@ -82,12 +83,10 @@ def _warnings(name: str, column: Column, fit: ColumnFit, is_target: bool) -> Ite
             f"{_share(fit.below + fit.above, total)}, and will be clipped. "
             "Check its unit, and whether a code stands for a missing value."
         )
-    if fit.ambiguous_example is not None:
-        text, number = fit.ambiguous_example
+    if fit.censored:
         yield (
-            f"{name} can be read in two ways in {_share(fit.ambiguous, total)}: {quoted(text)} "
-            f"was taken as {number:.10g}. If that is wrong, save the numbers without thousands "
-            "separators or percent signs, with commas between the cells and decimal points."
+            f"{name} is censored in {_share(fit.censored, total)}, such as "
+            f"{quoted(fit.censored_example)}. Each is read as the limit that it states."
         )
     if is_target and fit.usable and fit.unseen:
         yield f"No row is of class {_unseen(fit)}."
@@ -98,7 +97,8 @@ def _examples(fit: ColumnFit) -> str:
 
 
 def _unseen(fit: ColumnFit) -> str:
-    return listing([quoted(shorten(label)) for label in fit.unseen], 3)
+    """Only those that are shown are worked on, so that the time says little of how many."""
+    return listing([*(quoted(shorten(label)) for label in fit.unseen[:3]), *fit.unseen[3:]], 3)
 
 
 def _share(count: int, total: int) -> str:

@@ -1,5 +1,6 @@
 """A table's rows as numbers, in the job's terms."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +13,8 @@ from blindsum.job.table import TableTask
 from blindsum_client.tables import limits
 from blindsum_client.tables.cells import cell_key
 from blindsum_client.tables.column import ColumnFit, ColumnReader, PersonReader
-from blindsum_client.tables.formats import open_table
-from blindsum_client.tables.header import locate
+from blindsum_client.tables.header import locate, quoted
+from blindsum_client.tables.table import Table
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,34 +38,40 @@ class Rows:
         return len(self.target)
 
 
-def load_rows(
+def read_rows(
     path: Path,
+    table: Table,
     task: TableTask,
     *,
     person: str | None = None,
-    columns: Sequence[str] | None = None,
+    loose_ids: bool | None = None,
     need_target: bool = True,
     keep_ids: bool = False,
+    max_values: float = math.inf,
 ) -> Rows:
-    """Read the table at `path`. `columns` names the columns of a file that has no header."""
+    """Read the table that was opened from `path`.
+
+    A job at a site gives no `max_values`: by its choice of columns it could count the rows.
+    """
     people = [] if person is None else [person]
     described = {**task.columns, task.target: task.outcome}
-    table = open_table(path, [{cell_key(name)} for name in [*described, *people]], columns)
     if not need_target and cell_key(task.target) not in map(cell_key, table.header):
         del described[task.target]
-    named_by_user = columns is not None and table.header == list(columns)
-    positions = locate(path, table.header, [*described, *people], named_by_user=named_by_user)
-    if keep_ids and len(set(positions)) < len(positions):  # A label could pass as a feature.
+    positions = locate(path, table, [*described, *people])
+    if len(set(positions)) < len(positions):  # A label could pass as a feature.
         raise InputError("Two of the job's names stand for one column. Remove one.")
 
-    readers = {name: ColumnReader(column) for name, column in described.items()}
-    persons, ids = PersonReader(), list[str]()
+    readers = {
+        name: ColumnReader(column, table.form.decimal_of(table.header[position]))
+        for (name, column), position in zip(described.items(), positions, strict=False)
+    }
+    persons, ids = PersonReader(bool(loose_ids)), list[str]()
     count = 0
-    for separator, cells in table.read(positions):
+    for cells in table.read(positions):
         count += len(cells[0])
-        limits.check_shape(path, count, len(positions))
+        limits.check_shape(path, count, len(positions), max_values)
         for reader, texts in zip(readers.values(), cells, strict=False):
-            reader.add(texts, separator)
+            reader.add(texts)
         if keep_ids:
             ids += cells[-1]
         elif people:
@@ -76,4 +83,10 @@ def load_rows(
     if task.target in readers:
         target, fits[task.target] = readers[task.target].finish()
     numbered = persons.finish() if people and not keep_ids else None
-    return Rows(values, target, numbered, fits, tuple(table.notes), ids)
+    notes = table.notes
+    if persons.alike and loose_ids is None:
+        notes.append(
+            "The IDs {} and {} differ only in case, spaces or zeros, and count as two people. If "
+            "they are one, spell them alike.".format(*map(quoted, persons.alike))
+        )
+    return Rows(values, target, numbered, fits, tuple(notes), ids)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from blindsum.arrays import Indices
@@ -42,10 +43,12 @@ def clipped_sum(source: RowSource, units: Units, bound: float, *, mean: bool) ->
     for vectors, packing in _unit_vectors(source, units, mean):
         norms = (packing or whole).norms(vectors)
         usable = norms.isfinite()
-        if not usable.all():
-            vectors, norms = vectors[usable], norms[usable]
+        # Padded work takes the same steps whether or not any unit is spoilt.
+        if units.weights is not None or not usable.all():
+            vectors = vectors.nan_to_num_(0.0, 0.0, 0.0)
         limit = bound * _MARGIN
-        (packing or whole).add(total, torch.where(norms > limit, limit / norms, 1.0), vectors)
+        scales = torch.where(usable, torch.where(norms > limit, limit / norms, 1.0), 0.0)
+        (packing or whole).add(total, scales, vectors)
     return total
 
 
@@ -53,12 +56,25 @@ def _unit_vectors(
     source: RowSource, units: Units, mean: bool
 ) -> Iterator[tuple[torch.Tensor, Packing | None]]:
     if len(units.examples) == len(units):
-        yield from (piece[1:] for piece in source.rows(units.examples))
+        yield from (piece[1:] for piece in _weighted_rows(source, units, mean))
         return
     for chunk in units.chunks(max(_HELD_VALUES // source.width, 1)):
         sizes = torch.from_numpy(chunk.sizes).to(source.device)
         owners = torch.repeat_interleave(sizes)
         vectors = source.zeros(len(chunk))
-        for places, rows, _ in source.rows(chunk.examples):
+        for places, rows, _ in _weighted_rows(source, chunk, mean):
             vectors.index_add_(0, owners[places], rows)
-        yield vectors / sizes[:, None] if mean else vectors, None
+        yield vectors / sizes[:, None] if mean and chunk.weights is None else vectors, None
+
+
+def _weighted_rows(source: RowSource, units: Units, mean: bool) -> Iterator[Piece]:
+    """Rows of padded units are scaled, so that each unit's add up to its sum or its mean."""
+    if (weights := units.weights) is None:
+        yield from source.rows(units.examples)
+        return
+    if mean:
+        totals = np.add.reduceat(weights, units.starts[:-1])
+        weights = weights / np.repeat(np.maximum(totals, 1), units.sizes)
+    for places, rows, packing in source.rows(units.examples):
+        rows *= torch.from_numpy(weights[places, None]).to(source.device)
+        yield Piece(places, rows, packing)

@@ -32,6 +32,7 @@ from blindsum_client.training.skew import histograms
 from blindsum_client.training.split_engine import SplitEngine
 from blindsum_client.training.table import TableModel
 from blindsum_client.training.trainer import Trainer
+from blindsum_client.training.units import Padding, Units
 from blindsum_client.work import Engine, Prepared, Request, Setup, WorkError
 
 
@@ -60,7 +61,11 @@ class TorchEngine:
             opened = open_site(setup, job, manifest, self._code, self._alter)
             self.team = gather(setup, opened) if setup.ranks.size > 1 else None
             trainer = Trainer(opened.trained, opened.training, self.team)
-            self._ready = opened, trainer, Scorer(opened.bench)
+            self._ready = opened, trainer, (scorer := Scorer(opened.bench))
+            if job.pads_work:
+                blank, card = Units.of_records(0).padded(Padding(1)), Scorecard(job, 1.0)
+                trainer.warm_up(blank)
+                scorer.score(blank, card, card.bound, np.empty(card.length))
         if job.compression.method == "distill":
             self._distiller = Distiller(opened.bench)
         return opened.prepared
@@ -98,6 +103,7 @@ class TorchEngine:
             running(self._code),
             seeded(None if privacy.per_example else seed, bench.device),
             torch.enable_grad(),
+            bench.guarded(),
         ):
             self._compute(request, out)
         bench.skipped.log(site)
@@ -115,11 +121,12 @@ class TorchEngine:
     def _compute(self, request: Request, out: Floats) -> None:
         opened, trainer, scorer = self._parts()
         bench = opened.bench
+        padding = bench.padding(request)
         if request.kind == STATISTICS:
-            statistics(bench, opened.training, request.bound, out)
+            statistics(bench, opened.training.padded(padding), request.bound, out)
         elif request.kind in (HISTOGRAMS, DISTANCES):
             federation = self._histograms if request.kind == DISTANCES else None
-            out[:] = histograms(bench, opened.training, federation)
+            out[:] = histograms(bench, opened.training.padded(padding), federation)
         elif request.kind == TRAINING and self._distiller:
             if trainer.train(request, None, np.empty(bench.weights.change_length)) is None:
                 out[:] = 0
@@ -134,7 +141,7 @@ class TorchEngine:
             start = self._kept(request.round)
             bench.weights.restore(start.local if start else None)
             card = Scorecard(bench.job, request.resolution)
-            scorer.score(opened.validation, card, request.bound, out)
+            scorer.score(opened.validation.padded(padding), card, request.bound, out)
         else:
             raise WorkError("crash", f"There is no sum of kind {request.kind}.")
 
@@ -149,6 +156,16 @@ class TorchEngine:
         if self._ready is None:
             raise WorkError("crash", "The worker was given work before it was prepared.")
         return self._ready
+
+
+def flush_subnormals(setup: Setup) -> None:
+    """For a worker's whole process, before torch starts its threads.
+
+    Arithmetic on subnormal numbers is many times slower, and weights can be chosen so that only
+    one row's gradient has any.
+    """
+    if Job.model_validate_json(setup.job).pads_work:
+        torch.set_flush_denormal(True)
 
 
 def make_engine(setup: Setup, alter: Callable[[Any], Any] = lambda dataset: dataset) -> Engine:

@@ -9,7 +9,6 @@ import torch
 
 from blindsum.errors import BlindsumError
 from blindsum.text import count_of, printable
-from blindsum_client.tables import MissingColumnsError
 from blindsum_client.work import FailureKind, WorkError
 
 # A task that calls sys.exit has failed like any other.
@@ -42,8 +41,6 @@ def failing(kind: FailureKind, context: str) -> Iterator[None]:
         yield
     except WorkError:
         raise
-    except MissingColumnsError as error:
-        raise WorkError("columns", str(error), "", error.columns) from error
     except BlindsumError as error:
         raise WorkError(kind, f"{context}: {error}") from error
     except TASK_ERRORS as error:

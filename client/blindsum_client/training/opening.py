@@ -18,7 +18,7 @@ from blindsum.job.yolo import YoloTask
 from blindsum.manifest import Manifest
 from blindsum.task import Task
 from blindsum.text import count_of
-from blindsum_client.tables import describe_fit
+from blindsum_client.tables.report import describe_fit
 from blindsum_client.training.coverage import require_coverage, require_hooks, require_persons
 from blindsum_client.training.examples import Examples, require_indexing
 from blindsum_client.training.failures import Skipped, failing
@@ -31,7 +31,7 @@ from blindsum_client.training.table import TableData, TableModel
 from blindsum_client.training.units import Units
 from blindsum_client.training.weights import Weights
 from blindsum_client.training.workbench import Workbench
-from blindsum_client.work import Prepared, Setup, WorkError
+from blindsum_client.work import Failure, Prepared, Setup, WorkError
 from blindsum_client.yolo.task import Detection
 
 
@@ -53,6 +53,8 @@ def open_site(
     with seeded(job.seed, device):
         model, manifest = _checked_model(task, job, manifest)
         model = model.to(device)
+    secret = bytes.fromhex(setup.data_key) if code and job.privacy.per_example else None
+    with seeded(secret or job.seed, device):
         with failing("data", "Cannot open the dataset"):
             contents = contents_of(setup.data)
             dataset: Any = alter(task.data(setup.data))
@@ -72,12 +74,13 @@ def open_site(
             shapes = submodel.narrowed(manifest, job.compression.factor)
             narrow = narrow_copy(model, shapes)
             trained = replace(bench, model=narrow, weights=Weights(narrow, shapes))
+    broken = None
     if isinstance(job.task, TableTask) and isinstance(dataset, TableData):
         report, warnings = describe_fit(dataset.rows, job.task)
     else:
-        with seeded(None, device), torch.enable_grad():
-            warnings = probe(bench, units)
-        report = [count_of(count, "example")]
+        with seeded(None, device), torch.enable_grad(), bench.guarded():
+            broken = probe(bench, units)
+        report, warnings = [count_of(count, "example")], []
         if job.privacy.unit == "person":
             report[0] += f" of {count_of(len(units), 'person')}"
         if nameless := count - len(units.examples):
@@ -87,9 +90,10 @@ def open_site(
     training, validation = units.split(bytes.fromhex(setup.split_key), job.training.validation)
     prepared = Prepared(
         units=len(training),
-        fingerprint=digest("dataset", contents, count, *(setup.columns or [])).hex(),
+        fingerprint=fingerprint_of(setup, contents, count, *filter(None, [secret])),
         report=report,
         warnings=warnings,
+        broken=broken and Failure.of(broken),
     )
     return Opened(bench, trained, training, validation, prepared)
 
@@ -97,7 +101,7 @@ def open_site(
 def _build_task(setup: Setup, job: Job, manifest: Manifest, code: TaskCode | None) -> Task:
     if isinstance(job.task, TableTask):
         person = setup.person if job.privacy.unit == "person" else None
-        return TableModel(job.task, person=person, columns=setup.columns)
+        return TableModel(job.task, person=person, registration=setup.registration)
     with failing("import", "Cannot load the task's code"):
         if isinstance(job.task, YoloTask):
             return Detection(job.task, {info.name: info.shape for info in manifest.tensors})
@@ -141,6 +145,15 @@ def _units(task: Task, dataset: Any, setup: Setup, job: Job) -> Units:
                 f"Task.persons returned {len(persons):,} values for {len(dataset):,} examples."
             )
         return Units.of_persons(persons)
+
+
+def fingerprint_of(setup: Setup, contents: bytes, count: int, *more: bytes) -> str:
+    """It changes whenever the examples, or their order, may have."""
+    registration = setup.registration
+    form = registration and registration.form
+    named = form.columns if form and not form.header_lines else []
+    loose = ["loose IDs"] if setup.person and registration and registration.loose_ids else []
+    return digest("dataset", contents, count, *named, *loose, *more).hex()
 
 
 def contents_of(path: Path) -> bytes:

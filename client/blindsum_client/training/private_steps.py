@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from blindsum.privacy.randomness import secret_generator
 from blindsum_client.training.optimising import proximal
-from blindsum_client.training.units import Units
+from blindsum_client.training.units import Padding, Units
 from blindsum_client.training.workbench import Workbench
 from blindsum_client.work import LocalNoise
 
@@ -16,8 +16,10 @@ from blindsum_client.work import LocalNoise
 Clipper: TypeAlias = Callable[[Units, float], torch.Tensor]
 
 
-def sampled_gradient(clipper: Clipper, units: Units, rate: float, bound: float) -> torch.Tensor:
-    return clipper(units.sample(rate), bound)
+def sampled_gradient(
+    clipper: Clipper, units: Units, rate: float, bound: float, padding: Padding
+) -> torch.Tensor:
+    return clipper(units.sample(rate).padded(padding.of_sample(rate)), bound)
 
 
 def noisy_descent(
@@ -27,13 +29,14 @@ def noisy_descent(
     optimizer: Optimizer,
     noise: LocalNoise,
     bound: float,
+    padding: Padding,
 ) -> None:
     """The optimiser sees only noisy sums, so whatever it makes of them is post-processing."""
     trainable = list(bench.weights.trainable.values())
     sizes = [tensor.numel() for tensor in trainable]
     with proximal(bench):
         for _ in range(noise.steps):
-            total = sampled_gradient(clipper, units, noise.rate, bound)
+            total = sampled_gradient(clipper, units, noise.rate, bound, padding)
             draw = secret_generator().normal(0.0, noise.sigma * bound, len(total))
             total += torch.from_numpy(draw).to(total.device)
             total /= noise.expected_units

@@ -19,29 +19,27 @@ from blindsum_client.work import FailureKind, WorkError
 
 # The most units to try, each by one example. One success ends the probe.
 PROBED_UNITS = 128
-# Under privacy a smaller dataset only warns, since its failure would speak of too few people.
-MIN_UNITS_TO_FAIL = 16
 
 
-def probe(bench: Workbench, units: Units) -> list[str]:
-    """Raise if training, or scoring, fails on every example tried. Returns warnings."""
+def probe(bench: Workbench, units: Units) -> WorkError | None:
+    """The error, if training or scoring fails on every example tried.
+
+    It depends on the rows, so the daemon decides whether the coordinator may hear of it.
+    """
     chosen = secret_generator().choice(len(units), min(len(units), PROBED_UNITS), replace=False)
     examples = units.examples[units.starts[chosen]]
     attempts = {"Training": _training(bench)}
     if bench.job.training.validation:
         attempts["Evaluation"] = _scoring(bench)
-    warnings = []
     for what, attempt in attempts.items():
         if (error := _common_failure(bench, attempt, examples)) is None:
             continue
+        if isinstance(error, WorkError):
+            return error
         message = f"{what} failed on all {len(examples)} examples tried: {summary(error)}"
-        if len(examples) >= MIN_UNITS_TO_FAIL or not bench.job.privacy.enabled:
-            if isinstance(error, WorkError):
-                raise error
-            kind: FailureKind = "memory" if is_out_of_memory(error) else "task"
-            raise WorkError(kind, message, trace_of(error))
-        warnings.append(message)
-    return warnings
+        kind: FailureKind = "memory" if is_out_of_memory(error) else "task"
+        return WorkError(kind, message, trace_of(error))
+    return None
 
 
 def _common_failure(

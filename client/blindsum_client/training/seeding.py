@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from blindsum.hashing import digest
+from blindsum.privacy.randomness import KEY_BYTES, keyed_generator
 
 # Where the 624 words of the Mersenne Twister lie in the state of torch's CPU generator.
 _TWISTER_WORDS = slice(3, 3 + 624)
@@ -19,14 +20,16 @@ def round_seed(seed: int, site: str, kind: int, round: int) -> int:
 
 
 @contextlib.contextmanager
-def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Seed torch, NumPy and `random`, and put back what they held. None means a secret seed.
+def seeded(seed: int | bytes | None, device: torch.device) -> Iterator[None]:
+    """Seed torch, NumPy and `random`, and put back what they held.
 
-    Record and person privacy need the secret: with a known stream of dropout masks, removing one
-    example would hand every later one a different, known mask.
+    Bytes are a secret seed, and None is a fresh one. Record and person privacy need the secret:
+    with a known stream of dropout masks, or a known shuffle, removing one example would change
+    the part of every later one in a known way.
     """
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    entropy = secrets.randbits(256) if seed is None else seed
+    seed = secrets.token_bytes(KEY_BYTES) if seed is None else seed
+    entropy = int.from_bytes(digest("entropy", seed)) if isinstance(seed, bytes) else seed
     on_gpu = device.type == "cuda"
     try:
         with torch.random.fork_rng(devices=[device] if on_gpu else []):
@@ -35,17 +38,17 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
             torch.default_generator.manual_seed(entropy % 2**64)
             if on_gpu:
                 torch.cuda.manual_seed(entropy % 2**64)
-            if seed is None:
-                _fill_twister()
+            if isinstance(seed, bytes):
+                _fill_twister(seed)
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
 
-def _fill_twister() -> None:
+def _fill_twister(seed: bytes) -> None:
     """Torch's CPU generator uses only 32 bits of a seed, which are few enough to search."""
     state = torch.get_rng_state()
     words = state.numpy().view(np.uint64)[_TWISTER_WORDS]
-    words[:] = np.frombuffer(secrets.token_bytes(4 * len(words)), np.uint32)
+    words[:] = np.frombuffer(keyed_generator(seed[:KEY_BYTES]).bytes(4 * len(words)), np.uint32)
     torch.set_rng_state(state)

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 
 from blindsum.arrays import Array, Floats, Indices
-from blindsum.hashing import digest
 from blindsum.job.spec import Job
 from blindsum.job.vertical import VerticalTask
 from blindsum.table.preprocessing import Preprocessing, row_statistics
 from blindsum.vertical.schedule import batches
-from blindsum_client.tables import describe_fit, load_rows
+from blindsum_client.datasets.reading import read_registered
 from blindsum_client.tables.ids import digests
+from blindsum_client.tables.report import describe_fit
 from blindsum_client.training.failures import failing
 from blindsum_client.training.loading import TaskCode, running
-from blindsum_client.training.opening import contents_of
+from blindsum_client.training.opening import contents_of, fingerprint_of
 from blindsum_client.training.seeding import round_seed, seeded
 from blindsum_client.training.split_network import build_part, split_loss
 from blindsum_client.training.split_scores import measure, write_scores
@@ -43,11 +43,11 @@ class SplitEngine:
         labelled = setup.site == task.label_holder and not task.score
         with failing("data", "Cannot open the dataset"):
             contents = contents_of(setup.data)
-            rows = load_rows(
+            rows = read_registered(
                 setup.data,
+                setup.registration,
                 self._table,
                 person=task.id,
-                columns=setup.columns,
                 need_target=labelled,
                 keep_ids=True,
             )
@@ -55,7 +55,7 @@ class SplitEngine:
         self._outputs = np.full((len(rows), task.outputs), np.nan)
         fits = {name: fit for name, fit in rows.fits.items() if labelled or name != task.target}
         report, warnings = describe_fit(dataclasses.replace(rows, fits=fits), self._table)
-        fingerprint = digest("dataset", contents, len(rows), *(setup.columns or [])).hex()
+        fingerprint = fingerprint_of(setup, contents, len(rows))
         return Prepared(units=len(rows), fingerprint=fingerprint, report=report, warnings=warnings)
 
     def load(self, name: str, data: Array) -> None:

@@ -14,7 +14,7 @@ from blindsum.job.spec import Job
 from blindsum.job.vertical import VerticalTask
 from blindsum.summary import SCORES_FILE
 from blindsum.table.preprocessing import Preprocessing
-from blindsum_client.tables import spreadsheet_safe
+from blindsum_client.tables.cells import spreadsheet_safe
 from blindsum_client.training.split_network import split_loss
 
 

@@ -1,6 +1,5 @@
 """The built-in task for tables: a linear model or a small network on the job's columns."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,7 +14,10 @@ from blindsum.job.table import TableTask
 from blindsum.table.network import layer_widths
 from blindsum.table.preprocessing import Preprocessing, noise_in_means, row_statistics
 from blindsum.task import Task
-from blindsum_client.tables import Rows, load_rows
+from blindsum_client.datasets.reading import read_registered
+from blindsum_client.datasets.registration import Registration
+from blindsum_client.tables.rows import Rows
+from blindsum_client.training.units import BLANK
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -42,11 +44,11 @@ def loss_gain(task: TableTask, noise: float) -> float:
 
 class TableModel(Task):
     def __init__(
-        self, task: TableTask, *, person: str | None, columns: Sequence[str] | None
+        self, task: TableTask, *, person: str | None, registration: Registration | None
     ) -> None:
         self._task = task
         self._person = person
-        self._columns = columns
+        self._registration = registration
         self.standardise(None, 0.0)
 
     def standardise(self, total: Floats | None, noise: float) -> None:
@@ -58,7 +60,7 @@ class TableModel(Task):
         return build_network(self._task)
 
     def data(self, path: Path) -> "TableData":
-        rows = load_rows(path, self._task, person=self._person, columns=self._columns)
+        rows = read_registered(path, self._registration, self._task, person=self._person)
         return TableData(rows, self)
 
     def persons(self, dataset: "TableData", column: str) -> list[int | None] | None:
@@ -124,13 +126,16 @@ def _log_loss(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 class TableData(torch.utils.data.Dataset[Batch]):
     """The rows of a site's table that have a usable target, encoded as they are asked for.
 
-    `rows` is the whole table, and `usable` gives each example's place in it.
+    `rows` is the whole table, and `usable` gives each example's place in it. The index `BLANK`
+    gives a row with nothing in it, for padding.
     """
 
     def __init__(self, rows: Rows, owner: TableModel) -> None:
         self.rows = rows
         self.usable: Indices = np.flatnonzero(~np.isnan(rows.target))
         self._owner = owner
+        self._places = np.append(self.usable, 0)  # The last is for `BLANK`.
+        self._values = rows.values if len(rows) else np.zeros((1, rows.values.shape[1]))
 
     def __len__(self) -> int:
         return len(self.usable)
@@ -141,20 +146,22 @@ class TableData(torch.utils.data.Dataset[Batch]):
 
     def take(self, indices: Indices) -> Batch:
         """These examples as one batch: features, and class indices or scaled numbers."""
-        preprocessing, chosen = self._owner.preprocessing, self.usable[indices]
-        features = torch.from_numpy(preprocessing.features(self.rows.values[chosen]))
-        target = self.rows.target[chosen]
+        preprocessing, (values, target) = self._owner.preprocessing, self._cells(indices)
+        features = torch.from_numpy(preprocessing.features(values))
         if preprocessing.task.classes is None:
             return features, torch.from_numpy(preprocessing.scale_target(target)).float()
         return features, torch.from_numpy(target).long()
 
     def statistics(self, indices: Indices) -> Floats:
-        chosen = self.usable[indices]
-        task = self._owner.preprocessing.task
-        return row_statistics(task, self.rows.values[chosen], self.rows.target[chosen])
+        return row_statistics(self._owner.preprocessing.task, *self._cells(indices))
 
     def bins(self, indices: Indices) -> Indices:
-        chosen, task = self.usable[indices], self._owner.preprocessing.task
+        task, (values, target) = self._owner.preprocessing.task, self._cells(indices)
         columns = [task.outcome, *task.columns.values()]
-        values = [self.rows.target[chosen], *self.rows.values[chosen].T]
-        return np.column_stack([*map(table_bins, columns, values)])
+        return np.column_stack([*map(table_bins, columns, [target, *values.T])])
+
+    def _cells(self, indices: Indices) -> tuple[Floats, Floats]:
+        """A blank row costs the same steps as any other: it is read, and then overwritten."""
+        blank, places = indices == BLANK, self._places[indices]
+        values = np.where(blank[:, None], np.nan, self._values[places])
+        return values, np.where(blank, 0.0, self.rows.target[places] if len(self.rows) else 0.0)

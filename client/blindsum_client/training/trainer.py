@@ -61,6 +61,12 @@ class Trainer:
         out[:] = 0
         return None
 
+    def warm_up(self, blank: Units) -> None:
+        """Pay for torch's first calls, on units that hold no data."""
+        self._clipped(blank, 1.0)
+        if self._bench.job.training.is_local:
+            make_optimizer(self._bench, 1)
+
     def _begin(self, request: Request, start: Kept | None) -> Optimizer | None:
         bench = self._bench
         bench.weights.restore(start.local if start else None)
@@ -82,7 +88,8 @@ class Trainer:
         elif privacy.sample_rate is None:
             raise WorkError("crash", "The job has no sample rate.")
         else:
-            total = sampled_gradient(self._clipped, self._units, privacy.sample_rate, request.bound)
+            rate, padding = privacy.sample_rate, bench.padding(request)
+            total = sampled_gradient(self._clipped, self._units, rate, request.bound, padding)
             torch.from_numpy(out).copy_(total.neg_())
 
     def _local_steps(self, request: Request, start: Kept | None, optimizer: Optimizer) -> bool:
@@ -90,9 +97,8 @@ class Trainer:
         if bench.job.privacy.per_example:
             if request.local_noise is None:
                 raise WorkError("crash", "Local steps under this privacy unit need their noise.")
-            noisy_descent(
-                bench, self._clipped, self._units, optimizer, request.local_noise, request.bound
-            )
+            terms = request.local_noise, request.bound, bench.padding(request)
+            noisy_descent(bench, self._clipped, self._units, optimizer, *terms)
             return True
 
         def rehearse(steps: int) -> None:

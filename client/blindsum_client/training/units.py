@@ -6,8 +6,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from blindsum.arrays import Indices
+from blindsum.arrays import Floats, Indices
+from blindsum.privacy.padding import most_sampled
 from blindsum.privacy.randomness import keyed_generator, secret_generator
+
+# In place of an example's index: one that is computed on like any other, and counts for nothing.
+BLANK = -1
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The public shape of the work on some units, whatever their true number and sizes."""
+
+    units: int = 0  # Zero for no padding.
+    examples_each: int = 1
+
+    def of_sample(self, rate: float) -> "Padding":
+        return Padding(most_sampled(self.units, rate), self.examples_each)
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +31,7 @@ class Units:
 
     examples: Indices
     starts: Indices
+    weights: Floats | None = None  # After padding: how many examples each one stands for.
 
     @classmethod
     def of_records(cls, count: int) -> Self:
@@ -56,6 +72,24 @@ class Units:
         size = secret.binomial(len(self), rate)
         return self.select(np.sort(secret.choice(len(self), size, replace=False, shuffle=False)))
 
+    def padded(self, padding: Padding) -> Self:
+        """The same units and some blank ones, each with the same number of examples.
+
+        A unit that has more gives an evenly spaced sample of its own, from a secret start, with
+        weights that keep its sum and its mean unbiased.
+        """
+        if not padding.units:
+            return self
+        count, each = max(padding.units, len(self)), padding.examples_each
+        sizes, starts = np.zeros((2, count, 1), np.int64)
+        sizes[: len(self), 0], starts[: len(self), 0] = self.sizes, self.starts[:-1]
+        span, steps = np.maximum(sizes, each), np.arange(each)
+        places = (secret_generator().integers(span) + steps * span // each) % span
+        real = places < sizes
+        examples = np.append(self.examples, BLANK)[np.where(real, starts + places, -1)]
+        weights = real * (span / each)
+        return type(self)(examples.ravel(), np.arange(count + 1) * each, weights.ravel())
+
     def chunks(self, size: int) -> Iterator[Self]:
         """Runs of whole units with up to `size` examples. A larger unit comes alone."""
         first = 0
@@ -63,7 +97,9 @@ class Units:
             fitting = int(np.searchsorted(self.starts, self.starts[first] + size, "right")) - 1
             last = max(fitting, first + 1)
             starts = self.starts[first : last + 1]
-            yield type(self)(self.examples[starts[0] : starts[-1]], starts - starts[0])
+            own = slice(starts[0], starts[-1])
+            weights = None if self.weights is None else self.weights[own]
+            yield type(self)(self.examples[own], starts - starts[0], weights)
             first = last
 
 

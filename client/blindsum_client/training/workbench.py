@@ -1,5 +1,6 @@
 """What every computation at a site works with."""
 
+import contextlib
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,10 @@ from blindsum.privacy.calibration import DEFAULT_BATCH_SIZE
 from blindsum.task import Task
 from blindsum_client.training.examples import Examples
 from blindsum_client.training.failures import Skipped
+from blindsum_client.training.index_guard import IndexGuard
+from blindsum_client.training.units import Padding
 from blindsum_client.training.weights import Weights
+from blindsum_client.work import Request
 
 _TABLE_CHUNK = 8192
 _LARGEST_CHUNK = 256
@@ -44,6 +48,19 @@ class Workbench:
             return max(min(most, _GPU_VALUES // width), 1)
         worthwhile = max(_VALUES_FOR_A_CALL // width, _FEWEST_SLOTS)
         return max(min(most, worthwhile, _CPU_VALUES // width), 1)
+
+    def padding(self, request: Request) -> Padding:
+        privacy = self.job.privacy
+        return Padding(
+            request.padded_units, privacy.rows_per_person if privacy.unit == "person" else 1
+        )
+
+    def guarded(self) -> contextlib.AbstractContextManager[object]:
+        """Under privacy, keep one example from ending all work on a GPU."""
+        needed = self.job.privacy.enabled and self.examples.table is None
+        if needed and self.device.type == "cuda":
+            return IndexGuard()  # type: ignore[no-untyped-call]
+        return contextlib.nullcontext()
 
     def tolerate(self, error: BaseException, count: int) -> None:
         """Under privacy a failure that data may have caused is not an error."""

@@ -27,6 +27,7 @@ from blindsum.text import count_of
 from blindsum.v1.vertical_pb2 import Report
 from blindsum.vertical import intersection, schedule
 from blindsum.vertical.channel import Channel
+from blindsum_client.ledger import Cost
 from blindsum_client.policy import RefusalError
 from blindsum_client.premises import Premises
 from blindsum_client.vertical.labels import LabelStore
@@ -125,8 +126,10 @@ class Course(ABC):
             "values": values,
             "protocol": "sealed",
             "peers": peers,
+            "cost": None,
         }
-        self._seating.premises.ledger.charge(self._seating.study.id, "training", 0.0, **facts)
+        self._seating.premises.ledger.charge(self._seating.study.id, "training", Cost(), **facts)
+        self._seating.premises.post_ledger()
 
     def _require_overlap(self, count: int) -> None:
         """The refusal has no count in it, from which a job could learn of one ID."""
@@ -152,7 +155,8 @@ class FeatureParty(Course):
         """It has none."""
 
     async def _align(self, ids: Array, true: Floats) -> Indices:
-        shared = await intersection.answer(ids, self._channels[0], self._context)
+        holder, require = self._channels[0], self._require_overlap
+        shared = await intersection.answer(ids, holder, self._context, require)
         self._require_overlap(len(shared))
         return shared
 
@@ -184,7 +188,10 @@ class LabelHolder(Course):
     SENDS = "gradients and metrics"
 
     async def _take_labels(self, ids: Array, true: Floats) -> None:
-        store = LabelStore(self._seating.premises.folder.labels, self._job.dataset)
+        premises = self._seating.premises
+        if (budget := premises.ledger.budget(self._job.dataset)) is None:
+            raise RefusalError("ledger", "this site no longer has the dataset")
+        store = LabelStore(premises.folder.labels, budget)
         labels = await asyncio.to_thread(store.labels_for, self._job, self._task, ids, true)
         self._labels = {"labels": labels}
 

@@ -18,6 +18,7 @@ from blindsum.job.spec import Job
 from blindsum.job.table import match_key
 from blindsum.job.vertical import VerticalTask
 from blindsum.privacy.randomness import secret_generator
+from blindsum_client.ledger import Budget
 from blindsum_client.policy import RefusalError
 
 
@@ -41,10 +42,16 @@ class LabelTerms(BaseModel):
 
 
 class LabelStore:
-    def __init__(self, folder: Path, dataset: str) -> None:
+    def __init__(self, folder: Path, budget: Budget) -> None:
+        """Datasets with the same rows share their answers, as they share a budget."""
         self._folder = folder
         # In hexadecimal, for file systems on which two datasets' names would be one.
-        self._path = folder / f"{dataset.encode().hex()}.safetensors"
+        names = (dataset.name.encode().hex() for dataset in [budget.dataset, *budget.twins])
+        self._paths = [folder / f"{name}.safetensors" for name in names]
+
+    @property
+    def _path(self) -> Path:
+        return next(filter(Path.exists, self._paths), self._paths[0])
 
     def terms(self) -> LabelTerms | None:
         if not self._path.exists():

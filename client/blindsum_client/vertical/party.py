@@ -107,7 +107,7 @@ class Party:
 
     def _fail(self, error: Exception) -> None:
         self.leave_sum()
-        reason = report(error, self._study.job, self._seating.log, "left the attempt")
+        reason = report(error, self._seating.log, "left the attempt")
         lasting = isinstance(error, WorkError) and error.kind in ("checkpoint", "not finite")
         if lasting or isinstance(error, RefusalError):
             self._give_up(reason)

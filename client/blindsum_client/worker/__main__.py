@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from blindsum_client.work import Engine, WorkError
+from blindsum_client.work import Engine, Failure, WorkError
 from blindsum_client.worker.mapping import MappedFile
-from blindsum_client.worker.wire import Call, Failure, Reply
+from blindsum_client.worker.wire import Call, Reply
 
 
 def main() -> None:
@@ -22,11 +22,12 @@ def main() -> None:
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(calls, lines), daemon=True).start()
 
-    from blindsum_client.training.engine import make_engine
+    from blindsum_client.training.engine import flush_subnormals, make_engine
 
     call = Call.model_validate_json(lines.get())
     if call.setup is None:
         raise ValueError("the first call brings the setup")
+    flush_subnormals(call.setup)
     engine, files = make_engine(call.setup), [*map(MappedFile, call.files)]
     while True:
         replies.write(_answer(engine, call, *files).model_dump_json().encode() + b"\n")
@@ -43,7 +44,7 @@ def _listen(calls: BinaryIO, lines: queue.SimpleQueue[bytes]) -> None:
 def _answer(engine: Engine, call: Call, inputs: MappedFile, result: MappedFile) -> Reply:
     try:
         if call.method == "prepare":
-            return Reply(prepared=engine.prepare())
+            return Reply(prepared=engine.prepare().bounded())
         if call.method == "commit":
             engine.commit()
         elif call.request:

@@ -105,5 +105,5 @@ class ProcessWorker:
                 "Status -9 usually means that the machine ran out of memory.",
             )
         if failure := reply.failure:
-            raise WorkError(failure.kind, failure.message, failure.trace, failure.columns)
+            raise failure.error()
         return reply

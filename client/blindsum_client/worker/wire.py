@@ -1,11 +1,11 @@
 """The lines of JSON between daemon and worker. Vectors cross by memory-mapped files."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
 from pydantic import Field
 
-from blindsum_client.work import FailureKind, Message, Prepared, Request, Setup, WorkError
+from blindsum_client.work import Failure, Message, Prepared, Request, Setup
 
 
 class Call(Message):
@@ -15,21 +15,6 @@ class Call(Message):
     inputs: dict[str, int] = Field(default_factory=dict)  # Sizes of the new ones, end to end.
     request: Request | None = None
     length: int = 0
-
-
-class Failure(Message):
-    kind: FailureKind
-    message: str
-    trace: str
-    columns: list[str]
-
-    @classmethod
-    def of(cls, error: WorkError) -> Self:
-        message, trace = (
-            text[-20_000:].encode(errors="backslashreplace").decode()
-            for text in (str(error), error.trace)
-        )
-        return cls(kind=error.kind, message=message, trace=trace, columns=error.columns)
 
 
 class Reply(Message):

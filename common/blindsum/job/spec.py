@@ -24,6 +24,7 @@ from blindsum.settings import AnyCase, Name, Section, fold
 MAX_ROUNDS = 100_000
 MAX_LOCAL_STEPS = 1_000_000
 MIN_CLIP, MAX_CLIP = 1e-6, 1e6
+LEAST_PRIVATE_TIMEOUT = 600.0
 
 
 def _one_line(text: str) -> str:
@@ -84,6 +85,7 @@ class Privacy(Section):
     clip: float | None = Field(None, ge=MIN_CLIP, le=MAX_CLIP)
     clip_quantile: float | None = Field(None, gt=0, lt=1)
     sample_rate: float | None = Field(None, ge=1e-6, le=1)
+    rows_per_person: int = Field(8, ge=1, le=1024)
     noise_mode: Annotated[Literal["shared", "full"], AnyCase] = "shared"
     label_epsilon: float | None = Field(None, ge=0.05, le=20)
     colluders: int = Field(1, ge=0, le=MAX_SITES - 1)
@@ -309,6 +311,17 @@ class Job(Section):
         return self.privacy.enabled and unopenable and self.privacy.noise_mode == "shared"
 
     @property
+    def pads_work(self) -> bool:
+        """Whether a site's work follows from its declared size, so that its time tells nothing."""
+        return self.privacy.per_example and isinstance(self.task, TableTask)
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that a site has for one sum. No short limit may turn on a private row."""
+        protected = self.privacy.enabled and not self.code
+        return max(self.training.timeout, LEAST_PRIVATE_TIMEOUT * protected)
+
+    @property
     def noises_locally(self) -> bool:
         """Whether training is DP-SGD in the worker, whose result needs no further noise."""
         return self.privacy.per_example and self.training.is_local
@@ -352,6 +365,13 @@ class Job(Section):
         if self.task.classes is None:
             return ["loss", "rmse"]
         return ["loss", "accuracy", "auc"] if len(self.task.classes) == 2 else ["loss", "accuracy"]
+
+
+def default_job(epsilon: float = 3.0) -> Job:
+    """A table job with the default settings, for figures that should not depend on any one job."""
+    task = {"target": "y", "classes": [0, 1], "columns": {"x": {"min": 0, "max": 1}}}
+    settings = {"name": "default", "dataset": "any", "task": task, "privacy": {"epsilon": epsilon}}
+    return Job.model_validate(settings)
 
 
 def _training_defaults(

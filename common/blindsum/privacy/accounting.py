@@ -59,8 +59,20 @@ def best_epsilon(mechanism: Gaussian, delta: float) -> float:
 
 def allowance(target: float, order: float, delta: float) -> float:
     """The largest divergence at this order whose epsilon is `target`; negative if there is none."""
-    # Epsilon is the divergence plus a term that depends on order and delta alone.
-    return target - (epsilon(target, order, delta) - target) - 1e-9
+    return target - conversion_term(order, delta) - 1e-9
+
+
+def conversion_term(order: float, delta: float) -> float:
+    """What epsilon exceeds the divergence by (Canonne, Kamath and Steinke 2020, proposition 12).
+
+    It is dp-accounting's, written out so that showing a budget need not import that.
+    """
+    return math.log1p(-1 / order) - math.log(delta * order) / (order - 1)
+
+
+def gaussian_order(target: float, delta: float) -> float:
+    """The order at which the most Gaussian releases fit within an epsilon and delta."""
+    return max(ORDERS, key=lambda order: allowance(target, order, delta) / order)
 
 
 def least_noise(divergence: float, order: float, rate: float = 1.0, steps: int = 1) -> float:

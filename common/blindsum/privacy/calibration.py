@@ -16,6 +16,7 @@ from blindsum.privacy.accounting import (
     allowance,
     best_epsilon,
     epsilon,
+    gaussian_order,
     least_noise,
 )
 from blindsum.sums.kinds import (
@@ -51,6 +52,20 @@ class Calibration:
     ledger_epsilon: float  # The job's cost for one record or person.
     count_noise: float
     noise: dict[Kind, float]  # Zero for training whose noise depends on a site's declared size.
+    training: Gaussian | None  # All its rounds at one site, unless they depend on that size.
+    sensitivity: int  # How many clip norms one record or person can move a release by.
+
+    def ledger_divergence(self, order: float) -> float:
+        """What the whole job costs one record or person, at a ledger's order.
+
+        A plain Gaussian's divergence is proportional to the order, and so is all of the job's
+        but that of sampled training.
+        """
+        divergence = self.cap * order / self.order
+        if self.training and self.training.rate < 1:
+            others = (self.cap - self.training_cap) * order / self.order
+            divergence = max(divergence, others + self.training.divergence(order))
+        return divergence * self.sensitivity**2
 
 
 def calibrate(job: Job) -> Calibration:
@@ -109,6 +124,8 @@ def calibrate(job: Job) -> Calibration:
         ),
         count_noise=_noise(count_share * cap, order) if count_share else 0.0,
         noise=noise,
+        training=Gaussian(sigma, rate, steps) if rate else None,
+        sensitivity=2 if by_site else 1,
     )
 
 
@@ -132,7 +149,7 @@ def _local_steps(job: Job, rate: float) -> int:
 def _best_order(target: float, delta: float, share: float, rate: float, steps: int) -> float:
     """The order that needs the least noise. Sampling only lowers it from the Gaussian's best."""
     usable = [order for order in ORDERS if allowance(target, order, delta) > 0]
-    best = max(usable, key=lambda order: allowance(target, order, delta) / order)
+    best = gaussian_order(target, delta)
     least = math.inf
     for order in reversed(usable[: usable.index(best) + 1]):
         sigma = least_noise(share * allowance(target, order, delta), order, rate, steps)

@@ -14,5 +14,5 @@ def secret_generator() -> np.random.Generator:
 
 
 def keyed_generator(key: bytes) -> np.random.Generator:
-    """For a secret draw that must come out the same after a restart: the validation split."""
+    """For a secret draw that must come out the same after a restart, as the validation split."""
     return np.random.Generator(AESCounter(key=int.from_bytes(key, "little")))

@@ -219,6 +219,45 @@ class ListSitesResponse(_message.Message):
 Global___ListSitesResponse: _TypeAlias = ListSitesResponse  # noqa: Y015
 
 @_typing.final
+class GetLedgerCopyRequest(_message.Message):
+    """Asks for the caller's own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetLedgerCopyRequest: _TypeAlias = GetLedgerCopyRequest  # noqa: Y015
+
+@_typing.final
+class GetLedgerCopyResponse(_message.Message):
+    """As in Welcome."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEDGER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ledger(self) -> _site_pb2.LedgerCopy: ...
+    def __init__(
+        self,
+        *,
+        ledger: _site_pb2.LedgerCopy | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetLedgerCopyResponse: _TypeAlias = GetLedgerCopyResponse  # noqa: Y015
+
+@_typing.final
 class SubmitJobRequest(_message.Message):
     """First the package, then the initial weights as a safetensors file, in order."""
 

@@ -56,6 +56,11 @@ class CoordinatorServiceStub:
                 request_serializer=blindsum_dot_v1_dot_coordinator__pb2.ListSitesRequest.SerializeToString,
                 response_deserializer=blindsum_dot_v1_dot_coordinator__pb2.ListSitesResponse.FromString,
                 _registered_method=True)
+        self.GetLedgerCopy = channel.unary_unary(
+                '/blindsum.v1.CoordinatorService/GetLedgerCopy',
+                request_serializer=blindsum_dot_v1_dot_coordinator__pb2.GetLedgerCopyRequest.SerializeToString,
+                response_deserializer=blindsum_dot_v1_dot_coordinator__pb2.GetLedgerCopyResponse.FromString,
+                _registered_method=True)
         self.SubmitJob = channel.stream_unary(
                 '/blindsum.v1.CoordinatorService/SubmitJob',
                 request_serializer=blindsum_dot_v1_dot_coordinator__pb2.SubmitJobRequest.SerializeToString,
@@ -120,6 +125,13 @@ class CoordinatorServiceServicer:
 
     def ListSites(self, request, context):
         """Who is enrolled and online. Any member.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetLedgerCopy(self, request, context):
+        """The copy of the caller's ledger that the coordinator keeps. Sites only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -196,6 +208,11 @@ def add_CoordinatorServiceServicer_to_server(servicer, server):
                     servicer.ListSites,
                     request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.ListSitesRequest.FromString,
                     response_serializer=blindsum_dot_v1_dot_coordinator__pb2.ListSitesResponse.SerializeToString,
+            ),
+            'GetLedgerCopy': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLedgerCopy,
+                    request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.GetLedgerCopyRequest.FromString,
+                    response_serializer=blindsum_dot_v1_dot_coordinator__pb2.GetLedgerCopyResponse.SerializeToString,
             ),
             'SubmitJob': grpc.stream_unary_rpc_method_handler(
                     servicer.SubmitJob,
@@ -342,6 +359,33 @@ class CoordinatorService:
             '/blindsum.v1.CoordinatorService/ListSites',
             blindsum_dot_v1_dot_coordinator__pb2.ListSitesRequest.SerializeToString,
             blindsum_dot_v1_dot_coordinator__pb2.ListSitesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLedgerCopy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/blindsum.v1.CoordinatorService/GetLedgerCopy',
+            blindsum_dot_v1_dot_coordinator__pb2.GetLedgerCopyRequest.SerializeToString,
+            blindsum_dot_v1_dot_coordinator__pb2.GetLedgerCopyResponse.FromString,
             options,
             channel_credentials,
             insecure,

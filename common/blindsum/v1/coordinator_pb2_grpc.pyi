@@ -42,6 +42,8 @@ class CoordinatorServiceStub:
     """A site's daemon keeps this open. Sites only."""
     ListSites: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.ListSitesRequest, _coordinator_pb2.ListSitesResponse]
     """Who is enrolled and online. Any member."""
+    GetLedgerCopy: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.GetLedgerCopyRequest, _coordinator_pb2.GetLedgerCopyResponse]
+    """The copy of the caller's ledger that the coordinator keeps. Sites only."""
     SubmitJob: _grpc.StreamUnaryMultiCallable[_coordinator_pb2.SubmitJobRequest, _coordinator_pb2.SubmitJobResponse]
     """Queues a job. Analysts only."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.ListJobsRequest, _coordinator_pb2.ListJobsResponse]
@@ -70,6 +72,8 @@ class CoordinatorServiceAsyncStub(CoordinatorServiceStub):
     """A site's daemon keeps this open. Sites only."""
     ListSites: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.ListSitesRequest, _coordinator_pb2.ListSitesResponse]  # type: ignore[assignment]
     """Who is enrolled and online. Any member."""
+    GetLedgerCopy: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.GetLedgerCopyRequest, _coordinator_pb2.GetLedgerCopyResponse]  # type: ignore[assignment]
+    """The copy of the caller's ledger that the coordinator keeps. Sites only."""
     SubmitJob: _aio.StreamUnaryMultiCallable[_coordinator_pb2.SubmitJobRequest, _coordinator_pb2.SubmitJobResponse]  # type: ignore[assignment]
     """Queues a job. Analysts only."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.ListJobsRequest, _coordinator_pb2.ListJobsResponse]  # type: ignore[assignment]
@@ -119,6 +123,14 @@ class CoordinatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_coordinator_pb2.ListSitesResponse, _abc.Awaitable[_coordinator_pb2.ListSitesResponse]]:
         """Who is enrolled and online. Any member."""
+
+    @_abc_1.abstractmethod
+    def GetLedgerCopy(
+        self,
+        request: _coordinator_pb2.GetLedgerCopyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.GetLedgerCopyResponse, _abc.Awaitable[_coordinator_pb2.GetLedgerCopyResponse]]:
+        """The copy of the caller's ledger that the coordinator keeps. Sites only."""
 
     @_abc_1.abstractmethod
     def SubmitJob(

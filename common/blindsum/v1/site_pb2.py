@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from blindsum.v1 import sum_pb2 as blindsum_dot_v1_dot_sum__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62lindsum/v1/site.proto\x12\x0b\x62lindsum.v1\x1a\x15\x62lindsum/v1/sum.proto\"\x9f\x01\n\nJobPackage\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x10\n\x08manifest\x18\x02 \x01(\t\x12\x31\n\x05\x66iles\x18\x03 \x03(\x0b\x32\".blindsum.v1.JobPackage.FilesEntry\x12\x11\n\tsubmitter\x18\x04 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"E\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07session\x18\x02 \x01(\x0c\x12\x11\n\topen_jobs\x18\x03 \x03(\t\"4\n\x07Welcome\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07session\x18\x02 \x01(\x0c\"X\n\x0e\x44\x61tasetListing\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04unit\x18\x02 \x01(\t\x12\x19\n\x0c\x65psilon_left\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_epsilon_left\"a\n\tCatalogue\x12-\n\x08\x64\x61tasets\x18\x01 \x03(\x0b\x32\x1b.blindsum.v1.DatasetListing\x12\x14\n\x0corganisation\x18\x02 \x01(\t\x12\x0f\n\x07\x63ountry\x18\x03 \x01(\t\"\x9c\x01\n\x0e\x43onfirmedPeers\x12\x43\n\x0c\x66ingerprints\x18\x01 \x03(\x0b\x32-.blindsum.v1.ConfirmedPeers.FingerprintsEntry\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\x1a\x33\n\x11\x46ingerprintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa2\x02\n\x08Standing\x12#\n\x06stance\x18\x01 \x01(\x0e\x32\x13.blindsum.v1.Stance\x12#\n\x06reason\x18\x02 \x01(\x0b\x32\x13.blindsum.v1.Reason\x12\x0f\n\x07\x65psilon\x18\x03 \x01(\x01\x12\x46\n\x11noise_multipliers\x18\x04 \x03(\x0b\x32+.blindsum.v1.Standing.NoiseMultipliersEntry\x12\x13\n\x0blast_number\x18\x05 \x01(\x04\x12%\n\x07resting\x18\x06 \x03(\x0e\x32\x14.blindsum.v1.SumKind\x1a\x37\n\x15NoiseMultipliersEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"d\n\nInputChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0c\n\x04\x62\x61se\x18\x05 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x06 \x01(\x0c\"\xf4\x02\n\x0e\x43onnectRequest\x12\x10\n\x08received\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12#\n\x05hello\x18\x03 \x01(\x0b\x32\x12.blindsum.v1.HelloH\x00\x12+\n\tcatalogue\x18\x04 \x01(\x0b\x32\x16.blindsum.v1.CatalogueH\x00\x12)\n\x08standing\x18\x05 \x01(\x0b\x32\x15.blindsum.v1.StandingH\x00\x12\x31\n\x0c\x63ontribution\x18\x06 \x01(\x0b\x32\x19.blindsum.v1.ContributionH\x00\x12&\n\x07goodbye\x18\x07 \x01(\x0b\x32\x13.blindsum.v1.SignalH\x00\x12\x30\n\tconfirmed\x18\t \x01(\x0b\x32\x1b.blindsum.v1.ConfirmedPeersH\x00\x12.\n\tfollowing\x18\x08 \x03(\x0b\x32\x1b.blindsum.v1.ConnectRequestB\x06\n\x04\x62ody\"\xbe\x02\n\x0f\x43onnectResponse\x12\x10\n\x08received\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\'\n\x07welcome\x18\x03 \x01(\x0b\x32\x14.blindsum.v1.WelcomeH\x00\x12(\n\x05offer\x18\x04 \x01(\x0b\x32\x17.blindsum.v1.JobPackageH\x00\x12(\n\x05input\x18\x05 \x01(\x0b\x32\x17.blindsum.v1.InputChunkH\x00\x12/\n\x0binstruction\x18\x06 \x01(\x0b\x32\x18.blindsum.v1.InstructionH\x00\x12\"\n\x03\x65nd\x18\x07 \x01(\x0b\x32\x13.blindsum.v1.SignalH\x00\x12/\n\tfollowing\x18\x08 \x03(\x0b\x32\x1c.blindsum.v1.ConnectResponseB\x06\n\x04\x62ody*\x8a\x01\n\x06Stance\x12\x16\n\x12STANCE_UNSPECIFIED\x10\x00\x12\x13\n\x0fSTANCE_ACCEPTED\x10\x01\x12\x12\n\x0eSTANCE_REFUSED\x10\x02\x12\x12\n\x0eSTANCE_PENDING\x10\x03\x12\x15\n\x11STANCE_NO_DATASET\x10\x04\x12\x14\n\x10STANCE_PREPARING\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62lindsum/v1/site.proto\x12\x0b\x62lindsum.v1\x1a\x15\x62lindsum/v1/sum.proto\"\x9f\x01\n\nJobPackage\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x10\n\x08manifest\x18\x02 \x01(\t\x12\x31\n\x05\x66iles\x18\x03 \x03(\x0b\x32\".blindsum.v1.JobPackage.FilesEntry\x12\x11\n\tsubmitter\x18\x04 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"E\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07session\x18\x02 \x01(\x0c\x12\x11\n\topen_jobs\x18\x03 \x03(\t\"]\n\x07Welcome\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07session\x18\x02 \x01(\x0c\x12\'\n\x06ledger\x18\x03 \x01(\x0b\x32\x17.blindsum.v1.LedgerCopy\"O\n\nLedgerCopy\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\x12\x10\n\x08spending\x18\x04 \x01(\x0c\"\x9e\x01\n\x0e\x44\x61tasetListing\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04unit\x18\x02 \x01(\t\x12\x19\n\x0c\x65psilon_left\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\x0f\x64ivergence_left\x18\x04 \x01(\x01\x12\x13\n\x0brenyi_order\x18\x05 \x01(\x01\x12\x16\n\x0eorder_is_fixed\x18\x06 \x01(\x08\x42\x0f\n\r_epsilon_left\"a\n\tCatalogue\x12-\n\x08\x64\x61tasets\x18\x01 \x03(\x0b\x32\x1b.blindsum.v1.DatasetListing\x12\x14\n\x0corganisation\x18\x02 \x01(\t\x12\x0f\n\x07\x63ountry\x18\x03 \x01(\t\"\x9c\x01\n\x0e\x43onfirmedPeers\x12\x43\n\x0c\x66ingerprints\x18\x01 \x03(\x0b\x32-.blindsum.v1.ConfirmedPeers.FingerprintsEntry\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\x1a\x33\n\x11\x46ingerprintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa2\x02\n\x08Standing\x12#\n\x06stance\x18\x01 \x01(\x0e\x32\x13.blindsum.v1.Stance\x12#\n\x06reason\x18\x02 \x01(\x0b\x32\x13.blindsum.v1.Reason\x12\x0f\n\x07\x65psilon\x18\x03 \x01(\x01\x12\x46\n\x11noise_multipliers\x18\x04 \x03(\x0b\x32+.blindsum.v1.Standing.NoiseMultipliersEntry\x12\x13\n\x0blast_number\x18\x05 \x01(\x04\x12%\n\x07resting\x18\x06 \x03(\x0e\x32\x14.blindsum.v1.SumKind\x1a\x37\n\x15NoiseMultipliersEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"d\n\nInputChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0c\n\x04\x62\x61se\x18\x05 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x06 \x01(\x0c\"\x9f\x03\n\x0e\x43onnectRequest\x12\x10\n\x08received\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12#\n\x05hello\x18\x03 \x01(\x0b\x32\x12.blindsum.v1.HelloH\x00\x12+\n\tcatalogue\x18\x04 \x01(\x0b\x32\x16.blindsum.v1.CatalogueH\x00\x12)\n\x08standing\x18\x05 \x01(\x0b\x32\x15.blindsum.v1.StandingH\x00\x12\x31\n\x0c\x63ontribution\x18\x06 \x01(\x0b\x32\x19.blindsum.v1.ContributionH\x00\x12&\n\x07goodbye\x18\x07 \x01(\x0b\x32\x13.blindsum.v1.SignalH\x00\x12\x30\n\tconfirmed\x18\t \x01(\x0b\x32\x1b.blindsum.v1.ConfirmedPeersH\x00\x12)\n\x06ledger\x18\n \x01(\x0b\x32\x17.blindsum.v1.LedgerCopyH\x00\x12.\n\tfollowing\x18\x08 \x03(\x0b\x32\x1b.blindsum.v1.ConnectRequestB\x06\n\x04\x62ody\"\xbe\x02\n\x0f\x43onnectResponse\x12\x10\n\x08received\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\'\n\x07welcome\x18\x03 \x01(\x0b\x32\x14.blindsum.v1.WelcomeH\x00\x12(\n\x05offer\x18\x04 \x01(\x0b\x32\x17.blindsum.v1.JobPackageH\x00\x12(\n\x05input\x18\x05 \x01(\x0b\x32\x17.blindsum.v1.InputChunkH\x00\x12/\n\x0binstruction\x18\x06 \x01(\x0b\x32\x18.blindsum.v1.InstructionH\x00\x12\"\n\x03\x65nd\x18\x07 \x01(\x0b\x32\x13.blindsum.v1.SignalH\x00\x12/\n\tfollowing\x18\x08 \x03(\x0b\x32\x1c.blindsum.v1.ConnectResponseB\x06\n\x04\x62ody*\x8a\x01\n\x06Stance\x12\x16\n\x12STANCE_UNSPECIFIED\x10\x00\x12\x13\n\x0fSTANCE_ACCEPTED\x10\x01\x12\x12\n\x0eSTANCE_REFUSED\x10\x02\x12\x12\n\x0eSTANCE_PENDING\x10\x03\x12\x15\n\x11STANCE_NO_DATASET\x10\x04\x12\x14\n\x10STANCE_PREPARING\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,8 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONFIRMEDPEERS_FINGERPRINTSENTRY']._serialized_options = b'8\001'
   _globals['_STANDING_NOISEMULTIPLIERSENTRY']._loaded_options = None
   _globals['_STANDING_NOISEMULTIPLIERSENTRY']._serialized_options = b'8\001'
-  _globals['_STANCE']._serialized_start=1789
-  _globals['_STANCE']._serialized_end=1927
+  _globals['_STANCE']._serialized_start=2025
+  _globals['_STANCE']._serialized_end=2163
   _globals['_JOBPACKAGE']._serialized_start=63
   _globals['_JOBPACKAGE']._serialized_end=222
   _globals['_JOBPACKAGE_FILESENTRY']._serialized_start=178
@@ -47,23 +47,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO']._serialized_start=224
   _globals['_HELLO']._serialized_end=293
   _globals['_WELCOME']._serialized_start=295
-  _globals['_WELCOME']._serialized_end=347
-  _globals['_DATASETLISTING']._serialized_start=349
-  _globals['_DATASETLISTING']._serialized_end=437
-  _globals['_CATALOGUE']._serialized_start=439
-  _globals['_CATALOGUE']._serialized_end=536
-  _globals['_CONFIRMEDPEERS']._serialized_start=539
-  _globals['_CONFIRMEDPEERS']._serialized_end=695
-  _globals['_CONFIRMEDPEERS_FINGERPRINTSENTRY']._serialized_start=644
-  _globals['_CONFIRMEDPEERS_FINGERPRINTSENTRY']._serialized_end=695
-  _globals['_STANDING']._serialized_start=698
-  _globals['_STANDING']._serialized_end=988
-  _globals['_STANDING_NOISEMULTIPLIERSENTRY']._serialized_start=933
-  _globals['_STANDING_NOISEMULTIPLIERSENTRY']._serialized_end=988
-  _globals['_INPUTCHUNK']._serialized_start=990
-  _globals['_INPUTCHUNK']._serialized_end=1090
-  _globals['_CONNECTREQUEST']._serialized_start=1093
-  _globals['_CONNECTREQUEST']._serialized_end=1465
-  _globals['_CONNECTRESPONSE']._serialized_start=1468
-  _globals['_CONNECTRESPONSE']._serialized_end=1786
+  _globals['_WELCOME']._serialized_end=388
+  _globals['_LEDGERCOPY']._serialized_start=390
+  _globals['_LEDGERCOPY']._serialized_end=469
+  _globals['_DATASETLISTING']._serialized_start=472
+  _globals['_DATASETLISTING']._serialized_end=630
+  _globals['_CATALOGUE']._serialized_start=632
+  _globals['_CATALOGUE']._serialized_end=729
+  _globals['_CONFIRMEDPEERS']._serialized_start=732
+  _globals['_CONFIRMEDPEERS']._serialized_end=888
+  _globals['_CONFIRMEDPEERS_FINGERPRINTSENTRY']._serialized_start=837
+  _globals['_CONFIRMEDPEERS_FINGERPRINTSENTRY']._serialized_end=888
+  _globals['_STANDING']._serialized_start=891
+  _globals['_STANDING']._serialized_end=1181
+  _globals['_STANDING_NOISEMULTIPLIERSENTRY']._serialized_start=1126
+  _globals['_STANDING_NOISEMULTIPLIERSENTRY']._serialized_end=1181
+  _globals['_INPUTCHUNK']._serialized_start=1183
+  _globals['_INPUTCHUNK']._serialized_end=1283
+  _globals['_CONNECTREQUEST']._serialized_start=1286
+  _globals['_CONNECTREQUEST']._serialized_end=1701
+  _globals['_CONNECTRESPONSE']._serialized_start=1704
+  _globals['_CONNECTRESPONSE']._serialized_end=2022
 # @@protoc_insertion_point(module_scope)

@@ -147,22 +147,62 @@ class Welcome(_message.Message):
 
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
+    LEDGER_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     session: _builtins.bytes
     """If this differs from Hello's, both ends count frames from zero again."""
+    @_builtins.property
+    def ledger(self) -> Global___LedgerCopy:
+        """The last that this site sent, in any session."""
+
     def __init__(
         self,
         *,
         protocol_version: _builtins.int = ...,
         session: _builtins.bytes = ...,
+        ledger: Global___LedgerCopy | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["protocol_version", b"protocol_version", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger", "protocol_version", b"protocol_version", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
+
+@_typing.final
+class LedgerCopy(_message.Message):
+    """What the coordinator keeps for a site, so that the site can tell if its ledger was rolled back.
+    It follows from the jobs and the releases so far.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    HASH_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    SPENDING_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """The head of the site's audit log, signed by its identity key."""
+    hash: _builtins.bytes
+    signature: _builtins.bytes
+    spending: _builtins.bytes
+    """Its budgets and jobs, sealed with a key that only it has. Empty if they have not changed."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        hash: _builtins.bytes = ...,
+        signature: _builtins.bytes = ...,
+        spending: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hash", b"hash", "number", b"number", "signature", b"signature", "spending", b"spending"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LedgerCopy: _TypeAlias = LedgerCopy  # noqa: Y015
 
 @_typing.final
 class DatasetListing(_message.Message):
@@ -173,20 +213,30 @@ class DatasetListing(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     UNIT_FIELD_NUMBER: _builtins.int
     EPSILON_LEFT_FIELD_NUMBER: _builtins.int
+    DIVERGENCE_LEFT_FIELD_NUMBER: _builtins.int
+    RENYI_ORDER_FIELD_NUMBER: _builtins.int
+    ORDER_IS_FIXED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     unit: _builtins.str
     epsilon_left: _builtins.float
     """Absent if the site hides its budgets."""
+    divergence_left: _builtins.float
+    """The same as a Renyi divergence at the ledger's order, from which the count of jobs follows."""
+    renyi_order: _builtins.float
+    order_is_fixed: _builtins.bool
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         unit: _builtins.str = ...,
         epsilon_left: _builtins.float | None = ...,
+        divergence_left: _builtins.float = ...,
+        renyi_order: _builtins.float = ...,
+        order_is_fixed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_epsilon_left", b"_epsilon_left", "epsilon_left", b"epsilon_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_epsilon_left", b"_epsilon_left", "epsilon_left", b"epsilon_left", "name", b"name", "unit", b"unit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_epsilon_left", b"_epsilon_left", "divergence_left", b"divergence_left", "epsilon_left", b"epsilon_left", "name", b"name", "order_is_fixed", b"order_is_fixed", "renyi_order", b"renyi_order", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__epsilon_left: _TypeAlias = _typing.Literal["epsilon_left"]  # noqa: Y015
     _WhichOneofArgType__epsilon_left: _TypeAlias = _typing.Literal["_epsilon_left", b"_epsilon_left"]  # noqa: Y015
@@ -393,6 +443,7 @@ class ConnectRequest(_message.Message):
     CONTRIBUTION_FIELD_NUMBER: _builtins.int
     GOODBYE_FIELD_NUMBER: _builtins.int
     CONFIRMED_FIELD_NUMBER: _builtins.int
+    LEDGER_FIELD_NUMBER: _builtins.int
     FOLLOWING_FIELD_NUMBER: _builtins.int
     received: _builtins.int
     """How many counted frames the sender has received in this session."""
@@ -412,6 +463,8 @@ class ConnectRequest(_message.Message):
     @_builtins.property
     def confirmed(self) -> Global___ConfirmedPeers: ...
     @_builtins.property
+    def ledger(self) -> Global___LedgerCopy: ...
+    @_builtins.property
     def following(self) -> _containers.RepeatedCompositeFieldContainer[Global___ConnectRequest]:
         """Small frames that follow this one, and share its message to save gRPC's cost for each."""
 
@@ -426,13 +479,14 @@ class ConnectRequest(_message.Message):
         contribution: _sum_pb2.Contribution | None = ...,
         goodbye: _sum_pb2.Signal | None = ...,
         confirmed: Global___ConfirmedPeers | None = ...,
+        ledger: Global___LedgerCopy | None = ...,
         following: _abc.Iterable[Global___ConnectRequest] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catalogue", b"catalogue", "confirmed", b"confirmed", "contribution", b"contribution", "goodbye", b"goodbye", "hello", b"hello", "standing", b"standing"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catalogue", b"catalogue", "confirmed", b"confirmed", "contribution", b"contribution", "goodbye", b"goodbye", "hello", b"hello", "ledger", b"ledger", "standing", b"standing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catalogue", b"catalogue", "confirmed", b"confirmed", "contribution", b"contribution", "following", b"following", "goodbye", b"goodbye", "hello", b"hello", "job_id", b"job_id", "received", b"received", "standing", b"standing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catalogue", b"catalogue", "confirmed", b"confirmed", "contribution", b"contribution", "following", b"following", "goodbye", b"goodbye", "hello", b"hello", "job_id", b"job_id", "ledger", b"ledger", "received", b"received", "standing", b"standing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "catalogue", "standing", "contribution", "goodbye", "confirmed"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "catalogue", "standing", "contribution", "goodbye", "confirmed", "ledger"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

@@ -1,8 +1,13 @@
 """Private set intersection by Diffie-Hellman (Meadows 1986), in Ed25519's prime-order group.
 
 The label holder runs it with each other party. Both hash their IDs to points and multiply them by a
-fresh secret; a point multiplied by both secrets is equal exactly if the ID is. The holder learns
-which of its IDs each party has, and then tells each party which of its rows all parties have.
+fresh secret; a point multiplied by both secrets is equal exactly if the ID is.
+
+1. They exchange their blinded IDs, and each blinds the other's again.
+2. The holder returns the party's, shuffled. So the party can count the matches, and not place them.
+3. Only if there are enough does the party return the holder's. The holder then knows which of its
+   IDs that party has.
+4. The holder tells each party which of its rows all parties have.
 
 IDs are given as 32-byte digests. They stream in lock step, so no list is ever in flight whole.
 """
@@ -17,14 +22,14 @@ from blake3 import blake3
 from nacl import bindings as sodium
 from nacl.exceptions import CryptoError
 
-from blindsum.arrays import Array, Indices
+from blindsum.arrays import Array, Indices, strides
 from blindsum.errors import ProtocolError
 from blindsum.privacy.randomness import secret_generator
 from blindsum.vertical.channel import Channel
 
 MAX_IDS = 10_000_000
 POINT = np.dtype("V32")
-_CHUNK = 2048
+_CHUNK, _LIST_CHUNK = 2048, 65_536
 
 
 class Blinder:
@@ -55,7 +60,7 @@ async def match(ids: Array, channels: Sequence[Channel], context: bytes) -> Indi
     """The holder's side: for each party and ID, its place in that party's secret order, or -1."""
     blinder, order = Blinder(context), secret_generator().permutation(len(ids))
     sizes = [await _exchange_sizes(channel, len(ids)) for channel in channels]
-    ours, theirs = ([[np.empty(0, POINT)] for _ in channels] for _ in range(2))
+    parts = [[np.empty(0, POINT)] for _ in channels]
 
     async def send(start: int) -> None:
         blinded = await blinder.blind(ids[order[start : start + _CHUNK]])
@@ -66,15 +71,16 @@ async def match(ids: Array, channels: Sequence[Channel], context: bytes) -> Indi
     await send(0)
     for start in range(0, max(len(ids), *sizes), _CHUNK):
         await send(start + _CHUNK)  # One chunk ahead, so that all parties work at once.
-        for channel, size, own, other in zip(channels, sizes, ours, theirs, strict=True):
+        for channel, size, received in zip(channels, sizes, parts, strict=True):
             if start < max(len(ids), size):
-                own.append(await channel.receive(POINT, _in_chunk(len(ids), start)))
                 blinded = await channel.receive(POINT, _in_chunk(size, start))
-                other.append(await blinder.reblind(blinded))
+                received.append(await blinder.reblind(blinded))
     places = np.full((len(channels), len(ids)), -1)
-    for found, own, other in zip(places, ours, theirs, strict=True):
+    for channel, found, theirs in zip(channels, places, map(np.concatenate, parts), strict=True):
+        await _send_list(channel, theirs[secret_generator().permutation(len(theirs))])
+        ours = await _receive_list(channel, len(ids))
         common = functools.partial(np.intersect1d, return_indices=True)
-        _, here, there = await asyncio.to_thread(common, np.concatenate(own), np.concatenate(other))
+        _, here, there = await asyncio.to_thread(common, ours, theirs)
         found[order[here]] = there
     return places
 
@@ -91,13 +97,21 @@ def announce(ids: Array, places: Indices, channels: Sequence[Channel]) -> Indice
     return shared
 
 
-async def answer(ids: Array, holder: Channel, context: bytes) -> Indices:
-    """A feature party's side: its rows that all parties have."""
+async def answer(
+    ids: Array, holder: Channel, context: bytes, require: Callable[[int], None]
+) -> Indices:
+    """A feature party's side: its rows that all parties have.
+
+    `require` is given the number that it shares with the holder, and raises if they are too few.
+    """
     blinder, order = Blinder(context), secret_generator().permutation(len(ids))
-    size = await _exchange_sizes(holder, len(ids))
+    size, parts = await _exchange_sizes(holder, len(ids)), [np.empty(0, POINT)]
     for start in range(0, max(size, len(ids)), _CHUNK):
-        holder.send(await blinder.reblind(await holder.receive(POINT, _in_chunk(size, start))))
+        parts.append(await blinder.reblind(await holder.receive(POINT, _in_chunk(size, start))))
         holder.send(await blinder.blind(ids[order[start : start + _CHUNK]]))
+    holders, own = np.concatenate(parts), await _receive_list(holder, len(ids))
+    require(len(await asyncio.to_thread(np.intersect1d, holders, own)))
+    await _send_list(holder, holders)
     places = await holder.receive("<u4")
     if len(np.unique(places[places < len(ids)])) != len(places) or len(places) > size:
         raise ProtocolError("the label holder named rows that cannot be shared")
@@ -109,6 +123,20 @@ async def _exchange_sizes(channel: Channel, own: int) -> int:
     if (size := int((await channel.receive("<u8", 1))[0])) > MAX_IDS:
         raise ProtocolError(f"{channel.peer} has over the limit of {MAX_IDS:,} IDs")
     return size
+
+
+async def _send_list(channel: Channel, points: Array) -> None:
+    for piece in strides(len(points), size=_LIST_CHUNK):
+        channel.send(points[piece])
+        await channel.receive("u1", 0)  # The peer has it.
+
+
+async def _receive_list(channel: Channel, count: int) -> Array:
+    parts = [np.empty(0, POINT)]
+    for piece in strides(count, size=_LIST_CHUNK):
+        parts.append(await channel.receive(POINT, piece.stop - piece.start))
+        channel.send(np.empty(0))
+    return np.concatenate(parts)
 
 
 def _in_chunk(size: int, start: int) -> int:

@@ -1,0 +1,109 @@
+"""Fingerprints by which a site knows rows that it has seen under another dataset's name.
+
+A row's hash does not depend on the file's format or on the order of its columns. Only the smallest
+hashes are kept, which is a uniform sample that two datasets agree on (Broder 1997). Each column's
+values are also hashed together, which finds a copy whose columns were dropped, added or renamed.
+Hashes are keyed with a secret of the site, and never leave it.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from blake3 import blake3
+from pydantic import BaseModel, Field
+
+from blindsum.arrays import Array
+from blindsum_client.tables.cells import MISSING_MARKERS, cell_key
+from blindsum_client.tables.form import Form
+from blindsum_client.tables.numerals import read_number
+from blindsum_client.tables.table import Batch
+
+_SAMPLE = 2048
+_LEAST_OVERLAP = 0.1
+# Columns with fewer values than this can agree by chance.
+_TELLING_VALUES = 10
+_START_BYTES = 2**16
+
+
+class Fingerprint(BaseModel):
+    """Of every version that a dataset has had."""
+
+    version: Literal[1] = 1
+    files: list[int] = Field(default_factory=list)  # Of each version's bytes.
+    items: list[int] = Field(default_factory=list)  # The smallest, of its rows or a folder's files.
+    columns: list[int] = Field(default_factory=list)
+
+    def joined(self, other: Self) -> "Fingerprint":
+        return Fingerprint(
+            files=sorted({*self.files, *other.files}),
+            items=sorted({*self.items, *other.items})[:_SAMPLE],
+            columns=sorted({*self.columns, *other.columns}),
+        )
+
+    def overlaps(self, other: Self) -> bool:
+        if {*self.files} & {*other.files} or len({*self.columns} & {*other.columns}) >= 2:
+            return True
+        # Below the end of each full sample, both hold every hash that their datasets have.
+        end = min(it.items[-1] if len(it.items) == _SAMPLE else 2**64 for it in (self, other))
+        ours, theirs = ({item for item in it.items if item <= end} for it in (self, other))
+        return len(ours & theirs) >= max(_LEAST_OVERLAP * min(len(ours), len(theirs)), 1)
+
+
+def fingerprint_of_bytes(path: Path, key: bytes) -> Fingerprint:
+    """Of a file, or of each file in a folder by its size and its first bytes."""
+    if not path.is_dir():
+        hasher = blake3(key=key)
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                hasher.update(block)
+        return Fingerprint(files=[int.from_bytes(hasher.digest(8))])
+    items = set()
+    for member in filter(Path.is_file, path.rglob("*")):
+        if os.access(member, os.R_OK) and (size := member.stat().st_size):
+            with member.open("rb") as file:
+                items.add(_hash(b"%d:" % size + file.read(_START_BYTES), key))
+    return Fingerprint(items=sorted(items)[:_SAMPLE])
+
+
+class RowHasher:
+    """Takes a table's batches, with all its columns in order."""
+
+    def __init__(self, form: Form, key: bytes) -> None:
+        self._key = key
+        self._marks = [form.decimal_of(name) for name in form.columns]
+        self._names = [np.uint64(_hash(cell_key(it).encode(), key) | 1) for it in form.columns]
+        self._named = [bool(cell_key(name)) for name in form.columns]
+        self._smallest: Array = np.empty(0, np.uint64)
+        self._totals = [0] * len(form.columns)
+        self._values: list[set[int]] = [set() for _ in form.columns]
+
+    def add(self, batch: Batch) -> None:
+        rows = np.zeros(len(batch[0]), np.uint64)
+        for at, cells in enumerate(batch):
+            if self._named[at]:  # An unnamed column numbers the rows.
+                hashes = self._cell_hashes(at, cells)
+                rows += hashes * self._names[at]
+                self._totals[at] += int(hashes.sum())
+        self._smallest = np.union1d(self._smallest, rows[rows > 0])[:_SAMPLE]
+
+    def fingerprint(self) -> Fingerprint:
+        columns = zip(self._totals, self._values, strict=True)
+        telling = {total % 2**64 for total, seen in columns if len(seen) >= _TELLING_VALUES}
+        return Fingerprint(items=self._smallest.tolist(), columns=sorted(telling))
+
+    def _cell_hashes(self, at: int, cells: Sequence[str]) -> Array:
+        known = {}
+        for text in set(cells):
+            number = read_number(text, self._marks[at])
+            value = repr(number.value) if number else cell_key(text)
+            known[text] = 0 if value in MISSING_MARKERS else _hash(value.encode(), self._key)
+        if len(self._values[at]) < _TELLING_VALUES:
+            self._values[at].update(known.values())
+        return np.fromiter(map(known.__getitem__, cells), np.uint64, len(cells))
+
+
+def _hash(data: bytes, key: bytes) -> int:
+    return int.from_bytes(blake3(data, key=key).digest(8))

@@ -1,0 +1,125 @@
+"""Telling names, IDs and free text from a column's name and values.
+
+A job lists its categories, so a column that names people lets it single one out. These rules are
+guesses that err towards keeping a column back. The administrator sees and can overrule each.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from blindsum_client.tables.numerals import read_number
+
+ID_NAME = re.compile(
+    r"(^| )(id|uuid|guid|nbr|nr|no|num|number|key|index|mrn|ssn|iban|phone)$|^id |^unnamed \d+$"
+    r"|^(pat|patient|u?subj|subject|person|cust|customer|client|record|case|study|user|p)id$"
+    r"|^[a-z]{3,}num$"
+)
+COUNT_NAME = re.compile(r"^(n|num|number|count|no of) |(^| )(count|age|years|days)$")
+PERSONAL_NAME = re.compile(
+    r"^((first|last|full|given|family|middle|maiden|patient|customer|client|person) ?)?name$"
+    r"|(^| )(surname|forename|e ?mail|address|street|(tele)?phone)$"
+    r"|^(vorname|nachname|nom|pr[eé]nom|nombre|apellidos?|cognome|nome|naam|氏名)$"
+)
+DATE = re.compile(
+    r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?|\d{1,2}:\d\d(:\d\d.*)?"
+    r"|\d{1,2}[- ][^\W\d]{3,9}[- ]\d{2,4}"
+)
+_WHO = (
+    r"(pat|patient(en)?|pt|u?subj|subject|person|individual|participant|cust|customer|client"
+    r"|kunden?|member|user|employee|student|borrower|holder|beneficiary|bene)"
+)
+_PERSON_ID_NAME = re.compile(
+    rf"(^| ){_WHO} ?(id|identifier|uuid|nbr|nr|no|num|number|nummer|key|ref|pseudonym)$"
+    rf"|^({_WHO}|id ?{_WHO}|(record|study) ?id|id|[pe]id|pseudonym|nhs (no|number))$"
+    r"|(^| )(mrn|ssn|nhsno|iban)$"
+)
+_NO_PERSON_NAME = re.compile(
+    r"hosp|site|cent(er|re)|clinic|ward|unit|branch|provider|doctor|physician|type|concept|source"
+    r"|code|zip|region|diag|drug|product|visit|event"
+)
+_TOKEN = re.compile(r"(?=.*[^\W\d])(?=(.*\d){4})[\w-]+")
+_EMAIL = re.compile(r"[^@\s]+@[^@\s]+\.\w+")
+_LETTERED_CODE = re.compile(r"[A-Za-z]?\d{2,3}(\.\w+)?")
+# Fewer values than this say nothing of what they are.
+_ENOUGH = 10
+
+
+def name_words(name: str) -> str:
+    """`patientID` and `Patient_id` as `patient id`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return " ".join(re.findall(r"[^\W_]+", spaced)).casefold()
+
+
+def names_a_person(name: str) -> bool:
+    return _PERSON_ID_NAME.search(name_words(name)) is not None
+
+
+def is_running_number(numbers: Sequence[float], rows: int) -> bool:
+    """Whether distinct whole numbers, in the order seen, count rows or are long and of a length."""
+    if len(numbers) < max(_ENOUGH, 0.98 * rows):
+        return False
+    low, high = min(numbers), max(numbers)
+    counter = high - low < 1.2 * len(numbers)
+    rising = len(numbers) == rows and list(numbers) == sorted(numbers)
+    uniform = low >= 1e6 and len(str(int(low))) == len(str(int(high)))
+    return counter or rising or uniform
+
+
+def reason_to_keep_back(name: str, values: Counter[str]) -> str | None:
+    """`values` counts the column's cells that are not missing."""
+    words, rows = name_words(name), values.total()
+    if PERSONAL_NAME.search(words):
+        return "names or addresses"
+    if names_a_person(name) and not _is_category(values):
+        return "IDs"
+    numbers = [number.value for number in map(read_number, values) if number]
+    if len(numbers) > 0.9 * len(values):
+        whole = all(number.is_integer() for number in numbers)
+        return (
+            "IDs"
+            if whole and (_has_id_name(words, values) or is_running_number(numbers, rows))
+            else None
+        )
+    if _share(DATE, values) > 0.5:
+        return None
+    if _has_id_name(words, values) or (len(values) >= _ENOUGH and _share(_TOKEN, values) > 0.9):
+        return "IDs"
+    if _share(_EMAIL, values) > 0.5:
+        return "names or addresses"
+    phrases = sum(" " in text for text in values)
+    lone_phrases = sum(" " in text and count == 1 for text, count in values.items())
+    if lone_phrases >= max(_ENOUGH / 2, len(values) / 2):
+        return "names or free text"
+    if phrases > max(5 * _ENOUGH, rows / 20):
+        return "names or free text"
+    most = 0.9 if _share(_LETTERED_CODE, values) > 0.9 else 0.5  # Diagnoses seldom repeat either.
+    return "names or IDs" if len(values) >= max(_ENOUGH, most * rows) else None
+
+
+def looks_like_repeating_persons(name: str, values: Counter[str]) -> bool:
+    """Whether the column seems to say whose each row is, and somebody has several."""
+    words, rows = name_words(name), values.total()
+    if rows == len(values) or _is_category(values):
+        return False
+    if names_a_person(name):
+        return True
+    if _NO_PERSON_NAME.search(words) or len(values) < max(_ENOUGH, rows / 20):
+        return False
+    full_names = PERSONAL_NAME.search(words) and sum(" " in it for it in values) > len(values) / 2
+    identifies = full_names or _has_id_name(words, values) or _share(_TOKEN, values) > 0.9
+    return bool(identifies) and rows > 1.1 * len(values) and _share(DATE, values) < 0.5
+
+
+def _has_id_name(words: str, values: Counter[str]) -> bool:
+    many = len(values) > min(5 * _ENOUGH, max(_ENOUGH, values.total() / 5))
+    return many and ID_NAME.search(words) is not None and not COUNT_NAME.search(words)
+
+
+def _is_category(values: Counter[str]) -> bool:
+    """As under the name `patient`, with the values `in` and `out`."""
+    return len(values) <= 2 and values.total() > 2 * len(values)
+
+
+def _share(pattern: re.Pattern[str], values: Counter[str]) -> float:
+    return sum(pattern.fullmatch(text[:200]) is not None for text in values) / max(len(values), 1)

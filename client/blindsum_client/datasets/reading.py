@@ -1,0 +1,42 @@
+"""Reading a registered table for a job, by the form that was settled for it."""
+
+from pathlib import Path
+
+from blindsum.errors import InputError
+from blindsum.job.table import TableTask
+from blindsum_client.datasets.registration import Registration
+from blindsum_client.tables.formats import open_table, reading
+from blindsum_client.tables.header import locate
+from blindsum_client.tables.rows import Rows, read_rows
+
+
+def read_registered(
+    path: Path,
+    registration: Registration | None,
+    task: TableTask,
+    *,
+    person: str | None,
+    need_target: bool = True,
+    keep_ids: bool = False,
+) -> Rows:
+    """The file may have changed since. Whether it can still be read is the same for all jobs."""
+    if registration is None or registration.form is None:
+        raise InputError(f"{path} is not registered as a table. Run `blindsum client update`.")
+    with reading(path):
+        table = open_table(path, registration.form)
+        try:
+            locate(path, table, registration.offered)
+        except InputError as error:
+            raise InputError(
+                f"The file's form has changed since it was registered. {error} Then run "
+                "`blindsum client update`."
+            ) from None
+        return read_rows(
+            path,
+            table,
+            task,
+            person=person,
+            loose_ids=registration.loose_ids,
+            need_target=need_target,
+            keep_ids=keep_ids,
+        )

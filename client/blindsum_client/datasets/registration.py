@@ -1,0 +1,91 @@
+"""What a site settled about a dataset when it was added, and checking a job against that.
+
+A job is accepted or refused by this record, before any row is read.
+"""
+
+from collections import Counter
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from blindsum.job.spec import Job
+from blindsum.job.table import MAX_COLUMNS, TableTask
+from blindsum.text import listing, nearest
+from blindsum_client.policy import RefusalError
+from blindsum_client.tables.cells import cell_key
+from blindsum_client.tables.column import shorten
+from blindsum_client.tables.form import Form
+
+_SHOWN = 10
+
+
+class Registration(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    version: Literal[1] = 1
+    form: Form | None = None  # None if only a task's own code can read the dataset.
+    problem: str = ""  # Why it has no form. This can quote the file, so it stays at the site.
+    kept_back: dict[str, str] = Field(default_factory=dict)  # Why, by column.
+    offered_anyway: list[str] = Field(default_factory=list)  # By the administrator's choice.
+    loose_ids: bool | None = None  # Whether 007 and 7 are one person. None if nobody has said.
+    one_row_each: bool = False  # The administrator said that no person has two rows.
+    max_columns: int = MAX_COLUMNS + 2  # That one job may read.
+
+    @property
+    def offered(self) -> list[str]:
+        columns = self.form.columns if self.form else []
+        uses = Counter(map(cell_key, columns))
+        named_once = (name for name in columns if cell_key(name) and uses[cell_key(name)] == 1)
+        return [name for name in named_once if name not in self.kept_back]
+
+
+def columns_read(job: Job, site: str) -> tuple[list[str], list[str]] | None:
+    """The features and target that a job reads at a site, and any ID by which it matches rows.
+
+    None if the job has its own way to read a dataset.
+    """
+    if isinstance(job.task, TableTask):
+        return [*job.task.columns, job.task.target], []
+    if (task := job.vertical) and site in task.parties:
+        labelled = site == task.label_holder and not task.score
+        return [*task.parties[site].columns, *[task.target] * labelled], [task.id]
+    return None
+
+
+def require_columns(job: Job, site: str, registration: Registration | None) -> None:
+    """Raise RefusalError unless the dataset offers every column that a job would read here."""
+    if (read := columns_read(job, site)) is None:
+        return
+    names, ids = read
+    if registration is None or registration.form is None:
+        problem = registration.problem if registration else "Its file could not be read."
+        raise RefusalError(
+            "data",
+            "the dataset is not registered as a table; the site's log has more",
+            f"{problem} Then run `blindsum client update`.",
+        )
+    known = {cell_key(name): name for name in registration.form.columns if cell_key(name)}
+    if absent := [name for name in [*names, *ids] if cell_key(name) not in known]:
+        guess = nearest(shorten(absent[0]), known.values())
+        hint = f"Is it {guess!r}? " if guess else ""
+        raise RefusalError(
+            "columns",
+            f"the table has no {_named(absent)}",
+            f"{hint}If the file has gained columns, run `blindsum client update`.",
+        )
+    offered = {*map(cell_key, registration.offered)}
+    if withheld := [name for name in names if cell_key(name) not in offered]:
+        raise RefusalError(
+            "columns",
+            f"the site keeps back {_named(withheld)}",
+            "To allow a column, run `blindsum client update` with --offer.",
+        )
+    if len({*map(cell_key, names + ids)}) < len(names + ids):
+        raise RefusalError("columns", "two of the job's names stand for one column")
+    if len(names) > registration.max_columns:
+        most = registration.max_columns
+        raise RefusalError("columns", f"a job may read at most {most} columns of this table")
+
+
+def _named(names: list[str]) -> str:
+    return listing([repr(name[:100]) for name in names], _SHOWN)

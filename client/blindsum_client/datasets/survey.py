@@ -1,0 +1,42 @@
+"""One reading of a whole table for its registration: each column's values, and a fingerprint."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from blindsum_client.datasets.fingerprints import Fingerprint, RowHasher
+from blindsum_client.datasets.identifiers import names_a_person
+from blindsum_client.tables.cells import MISSING_MARKERS, bare, cell_key
+from blindsum_client.tables.table import Table
+
+# Most columns are judged by their first rows. One that may name people is read to the end.
+_JUDGED_ROWS, _JUDGED_CELLS = 50_000, 5_000_000
+
+
+@dataclass(frozen=True)
+class Survey:
+    rows: int
+    values: list[Counter[str]]  # For each column, its cells that are not missing.
+    fingerprint: Fingerprint
+
+
+def survey(table: Table, person: str | None, key: bytes) -> Survey:
+    header = table.header
+    whole = [names_a_person(name) or cell_key(name) == cell_key(person or "?") for name in header]
+    judged = min(_JUDGED_ROWS, _JUDGED_CELLS // len(header))
+    hasher, rows = RowHasher(table.form, key), 0
+    texts: list[Counter[str]] = [Counter() for _ in header]
+    for batch in table.read(range(len(header))):
+        hasher.add(batch)
+        for counter, cells, to_the_end in zip(texts, batch, whole, strict=True):
+            if to_the_end or rows < judged:
+                counter.update(cells)
+        rows += len(batch[0])
+    return Survey(rows, [*map(_present, texts)], hasher.fingerprint())
+
+
+def _present(texts: Counter[str]) -> Counter[str]:
+    values: Counter[str] = Counter()
+    for text, count in texts.items():
+        if cell_key(text) not in MISSING_MARKERS:
+            values[bare(text)] += count
+    return values

@@ -1,0 +1,35 @@
+"""What is left of a dataset's lifetime budget, and how many more jobs fit in that."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from blindsum.job.spec import default_job
+from blindsum.privacy.accounting import ORDERS
+from blindsum.privacy.calibration import calibrate
+from blindsum.text import count_of
+
+
+@dataclass(frozen=True)
+class Capacity:
+    epsilon: float  # About the largest that one more job could have.
+    divergence: float  # The same, as a Renyi divergence at `order`.
+    order: float
+    order_is_fixed: bool  # Until it is, one job can take the whole of `epsilon`.
+
+    def jobs_that_fit(self, epsilon: float) -> int:
+        """Of table jobs with this epsilon, and otherwise the default settings."""
+        if not (self.order in ORDERS and 0 < self.divergence < math.inf):
+            return 0
+        cost = _default_cost(epsilon, self.order)
+        alone = not self.order_is_fixed and epsilon <= self.epsilon
+        return max(math.floor(self.divergence / cost), int(alone))
+
+
+@functools.lru_cache(64)
+def _default_cost(epsilon: float, order: float) -> float:
+    return calibrate(default_job(epsilon)).ledger_divergence(order)
+
+
+def jobs_text(count: int, epsilon: float) -> str:
+    return f"{count_of(count, 'more job')} of epsilon {epsilon:g}"

@@ -1,0 +1,32 @@
+"""Public bounds on how many units a site works on, from its declared size alone.
+
+A site pads its work to these, so that the time which it takes says nothing of its true size. Each
+bound lies six deviations out. A count beyond it is worked on whole, and only its time shows.
+"""
+
+import math
+
+_DEVIATIONS = 6
+# The normal law is a poor guide to a count whose mean is near zero.
+_FEW = 12
+
+
+def most_training_units(declared: int, noise: float) -> int:
+    """`noise` is the standard deviation that the declared size was released with."""
+    return math.ceil(declared + _DEVIATIONS * noise)
+
+
+def fewest_training_units(declared: int, noise: float) -> float:
+    return declared - _DEVIATIONS * noise
+
+
+def most_validation_units(training_units: int, share: float) -> int:
+    """Each unit is held out by a coin, so their count beside so many is negative binomial."""
+    mean = (training_units + 1) * share / (1 - share)
+    return math.ceil(mean + _DEVIATIONS * math.sqrt(mean / (1 - share)) + _FEW)
+
+
+def most_sampled(units: int, rate: float) -> int:
+    """In a Poisson sample of so many units."""
+    mean = units * rate
+    return min(units, math.ceil(mean + _DEVIATIONS * math.sqrt(mean * (1 - rate)) + _FEW))
