@@ -38,7 +38,7 @@ def histograms(bench: Workbench, units: Units, federation: Floats | None) -> Flo
 
 
 def _bins(bench: Workbench, layout: Histograms, indices: Indices) -> Indices:
-    if table := bench.examples.table:
+    if (table := bench.examples.table) is not None:
         return table.bins(indices)
     bins = np.full((len(indices), len(layout.names)), -1)
     for row, index in zip(bins, indices.tolist(), strict=True):
