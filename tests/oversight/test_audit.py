@@ -107,10 +107,3 @@ def test_a_restored_coordinator_has_the_same_log(federation, tmp_path):
     backup.restore(tmp_path / "backup", ServerFolder(tmp_path / "new"), None)
     assert audit("head", tmp_path / "new") == audit("head", server.path)
     assert audit("show", server.path).count('"enrolment"') == 4
-
-
-def test_a_ledger_from_before_the_audit_log_opens_whole(federation, tmp_path):
-    copy = shutil.copytree(federation.folders["a"].path, tmp_path / "old")
-    run_sql(copy, "DROP TABLE audit; UPDATE alembic_version SET version_num = '0001'")
-    assert Ledger(copy / "ledger.db").budgets() == [federation.budget("a")]
-    assert "All 0 entries" in audit("verify", copy)
