@@ -58,7 +58,8 @@ def show_budget(budget: Budget, labels: LabelTerms | None, epsilon: float) -> No
         say("on hold: the ledger may have forgotten a release. Run `blindsum client reconcile`.")
     else:
         room = jobs_text(left.jobs_that_fit(epsilon), epsilon)
-        say(f"room for {room}, or for one of about {left.epsilon:.3g}")
+        each = f", at delta {left.stricter_delta:g} each" if left.stricter_delta else ""
+        say(f"room for {room}, or for one of about {left.epsilon:.3g}{each}")
     if budget.twins:
         say(f"shared with {', '.join(twin.name for twin in budget.twins)}, for having its rows")
     if not budget.guaranteed:

@@ -28,6 +28,13 @@ def reconcile(site: MemberFolder, spent: Spent, left: Sequence[str], *, confirm:
     for gap in gaps:
         counted = f" Counted from the evidence: {listing(gap.recovered, 20)}."
         say(f"{gap.found[:10]}: {gap.cause}.{counted * bool(gap.recovered)}")
+    fingerprints = ledger.fingerprints()
+    for budget in ledger.budgets():
+        if (dataset := budget.dataset).path is None and dataset.name not in fingerprints:
+            warn(
+                f'The ledger does not know the rows of "{dataset.name}". To offer them, add their '
+                f'file again as "{dataset.name}": under another name their spending would be lost.'
+            )
     for job_id in left:
         withdraw(site, ledger, job_id)
     if spent or confirm:

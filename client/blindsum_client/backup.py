@@ -17,7 +17,8 @@ def back_up(folder: MemberFolder, out: Path) -> None:
     folder.credentials()
     with writing_backup(out, _KIND) as (archive, scratch), folder.changing_certificate():
         files = [folder.membership_file, folder.identity_key, folder.tls_key, folder.next_tls_key]
-        files += [folder.policy, folder.pins, *folder.path.glob("*.crt")]
+        # The list is read before the database, which can then be behind it only through a loss.
+        files += [folder.spending, folder.policy, folder.pins, *folder.path.glob("*.crt")]
         for tree in (
             folder.approvals,
             folder.withdrawn,

@@ -22,6 +22,7 @@ class LedgerCopies:
     def take(self, site: str, news: LedgerCopy) -> None:
         if news.ByteSize() > MAX_LEDGER_COPY_BYTES:
             raise ProtocolError("the copy of its ledger is too large")
+        news.DiscardUnknownFields()  # Merging would pile them up.
         self._unsaved.setdefault(site, LedgerCopy()).MergeFrom(news)
         if len(self._unsaved) > _MOST_UNSAVED:
             self.flush()
@@ -46,5 +47,4 @@ class LedgerCopies:
         saved = db.scalar(sa.select(self._table.c["copy"]).where(self._table.c.site == site))
         current = LedgerCopy.FromString(saved or b"")
         current.MergeFrom(self._unsaved.get(site, LedgerCopy()))
-        current.DiscardUnknownFields()
         return current

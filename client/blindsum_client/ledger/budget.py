@@ -19,13 +19,20 @@ from blindsum_client.ledger.entries import Account, Dataset
 from blindsum_client.policy import RefusalError
 
 # So that a job as large as the budget fits it, whatever binary fractions make of the two.
-_SLACK = 1 + 1e-12
+SLACK = 1 + 1e-12
 
 
 class BudgetError(RefusalError):
     def __init__(self, name: str, cost: float, left: float, dataset: str) -> None:
         self.discreet = f'the job needs {name} {cost:.4g}, more than dataset "{dataset}" has left'
-        super().__init__("budget", f"{self.discreet} ({left:.4g})")
+        detail = f"{self.discreet} ({left:.4g})"
+        if cost <= left:
+            detail = (
+                f'dataset "{dataset}" has about epsilon {left:.4g} left, but with its sampling and '
+                f"delta this job costs more than its {cost:.4g} at the ledger's Renyi order; lower "
+                "privacy.epsilon, or raise privacy.sample_rate"
+            )
+        super().__init__("budget", detail)
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ class Budget:
             return outside + added
         composed = self.committed + conversion_term(self.order, self.delta_left)
         # For the first few jobs, adding their epsilons can be the tighter bound.
-        may_add = math.fsum(account.delta for account in self._inside) <= self.delta_left * _SLACK
+        may_add = math.fsum(account.delta for account in self._inside) <= self.delta_left * SLACK
         return outside + (min(added, composed) if may_add else composed)
 
     @property
@@ -84,7 +91,7 @@ class Budget:
         if self.order:  # Those releases that fit what is left, as one job at its own best order.
             largest = min(left / order * it + conversion_term(it, delta) for it in ORDERS)
             epsilon = min(epsilon, max(largest, 0.0)) if left > 1e-6 else 0.0
-        return Capacity(epsilon, left, order, self.order is not None)
+        return Capacity(epsilon, left, order, self.order is not None, self.delta)
 
     @property
     def epsilon_left(self) -> float:
@@ -106,11 +113,11 @@ class Budget:
     def has_room(self, order: float, divergence: float) -> bool:
         if self.on_hold or self.order not in (None, order) or not self.delta_left:
             return False
-        return self.committed + divergence <= self._limit(order) * _SLACK
+        return self.committed + divergence <= self._limit(order) * SLACK
 
     def order_for(self, calibration: Calibration, delta: float) -> float:
         """The order at which a job would be charged. Raises BudgetError if the job does not fit."""
-        if delta > self.delta * _SLACK:
+        if delta > self.delta * SLACK:
             raise BudgetError("delta", delta, self.delta, self.dataset.name)
         orders = [self.order] if self.order else self._first_orders(calibration)
         for order in orders:

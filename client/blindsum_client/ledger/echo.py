@@ -31,7 +31,7 @@ class Echo:
         self._identity = folder.identity().public
         self._box = AESGCM(folder.secret("copy of the ledger"))
         self._sent_head = Head()
-        self._sent_list: tuple[int, int] | None = None
+        self._sent_list: tuple[int, int, int] | None = None
 
     def check(self, copy: LedgerCopy) -> Gap | None:
         """The gap that the coordinator's copy shows, if any. Another key's copy shows nothing."""
@@ -54,7 +54,7 @@ class Echo:
         """What the coordinator has not been sent yet. There is nothing before the first release."""
         try:
             head, status = self._ledger.second_record.head(), self._list.stat()
-            stamp = status.st_ino, status.st_mtime_ns
+            stamp = status.st_ino, status.st_mtime_ns, status.st_size
             if not head.number or (head, stamp) == (self._sent_head, self._sent_list):
                 return None
             spending = self._ledger.second_record.spending() if stamp != self._sent_list else None

@@ -18,7 +18,7 @@ from blindsum_client.datasets.fingerprints import Fingerprint
 from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import recovery
 from blindsum_client.ledger.budget import Budget
-from blindsum_client.ledger.entries import Account, Cost, Dataset, Gap, Part, Spent, now
+from blindsum_client.ledger.entries import BY_HAND, Account, Cost, Dataset, Gap, Part, Spent, now
 from blindsum_client.ledger.second_record import DamagedRecordError, SecondRecord, Spending
 from blindsum_client.ledger.tables import Tables
 from blindsum_client.policy import RefusalError
@@ -45,7 +45,9 @@ class Ledger:
         self.audit = AuditLog(self._engine, lambda statement: key().sign(statement))
         self._tables = Tables(self._engine)
         self.second_record = SecondRecord(folder)
-        self._head: Head | None = None  # As this object last wrote it to the second record.
+        # What this object last wrote to the second record, in case that too is put back.
+        self._head: Head | None = None
+        self._listed: Spending | None = None
         with self._changing():
             pass
 
@@ -151,9 +153,12 @@ class Ledger:
     def compare(self, head: Head, spending: Spending | None) -> Gap | None:
         """Check against this site's own signed head and list, as the coordinator kept them."""
         with self._changing() as db:
-            if self._knows(db, head):
+            if self.audit.has(db, head):
                 return None
+            # A gap may name this head already, and yet have been found without any list.
             recovered = recovery.recover(self._tables, db, spending) if spending else []
+            if not recovered and self._knows(db, head):
+                return None
             if spending and not recovered and self._tables.gaps(db):
                 # An earlier gap explains the head, and all that the list has is counted already.
                 self._tables.add_gap(db, Gap(now(), "already counted", head.hash, [], closed=True))
@@ -177,7 +182,7 @@ class Ledger:
                     )
                 epsilon, delta = cost or (0.0, 0.0)
                 account = Account(
-                    job_id=f"by-hand-{secrets.token_hex(4)}",
+                    job_id=f"{BY_HAND}{secrets.token_hex(4)}",
                     job_name="entered by hand",
                     dataset=dataset,
                     opened=now(),
@@ -202,10 +207,13 @@ class Ledger:
         record, heads, spending = self.second_record, [], None
         try:
             heads.append(record.head())
-            if heads[0] == self._head:
-                return
+            if heads[0] == self._head:  # As before most releases, so the list is not read.
+                with self._engine.begin() as db:
+                    if self.audit.has(db, self._head):
+                        return
             if spending := record.spending():
                 heads.append(spending.head)
+            heads += [self._head] if self._head else []
             cause = "The database lacks entries that its second record has"
         except DamagedRecordError as damaged:
             cause, heads = f"{damaged} is damaged, so nothing vouches for the database", []
@@ -213,9 +221,13 @@ class Ledger:
                 spending = record.spending()
         with self._engine.begin() as db:
             unknown = [head for head in heads if not self._knows(db, head)]
-            if heads and not unknown:
+            # Adding a dataset leaves the head as it was, and none is ever deleted.
+            listed = {dataset.name for dataset in spending.datasets} if spending else set()
+            if heads and not unknown and listed <= self._tables.datasets(db).keys():
                 return
-            recovered = recovery.recover(self._tables, db, spending) if spending else []
+            own_lost = self._head is not None and self._head in unknown
+            lists = filter(None, [spending, self._listed if own_lost else None])
+            recovered = [job for it in lists for job in recovery.recover(self._tables, db, it)]
             self._open_gap(db, cause, unknown[0].hash if unknown else "", recovered)
         self._save_second_record()
 
@@ -236,7 +248,7 @@ class Ledger:
             record.save_spending(spending)
         if saved_head != head:
             record.save_head(head)
-        self._head = head
+        self._head, self._listed = head, spending
 
     def _knows(self, db: sa.Connection, head: Head) -> bool:
         return self.audit.has(db, head) or any(it.head == head.hash for it in self._tables.gaps(db))
