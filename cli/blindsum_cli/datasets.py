@@ -1,5 +1,7 @@
 """Offering a file at a site, and showing its administrator what was settled about it."""
 
+import dataclasses
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from blindsum_client.datasets.registration import Registration
 from blindsum_client.folder import MemberFolder
 from blindsum_client.ledger import Budget, Dataset, Ledger
 from blindsum_client.tables.cells import cell_key
-from blindsum_client.tables.form import SEPARATOR_NAMES, Form
+from blindsum_client.tables.form import SEPARATOR_NAMES, Form, FormOptions
 from blindsum_client.tables.header import quoted
 
 _SHOWN = 200
@@ -40,6 +42,8 @@ class SiteDatasets:
             raise InputError("Give --person or --one-row-each, not both.")
         path, known = Path(dataset.path or ""), self.ledger.budget(dataset.name)
         path.stat()
+        if known and cell_key(known.dataset.person or "") == cell_key(dataset.person or ""):
+            dataset = dataclasses.replace(dataset, person=known.dataset.person)
         before = known.dataset.registration if known else None
         examined = examine(path, choices, before, fingerprint_key(self.folder))
         if examined.repeating_persons:
@@ -62,10 +66,18 @@ class SiteDatasets:
             say("Only Python and YOLO tasks can read it. No table job can, for this reason:")
             warn(registration.problem)
             return
-        say(f"It has {count_of(examined.rows, 'row')}. {' '.join(_form_lines(registration.form))}")
+        size = count_of(examined.rows, "row")
+        if examined.persons is not None:
+            size += f" of {count_of(examined.persons, 'person')}"
+        say(f"It has {size}. {' '.join(_form_lines(registration.form))}")
+        if flags := " ".join(_flags(registration.options)):
+            say(f"Settled with {flags}, which `client update` keeps for a file like this.")
+        is_unicode = registration.form.encoding.startswith("utf")
+        if examined.accented and (not is_unicode or "\ufffd" in examined.accented):
+            say(f"One text reads {quoted(examined.accented)}. If that is garbled, give --encoding.")
         for line in _column_lines(registration):
             say(line)
-        for note in examined.notes:
+        for note in filter(None, [*examined.notes, examined.alike_ids]):
             warn(note)
 
 
@@ -84,6 +96,17 @@ def _form_lines(form: Form) -> Iterator[str]:
     others = f" except in {listing([*map(quoted, form.decimal_exceptions)], 10)}"
     mark = "point" if form.decimal == "." else "comma"
     yield f"decimal {mark}{others * bool(form.decimal_exceptions)}."
+
+
+def _flags(options: FormOptions) -> Iterator[str]:
+    for name, value in vars(options).items():
+        flag = "--" + name.replace("_", "-")
+        if value is True:
+            yield flag
+        elif name == "multiline" and value is False:
+            yield "--no-multiline"
+        elif value and name != "columns":
+            yield f"{flag} {shlex.quote(str(value))}"
 
 
 def _column_lines(registration: Registration) -> Iterator[str]:

@@ -60,8 +60,11 @@ DOUBTFUL = {
     "'sex' is none of the job's categories in 2 of 4 rows, such as 'W'": CLEAN.replace("F", "W"),
     "'age' is outside 16 to 100 in 1 of 4 rows": CLEAN.replace("71", "710"),
     "No row is of class 'good'": as_text([HEADER, *ROWS[1:]]),
-    "The last row looks like totals": CLEAN + "Total,246,141.75,176750,,,,\n",
-    "No cell is usable in 1 of 5 rows": as_text([HEADER, ["", "years", "kg", "EUR"], *ROWS]),
+    "Left out 1 row of units, totals or notes, first on line 6": CLEAN
+    + "Total,246,141.75,176750,,,,\n",
+    "No cell is usable in 1 of 5 rows": as_text(
+        [HEADER, *ROWS[:2], ["", "see", "below"], *ROWS[2:]]
+    ),
     "Text follows a closing quote in 1 row, first on line 5": CLEAN.replace("lost", '"lost"'),
     "The IDs 'p1' and 'P1' differ only in case": CLEAN.replace("p2", "P1"),
     "The person column is empty in 1 of 4 rows": CLEAN.replace("p3", ""),

@@ -30,7 +30,12 @@ Offer = Annotated[
 ]
 KeepBack = Annotated[str | None, Option(metavar="A,B,...", help="Let no table job use these.")]
 NotATable = Annotated[
-    bool, Option("--not-a-table", help="Only a Python task's own code reads the file.")
+    bool | None,
+    Option(
+        "--not-a-table/--table",
+        help="Whether only a Python task's own code reads the file.",
+        show_default=False,
+    ),
 ]
 OtherPeople = Annotated[
     bool, Option("--other-people", help="Its rows only look like those of another dataset.")
@@ -50,7 +55,7 @@ def add(
     ids: Ids = None,
     offer: Offer = None,
     keep_back: KeepBack = None,
-    not_a_table: NotATable = False,
+    not_a_table: NotATable = None,
     other_people: OtherPeople = False,
     *,
     form: "FormOptions",
@@ -88,7 +93,7 @@ def update(
     ids: Ids = None,
     offer: Offer = None,
     keep_back: KeepBack = None,
-    not_a_table: NotATable = False,
+    not_a_table: NotATable = None,
     other_people: OtherPeople = False,
     *,
     form: "FormOptions",

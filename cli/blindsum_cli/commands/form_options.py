@@ -29,7 +29,11 @@ _OPTIONS: dict[str, tuple[Any, Any]] = {
     ),
     "skip_bad_rows": (
         bool | None,
-        Option("--skip-bad-rows", help="Leave out rows with more cells than the header."),
+        Option("--skip-bad-rows", help="Leave out rows with too many or too few cells."),
+    ),
+    "row_names": (
+        bool | None,
+        Option("--row-names", help="The header has no cell for the first column, as in R."),
     ),
 }
 

@@ -3,12 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from blindsum.errors import InputError
-from blindsum.text import count_of
+from blindsum.text import count_of, listing, nearest
 from blindsum_client.datasets.fingerprints import Fingerprint, fingerprint_of_bytes
-from blindsum_client.datasets.identifiers import looks_like_repeating_persons, reason_to_keep_back
+from blindsum_client.datasets.identifiers import (
+    looks_like_repeating_persons,
+    names_a_person,
+    reason_to_keep_back,
+)
+from blindsum_client.datasets.recalling import settle_again
 from blindsum_client.datasets.registration import Registration
 from blindsum_client.datasets.survey import Survey, survey
 from blindsum_client.tables import limits
@@ -17,11 +23,12 @@ from blindsum_client.tables.column import shorten
 from blindsum_client.tables.form import NO_OPTIONS, FormOptions, NotATableError
 from blindsum_client.tables.formats import reading
 from blindsum_client.tables.header import locate, quoted
-from blindsum_client.tables.settling import settle
 from blindsum_client.tables.table import Table, span
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".xlsx", ".parquet"}
 _PERSON, _CHOSEN = "says whose each row is", "your choice"
+_OWN_CODE = "If only a Python task's own code reads it, give --not-a-table."
+_USED_TWICE = "the name is used more than once"
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Choices:
     loose_ids: bool | None = None
     offer: Sequence[str] = ()
     keep_back: Sequence[str] = ()
-    not_a_table: bool = False
+    not_a_table: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,9 @@ class Examined:
     notes: list[str] = field(default_factory=list)
     # Why the record may be the wrong unit of privacy, if it may.
     repeating_persons: str = ""
+    persons: int | None = None
+    alike_ids: str = ""  # Of two IDs that count as two people, and may be one.
+    accented: str = ""  # A text by which to judge whether the encoding is right.
 
 
 def examine(path: Path, choices: Choices, before: Registration | None, key: bytes) -> Examined:
@@ -52,72 +62,107 @@ def examine(path: Path, choices: Choices, before: Registration | None, key: byte
     before = before or Registration()
     with reading(path):
         of_bytes = fingerprint_of_bytes(path, key)
+    told = choices.form != NO_OPTIONS or bool(choices.offer or choices.keep_back)
+    if choices.not_a_table or (choices.not_a_table is None and before.not_a_table and not told):
+        return _no_table(before, of_bytes, "It was added with --not-a-table.", said=True)
+    # A file that takes a table's place is meant to be one.
+    required = told or choices.not_a_table is False or before.form is not None
     try:
-        table = _table(path, choices)
+        table, options = _table(path, choices, before, required)
     except NotATableError as error:
-        if choices.offer or choices.keep_back:
-            raise
-        return Examined(before.model_copy(update={"form": None, "problem": str(error)}), of_bytes)
-    named = [*filter(None, [choices.person]), *choices.offer, *choices.keep_back]
-    locate(path, table, named)
+        return _no_table(before, of_bytes, str(error), said=False)
+    _require_columns(path, table, choices)
     found = survey(table, choices.person, key)
     loose_ids = before.loose_ids if choices.loose_ids is None else choices.loose_ids
+    persons, alike = None, ""
     if choices.person is not None:
-        (position,) = locate(path, table, [choices.person])
-        _check_persons(path, choices.person, found.values[position], found.rows, loose_ids)
+        ids = found.values[locate(path, table, [choices.person])[0]]
+        if found.rows and not ids:
+            raise InputError(
+                f"{quoted(choices.person)} is empty in every row of {path}. Check --person."
+            )
+        persons = len({*map(cell_key, ids)} if loose_ids else ids)
+        alike = _alike_ids(choices.person, ids) if loose_ids is None else ""
+    repeating = {} if choices.person is not None else _repeating_persons(table, found)
+    not_persons = {*before.not_persons, *(repeating if choices.one_row_each else ())}
     kept_back, offered = _kept_back(table, found, choices, before)
     registration = Registration(
         form=table.form,
+        options=options,
         kept_back=kept_back,
         offered_anyway=offered,
         loose_ids=loose_ids,
         one_row_each=choices.person is None and (choices.one_row_each or before.one_row_each),
+        not_persons=sorted(not_persons) if choices.person is None else [],
         max_columns=min(limits.most_columns(found.rows), Registration().max_columns),
     )
-    settled = choices.person is not None or registration.one_row_each
-    doubt = "" if settled else _repeating_persons(table, found)
+    texts = chain(table.header, *found.values)
     return Examined(
-        registration, found.fingerprint.joined(of_bytes), found.rows, table.notes, doubt
+        registration,
+        found.fingerprint.joined(of_bytes),
+        found.rows,
+        table.notes,
+        repeating_persons=next((why for it, why in repeating.items() if it not in not_persons), ""),
+        persons=persons,
+        alike_ids=alike,
+        accented=next((shorten(text) for text in texts if not text.isascii()), ""),
     )
 
 
-def _table(path: Path, choices: Choices) -> Table:
-    """A file whose name and options do not say that it is a table may be for a Python task."""
-    if choices.not_a_table:
-        raise NotATableError("It was added with --not-a-table.")
-    told = choices.form != NO_OPTIONS
+def _no_table(before: Registration, of_bytes: Fingerprint, why: str, *, said: bool) -> Examined:
+    update = {"form": None, "problem": why, "not_a_table": said}
+    return Examined(before.model_copy(update=update), of_bytes)
+
+
+def _table(
+    path: Path, choices: Choices, before: Registration, required: bool
+) -> tuple[Table, FormOptions]:
+    """A file whose name does not say that it is a table may be for a Python task."""
     by_name = not _TABLE_SUFFIXES.isdisjoint(suffix.lower() for suffix in path.suffixes[-2:])
+    given, required = choices.form, required or (by_name and choices.person is not None)
     try:
-        table = settle(path, choices.form)
-    except NotATableError as error:
-        raise (InputError(str(error)) if told else error) from None
+        table, options = settle_again(path, given, before)
     except InputError as error:
-        if told:
-            raise
-        if by_name:
+        if required or (by_name and not isinstance(error, NotATableError)):
             raise InputError(
-                f"{error} If only a Python task's own code reads it, give --not-a-table."
+                f"{error} {_OWN_CODE}" if given == NO_OPTIONS else str(error)
             ) from None
         raise NotATableError(str(error)) from None
-    if span(table.header) < 2 and not (told or by_name):
-        raise NotATableError(f"{path} has only one column.")
-    return table
+    if not (required or by_name):
+        if span(table.header) < 2:
+            raise NotATableError(f"{path} has only one column.")
+        if table.form.separator == " " and table.form.ragged:
+            raise NotATableError(f"{path} reads like text. If it is a table, give --table.")
+    return table, options
 
 
-def _check_persons(
-    path: Path, column: str, ids: Counter[str], rows: int, loose: bool | None
-) -> None:
-    """Merging two people, or parting one, would each let one person move a sum twice as far."""
-    if rows and not ids:
-        raise InputError(f"{quoted(column)} is empty in every row of {path}. Check --person.")
-    spellings: dict[str, str] = {}
-    for text in ids if loose is None else ():
-        if (other := spellings.setdefault(cell_key(text), text)) != text:
+def _require_columns(path: Path, table: Table, choices: Choices) -> None:
+    names = [name.strip() for name in table.header if cell_key(name)]
+    keys = {*map(cell_key, names)}
+    person = [] if choices.person is None else [choices.person]
+    named = {"--person": person, "--offer": choices.offer, "--keep-back": choices.keep_back}
+    for option, columns in named.items():
+        for name in (name for name in columns if cell_key(name) not in keys):
+            guess = nearest(name, names)
+            hint = f"It has {listing([*map(quoted, names)], 10)}."
             raise InputError(
-                f"{quoted(column)} in {path} has {quoted(shorten(other))} and "
-                f"{quoted(shorten(text))}, which differ only in case, spaces or zeros. Give "
-                "--ids exact if such IDs are different people, or --ids loose if they are one."
+                f"{option} names {quoted(name)}, and {path} has no such column. "
+                + (f"Is it {quoted(guess)}?" if guess else hint)
             )
+    locate(path, table, [*person, *choices.offer])
+
+
+def _alike_ids(column: str, ids: Counter[str]) -> str:
+    """Merging two people, or parting one, would each let one person move a sum twice as far."""
+    spellings: dict[str, str] = {}
+    for text in ids:
+        if (other := spellings.setdefault(cell_key(text), text)) != text:
+            return (
+                f"{quoted(column)} has {quoted(shorten(other))} and {quoted(shorten(text))}, which "
+                "differ only in case, spaces or zeros, and count as two people. If such IDs are "
+                "one person, run `client update` with --ids loose; if not, with --ids exact."
+            )
+    return ""
 
 
 def _kept_back(
@@ -129,9 +174,14 @@ def _kept_back(
     for name in choices.offer:
         if cell_key(name) in (*withheld, cell_key(choices.person or "")):
             raise InputError(f"--offer names {quoted(name)}, as does --keep-back or --person.")
-    earlier = {cell_key(name): why for name, why in before.kept_back.items() if why != _PERSON}
+    earlier = {
+        cell_key(name): why
+        for name, why in before.kept_back.items()
+        if why not in (_PERSON, _USED_TWICE)
+    }
     uses = Counter(map(cell_key, table.header))
     kept_back = {}
+    first = next(filter(cell_key, table.header))
     for name, values in zip(table.header, found.values, strict=True):
         key, why = cell_key(name), None
         if choices.person is not None and key == cell_key(choices.person):
@@ -139,9 +189,9 @@ def _kept_back(
         elif key in withheld:
             why = _CHOSEN
         elif uses[key] > 1:
-            why = "the name is used more than once"
+            why = _USED_TWICE
         elif key not in offered:
-            why = earlier.get(key) or reason_to_keep_back(name, values)
+            why = earlier.get(key) or reason_to_keep_back(name, values, is_first=name == first)
         if key and why:
             kept_back[name] = why
     # A choice outlasts a version of the file that lacks the column.
@@ -151,12 +201,18 @@ def _kept_back(
     return kept_back | gone, sorted(offered)
 
 
-def _repeating_persons(table: Table, found: Survey) -> str:
-    for name, values in zip(table.header, found.values, strict=True):
-        if looks_like_repeating_persons(name, values):
-            return (
-                f"{quoted(name)} looks like a person's ID, with {count_of(len(values), 'value')} "
-                f"in {count_of(values.total(), 'row')}. A guarantee for each row would protect "
-                "those people less than it says."
-            )
-    return ""
+def _repeating_persons(table: Table, found: Survey) -> dict[str, str]:
+    """What to say of each such column, by its key. The surest come first."""
+    columns = sorted(
+        zip(table.header, found.values, strict=True), key=lambda it: not names_a_person(it[0])
+    )
+    return {
+        cell_key(name): (
+            f"{quoted(name)} looks like a person's ID, with "
+            f"{count_of(len({*map(cell_key, values)}), 'value')} in "
+            f"{count_of(values.total(), 'row')}. A guarantee for each row would protect those "
+            "people less than it says."
+        )
+        for name, values in columns
+        if looks_like_repeating_persons(name, values)
+    }

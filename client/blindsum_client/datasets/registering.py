@@ -59,7 +59,7 @@ def settle_registered(folder: MemberFolder, ledger: Ledger, warn: Callable[[str]
             *[f"No table job can use it. {found.problem}"] * (found.form is None),
             *[f"It keeps back {', '.join(map(repr, found.kept_back))}."] * bool(found.kept_back),
             *[f"It has rows of {', '.join(twins)}, and shares that budget."] * bool(twins),
-            *filter(None, [examined.repeating_persons]),
+            *filter(None, [examined.repeating_persons, examined.alike_ids]),
         ]
         if news:
             warn(f'Dataset "{dataset.name}": {" ".join(news)} To change that: `{remedy}`.')
@@ -73,7 +73,9 @@ def _examined(dataset: Dataset, key: bytes) -> Examined:
         return examine(path, choices, None, key)
     except InputError as error:
         examined = examine(path, Choices(not_a_table=True), None, key)
-        registration = examined.registration.model_copy(update={"problem": str(error)})
+        registration = examined.registration.model_copy(
+            update={"problem": str(error), "not_a_table": False}
+        )
         return dataclasses.replace(examined, registration=registration)
 
 

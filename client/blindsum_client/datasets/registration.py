@@ -14,7 +14,7 @@ from blindsum.text import listing, nearest
 from blindsum_client.policy import RefusalError
 from blindsum_client.tables.cells import cell_key
 from blindsum_client.tables.column import shorten
-from blindsum_client.tables.form import Form
+from blindsum_client.tables.form import NO_OPTIONS, Form, FormOptions
 
 _SHOWN = 10
 
@@ -25,10 +25,13 @@ class Registration(BaseModel):
     version: Literal[1] = 1
     form: Form | None = None  # None if only a task's own code can read the dataset.
     problem: str = ""  # Why it has no form. This can quote the file, so it stays at the site.
+    options: FormOptions = NO_OPTIONS  # What the administrator said of its form.
+    not_a_table: bool = False  # The administrator said so.
     kept_back: dict[str, str] = Field(default_factory=dict)  # Why, by column.
     offered_anyway: list[str] = Field(default_factory=list)  # By the administrator's choice.
     loose_ids: bool | None = None  # Whether 007 and 7 are one person. None if nobody has said.
     one_row_each: bool = False  # The administrator said that no person has two rows.
+    not_persons: list[str] = Field(default_factory=list)  # Said so of these repeating IDs.
     max_columns: int = MAX_COLUMNS + 2  # That one job may read.
 
     @property

@@ -13,9 +13,10 @@ from pathlib import Path
 from blindsum.errors import InputError
 from blindsum_client.tables.cells import MISSING_MARKERS
 from blindsum_client.tables.column import shorten
-from blindsum_client.tables.form import Form, Mark
+from blindsum_client.tables.form import Mark
 from blindsum_client.tables.header import quoted
 from blindsum_client.tables.numerals import read_number
+from blindsum_client.tables.table import Table
 
 _MARKS: dict[str, Mark] = {".": ".", "point": ".", "dot": ".", ",": ",", "comma": ","}
 _HAS_MARK = re.compile(r"[0-9][.,]|[.,][0-9]")
@@ -29,6 +30,7 @@ class Marks:
     """What the numbers of one column show of its decimal mark."""
 
     name: str
+    position: int
     proven: Counter[Mark] = field(default_factory=Counter)
     ambiguous: dict[str, str] = field(default_factory=dict)  # An example, by the mark in it.
     numbers: int = 0
@@ -61,10 +63,17 @@ def parse_mark(given: str) -> Mark:
 
 
 def settle_decimals(
-    path: Path, form: Form, columns: Sequence[Marks], used: Sequence[Marks]
+    path: Path, table: Table, columns: Sequence[Marks], used: Sequence[Marks], given: str | None
 ) -> tuple[Mark, list[str]]:
-    """The file's mark, and the columns that have the other. Those `used` must not be in doubt."""
+    """The file's mark, and the columns that have the other. Those `used` must not be in doubt.
+
+    A mark that is `given` holds for each column but those whose own numbers prove the other.
+    """
     columns = [column for column in columns if column.is_numeric]
+    if given is not None:
+        said = parse_mark(given)
+        return said, [it.name for it in columns if _verdict(it.proven, said) not in (None, said)]
+    form = table.form
     usual: Mark | None = "." if form.separator in ", " else None
     strongest: Counter[Mark] = Counter()
     for column in columns:
@@ -77,11 +86,13 @@ def settle_decimals(
         unproven = not strongest and "," in column.ambiguous
         mark = None if unproven else _verdict(column.proven, of_file)
         if mark is None and column.ambiguous and column in used:
-            example = shorten(next(iter(column.ambiguous.values())))
+            example = next(iter(column.ambiguous.values()))
+            line = table.line_of(column.position, example)
             raise InputError(
-                f"{quoted(example)} in the column {quoted(column.name)} of {path} can be read "
-                "with a decimal mark or with thousands, and the file does not show which. Give "
-                "--decimal point or --decimal comma."
+                f"{quoted(shorten(example))} in the column {quoted(column.name)}"
+                f"{f', on line {line:,}' if line else ''} of {path}, can be read with a decimal "
+                "mark or with thousands, and the file does not show which. Give --decimal point "
+                "or --decimal comma."
             )
         if mark not in (None, decimal):
             exceptions.append(column.name)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from blindsum_client.tables.form import Form
-from blindsum_client.tables.quoting import Quotes, cut, join
+from blindsum_client.tables.quoting import Quotes, cut, ditto_cells, join
 from blindsum_client.tables.table import Oddity, RowTable, span
 
 _CHUNK = 1 << 18
@@ -16,7 +16,7 @@ class DelimitedTable(RowTable):
         """`text` is from `decode_lines`."""
         self._text, self._skipped = text, form.lines_above + form.header_lines
         header = form.columns
-        if form.header_lines:
+        if form.header_lines and not form.renamed:
             own = "\n".join(islice(lines_of(text), form.lines_above, self._skipped))
             header = [""] * form.row_names + cut(own, form.separator)[0]
         super().__init__(form, header)
@@ -26,9 +26,12 @@ class DelimitedTable(RowTable):
         separator = self.form.separator
         lines = islice(lines_of(self._text), self._skipped, None)
         number = self._skipped + 1
-        for count, cells, quotes, first in records(lines, separator, self._is_record):
+        width = len(self.header)
+        for count, cells, quotes, first in records(lines, separator, self._is_record, width):
             if count > 1:
                 self._note(Oddity.MULTILINE, number)
+            elif quotes is Quotes.DITTO:
+                self._note(Oddity.DITTO, number)
             elif quotes is not Quotes.SOUND:
                 ditto = '"' in map(str.strip, first.split(separator))
                 odd = Oddity.OPEN_QUOTE if quotes is Quotes.OPEN else Oddity.STRAY_QUOTE
@@ -51,7 +54,7 @@ class DelimitedTable(RowTable):
 
 
 def records(
-    lines: Iterator[str], separator: str, is_record: Callable[[list[str]], bool]
+    lines: Iterator[str], separator: str, is_record: Callable[[list[str]], bool], width: int = 0
 ) -> Iterator[tuple[int, list[str], Quotes, str]]:
     """For each record: how many lines it takes, its cells, its quotes, and its first line."""
     ahead: deque[str] = deque()
@@ -64,6 +67,8 @@ def records(
 
     while (line := ahead.popleft() if ahead else next(lines, None)) is not None:
         cells, quotes = cut(line, separator)
+        if line.count('"') > 1 and (len(cells) < width or quotes is not Quotes.SOUND):
+            cells, quotes = ditto_cells(line, separator, width) or (cells, quotes)
         joined = join(line, peek(), separator) if quotes is Quotes.OPEN else None
         if joined and is_record(joined):
             for _ in joined[1:]:

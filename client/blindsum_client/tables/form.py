@@ -25,6 +25,7 @@ class Form(BaseModel):
     columns: list[str] = Field(default_factory=list)  # In order. An unnamed one is empty.
     lines_above: int = 0  # Titles and the like, before the header or else the first row.
     header_lines: int = 1  # Zero if the columns were named by the file's owner.
+    renamed: bool = False  # The header is skipped, and the file's owner named the columns.
     row_names: bool = False  # The header has no cell for the first column, as R writes it.
     sheet: str = ""
     encoding: str = "utf-8"
@@ -32,6 +33,7 @@ class Form(BaseModel):
     multiline: bool = False  # Whether a quoted cell can hold line breaks.
     rows_in_cells: bool = False  # Whether it can even hold lines that look like whole rows.
     ragged: bool = True  # Whether a row can leave out its last cells.
+    not_data: list[list[str]] = Field(default_factory=list)  # Rows of units, totals or notes.
     decimal: Mark = "."
     decimal_exceptions: list[str] = Field(default_factory=list)  # Columns with the other mark.
 
@@ -54,6 +56,7 @@ class FormOptions:
     decimal: str | None = None
     multiline: bool | None = None
     skip_bad_rows: bool = False
+    row_names: bool = False
 
 
 NO_OPTIONS = FormOptions()

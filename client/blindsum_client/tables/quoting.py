@@ -13,6 +13,7 @@ class Quotes(Enum):
     SOUND = auto()
     OPEN = auto()  # the text ends inside a quoted cell
     BROKEN = auto()
+    DITTO = auto()  # several cells are each a lone quote
 
 
 @cache
@@ -47,6 +48,12 @@ def cut(text: str, separator: str) -> tuple[list[str], Quotes]:
             cells.append(match[0])
         position = match.end() + 1
     return cells, quotes
+
+
+def ditto_cells(line: str, separator: str, width: int) -> tuple[list[str], Quotes] | None:
+    """The cells of a line that is a whole row only if each quote in it is a cell by itself."""
+    cells = ["" if cell.strip() == '"' else cell for cell in line.split(separator)]
+    return (cells, Quotes.DITTO) if len(cells) == width and '"' not in "".join(cells) else None
 
 
 def join(first: str, following: Iterable[str], separator: str) -> list[str] | None:

@@ -4,8 +4,9 @@ What cannot be told for certain is an error, which names the place and the optio
 A job at a site never comes here: it reads by the form that was stored at `client add`.
 """
 
+import re
 from collections.abc import Collection
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 from blindsum.errors import InputError
@@ -13,16 +14,20 @@ from blindsum.job.table import TableTask
 from blindsum.text import listing, nearest
 from blindsum_client.tables import limits
 from blindsum_client.tables.cells import cell_key
-from blindsum_client.tables.decimals import Marks, parse_mark, settle_decimals
-from blindsum_client.tables.delimited import DelimitedTable, decode_lines
+from blindsum_client.tables.decimals import Marks, settle_decimals
+from blindsum_client.tables.delimited import DelimitedTable, decode_lines, lines_of
 from blindsum_client.tables.form import NO_OPTIONS, Form, FormOptions, NotATableError
 from blindsum_client.tables.formats import format_of, open_table, read_bytes
 from blindsum_client.tables.header import quoted
 from blindsum_client.tables.header_search import HEAD_ROWS, HeadRow, Wanted, find_header, matches
+from blindsum_client.tables.margins import not_data
+from blindsum_client.tables.numerals import read_number
 from blindsum_client.tables.rows import Rows, read_rows
-from blindsum_client.tables.table import Oddity, Table, span
+from blindsum_client.tables.table import Oddity, RowTable, Table, span
 from blindsum_client.tables.text_form import head_rows, settle_encoding, settle_separator
 from blindsum_client.tables.workbook import SheetTable, cells_of, read_sheets
+
+_NAMES_ROWS = re.compile(r"(.*[ _.])?(id|no|nr|key|name)|.{1,8}id|patient|subject")
 
 
 def settle(
@@ -45,27 +50,24 @@ def settle(
         table = _workbook(path, options, wanted)
     else:
         table = open_table(path, Form(format="parquet"))
-    if not span(table.header):
+    if not any(map(cell_key, table.header)):
         raise NotATableError(f"{path} has no named column.")
     keys = None if used is None else {*map(cell_key, used)}
     # The other columns of a Parquet file are stored apart, and may be too many to read.
-    marks = {
-        position: Marks(name)
+    positions = [
+        position
         for position, name in enumerate(table.header)
         if kind != "parquet" or keys is None or cell_key(name) in keys
-    }
-    rows = 0
-    for batch in table.read([*marks]) if marks else ():
-        limits.check_rows(path, rows := rows + len(batch[0]))
-        for column, cells in zip(marks.values(), batch, strict=True):
-            column.add(cells)
+    ]
+    marks = _marks(path, table, positions)
+    numeric = [it.position for it in marks if it.numbers and it.is_numeric]
+    if isinstance(table, RowTable) and (margins := not_data(table, numeric)):
+        table.form = table.form.model_copy(update={"not_data": margins})
+        marks = _marks(path, table, positions)
     found = {"columns": table.header} | _row_shapes(path, table, options)
-    if options.decimal is not None:
-        found["decimal"] = parse_mark(options.decimal)
-    else:
-        needed = [it for it in marks.values() if keys is None or cell_key(it.name) in keys]
-        verdict = settle_decimals(path, table.form, [*marks.values()], needed)
-        found["decimal"], found["decimal_exceptions"] = verdict
+    needed = [it for it in marks if keys is None or cell_key(it.name) in keys]
+    verdict = settle_decimals(path, table, marks, needed, options.decimal)
+    found["decimal"], found["decimal_exceptions"] = verdict
     table.form = table.form.model_copy(update=found)
     return table
 
@@ -98,6 +100,15 @@ def load_rows(
     )
 
 
+def _marks(path: Path, table: Table, positions: list[int]) -> list[Marks]:
+    marks, rows = [Marks(table.header[position], position) for position in positions], 0
+    for batch in table.read(positions) if positions else ():
+        limits.check_rows(path, rows := rows + len(batch[0]))
+        for column, cells in zip(marks, batch, strict=True):
+            column.add(cells)
+    return marks
+
+
 def _delimited(path: Path, options: FormOptions, wanted: Wanted) -> DelimitedTable:
     data = read_bytes(path)
     encoding = settle_encoding(path, data, options.encoding)
@@ -114,7 +125,8 @@ def _delimited(path: Path, options: FormOptions, wanted: Wanted) -> DelimitedTab
     found = {
         "encoding": encoding,
         "separator": separator,
-        "row_names": header is not None and _has_row_names(header, rows),
+        "row_names": header is not None
+        and _has_row_names(path, text, separator, header, rows, options),
         "multiline": options.multiline is not False,
         "rows_in_cells": options.multiline is True,
     }
@@ -126,17 +138,54 @@ def _has_stray_quote(cell: str) -> bool:
     return '":' in cell
 
 
-def _has_row_names(header: HeadRow, rows: list[HeadRow]) -> bool:
-    """Every row has one cell more than the header, and no two start alike."""
-    below = [row.cells for row in rows if row.line > header.line]
+def _has_row_names(
+    path: Path,
+    text: str,
+    separator: str,
+    header: HeadRow,
+    rows: list[HeadRow],
+    options: FormOptions,
+) -> bool:
+    """Every row has one cell more than the header, and no two start alike.
+
+    A decimal comma with no quotes around it does the same, and must not shift the columns.
+    """
+    below = [row for row in rows if row.line > header.line]
     width = len(header.cells) + 1
-    longer = [cells for cells in below if len(cells) == span(cells) == width]
-    return len(longer) > len(below) / 2 and len({cells[0] for cells in longer}) == len(longer)
+    longer = [row for row in below if len(row.cells) == width]
+    firsts, seconds = ([row.cells[at].strip() for row in longer] for at in (0, 1))
+    if options.columns is not None or len(longer) <= len(below) / 2:
+        return False
+    if options.row_names:
+        return True
+    if len({*firsts}) < len(firsts) or not any(span(row.cells) == width for row in longer):
+        return False
+    lines = (next(islice(lines_of(text), row.line - 1, None)) for row in (header, longer[0]))
+    in_quotes = all(line.startswith('"') for line in lines)
+    rising = all(it.isdecimal() and len(it) < 10 for it in firsts) and all(
+        int(one) < int(other) for one, other in pairwise(firsts)
+    )
+    named = not any(map(read_number, firsts))
+    if _NAMES_ROWS.fullmatch(cell_key(header.cells[0])):
+        likely = in_quotes and rising and len({*seconds}) > len(seconds) / 10
+    elif separator == ",":
+        likely = in_quotes or (rising and firsts[0] == "1")
+    else:
+        likely = in_quotes or rising or named
+    if not likely:
+        raise InputError(
+            f"Line {longer[0].line} of {path}, like most, has one cell more than the header. If "
+            "the first names the row, as R writes it, give --row-names. If a cell holds the "
+            "separator, put it in quotes."
+        )
+    return True
 
 
 def _workbook(path: Path, options: FormOptions, wanted: Wanted) -> SheetTable:
     tables: list[tuple[SheetTable, bool]] = []
     names, problems = [], []
+    heights: dict[str, int] = {}  # Of the sheets in which no header was found.
+    tallest = 0
     for sheet in read_sheets(path):
         names.append(sheet.name)
         if options.sheet is not None and cell_key(options.sheet) != cell_key(sheet.name):
@@ -148,6 +197,7 @@ def _workbook(path: Path, options: FormOptions, wanted: Wanted) -> SheetTable:
             header = find_header(path, rows, options, wanted)
         except InputError as error:
             problems.append(error)
+            heights[sheet.name] = sheet.height
             continue
         table = SheetTable(
             sheet, _placed(Form(format="workbook", sheet=sheet.name), header, options)
@@ -155,6 +205,7 @@ def _workbook(path: Path, options: FormOptions, wanted: Wanted) -> SheetTable:
         # A cover sheet or a note has one column, or nothing under its first line.
         has_rows = sum(span(row.cells) > 1 for row in rows) > 1
         tables.append((table, has_rows))
+        tallest = max(tallest, sheet.height)
     if options.sheet is not None and cell_key(options.sheet) not in map(cell_key, names):
         guess = nearest(options.sheet, names)
         raise InputError(
@@ -169,10 +220,11 @@ def _workbook(path: Path, options: FormOptions, wanted: Wanted) -> SheetTable:
     if not tables or (problems and max(ranks) == (0, False)):
         raise problems[0] if problems else NotATableError(f"{path} is empty.")
     best = [table for (table, _), rank in zip(tables, ranks, strict=True) if rank == max(ranks)]
-    if len(best) > 1:
+    rivals = [name for name, height in heights.items() if height > tallest and not max(ranks)[0]]
+    if len(sheets := [*(table.form.sheet for table in best), *rivals]) > 1:
         raise InputError(
             f"{path} has a table on each of the sheets "
-            f"{listing([quoted(table.form.sheet) for table in best], 8)}. Choose one with "
+            f"{listing([*map(quoted, sheets)], 8)}. Choose one with "
             "--sheet NAME, or put all the rows on one sheet."
         )
     return best[0]
@@ -181,6 +233,8 @@ def _workbook(path: Path, options: FormOptions, wanted: Wanted) -> SheetTable:
 def _placed(form: Form, header: HeadRow | None, options: FormOptions) -> Form:
     if header is None:
         return form.model_copy(update={"columns": [*(options.columns or ())], "header_lines": 0})
+    if options.columns is not None and options.header_line is not None:
+        form = form.model_copy(update={"columns": [*options.columns], "renamed": True})
     return form.model_copy(update={"lines_above": header.line - 1, "header_lines": header.lines})
 
 
@@ -200,8 +254,15 @@ def _row_shapes(path: Path, table: Table, options: FormOptions) -> dict[str, obj
             f"column names{more}. If a cell holds the separator, put it in quotes. Or give "
             "--skip-bad-rows to leave such rows out."
         )
-    multiline = bool(options.multiline or seen[Oddity.MULTILINE])
-    return {"multiline": multiline, "ragged": bool(seen[Oddity.RAGGED])}
+    if seen[Oddity.REORDERED]:
+        raise InputError(
+            f"Line {lines[Oddity.REORDERED]:,} of {path} has the column names again, in another "
+            "order. Put the columns of all its parts in one order."
+        )
+    ragged = bool(seen[Oddity.RAGGED]) and not options.skip_bad_rows
+    if seen[Oddity.RAGGED] and not ragged:
+        seen[Oddity.SHORT], lines[Oddity.SHORT] = seen.pop(Oddity.RAGGED), lines[Oddity.RAGGED]
+    return {"multiline": bool(options.multiline or seen[Oddity.MULTILINE]), "ragged": ragged}
 
 
 def _only_ditto_marks(table: Table) -> bool:
@@ -209,7 +270,6 @@ def _only_ditto_marks(table: Table) -> bool:
     if table.oddities[Oddity.MULTILINE]:
         return False
     table.form = table.form.model_copy(update={"multiline": False})
-    table.first_lines.clear()
     for _ in table.read([0]):
         pass
     return not table.oddities[Oddity.OPEN_QUOTE]

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import TypeAlias
@@ -12,7 +12,8 @@ from blindsum_client.tables.cells import cell_key
 from blindsum_client.tables.form import Form
 
 _BATCH_CELLS = 200_000
-_TOTAL = re.compile(r"(grand )?totals?:?|sum(me)?:?|gesamt:?|合計")
+_FIRST_ROWS, _LAST_ROWS = 2, 100
+TOTAL = re.compile(r"((grand )?total[es]?|totaal|sum(me)?|somme|suma|gesamt|合計) ?:?")
 
 # The chosen columns of some consecutive rows.
 Batch: TypeAlias = Sequence[Sequence[str]]
@@ -28,10 +29,21 @@ class Oddity(Enum):
         "of its own."
     )
     STRAY_QUOTE = "Text follows a closing quote in {rows}, first on line {line}."
-    # These are as the form allows.
-    RAGGED = "ragged"
-    MULTILINE = "multiline"
-    DITTO = "ditto"
+    RAGGED = (
+        "Fewer cells than column names in {rows}, first on line {line}. The last cells count as "
+        "empty. If others are lacking, correct the file or give --skip-bad-rows."
+    )
+    PADDED = (
+        "An empty cell follows the last column in only {rows}, first on line {line}. If a cell "
+        "there holds the separator, put it in quotes."
+    )
+    DITTO = (
+        "A cell is a lone quote in {rows}, first on line {line}, and counts as empty. If it means "
+        "ditto, fill in the value."
+    )
+    NOT_DATA = "Left out {rows} of units, totals or notes, first on line {line}."
+    REORDERED = "Line {line} has the column names in another order, which is not followed."
+    MULTILINE = ""
 
 
 class Table(ABC):
@@ -42,17 +54,22 @@ class Table(ABC):
         self.oddities: Counter[Oddity] = Counter()
         self.first_lines: dict[Oddity, int] = {}
         self._ends_with_totals = False
+        self._count = 0
 
     @abstractmethod
     def read(self, positions: Sequence[int]) -> Iterator[Batch]:
         """The data rows, in file order."""
+
+    def line_of(self, position: int, text: str) -> int | None:
+        """Where a column first has this cell, if the format has lines."""
+        return None
 
     @property
     def notes(self) -> list[str]:
         notes = [
             kind.value.format(rows=count_of(count, "row"), line=self.first_lines[kind])
             for kind, count in self.oddities.items()
-            if "{rows}" in kind.value
+            if kind.value and not (kind is Oddity.PADDED and count >= self._count / 2)
         ]
         if self._ends_with_totals:
             notes.append("The last row looks like totals, but was read as data. Delete it.")
@@ -66,34 +83,62 @@ class Table(ABC):
 class RowTable(Table):
     """A table that is stored row by row, so that rows can be empty, ragged or headers again."""
 
+    def __init__(self, form: Form, header: Sequence[str]) -> None:
+        super().__init__(form, header)
+        self.first_rows: list[list[str]] = []
+        self.last_rows: deque[list[str]] = deque(maxlen=_LAST_ROWS)
+
     @abstractmethod
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         """The line number and the cells of each row below the header."""
 
     def read(self, positions: Sequence[int]) -> Iterator[Batch]:
+        limit = batch_rows(len(self.header))
+        rows: list[list[str]] = []
+        self.oddities.clear()
+        self.first_lines.clear()
+        self.last_rows.clear()
+        self.first_rows, self._count = [], 0
+        for cells in self._records():
+            if len(rows) == limit:
+                yield list(zip(*rows, strict=True))
+                rows = []
+            if self._count < _FIRST_ROWS:
+                self.first_rows.append(cells)
+            self._count += 1
+            self.last_rows.append(cells)
+            rows.append([cells[position] for position in positions])
+        if rows:
+            yield list(zip(*rows, strict=True))
+            label = next(filter(None, map(cell_key, self.last_rows[-1])), "")
+            self._ends_with_totals = TOTAL.fullmatch(label) is not None
+
+    def line_of(self, position: int, text: str) -> int | None:
+        places = (line for line, cells in self._rows() if cells[position : position + 1] == [text])
+        return next(places, None)
+
+    def _records(self) -> Iterator[list[str]]:
+        """The rows of data, each as wide as the header."""
         width, named = len(self.header), span(self.header)
         keys = [cell_key(name) for name in self.header[:named]]
         probe = max(range(named), key=lambda position: len(keys[position]))
         word = max(self.header[probe].casefold().split(), key=len, default="")
-        limit = batch_rows(width)
-        rows: list[list[str]] = []
-        last: list[str] = []
-        self.oddities.clear()
+        names = {name.strip() for name in self.header} - {""}
+        not_data = {*map(tuple, self.form.not_data)}
+        starts = {cells[0] for cells in not_data if cells}
         for line, cells in self._rows():
-            if not (cells and cells[0].strip()) and not "".join(cells).strip():
+            if not (start := cells[0].strip() if cells else "") and not "".join(cells).strip():
+                continue
+            if start in starts and tuple(trimmed(cells)) in not_data:
+                self._note(Oddity.NOT_DATA, line)
                 continue
             if len(cells) != width:
                 cells = self._fitted(line, cells, named)
             if word in cells[probe].casefold() and list(map(cell_key, cells[:named])) == keys:
                 continue
-            if len(rows) == limit:
-                yield list(zip(*rows, strict=True))
-                rows = []
-            last = cells
-            rows.append([cells[position] for position in positions])
-        if rows:
-            yield list(zip(*rows, strict=True))
-        self._ends_with_totals = bool(_TOTAL.fullmatch(next(filter(None, map(cell_key, last)), "")))
+            if start in names and names == {*map(str.strip, cells)} - {""}:
+                self._note(Oddity.REORDERED, line)
+            yield cells
 
     def _fitted(self, line: int, cells: list[str], named: int) -> list[str]:
         """A row whose cells may be under the wrong names keeps its place, and loses its values."""
@@ -101,6 +146,8 @@ class RowTable(Table):
         if span(cells) > width:
             self._note(Oddity.LONG, line)
             cells = []
+        elif len(cells) > width:
+            self._note(Oddity.PADDED, line)
         elif len(cells) < named:
             self._note(Oddity.RAGGED if self.form.ragged else Oddity.SHORT, line)
             cells = cells if self.form.ragged else []
@@ -109,6 +156,10 @@ class RowTable(Table):
 
 def batch_rows(width: int) -> int:
     return max(100, _BATCH_CELLS // max(width, 1))
+
+
+def trimmed(cells: Sequence[str]) -> list[str]:
+    return [cell.strip() for cell in cells[: span(cells)]]
 
 
 def span(cells: Sequence[str]) -> int:

@@ -13,6 +13,7 @@ from blindsum_client.tables.delimited import lines_of, records
 from blindsum_client.tables.form import SEPARATOR_NAMES, NotATableError
 from blindsum_client.tables.formats import REMEDY
 from blindsum_client.tables.header_search import HEAD_ROWS, HeadRow, all_words
+from blindsum_client.tables.numerals import read_number
 from blindsum_client.tables.table import span
 
 # The comma comes last because it also turns up inside numbers and names.
@@ -46,12 +47,12 @@ def settle_encoding(path: Path, data: bytes, given: str | None) -> str:
 
 def _require_one_encoding(path: Path, data: bytes) -> None:
     """One line in another encoding would otherwise decide how all the rest are read."""
-    if _is_utf8(data):
+    if is_utf8(data):
         return
     lines: dict[bool, list[int]] = {True: [], False: []}
     for number, line in enumerate(data.splitlines(), 1):
         if not line.isascii():
-            lines[_is_utf8(line)].append(number)
+            lines[is_utf8(line)].append(number)
     if lines[True] and len(lines[False]) <= len(lines[True]):
         odd, what, remedy = lines[False], "is not UTF-8, as the rest is", "utf-8"
     elif lines[True]:
@@ -65,7 +66,7 @@ def _require_one_encoding(path: Path, data: bytes) -> None:
     )
 
 
-def _is_utf8(data: bytes) -> bool:
+def is_utf8(data: bytes) -> bool:
     try:
         data.decode()
     except UnicodeError:
@@ -90,19 +91,22 @@ def settle_separator(text: str, given: str | None) -> tuple[str, int]:
         return declared[1], skipped
     scores = {mark: _fit(head_rows(text, mark, 0)) for mark in _SEPARATORS}
     best = max(scores, key=scores.__getitem__)
-    if not scores[best][0] and _fit(head_rows(text, " ", 0))[0]:
+    # As R writes a table with decimal commas.
+    spaced = re.match(r'"[^"\n]*"( "[^"\n]*")+\n', text) is not None
+    if (spaced or not scores[best][0]) and _fit(head_rows(text, " ", 0))[0]:
         return " ", 0
     return best if scores[best][2] else ",", 0
 
 
-def _fit(rows: list[HeadRow]) -> tuple[bool, bool, int]:
-    """Whether most rows are cut at all, whether one is like a header, and how many are alike."""
+def _fit(rows: list[HeadRow]) -> tuple[bool, bool, int, int]:
+    """Whether most rows are cut, whether one is like a header, how many agree, and the numbers."""
     cut = [row.cells for row in rows if len(row.cells) > 1]
     if not cut:
-        return False, False, 0
+        return False, False, 0, 0
     width, count = Counter(map(len, cut)).most_common(1)[0]
     has_header = any(all_words(cells) and len(cells) >= width - 1 for cells in cut[:5])
-    return len(cut) >= len(rows) / 2, has_header, count
+    numbers = sum(read_number(cell) is not None for cells in cut[:10] for cell in cells[:100])
+    return len(cut) >= len(rows) / 2, has_header, count, numbers
 
 
 def head_rows(text: str, separator: str, skipped: int) -> list[HeadRow]:

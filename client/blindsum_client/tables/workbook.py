@@ -33,7 +33,7 @@ class SheetTable(RowTable):
     def __init__(self, sheet: CalamineSheet, form: Form) -> None:
         self._sheet, self._skipped = sheet, form.lines_above + form.header_lines
         header = form.columns
-        if form.header_lines:
+        if form.header_lines and not form.renamed:
             header = next(islice(cells_of(sheet), form.lines_above, None), [])
         super().__init__(form, header)
 

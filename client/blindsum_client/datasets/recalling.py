@@ -1,0 +1,58 @@
+"""Settling a dataset's new file by what its administrator said of the last one, where that fits."""
+
+import codecs
+import contextlib
+import dataclasses
+from pathlib import Path
+
+from blindsum.errors import InputError
+from blindsum_client.datasets.registration import Registration
+from blindsum_client.tables.cells import cell_key
+from blindsum_client.tables.form import NO_OPTIONS, Form, FormOptions
+from blindsum_client.tables.formats import format_of, read_bytes
+from blindsum_client.tables.settling import settle
+from blindsum_client.tables.table import Table
+from blindsum_client.tables.text_form import is_utf8
+
+# Kept for a file that is laid out otherwise, these could make a row of data its header.
+_OF_LAYOUT = ("header_line", "sheet", "separator")
+
+
+def settle_again(path: Path, given: FormOptions, before: Registration) -> tuple[Table, FormOptions]:
+    """The table, and the options by which it was settled."""
+    kept = {
+        name: value
+        for name, value in vars(before.options).items()
+        if name != "columns" and getattr(given, name) == getattr(NO_OPTIONS, name) != value
+    }
+    if before.form is None or not kept or format_of(path) != before.form.format:
+        return settle(path, given), given
+    if "encoding" in kept and _shows_other_encoding(read_bytes(path), before.form.encoding):
+        del kept["encoding"]
+    table = None
+    with contextlib.suppress(InputError):
+        table = settle(path, options := dataclasses.replace(given, **kept))
+    if table is None or not _has_most_columns(table.form, before.form):
+        kept = {name: value for name, value in kept.items() if name not in _OF_LAYOUT}
+        table = settle(path, options := dataclasses.replace(given, **kept))
+    if "decimal" in kept and _numbers_differ(table.form, before.form):
+        table = settle(path, options := dataclasses.replace(options, decimal=None))
+    return table, options
+
+
+def _shows_other_encoding(data: bytes, encoding: str) -> bool:
+    if encoding.startswith(("utf-16", "utf-32")):
+        return b"\0" not in data
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return True
+    return not data.isascii() and is_utf8(data)
+
+
+def _has_most_columns(form: Form, before: Form) -> bool:
+    names = {*map(cell_key, before.columns)} - {""}
+    return len(names.intersection(map(cell_key, form.columns))) > len(names) / 2
+
+
+def _numbers_differ(form: Form, before: Form) -> bool:
+    exceptions = {*form.decimal_exceptions} - {*before.decimal_exceptions}
+    return bool(exceptions) or form.separator != before.separator
