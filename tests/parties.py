@@ -36,7 +36,9 @@ def intersect(holder, *others, require=lambda count: None):
     """Whether each other party has each of the holder's IDs, and every party's shared rows."""
 
     async def lead(channels):
-        places = await intersection.match(ids := digests(holder), channels, CONTEXT)
+        places = await intersection.match(
+            ids := digests(holder), channels, CONTEXT, lambda size: None
+        )
         return places >= 0, intersection.announce(ids, places, channels)
 
     async def run():

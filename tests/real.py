@@ -75,7 +75,8 @@ class RealFederation:
 
     def add_site(self, name, data, epsilon=100, policy=None):
         folder = self.join(name)
-        blindsum("client", "add", folder, "clinic", data, "--epsilon", epsilon, "--delta", 1e-3)
+        budget = "--epsilon", epsilon, "--delta", 1e-3
+        blindsum("client", "add", folder, "clinic", data, *budget, "--one-row-each")
         if policy is not None:
             (folder / "policy.toml").write_text(policy)
         self.start(name)

@@ -142,7 +142,7 @@ def _jobs_left(listing: DatasetListing, epsilon: float) -> int | None:
     if not listing.HasField("epsilon_left"):
         return None
     left = listing.epsilon_left, listing.divergence_left, listing.renyi_order
-    return Capacity(*left, listing.order_is_fixed).jobs_that_fit(epsilon)
+    return Capacity(*left, listing.order_is_fixed, listing.delta).jobs_that_fit(epsilon)
 
 
 def _summary(status: pb.JobStatus) -> Summary:

@@ -4,7 +4,7 @@ import json as jsonlib
 
 from blindsum.errors import BlindsumError, InputError
 from blindsum.identity import fingerprint
-from blindsum.text import require_name
+from blindsum.text import count_of, require_name
 from blindsum_cli.remote import Remote
 from blindsum_cli.terminal import say, table, warn
 from blindsum_client.folder import MemberFolder
@@ -73,6 +73,8 @@ def show(site: MemberFolder, listed: dict[str, str] | None, *, json: bool) -> No
     rows = [
         [*peer, "confirmed" if confirmed else "unconfirmed"] for peer, confirmed in peers.items()
     ]
+    if rows:  # Beside its own row, a stranger with a name like this site's stands out.
+        rows = sorted([*rows, [own, key, "this site"]])
     table(["site", "fingerprint", "state"], rows, "It has confirmed nobody.")
     if pins.exclusive:
         say("It joins a sum only if every other site in it is pinned here.")
@@ -83,7 +85,8 @@ def show(site: MemberFolder, listed: dict[str, str] | None, *, json: bool) -> No
     if federation:
         say(f"Federation: {federation}")
     if federation and not all(peers.values()):
-        say("Ask the administrator of every site above for theirs, by telephone or signed mail.")
+        others = count_of(len(rows) - 1, "other site")
+        say(f"Ask each of the {others} above for theirs, by telephone or signed mail.")
         say("If you know each of them, and all have this fingerprint, run:")
         say(f"  blindsum client trust {site.path} --federation FINGERPRINT")
 

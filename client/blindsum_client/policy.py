@@ -14,6 +14,9 @@ from blindsum.settings import Section, read_toml, validate
 from blindsum_client.ranks.settings import Ranks
 from blindsum_client.tables.cells import cell_key
 
+# Above this epsilon, randomised response changes fewer than one of two classes' labels in 150.
+_NEARLY_EXACT = 5.0
+
 DEFAULT_POLICY = """\
 # What this site accepts. It is read afresh for each job. The values below are the safe ones.
 version = 1
@@ -24,9 +27,9 @@ min_sites = 3
 # A job must hold against the coordinator joined by at least this many sites.
 min_colluders = 1
 
-# Share noise with any site that the coordinator names, as a fleet of devices must. The guarantee
-# then fails if the coordinator invents sites. Otherwise this site adds the whole noise itself,
-# until you confirm its peers with `blindsum client trust`.
+# Count any site that the coordinator names as confirmed, as a fleet of devices must. The guarantee
+# then fails if the coordinator invents sites. Otherwise this site adds the whole noise itself, and
+# joins no vertical job, until you confirm its peers with `blindsum client trust`.
 trust_coordinator = false
 
 # The most that one job may take from a dataset's lifetime budget.
@@ -63,11 +66,12 @@ allow_regrouping = false
 # that, and the ledger says so for ever.
 allow_vertical = false
 
-# Hold the labels of a vertical job that has no privacy.label_epsilon. The other parties can then
-# read each shared person's label from the gradients.
+# Hold the labels of a vertical job whose privacy.label_epsilon is absent, or above 5. The other
+# parties can then read each shared person's label from the gradients.
 allow_exact_labels = false
 
-# A vertical job trains only if its parties share at least this many IDs.
+# A vertical job trains only if all its parties share at least this many IDs. The label holder
+# learns which of its IDs this site has only if the two of them share so many.
 min_overlap = 100
 
 # Accept only vertical jobs that use this column as their target and in no other way, and that
@@ -214,9 +218,10 @@ class Policy(Section):
         refusals, most = [], self.max_label_epsilon
         if not self.allow_vertical:
             refusals.append(RefusalError("allow_vertical", "this site takes no vertical jobs"))
-        exact = site == task.label_holder and label_epsilon is None and not task.score
-        if exact and not self.allow_exact_labels:
-            why = "this site needs privacy.label_epsilon for its labels"
+        allowed = max(_NEARLY_EXACT, most or 0)
+        exact = label_epsilon is None or label_epsilon > allowed
+        if exact and site == task.label_holder and not (task.score or self.allow_exact_labels):
+            why = f"this site needs privacy.label_epsilon for its labels, of at most {allowed:g}"
             refusals.append(RefusalError("allow_exact_labels", why))
         if (label := self.label_column) is not None:
             others = [task.id, *(name for it in task.parties.values() for name in it.columns)]

@@ -215,4 +215,5 @@ class Site:
                     left = budget.capacity
                     listing.epsilon_left, listing.divergence_left = left.epsilon, left.divergence
                     listing.renyi_order, listing.order_is_fixed = left.order, left.order_is_fixed
+                    listing.delta = left.delta
         return catalogue

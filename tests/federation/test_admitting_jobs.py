@@ -63,8 +63,8 @@ def test_a_missing_column_is_named_and_costs_nobody_anything(tmp_path):
     assert (summary.state, summary.rounds, summary.epsilon) == ("failed", 0, 0)
     assert "needs 3 sites" in summary.detail
     assert "b refused (columns: the table has no 'marker')" in summary.detail
-    assert str(tmp_path) in federation.log("b")
-    assert str(tmp_path) not in federation.log("coordinator")
+    assert "client update" in federation.log("b")
+    assert "client update" not in federation.log("coordinator")
     assert [federation.budget(site).epsilon_left for site in "abc"] == [3.0] * 3
 
 
@@ -97,7 +97,7 @@ def test_a_site_job_costs_a_record_more_than_its_own_epsilon(tmp_path):
     assert federation.budget("a").accounts[0].epsilon == pytest.approx(6.64, abs=0.01)
 
 
-def test_cancelling_refunds_only_a_job_that_released_nothing(tmp_path):
+def test_cancelling_refunds_what_a_job_has_not_released(tmp_path):
     federation = Federation(*table_study(tmp_path), {"training.rounds": 5000})
 
     async def scenario():
@@ -117,7 +117,7 @@ def test_cancelling_refunds_only_a_job_that_released_nothing(tmp_path):
             return await federation.until_ended(job_id)
 
     assert asyncio.run(scenario()).state == "cancelled"
-    assert federation.budget("a").epsilon_left == 0
+    assert 2 < federation.budget("a").epsilon_left < 2.9
     assert federation.model
 
 
@@ -168,10 +168,10 @@ def test_nothing_of_a_bundle_runs_until_it_is_approved(tmp_path, every_job):
     assert asyncio.run(scenario()).state == "finished"
 
 
-def test_a_ledgers_unit_and_budget_are_fixed(tmp_path):
+def test_a_ledgers_budget_is_fixed(tmp_path):
     ledger, dataset = Ledger(tmp_path / "ledger.db"), Dataset("d", "/one", None, None, 5.0, 1e-4)
     ledger.add(dataset)
-    for change in ({"epsilon": 50.0}, {"delta": 1e-3}, {"person": "id"}):
+    for change in ({"epsilon": 50.0}, {"delta": 1e-3}):
         with pytest.raises(Exception, match=r"fixed: --epsilon 5 --delta 0\.0001"):
             ledger.add(dataclasses.replace(dataset, **change))
     ledger.add(moved := dataclasses.replace(dataset, path="/two"))

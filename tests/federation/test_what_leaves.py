@@ -38,8 +38,10 @@ def test_uploads_are_uniform_and_nothing_else_carries_data(tmp_path, overrides):
             assert uniformity(integers.tobytes()) > 1e-7
         others = [frame for frame in frames if not frame.contribution.HasField("upload")]
         kinds = {f.contribution.WhichOneof("step") or f.WhichOneof("body") for f in others}
-        assert kinds == {"hello", "catalogue", "standing", "keys", "shares", "opening"}
-        assert max(frame.ByteSize() for frame in others) < 400
+        of_the_site = {"hello", "catalogue", "confirmed", "ledger"}
+        assert kinds == of_the_site | {"standing", "keys", "shares", "opening"}
+        assert {len(frame.ledger.spending) for frame in others} == {0, 12 + 2048 + 16}
+        assert max(frame.ByteSize() - len(frame.ledger.spending) for frame in others) < 400
         assert not any(str(tmp_path).encode() in frame.SerializeToString() for frame in frames)
 
 

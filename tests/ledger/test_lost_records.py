@@ -9,7 +9,7 @@ from blindsum.sums.kinds import TRAINING
 from blindsum.v1.site_pb2 import LedgerCopy
 from blindsum_cli.remote import Remote
 from blindsum_client.folder import MemberFolder
-from blindsum_client.ledger import OnHoldError
+from blindsum_client.ledger import Dataset, OnHoldError
 from blindsum_client.ledger.echo import Echo
 from blindsum_client.policy import RefusalError
 from ledger.bookkeeping import Accepted, command, lose, new_site, opened, shown, spend, terms_of
@@ -263,3 +263,14 @@ def test_a_new_name_brings_no_larger_budget_but_other_rows_have_their_own(site, 
     assert shown(site, "larger")["jobs_left"] == 8
     add(site, "other", write_table(tmp_path / "other.csv", seed=1))
     assert shown(site, "other")["jobs_left"] == 9
+
+
+def test_a_spent_dataset_without_a_fingerprint_is_not_forgotten_under_a_new_name(site, table):
+    with opened(site) as ledger:
+        ledger.add(Dataset("gone", None, None, None, 10, 1e-4))
+        ledger.reconcile([("gone", (3, 1e-5))], [])
+    with pytest.raises(BlindsumError, match=r'"gone" has spent.*--other-people'):
+        add(site, "fresh", table)
+    add(site, "gone", table)
+    add(site, "fresh", table)
+    assert shown(site, "fresh")["epsilon_spent"] == 3

@@ -22,7 +22,7 @@ def federation(tmp_path_factory):
         federation.job_file, federation.tables = table_study(federation.root, rows=1000)
         federation.open()
         for name, table in federation.tables.items():
-            federation.add_site(name, table, epsilon=100 if name != "a" else 14)
+            federation.add_site(name, table, epsilon=100 if name != "a" else 8)
         yield federation
 
 
@@ -78,12 +78,11 @@ def test_a_budget_survives_a_killed_daemon(federation, finished):
     assert budget()["epsilon_left"] == before["epsilon_left"]
     assert f"epsilon {before['epsilon_left']:.4g} left" in federation_sites(federation)
 
-    # Its daemon's policy would refuse more than 10, so the budget is drawn down first.
     federation.job("submit", federation.job_file, "--wait", "--set", "privacy.epsilon=5")
     refused = federation.job(
-        "submit", federation.job_file, "--wait", "--set", "privacy.epsilon=6.5", status=1
+        "submit", federation.job_file, "--wait", "--set", "privacy.epsilon=7.5", status=1
     )
-    assert "a refused (budget: the job needs epsilon 6.5" in refused.stderr
+    assert "a refused (budget: the job needs epsilon 7.5" in refused.stderr
 
 
 def federation_sites(federation):

@@ -193,7 +193,7 @@ def test_each_group_has_its_own_threshold_and_noise_and_they_run_at_once(tmp_pat
 def test_flipped_labels_hurt_a_table_model(tmp_path):
     study, test = table_study(tmp_path), write_table(tmp_path / "test.csv", seed=7)
     simulate(tmp_path, study, PLAIN | {"training.rounds": 10}, a="flip", b="flip")
-    assert evaluate(tmp_path / "out", test, None).metrics["auc"] < 0.3
+    assert evaluate(tmp_path / "out", test).metrics["auc"] < 0.3
 
 
 def test_too_few_sites_are_refused_with_the_numbers_that_would_do(tmp_path):

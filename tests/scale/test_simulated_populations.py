@@ -14,6 +14,7 @@ from blindsum_cli.simulation import population
 from blindsum_cli.simulation.rehearsal import Rehearsal
 from blindsum_cli.simulation.split import Split
 from blindsum_client.tables import load_rows
+from blindsum_client.tables.form import NO_OPTIONS
 from studies import classifier_study, read_rows, table_study, write_rows, write_table
 
 PLAIN = {"privacy.unit": "none", "training.validation": 0, "training.rounds": 3}
@@ -28,7 +29,7 @@ def test_a_split_gives_each_row_to_one_site_and_keeps_persons_whole(tmp_path, sp
     path, _ = table_study(tmp_path)
     job = load_job(path, {"privacy.person": "patient"})
     whole = write_table(tmp_path / "all.csv", 400)
-    split = Split(spec, whole, job, None, tmp_path)
+    split = Split(spec, whole, job, NO_OPTIONS, tmp_path)
     parts = [load_rows(split[name], job.task, person="patient", keep_ids=True) for name in split]
     original = load_rows(whole, job.task)
 
@@ -62,12 +63,12 @@ def test_a_table_saved_another_way_splits_the_same(tmp_path):
     job, rows = load_job(path), read_rows(sites["a"])
     text = "Patients\n\n" + "\n".join(";".join(row).replace(".", ",").upper() for row in rows)
     sites["b"].write_text(text, encoding="utf-16")
-    one, other = (Split("column:sex", sites[n], job, None, tmp_path / n) for n in "ab")
+    one, other = (Split("column:sex", sites[n], job, NO_OPTIONS, tmp_path / n) for n in "ab")
     assert one["F"].read_text() == other["F"].read_text()
     write_rows(sites["c"], [rows[0], *([*row[:3], "<a>/..", row[4]] for row in rows[1:])])
-    assert [*Split("column:sex", sites["c"], job, None, tmp_path)] == ["1 of the split"]
+    assert [*Split("column:sex", sites["c"], job, NO_OPTIONS, tmp_path)] == ["1 of the split"]
     write_rows(sites["c"], [rows[0], *([*row[:3], "Zu\u0308rich", row[4]] for row in rows[1:])])
-    assert [*Split("column:sex", sites["c"], job, None, tmp_path)] == ["Zürich"]
+    assert [*Split("column:sex", sites["c"], job, NO_OPTIONS, tmp_path)] == ["Zürich"]
 
 
 @pytest.mark.parametrize("spec", ["even:3", "dirichlet:3"])

@@ -34,6 +34,7 @@ MEMBERS = {"site", "analyst", "viewer"}
 MAY = {
     "Enrol": {"invite"},
     "Connect": {"site"},
+    "GetLedgerCopy": {"site"},
     "SubmitJob": {"analyst"},
     "CancelJob": {"analyst"},
     "FetchJob": {"analyst", "site"},

@@ -61,7 +61,7 @@ def test_sites_come_and_go_during_a_job(tmp_path):
         assert "only 2 can take part" in federation.until(job_id).detail
         assert [federation.stop(name) for name in ("c", "coordinator")] == [0, 0]
         assert "Traceback" not in federation.log("coordinator")
-    blindsum("client", "update", tmp_path / "c", "clinic", sites["a"])
+    blindsum("client", "update", tmp_path / "c", "clinic", sites["a"], "--one-row-each")
     assert federation.budget("c").epsilon_left == pytest.approx(997)
 
 
@@ -134,11 +134,12 @@ def test_a_site_with_pins_sums_only_with_them(tmp_path, pinned, rounds):
 def test_datasets_and_pins_explain_their_mistakes(tmp_path):
     site = RealFederation(tmp_path).enrol("a", data=write_table(tmp_path / "a.csv")).path
     copy = shutil.copy(tmp_path / "a.csv", tmp_path / "copy.csv")
-    added = blindsum("client", "add", site, "again", copy, "--epsilon", 1)
+    added = blindsum("client", "add", site, "again", copy, "--epsilon", 1, "--one-row-each")
     assert '"clinic" is the same file' in added.stderr
-    assert "'patient', 'age'" in added.stdout
+    assert "Offered to jobs: 'age', " in added.stdout
     (tmp_path / "bare.csv").write_text("63,1,145\n67,0,160\n")
-    assert "no header" in blindsum("client", "update", site, "again", tmp_path / "bare.csv").stderr
+    bare = blindsum("client", "update", site, "again", tmp_path / "bare.csv", status=2)
+    assert "no header" in bare.stderr
     assert (
         fingerprint(MemberFolder(site).identity().public)
         in blindsum("client", "trust", site).stdout

@@ -16,6 +16,7 @@ from blindsum.errors import BlindsumError, StorageError
 from blindsum.manifest import FlatModel
 from blindsum_cli.remote import Remote
 from blindsum_cli.simulation.rehearsal import free_port
+from blindsum_client.ledger.budget import job_epsilon
 from blindsum_server.checkpoint import Checkpoint, JobFolder, Progress
 from blindsum_server.store import MIGRATIONS
 from in_memory_sum import make_study
@@ -132,7 +133,8 @@ def test_a_running_federation_is_backed_up_and_restored(tmp_path, new_database):
         assert running in blindsum("client", "restore", site, saved, *since).stdout
         assert not federation.budget("a").guaranteed
         assert (site / "withdrawn" / "later-job").exists()
-        assert federation.budget("a").epsilon_left == pytest.approx(1000 - 3 - 3 - 4)
+        accounts = federation.budget("a").accounts
+        assert [job_epsilon(it) for it in accounts] == pytest.approx([3, 3, 4, 0], abs=0.01)
         federation.start("a")
         assert "closed" in federation.until(running, lambda it: "a" in it.refusals).refusals["a"]
         goes_on(federation, running)

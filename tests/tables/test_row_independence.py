@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from blindsum.errors import InputError
 from blindsum.job.table import TableTask
 from blindsum_client.datasets.reading import read_registered
 from blindsum_client.datasets.registration import Registration
@@ -106,3 +107,27 @@ def test_stray_quotes_in_many_rows_merge_none(tmp_path):
             text = f"x,note,y\n{first}\n" + "".join(f'{n},",1\n' for n in range(1, count))
             rows = read_registered(save(tmp_path, text), registration, task, person=None)
             assert rows.values[:, 0].tolist() == [*range(count)]
+
+
+@pytest.mark.parametrize(("ending", "other"), [("\n", "\r"), ("\r\n", "\r"), ("\r", "\n")])
+def test_the_other_kind_of_line_end_does_not_make_many_rows_of_one(tmp_path, ending, other):
+    task = TableTask(target="y", classes=[0, 1], columns={"x": {"min": 0, "max": 99}})
+    text = ending.join(["x,y,note", "1,0,a", "2,1,b", ""])
+    registration = registered(save(tmp_path, text.encode()))
+    path = save(tmp_path, f"{text}3,1,c{f'{other}9,1,d' * 50}{ending}".encode())
+    rows = read_registered(path, registration, task, person=None)
+    assert len(rows) == 3
+    assert rows.values[:2, 0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        ('1,0,"two\nlines",a\n' + "2,1,b\n" * 9, {}, "Line 4 .* too few cells, and line 2 has"),
+        ('1,0,"' + "2,1,b,c\n" * 300 + '",a\n', {"multiline": True}, "Line 2 .* within 200 lines"),
+    ],
+    ids=["short rows that a quote could take in", "a cell of more lines than the limit"],
+)
+def test_a_form_in_which_rows_could_be_miscounted_is_not_settled(tmp_path, rows, options, message):
+    with pytest.raises(InputError, match=message):
+        settle(save(tmp_path, "x,y,note,more\n" + rows), FormOptions(**options))

@@ -41,9 +41,14 @@ def refusal(rig, *args, **more):
 
 
 def failure(site):
-    with pytest.raises(WorkError) as caught:
-        site.start().train()
-    return caught.value
+    """What stops the site from starting, or else what its probe found, or what training raises."""
+    try:
+        if broken := site.start().prepared.broken:
+            return broken.error()
+        site.train()
+    except WorkError as error:
+        return error
+    raise AssertionError("the site did not fail")
 
 
 def test_all_that_privacy_cannot_cover_is_listed(rig):
@@ -194,11 +199,11 @@ def test_a_broken_task_is_reported(rig, privacy, body, kind, words):
     assert words in str(error)
 
 
-def test_under_privacy_a_few_failures_only_warn(rig):
+def test_a_task_is_broken_only_if_every_example_fails(rig):
     site = rig.site(["unreadable"] * 15, "", RECORD)
-    assert "failed on all 15" in site.prepared.warnings[0]
+    assert "failed on all 15" in site.prepared.broken.message
     assert not site.train().any()
-    assert not rig.site(["unreadable"] * 99 + line(1), "", RECORD).prepared.warnings
+    assert not rig.site(["unreadable"] * 99 + line(1), "", RECORD).prepared.broken
 
 
 def test_an_averaged_loss_is_refused_only_for_a_pooled_gradient(rig):

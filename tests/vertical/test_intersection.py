@@ -48,8 +48,8 @@ def test_a_point_outside_the_group_is_refused(point):
 def test_a_party_refuses_rows_that_cannot_be_shared(places):
     async def run():
         holder, party = joined()
-        answering = asyncio.create_task(intersection.answer(digests("abc"), party, CONTEXT))
-        await intersection.match(digests("ab"), [holder], CONTEXT)
+        answering = asyncio.create_task(intersection.answer(digests("abc"), party, CONTEXT, int))
+        await intersection.match(digests("ab"), [holder], CONTEXT, int)
         holder.send(np.array(places, "<u4"))
         await answering
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sklearn.metrics import roc_auc_score
 
-from real import RealFederation, blindsum
+from real import RealFederation, blindsum, eventually
 from studies import read_rows, vertical_study
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "split-learning"
@@ -21,7 +21,8 @@ def draft(sites, *more, status=0):
 def test_from_a_draft_through_a_kill_to_scores_that_only_the_label_holder_gets(tmp_path):
     job, sites = vertical_study(tmp_path)
     job.write_text(draft(sites, "--id=ID", "--target=default").stdout)
-    settings = ["training.batch_size=8", "training.rounds=8"]
+    assert "label_epsilon = 3" in job.read_text()
+    settings = {"training.batch_size": 8, "training.rounds": 8, "privacy.label_epsilon": 5}
     with RealFederation(tmp_path / "federation") as federation:
         federation.populate(sites, CONSENT)
         federation.start_all(*sites)
@@ -29,7 +30,12 @@ def test_from_a_draft_through_a_kill_to_scores_that_only_the_label_holder_gets(t
             "ok      data"
             in blindsum("client", "check", federation.root / "insurer", "--job", job).stdout
         )
-        trained = federation.submit(job, *settings)
+        trained = federation.submit(job, *(f"{key}={value}" for key, value in settings.items()))
+        for name in sites:
+            eventually(lambda name=name: "waits for approval" in federation.log(name))
+            shown = blindsum("client", "approve", federation.root / name, trained, "--show")
+            assert "retailer" in shown.stdout
+            blindsum("client", "approve", federation.root / name, trained)
         federation.until(trained, lambda summary: summary.rounds >= 1)
         federation.stop("insurer", kill=True)
         federation.start("insurer")
@@ -50,7 +56,7 @@ def test_from_a_draft_through_a_kill_to_scores_that_only_the_label_holder_gets(t
         federation.start_all(*sites)
         other = ["--set", f"task.score={trained}", "--set", "task.hidden=[3]"]
         assert "did not train" in federation.job("submit", job, *other, status=2).stderr
-        scoring = federation.submit(job, f"task.score={trained}")
+        scoring = federation.send(job, {"task.score": trained})
         assert federation.until(scoring).state == "finished"
 
     (path,) = federation.root.rglob("scores.csv")

@@ -74,10 +74,14 @@ def test_going_without_label_privacy_is_the_holders_own_choice(tmp_path, setting
     assert ("allow_exact_labels" in summary.detail) == (state == "failed")
 
 
-def test_a_holder_with_one_id_does_not_learn_whether_a_party_has_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize("real_ids", [0, 1])
+def test_a_holder_with_few_real_ids_does_not_learn_which_a_party_has(
+    tmp_path, monkeypatch, real_ids
+):
     job, sites = vertical_study(tmp_path)
-    shared = {row[0] for row in read_rows(sites["insurer"])}
-    write_rows(sites["bank"], [row for row in read_rows(sites["bank"]) if row[0] in shared][:2])
+    real = [row[0] for row in read_rows(sites["insurer"])][1:][:real_ids]
+    ids = [*real, *(f"made up {number}" for number in range(150))]
+    write_rows(sites["bank"], [["id", "a", "default"], *([it, 1, "no"] for it in ids)])
     learnt, match = [], intersection.match
 
     async def spy(*arguments):
@@ -85,11 +89,13 @@ def test_a_holder_with_one_id_does_not_learn_whether_a_party_has_it(tmp_path, mo
         return places
 
     monkeypatch.setattr(intersection, "match", spy)
-    federation = Federation(job, sites)
-    bank = federation.folders["bank"].policy
-    bank.write_text(bank.read_text() + "min_overlap = 2\n")
-    details = [federation.run().detail]
-    write_rows(sites["bank"], [["id", "a", "default"], ["stranger", 1, "no"]])
-    details.append(federation.run().detail)
+    assert "minimum of 100" in Federation(job, sites).run().detail
     assert not learnt
-    assert all("minimum of 100" in detail for detail in details)
+
+
+def test_a_party_with_one_id_does_not_learn_whether_the_holder_has_it(tmp_path):
+    job, sites = vertical_study(tmp_path)
+    write_rows(sites["insurer"], [["id", "b"], read_rows(sites["bank"])[1][:2]])
+    federation = Federation(job, sites)
+    assert "minimum of 100" in federation.run().detail
+    assert " of 1 ID" not in federation.log("insurer")

@@ -19,6 +19,7 @@ from blindsum.v1.sum_pb2 import Plan
 from blindsum.vertical import schedule
 from blindsum.vertical.channel import Channel
 from blindsum_cli.submission import Submission, preview
+from blindsum_client.ledger import Budget, Dataset
 from blindsum_client.policy import Policy, RefusalError
 from blindsum_client.tables import load_rows
 from blindsum_client.training import split_network
@@ -166,9 +167,9 @@ def test_a_stopped_party_or_coordinator_resumes_to_the_same_model(tmp_path, vict
         (lambda rows: [*rows, [" ", 1]], "some rows have no ID", "first in data row 361"),
         (lambda rows: [*rows, ["7", 1], ["007", 2]], "differ only in case", "'7' and '007'"),
         (lambda rows: [*rows, ["a b", 1], ["AB", 2]], "differ only in case", "'a b' and 'AB'"),
-        (lambda rows: rows[:40], "minimum of 100", "of 360 IDs are shared"),
-        (lambda rows: [rows[0], ["stranger", 1]], "share no IDs", "0 of 360 IDs are shared"),
-        (lambda rows: [["key", "b"], *rows[1:]], "the table has no 'id'", "'key'"),
+        (lambda rows: rows[:40], "minimum of 100", "39 of 360 IDs at most can be shared"),
+        (lambda rows: [rows[0], *([n, 1] for n in range(200))], "share no IDs", "0 of 200 IDs are"),
+        (lambda rows: [["key", "b"], *rows[1:]], "the table has no 'id'", "client update"),
     ],
 )
 def test_bad_ids_end_the_job_before_training_and_name_no_id(tmp_path, change, public, private):
@@ -242,9 +243,11 @@ def test_labels_are_randomised_once_for_a_dataset(tmp_path):
     path, _ = vertical_study(tmp_path)
     job, ids = load_job(path, {"privacy.label_epsilon": 0.5}), np.arange(4000).view("V32")
 
+    budget = Budget(Dataset("customers", None, None, None, 10, 1e-4), [], [], on_hold=False)
+
     def labels(job, rows, true):
         given = np.full(len(ids[rows]), true)
-        return LabelStore(tmp_path, "customers").labels_for(job, job.vertical, ids[rows], given)
+        return LabelStore(tmp_path, budget).labels_for(job, job.vertical, ids[rows], given)
 
     first = labels(job, slice(600), 1.0)
     assert np.mean(first) == pytest.approx(1 / (1 + math.exp(-0.5)), abs=0.1)
@@ -276,11 +279,13 @@ def test_a_site_consents_to_vertical_jobs_and_can_demand_label_dp(tmp_path):
             r.rule for r in Policy(**policy).refusals(load_job(path, settings), "record", 0, "bank")
         ]
 
-    strict = {"allow_vertical": True, "max_label_epsilon": 2}
-    assert rules({"allow_no_privacy": True}, {}) == ["allow_vertical"]
+    strict = {"allow_vertical": True, "allow_exact_labels": True, "max_label_epsilon": 2}
+    assert rules({"allow_no_privacy": True}, {}) == ["allow_vertical", "allow_exact_labels"]
+    assert rules({"allow_vertical": True}, {"privacy.label_epsilon": 5}) == []
+    assert rules({"allow_vertical": True}, {"privacy.label_epsilon": 20}) == ["allow_exact_labels"]
     assert rules(strict, {}) == rules(strict, {"privacy.label_epsilon": 3}) == ["max_label_epsilon"]
     assert rules(strict, {"privacy.label_epsilon": 2}) == []
-    named = {"allow_vertical": True, "label_column": "Default"}
+    named = {"allow_vertical": True, "allow_exact_labels": True, "label_column": "Default"}
     disguised = {"task.parties.bank.columns.default\u200b": {"categories": ["no", "yes"]}}
     assert rules(named, {}) == []
     assert rules(named, {"task.target": "z"}) == rules(named, disguised) == ["label_column"]

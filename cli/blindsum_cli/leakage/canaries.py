@@ -74,13 +74,14 @@ class _Planted(Probe):
             out[weights] = -spike
             return True
         width = sum(tensor.numel() for tensor in bench.weights.trainable.values())
+        spiked = np.append(weights, 0)  # The last is for the blank examples that pad a sample.
 
         def rows(indices: Indices) -> Iterator[Piece]:
             size = max(_HELD_VALUES // width, 1)
             for start in range(0, len(indices), size):
                 places = np.arange(start, min(start + size, len(indices)))
                 block = source.zeros(len(places))
-                block[np.arange(len(places)), weights[indices[places]]] = spike
+                block[np.arange(len(places)), spiked[indices[places]]] = spike
                 yield Piece(places, block)
 
         source = RowSource(rows, width, bench.device)

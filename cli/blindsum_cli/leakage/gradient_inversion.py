@@ -18,7 +18,7 @@ from blindsum_cli.leakage.report import NotApplicableError, Pair, Recovery
 from blindsum_cli.leakage.specimens import Specimens, cosines, with_input
 from blindsum_cli.leakage.trial import Seen, Stage, Trial
 from blindsum_client.training.opening import Opened
-from blindsum_client.training.units import Units
+from blindsum_client.training.units import NO_PADDING, Padding, Units
 from blindsum_client.training.workbench import Workbench
 from blindsum_client.work import Request, Setup
 
@@ -33,7 +33,7 @@ class _SampledOnce(Units):
 
     draws: list[float] = field(default_factory=list)
 
-    def sample(self, rate: float) -> Self:
+    def sample(self, rate: float, padding: Padding = NO_PADDING) -> Self:
         self.draws.append(rate)
         return self.select(np.arange(len(self) if len(self.draws) == 1 else 0))
 

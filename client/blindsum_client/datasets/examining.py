@@ -15,7 +15,7 @@ from blindsum_client.datasets.identifiers import (
     reason_to_keep_back,
 )
 from blindsum_client.datasets.recalling import settle_again
-from blindsum_client.datasets.registration import Registration
+from blindsum_client.datasets.registration import CHOSEN, Registration
 from blindsum_client.datasets.survey import Survey, survey
 from blindsum_client.tables import limits
 from blindsum_client.tables.cells import cell_key
@@ -26,7 +26,7 @@ from blindsum_client.tables.header import locate, quoted
 from blindsum_client.tables.table import Table, span
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".xlsx", ".parquet"}
-_PERSON, _CHOSEN = "says whose each row is", "your choice"
+_PERSON = "says whose each row is"
 _OWN_CODE = "If only a Python task's own code reads it, give --not-a-table."
 _USED_TWICE = "the name is used more than once"
 
@@ -187,7 +187,7 @@ def _kept_back(
         if choices.person is not None and key == cell_key(choices.person):
             why = _PERSON
         elif key in withheld:
-            why = _CHOSEN
+            why = CHOSEN
         elif uses[key] > 1:
             why = _USED_TWICE
         elif key not in offered:
@@ -196,7 +196,7 @@ def _kept_back(
             kept_back[name] = why
     # A choice outlasts a version of the file that lacks the column.
     gone = {
-        n: why for n, why in before.kept_back.items() if why == _CHOSEN and not uses[cell_key(n)]
+        n: why for n, why in before.kept_back.items() if why == CHOSEN and not uses[cell_key(n)]
     }
     return kept_back | gone, sorted(offered)
 

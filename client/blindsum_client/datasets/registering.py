@@ -21,6 +21,8 @@ def register(ledger: Ledger, dataset: Dataset, examined: Examined, *, other_peop
     known = ledger.budget(dataset.name)
     linked, apart = ({*known.dataset.linked}, {*known.dataset.apart}) if known else (set(), set())
     twins = _twins(ledger, dataset, examined.fingerprint)
+    if not known and not other_people:
+        _require_no_unknown_rows(ledger)
     if other_people:
         apart |= {twin.name for twin in twins} - linked
     for twin in twins:
@@ -63,6 +65,18 @@ def settle_registered(folder: MemberFolder, ledger: Ledger, warn: Callable[[str]
         ]
         if news:
             warn(f'Dataset "{dataset.name}": {" ".join(news)} To change that: `{remedy}`.')
+
+
+def _require_no_unknown_rows(ledger: Ledger) -> None:
+    """A dataset whose file was gone before it could be fingerprinted may be the one being added."""
+    fingerprints = ledger.fingerprints()
+    for budget in ledger.budgets():
+        if budget.own_accounts and (name := budget.dataset.name) not in fingerprints:
+            raise InputError(
+                f'The dataset "{name}" has spent some of its budget, and this site has no '
+                "fingerprint of its rows. If these are the same people, give them that name. "
+                "Otherwise give --other-people."
+            )
 
 
 def _examined(dataset: Dataset, key: bytes) -> Examined:

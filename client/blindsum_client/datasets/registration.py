@@ -17,6 +17,7 @@ from blindsum_client.tables.column import shorten
 from blindsum_client.tables.form import NO_OPTIONS, Form, FormOptions
 
 _SHOWN = 10
+CHOSEN = "your choice"  # The reason for a column that was named in --keep-back.
 
 
 class Registration(BaseModel):
@@ -77,7 +78,11 @@ def require_columns(job: Job, site: str, registration: Registration | None) -> N
             f"{hint}If the file has gained columns, run `blindsum client update`.",
         )
     offered = {*map(cell_key, registration.offered)}
-    if withheld := [name for name in names if cell_key(name) not in offered]:
+    # Rows can be matched by an ID that is kept back, unless the administrator chose that.
+    chosen = {cell_key(name) for name, why in registration.kept_back.items() if why == CHOSEN}
+    withheld = [name for name in names if cell_key(name) not in offered]
+    withheld += [name for name in ids if cell_key(name) in chosen]
+    if withheld:
         raise RefusalError(
             "columns",
             f"the site keeps back {_named(withheld)}",

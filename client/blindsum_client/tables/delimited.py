@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from blindsum_client.tables.form import Form
+from blindsum_client.tables.form import Form, LineEnd
 from blindsum_client.tables.quoting import Quotes, cut, ditto_cells, join
 from blindsum_client.tables.table import Oddity, RowTable, span
 
@@ -78,10 +78,15 @@ def records(
             yield 1, cells, quotes, line
 
 
-def decode_lines(data: bytes, encoding: str) -> str:
-    """Text with one kind of line end. Bytes that are not in the encoding spoil only their cell."""
+def decode_lines(data: bytes, encoding: str, line_end: LineEnd) -> str:
+    """Text whose lines end in a line feed. Bytes outside the encoding spoil only their cell.
+
+    The other kind of line end becomes a space, so that it cannot make several rows of one.
+    """
     text = data.decode(encoding, errors="replace").removeprefix("\ufeff")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if line_end == "\r":
+        return text.replace("\n", " ").replace("\r", "\n")
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", " ")
 
 
 def lines_of(text: str) -> Iterator[str]:

@@ -11,6 +11,7 @@ from blindsum_client.tables.cells import cell_key
 
 Format: TypeAlias = Literal["delimited", "parquet", "workbook"]
 Mark: TypeAlias = Literal[".", ","]
+LineEnd: TypeAlias = Literal["\n", "\r"]
 SEPARATOR_NAMES = {",": "comma", ";": "semicolon", "\t": "tab", "|": "pipe", " ": "space"}
 
 
@@ -29,6 +30,7 @@ class Form(BaseModel):
     row_names: bool = False  # The header has no cell for the first column, as R writes it.
     sheet: str = ""
     encoding: str = "utf-8"
+    line_end: LineEnd = "\n"  # With or without a carriage return before it.
     separator: str = ","
     multiline: bool = False  # Whether a quoted cell can hold line breaks.
     rows_in_cells: bool = False  # Whether it can even hold lines that look like whole rows.

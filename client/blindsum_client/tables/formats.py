@@ -37,7 +37,7 @@ def open_table(path: Path, form: Form) -> Table:
 
         return ParquetTable(path, form)
     if form.format == "delimited":
-        return DelimitedTable(decode_lines(read_bytes(path), form.encoding), form)
+        return DelimitedTable(decode_lines(read_bytes(path), form.encoding, form.line_end), form)
     for sheet in read_sheets(path, only=form.sheet):
         return SheetTable(sheet, form)
     raise InputError(f"{path} no longer has the sheet {form.sheet!r}.")

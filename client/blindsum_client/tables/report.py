@@ -43,7 +43,7 @@ def describe_fit(rows: Rows, task: TableTask) -> tuple[list[str], list[str]]:
 
 
 def _expected(column: Column, is_target: bool) -> str:
-    if not (count := len(column.groups)):
+    if not (count := len(column.categories or ())):
         return "{:,.10g} to {:,.10g}".format(*column.bounds)
     return f"{count:,} " + ("classes" if is_target else "categories" if count > 1 else "category")
 
@@ -70,7 +70,7 @@ def _warnings(name: str, column: Column, fit: ColumnFit, is_target: bool) -> Ite
         )
     if fit.unknown and fit.unknown >= _MANY * (fit.usable + fit.unknown):
         kind = "classes" if is_target else "categories"
-        problem = f"is none of the job's {kind}" if column.groups else "is not a number"
+        problem = f"is none of the job's {kind}" if column.categories else "is not a number"
         yield (
             f"{name} {problem} in {_share(fit.unknown, total)}, such as {_examples(fit)}. "
             "These count as missing. Recode them, or have the job list them."

@@ -22,9 +22,15 @@ from blindsum_client.tables.header import quoted
 from blindsum_client.tables.header_search import HEAD_ROWS, HeadRow, Wanted, find_header, matches
 from blindsum_client.tables.margins import not_data
 from blindsum_client.tables.numerals import read_number
+from blindsum_client.tables.quoting import MAX_RECORD_LINES
 from blindsum_client.tables.rows import Rows, read_rows
 from blindsum_client.tables.table import Oddity, RowTable, Table, span
-from blindsum_client.tables.text_form import head_rows, settle_encoding, settle_separator
+from blindsum_client.tables.text_form import (
+    head_rows,
+    settle_encoding,
+    settle_line_end,
+    settle_separator,
+)
 from blindsum_client.tables.workbook import SheetTable, cells_of, read_sheets
 
 _NAMES_ROWS = re.compile(r"(.*[ _.])?(id|no|nr|key|name)|.{1,8}id|patient|subject")
@@ -112,7 +118,8 @@ def _marks(path: Path, table: Table, positions: list[int]) -> list[Marks]:
 def _delimited(path: Path, options: FormOptions, wanted: Wanted) -> DelimitedTable:
     data = read_bytes(path)
     encoding = settle_encoding(path, data, options.encoding)
-    text = decode_lines(data, encoding)
+    line_end = settle_line_end(data, encoding)
+    text = decode_lines(data, encoding, line_end)
     separator, skipped = settle_separator(text, options.separator)
     rows = head_rows(text, separator, skipped)
     header = find_header(path, rows, options, wanted)
@@ -124,6 +131,7 @@ def _delimited(path: Path, options: FormOptions, wanted: Wanted) -> DelimitedTab
     form = _placed(Form(format="delimited", lines_above=skipped), header, options)
     found = {
         "encoding": encoding,
+        "line_end": line_end,
         "separator": separator,
         "row_names": header is not None
         and _has_row_names(path, text, separator, header, rows, options),
@@ -241,6 +249,11 @@ def _placed(form: Form, header: HeadRow | None, options: FormOptions) -> Form:
 def _row_shapes(path: Path, table: Table, options: FormOptions) -> dict[str, object]:
     """What a first reading showed of the rows' shapes. Raises InputError for a damaged row."""
     seen, lines = table.oddities, table.first_lines
+    if seen[Oddity.OPEN_QUOTE] and options.multiline:
+        raise InputError(
+            f"Line {lines[Oddity.OPEN_QUOTE]:,} of {path} opens a quote that is not closed within "
+            f"{MAX_RECORD_LINES} lines and one row's cells. Correct it, or shorten the cell."
+        )
     if seen[Oddity.OPEN_QUOTE] and options.multiline is None and not _only_ditto_marks(table):
         raise InputError(
             f"Line {lines[Oddity.OPEN_QUOTE]:,} of {path} opens a quote that is never closed, or "
@@ -260,6 +273,13 @@ def _row_shapes(path: Path, table: Table, options: FormOptions) -> dict[str, obj
             "order. Put the columns of all its parts in one order."
         )
     ragged = bool(seen[Oddity.RAGGED]) and not options.skip_bad_rows
+    if ragged and seen[Oddity.MULTILINE] and options.multiline is None:
+        raise InputError(
+            f"Line {lines[Oddity.RAGGED]:,} of {path} has too few cells, and line "
+            f"{lines[Oddity.MULTILINE]:,} has a cell with line breaks, which such rows could be "
+            "part of. Correct the file. Or give --skip-bad-rows to leave short rows out, or "
+            "--multiline if the quotes are right."
+        )
     if seen[Oddity.RAGGED] and not ragged:
         seen[Oddity.SHORT], lines[Oddity.SHORT] = seen.pop(Oddity.RAGGED), lines[Oddity.RAGGED]
     return {"multiline": bool(options.multiline or seen[Oddity.MULTILINE]), "ragged": ragged}

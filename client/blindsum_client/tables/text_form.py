@@ -10,12 +10,13 @@ from pathlib import Path
 from blindsum.errors import InputError
 from blindsum.text import encoding_of
 from blindsum_client.tables.delimited import lines_of, records
-from blindsum_client.tables.form import SEPARATOR_NAMES, NotATableError
+from blindsum_client.tables.form import SEPARATOR_NAMES, LineEnd, NotATableError
 from blindsum_client.tables.formats import REMEDY
 from blindsum_client.tables.header_search import HEAD_ROWS, HeadRow, all_words
 from blindsum_client.tables.numerals import read_number
 from blindsum_client.tables.table import span
 
+_START_BYTES = 2**20
 # The comma comes last because it also turns up inside numbers and names.
 _SEPARATORS = "\t;|,"
 _DECLARATION = re.compile(r'"?sep=([^\w"\n])"?[\t;, ]*(?:\n|\Z)', re.IGNORECASE)
@@ -72,6 +73,13 @@ def is_utf8(data: bytes) -> bool:
     except UnicodeError:
         return False
     return True
+
+
+def settle_line_end(data: bytes, encoding: str) -> LineEnd:
+    """The first line's, which is a bare carriage return in files from old Macs."""
+    start = data[:_START_BYTES].decode(encoding, errors="replace")
+    first = re.search(r"\r{0,2}\n|\r", re.sub(r'"[^"]*"', "", start))
+    return "\r" if first and first[0] == "\r" else "\n"
 
 
 def settle_separator(text: str, given: str | None) -> tuple[str, int]:

@@ -19,7 +19,7 @@ Clipper: TypeAlias = Callable[[Units, float], torch.Tensor]
 def sampled_gradient(
     clipper: Clipper, units: Units, rate: float, bound: float, padding: Padding
 ) -> torch.Tensor:
-    return clipper(units.sample(rate).padded(padding.of_sample(rate)), bound)
+    return clipper(units.sample(rate, padding), bound)
 
 
 def noisy_descent(

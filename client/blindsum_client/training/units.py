@@ -25,6 +25,9 @@ class Padding:
         return Padding(most_sampled(self.units, rate), self.examples_each)
 
 
+NO_PADDING = Padding()
+
+
 @dataclass(frozen=True, eq=False)
 class Units:
     """Unit k owns `examples[starts[k] : starts[k + 1]]`."""
@@ -63,14 +66,17 @@ class Units:
         held_out = keyed_generator(key).random(len(self)) < share
         return self.select(np.flatnonzero(~held_out)), self.select(np.flatnonzero(held_out))
 
-    def sample(self, rate: float) -> Self:
-        """A fresh, secret Poisson sample.
+    def sample(self, rate: float, padding: Padding = NO_PADDING) -> Self:
+        """A fresh, secret Poisson sample. `padding` is that of all the units.
 
         A uniform subset of binomial size has the law of a coin for each unit, and costs less.
         """
         secret = secret_generator()
         size = secret.binomial(len(self), rate)
-        return self.select(np.sort(secret.choice(len(self), size, replace=False, shuffle=False)))
+        chosen = np.sort(secret.choice(len(self), size, replace=False, shuffle=False))
+        if not padding.units:
+            return self.select(chosen)
+        return self._padded(chosen, padding.of_sample(rate))
 
     def padded(self, padding: Padding) -> Self:
         """The same units and some blank ones, each with the same number of examples.
@@ -78,15 +84,19 @@ class Units:
         A unit that has more gives an evenly spaced sample of its own, from a secret start, with
         weights that keep its sum and its mean unbiased.
         """
-        if not padding.units:
-            return self
-        count, each = max(padding.units, len(self)), padding.examples_each
+        return self._padded(np.arange(len(self)), padding) if padding.units else self
+
+    def _padded(self, chosen: Indices, padding: Padding) -> Self:
+        """It touches only the examples that it keeps, so a large unit takes no longer."""
+        count, each = max(padding.units, len(chosen)), padding.examples_each
         sizes, starts = np.zeros((2, count, 1), np.int64)
-        sizes[: len(self), 0], starts[: len(self), 0] = self.sizes, self.starts[:-1]
+        starts[: len(chosen), 0] = self.starts[chosen]
+        sizes[: len(chosen), 0] = self.starts[chosen + 1] - self.starts[chosen]
         span, steps = np.maximum(sizes, each), np.arange(each)
         places = (secret_generator().integers(span) + steps * span // each) % span
         real = places < sizes
-        examples = np.append(self.examples, BLANK)[np.where(real, starts + places, -1)]
+        examples = np.full(real.shape, BLANK)
+        examples[real] = self.examples[(starts + places)[real]]
         weights = real * (span / each)
         return type(self)(examples.ravel(), np.arange(count + 1) * each, weights.ravel())
 

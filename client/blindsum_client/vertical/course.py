@@ -5,6 +5,7 @@ sends back blinded IDs, the shared rows' places, and gradients. The coordinator 
 """
 
 import asyncio
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -131,10 +132,10 @@ class Course(ABC):
         self._seating.premises.ledger.charge(self._seating.study.id, "training", Cost(), **facts)
         self._seating.premises.post_ledger()
 
-    def _require_overlap(self, count: int) -> None:
+    def _require_overlap(self, count: int, how: str = "are shared") -> None:
         """The refusal has no count in it, from which a job could learn of one ID."""
         least = self._seating.min_overlap
-        self._seating.log.info(f"{count:,} of {count_of(self._seating.rows, 'ID')} are shared")
+        self._seating.log.info(f"{count:,} of {count_of(self._seating.rows, 'ID')} {how}")
         if count < least and not self._task.score:
             raise RefusalError(
                 "min_overlap",
@@ -155,8 +156,8 @@ class FeatureParty(Course):
         """It has none."""
 
     async def _align(self, ids: Array, true: Floats) -> Indices:
-        holder, require = self._channels[0], self._require_overlap
-        shared = await intersection.answer(ids, holder, self._context, require)
+        require = functools.partial(self._require_overlap, how="are at the label holder too")
+        shared = await intersection.answer(ids, self._channels[0], self._context, require)
         self._require_overlap(len(shared))
         return shared
 
@@ -198,7 +199,13 @@ class LabelHolder(Course):
     async def _align(self, ids: Array, true: Floats) -> Indices:
         everyone = bool(self._task.score or self._job.privacy.label_epsilon)
         usable = np.flatnonzero(~np.isnan(true) | everyone)
-        places = await intersection.match(ids[usable], self._channels, self._context)
+
+        def require(size: int) -> None:
+            self._require_overlap(
+                min(size, len(usable)), "at most can be shared, by the tables' sizes"
+            )
+
+        places = await intersection.match(ids[usable], self._channels, self._context, require)
         self._lacking = places < 0
         self._require_overlap(int(np.sum(~self._lacking.any(axis=0))))
         return usable[intersection.announce(ids[usable], places, self._channels)]

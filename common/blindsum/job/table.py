@@ -16,6 +16,8 @@ _MAX_BOUND = 1e30
 
 
 def _check_value(value: object) -> str | int | float | bool:
+    if isinstance(value, int) and abs(value) > _MAX_BOUND:
+        raise ValueError("is too large for a number; put it in quotes")
     if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     raise ValueError("should be a number, or text in quotes")

@@ -25,7 +25,12 @@ class Capacity:
 
     def jobs_that_fit(self, epsilon: float) -> int:
         """Of table jobs with this epsilon, and otherwise the default settings where they can."""
-        if not (epsilon > 0 and self.order in ORDERS and 0 < self.divergence < math.inf):
+        if not (
+            epsilon > 0
+            and self.order in ORDERS
+            and 0 < self.divergence < math.inf
+            and self.delta > 0
+        ):
             return 0
         cost = _default_cost(epsilon, self.stricter_delta, self.order)
         alone = not self.order_is_fixed and epsilon <= self.epsilon

@@ -216,6 +216,7 @@ class DatasetListing(_message.Message):
     DIVERGENCE_LEFT_FIELD_NUMBER: _builtins.int
     RENYI_ORDER_FIELD_NUMBER: _builtins.int
     ORDER_IS_FIXED_FIELD_NUMBER: _builtins.int
+    DELTA_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     unit: _builtins.str
     epsilon_left: _builtins.float
@@ -224,6 +225,8 @@ class DatasetListing(_message.Message):
     """The same as a Renyi divergence at the ledger's order, from which the count of jobs follows."""
     renyi_order: _builtins.float
     order_is_fixed: _builtins.bool
+    delta: _builtins.float
+    """The largest that a job may have."""
     def __init__(
         self,
         *,
@@ -233,10 +236,11 @@ class DatasetListing(_message.Message):
         divergence_left: _builtins.float = ...,
         renyi_order: _builtins.float = ...,
         order_is_fixed: _builtins.bool = ...,
+        delta: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_epsilon_left", b"_epsilon_left", "epsilon_left", b"epsilon_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_epsilon_left", b"_epsilon_left", "divergence_left", b"divergence_left", "epsilon_left", b"epsilon_left", "name", b"name", "order_is_fixed", b"order_is_fixed", "renyi_order", b"renyi_order", "unit", b"unit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_epsilon_left", b"_epsilon_left", "delta", b"delta", "divergence_left", b"divergence_left", "epsilon_left", b"epsilon_left", "name", b"name", "order_is_fixed", b"order_is_fixed", "renyi_order", b"renyi_order", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__epsilon_left: _TypeAlias = _typing.Literal["epsilon_left"]  # noqa: Y015
     _WhichOneofArgType__epsilon_left: _TypeAlias = _typing.Literal["_epsilon_left", b"_epsilon_left"]  # noqa: Y015

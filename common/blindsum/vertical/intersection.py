@@ -56,10 +56,16 @@ class Blinder:
             raise ProtocolError("a blinded ID is not in the group") from None
 
 
-async def match(ids: Array, channels: Sequence[Channel], context: bytes) -> Indices:
-    """The holder's side: for each party and ID, its place in that party's secret order, or -1."""
+async def match(
+    ids: Array, channels: Sequence[Channel], context: bytes, require: Callable[[int], None]
+) -> Indices:
+    """The holder's side: for each party and ID, its place in that party's secret order, or -1.
+
+    `require` is given the size of the smallest party's table, and raises if that is too small.
+    """
     blinder, order = Blinder(context), secret_generator().permutation(len(ids))
     sizes = [await _exchange_sizes(channel, len(ids)) for channel in channels]
+    require(min(sizes))
     parts = [[np.empty(0, POINT)] for _ in channels]
 
     async def send(start: int) -> None:
