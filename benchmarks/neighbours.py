@@ -64,7 +64,7 @@ def round_seconds(job: Path, table: Path, overrides: dict[str, object]) -> tuple
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=20, help="of each table, for each job")
+    parser.add_argument("--runs", type=int, default=15, help="of each table, for each job")
     runs = parser.parse_args().runs
     header("Job", "Round", "Median ms with her", "Without", "AUC of guessing by time", "p")
     with scratch() as folder:

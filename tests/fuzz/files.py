@@ -139,7 +139,7 @@ def table_seeds() -> list[bytes]:
     return [
         *(as_text(rows, delimiter=separator).encode() for separator in ",;\t|"),
         ("sep=;\nExport of 2020\n\n" + as_text(rows, delimiter=";")).encode("utf-16"),
-        (as_text(rows, lineterminator="\r\n") + "Zürich,5%,1e2\r\nTotal,4").encode("cp1252"),
+        (as_text(rows, lineterminator="\r\n") + "Zürich,5%,1e2,,,,,\r\nTotal,4").encode("cp1252"),
         b"--columns " + as_text(ROWS).encode(),
         b"--columns p1 71 80 12500 F 1 home none\n",
         gzip.compress(as_text(rows).encode(), mtime=0),

@@ -53,7 +53,8 @@ def observed(message):
     """All of a message, but only the length of random bytes, and without the names of sites."""
     found = {}
     for field, value in message.ListFields():
-        if field.name in ("site", "units"):  # The declared size is noised, and paid for.
+        # The first two are the site's identity. Its declared size is noised, and paid for.
+        if field.name in ("site", "endorsement", "units"):
             continue
         if field.name == "noise_multipliers":
             value = sorted(value.items())

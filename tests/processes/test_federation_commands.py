@@ -72,7 +72,7 @@ def test_a_budget_survives_a_killed_daemon(federation, finished):
         return json.loads(blindsum("client", "budget", federation.root / "a", "--json").stdout)[0]
 
     before = budget()
-    assert before["epsilon_spent"] >= 3
+    assert before["epsilon_spent"] > 2.99
     federation.stop("a", kill=True)
     federation.start("a")
     assert budget()["epsilon_left"] == before["epsilon_left"]

@@ -62,7 +62,7 @@ def test_sites_come_and_go_during_a_job(tmp_path):
         assert [federation.stop(name) for name in ("c", "coordinator")] == [0, 0]
         assert "Traceback" not in federation.log("coordinator")
     blindsum("client", "update", tmp_path / "c", "clinic", sites["a"], "--one-row-each")
-    assert federation.budget("c").epsilon_left == pytest.approx(997)
+    assert [account.released for account in federation.budget("c").accounts] == [True]
 
 
 def test_certificates_renew_under_a_running_job_and_an_expired_site_returns(tmp_path):
