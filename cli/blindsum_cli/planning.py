@@ -10,17 +10,20 @@ from typing import Any
 from blindsum.errors import InputError
 from blindsum.job.pairings import roster_size
 from blindsum.job.spec import MAX_ROUNDS, Job
+from blindsum.job.table import TableTask
 from blindsum.privacy.calibration import DEFAULT_BATCH_SIZE, calibrate, local_training
 from blindsum.study import Study
 from blindsum.summary import bytes_text, epsilon_text
 from blindsum.sums import layout
-from blindsum.sums.kinds import TRAINING
+from blindsum.sums.kinds import FINAL_EVALUATION, STATISTICS, TRAINING
 from blindsum.text import aligned
 from blindsum_cli.submission import Submission, preview
 from blindsum_cli.traffic import expected_traffic
 from blindsum_cli.unconfirmed import extra_noise, job_warnings, unconfirmed_sites
 
 _MOST_SITES = 10**6
+# With this many cases for each standard deviation of noise, that noise moves an AUC by 0.04.
+_CASES_FOR_EACH_DEVIATION = 25
 # From docs/speed.md: round trips, and seconds for each site and for each weight at each site.
 _TRIPS, _SITE_SECONDS, _WEIGHT_SECONDS = 3, 0.007, 5e-8
 _ID_SECONDS = 6e-4  # From docs/vertical.md.
@@ -79,10 +82,16 @@ def plan_lines(
         f"Time, roughly: {_duration(job.training.rounds * _round_seconds(study, given))} at "
         f"{given.megabits:g} Mbit/s and {given.milliseconds:g} ms{computing}."
     )
+    unconfirmed = len(unconfirmed_sites(listed or [], job))
+    if job.privacy.per_example and isinstance(job.task, TableTask) and job.task.classes:
+        least = _least_share(job, given.sizes, unconfirmed)
+        line, warning = _rare_outcomes(job.task, least, sum(given.sizes))
+        lines.append(line)
+        warnings += filter(None, [warning])
     if job.privacy.enabled:
         lines += [
             "",
-            *aligned(_trades(study, given, len(unconfirmed_sites(listed or [], job)))),
+            *aligned(_trades(study, given, unconfirmed)),
             "",
         ]
         lines.append(
@@ -90,6 +99,33 @@ def plan_lines(
             "Less is better, and so are more rounds at the same noise. * is this job."
         )
     return lines, warnings
+
+
+def _least_share(job: Job, sizes: list[int], unconfirmed: int) -> float:
+    """The share of rows that a class needs, for its cases to stand clear of the noise."""
+    noise, held_out = calibrate(job).noise, job.training.validation
+    factor = layout.noise_factor(job, roster_size(job, len(sizes)), len(sizes), unconfirmed)
+    if held_out:
+        return (
+            _CASES_FOR_EACH_DEVIATION * factor * noise[FINAL_EVALUATION] / (held_out * sum(sizes))
+        )
+    return _CASES_FOR_EACH_DEVIATION * factor * noise[STATISTICS] / sum(sizes)
+
+
+def _rare_outcomes(task: TableTask, least: float, rows: int) -> tuple[str, str]:
+    """A line for the plan, and a warning if the job's rarest class is too rare."""
+    line = (
+        f"Rare outcomes: each class needs about {least * rows:,.0f} rows ({min(least, 1):.1%}), or "
+        "its scores will be mostly noise."
+    )
+    share = task.rarest_share or 1 / len(task.classes or [0])
+    if share >= least:
+        return line, ""
+    return line, (
+        f"The outcome is too rare for this epsilon: the rarest class has "
+        f"{'about' if task.rarest_share else 'at most'} {share * rows:,.0f} rows, and needs "
+        f"{least * rows:,.0f}. Use more sites, a larger epsilon, or a commoner outcome."
+    )
 
 
 def _trades(study: Study, given: Conditions, unconfirmed: int) -> list[list[str]]:

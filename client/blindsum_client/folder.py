@@ -51,6 +51,8 @@ class MemberFolder:
         self.spending_head = path / "spending.head"
         self.approvals = path / "approvals"
         self.labels = path / "labels"  # Randomised once, for label DP.
+        # Only a simulated site has this, so that it holds out the same units in every run.
+        self.fixed_split = path / "split.key"
         self.jobs = path / "jobs"
 
     @property
@@ -114,6 +116,12 @@ class MemberFolder:
         """A 256-bit key that follows from the identity key, and so outlasts a restore."""
         hkdf = HKDF(SHA256(), length=32, salt=None, info=f"blindsum {purpose}".encode())
         return hkdf.derive(self.signing_key().private_bytes_raw())
+
+    def validation_secret(self) -> bytes:
+        """The secret by which the same units are held out in every job."""
+        if self.fixed_split.exists():
+            return self.fixed_split.read_bytes()
+        return self.secret("validation split")
 
     def identity(self) -> Identity:
         member = self.membership

@@ -15,7 +15,7 @@ from blindsum.job.table import TableTask
 from blindsum.manifest import FlatModel
 from blindsum.public_input import PublicInput
 from blindsum.study import MAX_PACKAGE_BYTES, Study
-from blindsum.table.preprocessing import statistics_shape
+from blindsum.table.statistics import statistics_shape
 from blindsum.v1.site_pb2 import InputChunk
 from blindsum.v1.sum_pb2 import Input
 

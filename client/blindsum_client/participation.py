@@ -76,8 +76,12 @@ class Participation:
         self._stand(Standing(stance=site_pb2.STANCE_PREPARING))
         folder = private_folder(private_folder(premises.folder.jobs) / study.id)
         seconds = job.timeout if premises.timers else None
+        by_place = account.split_by_place
+        split_key = account.split_key if by_place else premises.folder.validation_secret()
         setup = worker_setup(premises.identity.name, study, dataset, folder, account.split_key)
-        setup = setup.model_copy(update={"ranks": policy.ranks})
+        setup = setup.model_copy(
+            update={"ranks": policy.ranks, "split_key": split_key.hex(), "split_by_place": by_place}
+        )
         verify = functools.partial(self._verify, policy)
         self._worker = Supervisor(premises.workers, setup, seconds, verify)
         await self._worker.start()
@@ -209,8 +213,9 @@ def worker_setup(
         code=folder / "code",
         state=state,
         data=Path(dataset.path or ""),
-        person=dataset.person if study.job.privacy.unit == "person" else None,
+        person=dataset.person,
         registration=dataset.registration,
+        code_hash=study.code_hash or "",
         split_key=split_key.hex(),
         data_key=digest("seed of the data", split_key).hex(),
     )

@@ -73,12 +73,14 @@ class Setup(Message):
     code: Path  # The folder that holds a Python task's bundle.
     state: Path  # A private folder for what stays at the site between rounds.
     data: Path
-    person: str | None  # Given only when the privacy unit is the person.
+    person: str | None  # The dataset's column of persons, whatever the job protects.
     registration: Registration | None = None  # Built-in tasks read a table by its form.
-    # In hexadecimal: the secret coin that sends each unit to validation, and the secret seed of
+    # In hexadecimal: the secret of the coins that send units to validation, and the secret seed of
     # whatever a task's own code draws at random as it opens the data.
     split_key: str
     data_key: str
+    split_by_place: bool = False  # As in `Account`.
+    code_hash: str = ""
     ranks: Ranks = Ranks()
 
 

@@ -1,6 +1,11 @@
 """Hashing several values without ambiguity about where one ends."""
 
+from collections.abc import Iterable
+
+import numpy as np
 from blake3 import blake3
+
+from blindsum.arrays import Array
 
 
 def digest(purpose: str, *parts: bytes | str | int) -> bytes:
@@ -11,3 +16,10 @@ def digest(purpose: str, *parts: bytes | str | int) -> bytes:
         hasher.update(len(data).to_bytes(8, "little"))
         hasher.update(data)
     return hasher.digest()
+
+
+def keyed_hashes(key: bytes, items: Iterable[str | bytes]) -> Array:
+    """A secret 64-bit hash of each item."""
+    key = blake3(key).digest()
+    encoded = (it.encode(errors="surrogatepass") if isinstance(it, str) else it for it in items)
+    return np.frombuffer(b"".join(blake3(it, key=key).digest(8) for it in encoded), "<u8")

@@ -33,35 +33,54 @@ RESULT_FILES = (
 
 
 class Scores(BaseModel):
-    """Validation metrics, None where undefined, and the standard deviation that noise gave each."""
+    """Validation metrics. One that would mean nothing is None, and `metrics_withheld` says why."""
 
     metrics: dict[str, float | None] = Field(default_factory=dict)
+    # 95% intervals, for sampling and privacy noise together.
+    metrics_interval: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    # The standard deviation that privacy noise alone gave each.
     metrics_noise: dict[str, float] = Field(default_factory=dict)
+    metrics_withheld: dict[str, str] = Field(default_factory=dict)
 
     def scores_text(self) -> str:
-        return ", ".join(self._score_text(name) for name in self.metrics)
+        return ", ".join(f"{name} {self.score_text(name)}" for name in self.metrics)
 
-    def _score_text(self, name: str) -> str:
-        value, noise = self.metrics[name], self.metrics_noise.get(name)
-        if value is None:
-            return f"{name} undefined"
-        return f"{name} {value:.4g}" + (f" +/- {noise:.2g}" if noise else "")
+    def score_text(self, name: str) -> str:
+        if (value := self.metrics[name]) is None:
+            return "withheld"
+        if interval := self.metrics_interval.get(name):
+            return "{} ({} to {})".format(*map(_figure, (value, *interval)))
+        noise = self.metrics_noise.get(name)
+        return _figure(value) + (f" (+/- {noise:.2g} from noise alone)" if noise else "")
+
+    def withheld_lines(self) -> list[str]:
+        names: dict[str, list[str]] = {}
+        for name, why in self.metrics_withheld.items():
+            names.setdefault(why, []).append(name)
+        return [f"Withheld {', '.join(these)}: {why}." for why, these in names.items()]
 
 
 class ColumnSummary(BaseModel):
-    """Over the whole federation, with noise."""
+    """Over the whole federation, with noise. Intervals are 95%, and cover sampling too."""
 
     shares: dict[str, float]
     missing: float
     mean: float | None = None
     deviation: float | None = None
+    shares_interval: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    missing_interval: tuple[float, float] | None = None
+    mean_interval: tuple[float, float] | None = None
 
     def text(self) -> str:
         common = sorted(self.shares, key=self.shares.__getitem__, reverse=True)[:5]
-        words = [f"{label} {self.shares[label]:.0%}" for label in common]
+        words = [
+            f"{label} {_share_text(self.shares[label], self.shares_interval.get(label))}"
+            for label in common
+        ]
         if self.mean is not None:
-            words = [f"mean {self.mean:.4g}", f"deviation {self.deviation:.3g}"]
-        return ", ".join([*words, f"missing {self.missing:.0%}"])
+            ends = " ({} to {})".format(*map(_figure, it)) if (it := self.mean_interval) else ""
+            words = [f"mean {_figure(self.mean)}{ends}", f"deviation {self.deviation:.3g}"]
+        return ", ".join([*words, f"missing {_share_text(self.missing, self.missing_interval)}"])
 
 
 class Assessment(BaseModel):
@@ -197,7 +216,8 @@ class Summary(Scores):
     shared_ids: int | None = None
     noise_multiplier: float | None = None  # Of training, where all sites have the same.
     metrics_round: int | None = None  # The round whose model `metrics` describes.
-    best_round: int | None = None
+    best_round: int | None = None  # The last one, unless an earlier one was clearly better.
+    peak_round: int | None = None  # The one with the best score, whose model is kept meanwhile.
     contributions: dict[str, float] = Field(default_factory=dict)  # Where there are groups.
     suspended: list[str] = Field(default_factory=list)
     assessment: Assessment | None = None
@@ -210,10 +230,15 @@ class Summary(Scores):
     def ended(self) -> bool:
         return self.state in ENDED
 
+    @property
+    def kept_round(self) -> int | None:
+        """The earlier round whose model is stored. Some stored summaries have no `peak_round`."""
+        return self.peak_round or self.best_round
+
     def lines(self) -> list[str]:
         stale = f" after round {self.metrics_round}" * (self.metrics_round != self.rounds)
         stale += " against randomised labels" * (self.label_epsilon is not None)
-        noisy = " (+/- is the privacy noise alone)" * bool(self.metrics_noise)
+        stale += ", with 95% intervals" * bool(self.metrics_interval)
         return [
             f"{self.id}: {self.state}, {self.rounds} of {self.rounds_planned} rounds",
             *([self.detail] if self.detail else []),
@@ -226,7 +251,8 @@ class Summary(Scores):
             *([f"Shared IDs: {self.shared_ids:,}"] if self.shared_ids is not None else []),
             f"Privacy: {self.privacy_text()}; protocol {self.protocol}",
             *(self.noise_sharing.lines() if self.noise_sharing else []),
-            *([f"Validation{stale}: {self.scores_text()}{noisy}"] if self.metrics else []),
+            *([f"Validation{stale}: {self.scores_text()}"] if self.metrics else []),
+            *self.withheld_lines(),
             *([f"Contributions: {_ranked(self.contributions)}"] if self.contributions else []),
             *([f"Suspended: {', '.join(self.suspended)}"] if self.suspended else []),
             *(self.assessment.lines() if self.assessment else []),
@@ -239,6 +265,14 @@ class Summary(Scores):
         if self.epsilon is None:
             return "no differential privacy"
         return f"epsilon {epsilon_text(self.epsilon)} at delta {self.delta:g} for each {self.unit}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def _share_text(share: float, interval: tuple[float, float] | None) -> str:
+    return f"{share:.0%}" + (" ({:.1%} to {:.1%})".format(*interval) if interval else "")
 
 
 def _ranked(scores: dict[str, float], most: int | None = None) -> str:

@@ -1,6 +1,7 @@
 """From the sums of histograms and of distances to a measure of skew, and advice."""
 
 import itertools
+import math
 
 import numpy as np
 
@@ -8,12 +9,16 @@ from blindsum.arrays import Floats
 from blindsum.histograms import NUMBER_BINS, Histograms
 from blindsum.job.spec import Job
 from blindsum.job.table import TableTask
+from blindsum.metrics.estimates import Sample, Z, score_interval
 from blindsum.summary import Assessment, ColumnSummary
 from blindsum.table.preprocessing import number_moments
+from blindsum.table.statistics import noise_in_means
 from blindsum_server.totals import Tally
 
 # Skew counts once it is above this, and above twice its own uncertainty.
 _NOTABLE = 0.05
+# A count of missing values is shown if it is this many deviations of its noise.
+_CLEAR = 3.0
 _MOST_DRAWS, _MOST_VALUES = 200, 2 * 10**7
 
 
@@ -40,7 +45,7 @@ def assess(job: Job, counts: Tally, distances: Tally, statistics: Floats | None)
         feature_noise=noises[1],
         recommended="fedprox" if label or feature else "fedavg",
         mu=0.1 if feature else 0.01 if label else None,
-        columns={} if job.trains else _columns(job, layout, shares, statistics),
+        columns={} if job.trains else _columns(job, layout, counts, statistics),
     )
 
 
@@ -60,10 +65,14 @@ def _if_alike(
 
 
 def _columns(
-    job: Job, layout: Histograms, shares: Floats, statistics: Floats | None
+    job: Job, layout: Histograms, counts: Tally, statistics: Floats | None
 ) -> dict[str, ColumnSummary]:
     found, task = {}, job.task
-    for name, part in zip(layout.names, np.split(shares, layout.starts[1:]), strict=True):
+    # Every histogram adds up to the count, and the shorter ones do so more precisely.
+    precisions = 1 / layout.sizes
+    count = np.average(np.add.reduceat(counts.values, layout.starts), weights=precisions)
+    sample = Sample(max(count, counts.noise, 1e-9), counts.noise / math.sqrt(precisions.sum()))
+    for name, part in zip(layout.names, np.split(counts.values, layout.starts[1:]), strict=True):
         labels = [*map(str, range(len(part)))]
         if isinstance(task, TableTask):
             column = task.columns.get(name, task.outcome)
@@ -71,10 +80,36 @@ def _columns(
             if not labels:
                 edges = np.linspace(*column.bounds, NUMBER_BINS + 1)
                 labels = [f"{low:.6g} to {high:.6g}" for low, high in itertools.pairwise(edges)]
+        intervals = [_share_interval(value, counts.noise, sample) for value in part.tolist()]
+        kept = part.clip(1e-12)
+        # Most columns lack nothing, so noise alone is not shown as missing values.
+        kept[len(labels) :] *= part[len(labels) :] > _CLEAR * counts.noise
+        shares = kept / kept.sum()
+        ends = zip(shares.tolist(), intervals, strict=True)
+        intervals = [(min(low, share), max(high, share)) for share, (low, high) in ends]
         found[name] = ColumnSummary(
-            shares=dict(zip(labels, part.tolist(), strict=False)), missing=part[len(labels) :].sum()
+            shares=dict(zip(labels, shares.tolist(), strict=False)),
+            shares_interval=dict(zip(labels, intervals, strict=False)),
+            missing=shares[len(labels) :].sum(),
+            missing_interval=intervals[-1] if len(part) > len(labels) else None,
         )
     if isinstance(task, TableTask) and statistics is not None:
-        for name, moments in number_moments(task, statistics[1:], float(statistics[0])).items():
-            found[name].mean, found[name].deviation = moments
+        total, noise = statistics[1:], float(statistics[0])
+        for name, (mean, deviation) in number_moments(task, total, noise).items():
+            low, high = task.columns.get(name, task.outcome).bounds
+            present = max(1 - found[name].missing, 1e-3)
+            of_noise = noise_in_means(task, total, noise) / present
+            of_noise *= math.hypot((high - low) / 2, mean - (high + low) / 2)
+            margin = Z * math.hypot(of_noise, deviation / math.sqrt(sample.count * present))
+            found[name].mean, found[name].deviation = mean, deviation
+            found[name].mean_interval = max(mean - margin, low), min(mean + margin, high)
     return found
+
+
+def _share_interval(count: float, noise: float, sample: Sample) -> tuple[float, float]:
+    def variance(true: float) -> float:
+        of_noise = (noise**2 + (true * sample.noise) ** 2) / sample.count**2
+        return of_noise + true * (1 - true) / sample.count
+
+    share = min(max(count / sample.count, 0.0), 1.0)
+    return score_interval(share if share > 1e-9 else 0.0, variance)

@@ -66,7 +66,7 @@ def _save_files(
         job = live.summary(job.id) or job
         with contextlib.ExitStack() as stack:
             try:
-                paths = files.needed(job.rounds, job.best_round)
+                paths = files.needed(job.rounds, job.kept_round)
                 opened = {path.name: stack.enter_context(path.open("rb")) for path in paths}
             except FileNotFoundError:
                 continue

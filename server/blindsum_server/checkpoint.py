@@ -39,7 +39,9 @@ class Progress(BaseModel):
     least_loss: float | None = None
     rounds_done: dict[str, int] = Field(default_factory=dict)  # By site.
     best_score: float | None = None  # Signed so that higher is better.
-    evaluations_since_best: int = 0
+    best_noise: float = 0.0
+    evaluations: int = 0
+    evaluations_since_best: int = 0  # In a row, and each clearly worse than it.
     skipped: int = 0  # Rounds in which too few groups opened.
     contributions: dict[str, Contribution] = Field(default_factory=dict)
     suspended: list[str] = Field(default_factory=list)

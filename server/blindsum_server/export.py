@@ -33,7 +33,9 @@ class Export:
         self._last = (
             folder.load(summary.rounds) if summary.rounds and not study.job.vertical else None
         )
-        self._best = folder.load(summary.best_round, "best") if summary.best_round else None
+        self._best = self._last if summary.best_round else None
+        if summary.best_round and summary.best_round != summary.rounds:
+            self._best = folder.load(summary.best_round, "best")
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         yield files.SUMMARY_FILE, self._summary.model_dump_json(indent=2).encode() + b"\n"

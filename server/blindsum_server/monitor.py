@@ -44,9 +44,9 @@ def note_loss(progress: Progress, record: RoundRecord) -> str | None:
     """None if the round has no loss to judge by."""
     if (loss := record.metrics.get("loss")) is None:
         return None
-    noise, least = 2 * record.metrics_noise.get("loss", 0.0), progress.least_loss
-    progress.least_loss = loss + noise if least is None else min(least, loss + noise)
-    if least is None or loss - noise <= least + abs(least) / 2:
+    (low, high), least = record.metrics_interval.get("loss", (loss, loss)), progress.least_loss
+    progress.least_loss = high if least is None else min(least, high)
+    if least is None or low <= least + abs(least) / 2:
         return ""
     return f"the loss is diverging: it has risen to {loss:.3g}. Lower the learning rate"
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from blindsum.arrays import Array
 from blindsum.errors import BlindsumError
-from blindsum.metrics import Scorecard, higher_is_better
+from blindsum.job.table import TableTask
+from blindsum.metrics import Scorecard, higher_is_better, scores_of
 from blindsum.public_input import PublicInput
 from blindsum.summary import RoundRecord, Scores
 from blindsum.sums import layout
@@ -25,6 +26,7 @@ from blindsum.sums.kinds import (
     input_names,
     kinds_of,
 )
+from blindsum.table.statistics import with_faults
 from blindsum.text import count_of
 from blindsum.threads import off_loop
 from blindsum_server import monitor, noise_sharing
@@ -33,6 +35,8 @@ from blindsum_server.checkpoint import Checkpoint
 from blindsum_server.coding import Coding
 from blindsum_server.running import Running
 from blindsum_server.scheduler import RetiredError, TooFewSitesError
+from blindsum_server.screening import screen
+from blindsum_server.selection import note_score
 from blindsum_server.totals import Tally, Totals
 from blindsum_server.update import advance
 
@@ -49,7 +53,10 @@ class Runner(Running):
             await self._saved()
 
     def _load(self) -> None:
-        self._checkpoint = self._folder.load(self._summary.rounds)
+        self._checkpoint = checkpoint = self._folder.load(self._summary.rounds)
+        if isinstance(task := self._job.task, TableTask) and checkpoint.statistics is not None:
+            noise, total = np.split(checkpoint.statistics, [1])
+            checkpoint.statistics = np.concatenate([noise, with_faults(task, total)])
         self._frozen = None
         if self._folder.frozen.exists():
             self._frozen = PublicInput.of("frozen", np.fromfile(self._folder.frozen, np.uint8))
@@ -64,13 +71,15 @@ class Runner(Running):
         try:
             if STATISTICS in kinds_of(self._study) and self._checkpoint.statistics is None:
                 await self._gather_statistics()
+            if not progress.round:
+                self._screen()
             if self._job.assesses and not (self._summary.assessment or progress.round):
                 await self._assess()
             while self._checkpoint.progress.round < self._summary.rounds_planned:
                 if self._checkpoint.progress.evaluations_since_best >= (
                     training.patience or math.inf
                 ):
-                    notes.append(f"stopped early: {training.select} no longer improved")
+                    notes.append(f"stopped early: {training.select} had clearly got worse")
                     break
                 await self._round()
         except RetiredError as error:
@@ -93,6 +102,15 @@ class Runner(Running):
         self._checkpoint.statistics = np.concatenate([[total.noise], total.values])
         self._folder.save(self._checkpoint)
         self._record(sites=sorted({*self._summary.sites, *total.survivors}))
+
+    def _screen(self) -> None:
+        task, statistics = self._job.task, self._checkpoint.statistics
+        if isinstance(task, TableTask) and statistics is not None:
+            findings = screen(task, statistics[1:], float(statistics[0]))
+            ruined = [it.text for it in findings if it.ruins and self._job.trains]
+            self._warn("data", "; ".join(it.text for it in findings if it.text not in ruined))
+            if ruined:
+                raise BlindsumError(f"stopped before training: {'; '.join(ruined)}")
 
     async def _assess(self) -> None:
         counts = await self._total(HISTOGRAMS, 0, {})
@@ -118,11 +136,11 @@ class Runner(Running):
         sigma = total.totals[0].plan.noise_multiplier if opened else self._summary.noise_multiplier
         seconds = {site: round(cohort.seats[site].seconds, 3) for site in survivors}
         del total, coding  # They are as large as the model.
-        changes: dict[str, object] = {}
+        changes = self._best(self._summary.kept_round)
         if job.training.validation and number == job.training.rounds:
-            changes = await self._evaluate(FINAL_EVALUATION)
+            changes |= await self._evaluate(FINAL_EVALUATION)
         elif number in job.evaluation_rounds:
-            changes = await self._evaluate(EVALUATION)
+            changes |= await self._evaluate(EVALUATION)
 
         now, progress = time.monotonic(), self._checkpoint.progress
         progress.last_number = cohort.last_number
@@ -170,7 +188,7 @@ class Runner(Running):
             self._record(record, rounds=record.round, sites=sites, **changes)
             self._log.info(record.line(self._job.training.rounds), **record.model_dump())
         size = len(checkpoint.model.weights)
-        await off_loop(size, self._folder.prune, self._summary.rounds, self._summary.best_round)
+        await off_loop(size, self._folder.prune, self._summary.rounds, self._summary.kept_round)
 
     async def _saved(self) -> None:
         if self._saving:
@@ -187,19 +205,18 @@ class Runner(Running):
             return {}
         card = Scorecard(job, layout.resolution(job, total.totals[0].plan))
         estimates = card.read(total.values, total.noise)
-        changes: dict[str, object] = {
-            "metrics": {name: estimate.value for name, estimate in estimates.items()},
-            "metrics_noise": {name: e.noise for name, e in estimates.items() if e.noise},
-            "metrics_round": progress.round,
-        }
-        if (value := estimates[job.training.select].value) is not None:
-            score = value if higher_is_better(job, job.training.select) else -value
-            progress.evaluations_since_best += 1
-            if progress.best_score is None or score > progress.best_score:
-                progress.best_score, progress.evaluations_since_best = score, 0
-                await asyncio.to_thread(self._folder.save_best, progress, self._checkpoint.result())
-                changes["best_round"] = progress.round
-        return changes
+        changes = scores_of(estimates).model_dump() | {"metrics_round": progress.round}
+        select, peak = job.training.select, self._summary.kept_round
+        if note_score(progress, estimates[select], higher_is_better=higher_is_better(job, select)):
+            await asyncio.to_thread(self._folder.save_best, progress, self._checkpoint.result())
+            changes["peak_round"] = peak = progress.round
+        return changes | self._best(peak)
+
+    def _best(self, peak: int | None) -> dict[str, object]:
+        """The latest model, unless its last score was clearly worse than the one at `peak`."""
+        progress = self._checkpoint.progress
+        best = peak if progress.evaluations_since_best else progress.round
+        return {"peak_round": peak, "best_round": best} if peak else {}
 
     async def _total(self, kind: Kind, round: int, coded: Mapping[str, Array]) -> Tally:
         checkpoint, inputs = self._checkpoint, []

@@ -55,12 +55,16 @@ class Scheduler:
             late = time.monotonic() >= deadline
             if earlier and (late or not silent):
                 return
-            if ready >= job.quorum and (not silent or (late and not loading and not job.sites)):
+            declined = [seats[s] for s in job.sites or [] if s in seats and seats[s].declined]
+            if declined and job.all_sites and not earlier:
+                if late or not any(_about_to_answer(seats.get(site)) for site in silent):
+                    raise TooFewSitesError(self._named_refusal(declined))
+            elif ready >= job.quorum and (not silent or (late and not loading and not job.sites)):
                 return
             if not earlier:
                 invited = [] if job.sites else self._registry.invited_sites()
-                declined = any(seat.declined for seat in seats.values())
-                if ready + len(silent + invited) < job.quorum and (declined or late):
+                refused = any(seat.declined for seat in seats.values())
+                if ready + len(silent + invited) < job.quorum and (refused or late):
                     # The others' answers belong in the explanation, if they are on their way.
                     if late or not any(_about_to_answer(seats.get(site)) for site in silent):
                         raise TooFewSitesError(self._shortage(ready + len(silent + invited)))
@@ -131,6 +135,15 @@ class Scheduler:
         named += [f"{len(sites) - _MOST_NAMED} others"] * (len(sites) > _MOST_NAMED)
         named += [f"{count_of(more, 'more site')} to enrol"] * (more > 0)
         return f"waiting for {', '.join(named)}"
+
+    def _named_refusal(self, seats: list[Seat]) -> str:
+        if len(self._job.sites or []) - len(seats) < self._job.quorum:
+            return self._shortage(len(self._job.sites or []) - len(seats))
+        refusals = [f"{seat.site} refused ({self._cohort.refusal(seat)})" for seat in seats]
+        return (
+            f"the job names sites that will not take part: {'; '.join(refusals[:_MOST_NAMED])}. "
+            "Nothing was spent. Set aggregation.min_sites to say that fewer will do"
+        )
 
     def _shortage(self, most: int) -> str:
         seats = sorted(self._cohort.seats.values(), key=lambda seat: seat.site)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from blindsum.errors import BlindsumError
+from blindsum.metrics import Estimate, scores_of
 from blindsum.summary import RoundRecord
 from blindsum.sums.aggregator import SumAbortedError
 from blindsum.sums.kinds import TRAINING
@@ -123,9 +124,10 @@ class VerticalRunner(Running):
     def _store(self, number: int, reports: dict[str, Report]) -> None:
         job, cohort, now, parties = self._job, self.cohort, time.monotonic(), sorted(reports)
         report = reports[job.vertical.label_holder if job.vertical else ""]
-        given = {name: value for name, value in report.metrics.items() if math.isfinite(value)}
+        estimates = {name: _estimate(report, name) for name in job.metric_names if report.metrics}
+        scores = scores_of(estimates).model_dump()
         record = RoundRecord(
-            metrics={name: given.get(name) for name in job.metric_names if given},
+            **scores,
             round=number,
             seconds=now - self._closed_at,
             sites=len(parties),
@@ -148,7 +150,16 @@ class VerticalRunner(Running):
             sites=parties,
             detail=self._note,
             shared_ids=report.shared_ids,
-            metrics=record.metrics,
-            metrics_round=number if given else None,
+            metrics_round=number if estimates else None,
+            **scores,
         )
         self._log.info(record.line(job.training.rounds), **record.model_dump())
+
+
+def _estimate(report: Report, name: str) -> Estimate:
+    value, low, high = (
+        it.get(name, math.nan) for it in (report.metrics, report.lows, report.highs)
+    )
+    if not math.isfinite(value + low + high):
+        return Estimate.without_value("the label holder has too few validation rows for it")
+    return Estimate(value, low, high)

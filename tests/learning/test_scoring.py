@@ -13,7 +13,8 @@ from sklearn import metrics
 from blindsum.errors import InputError
 from blindsum.summary import BEST_FILE, MODEL_FILE, PREPROCESSING_FILE
 from blindsum.table.network import initial_tensors
-from blindsum.table.preprocessing import Preprocessing, row_statistics
+from blindsum.table.preprocessing import Preprocessing
+from blindsum.table.statistics import row_statistics
 from blindsum_cli.drafting import sample_rows
 from blindsum_cli.scoring import evaluate, predict
 from blindsum_client.tables import load_rows

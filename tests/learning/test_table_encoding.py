@@ -6,7 +6,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from blindsum.table.network import forward, initial_tensors, input_width
-from blindsum.table.preprocessing import Preprocessing, row_statistics, statistics_shape
+from blindsum.table.preprocessing import Preprocessing
+from blindsum.table.statistics import row_statistics, statistics_shape
 from blindsum_client.training.table import build_network
 from tables.clinic import COLUMNS, TARGETS, task_of
 

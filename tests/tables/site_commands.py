@@ -16,7 +16,8 @@ from blindsum.errors import InputError
 from blindsum.job.load import load_job
 from blindsum.summary import MODEL_FILE, PREPROCESSING_FILE
 from blindsum.table.network import initial_tensors
-from blindsum.table.preprocessing import Preprocessing, row_statistics
+from blindsum.table.preprocessing import Preprocessing
+from blindsum.table.statistics import row_statistics
 from blindsum_cli import checking
 from blindsum_cli.main import app
 from blindsum_cli.simulation.rehearsal import enrol

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from blindsum.histograms import Histograms
 from blindsum.privacy import padding
 from blindsum.sums.kinds import EVALUATION, HISTOGRAMS, STATISTICS, TRAINING
-from blindsum.table.preprocessing import statistics_shape
+from blindsum.table.statistics import statistics_shape
 from blindsum_client.training import slots
 from blindsum_client.training.units import BLANK, Padding, Units
 from blindsum_client.work import LocalNoise, Request

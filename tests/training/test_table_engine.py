@@ -10,7 +10,7 @@ from blindsum.job.spec import Job
 from blindsum.manifest import Manifest, TensorInfo
 from blindsum.sums.kinds import STATISTICS
 from blindsum.table.network import initial_tensors
-from blindsum.table.preprocessing import row_statistics, statistics_shape
+from blindsum.table.statistics import row_statistics, statistics_shape
 from blindsum_client.training import slots
 from training.rig import PERSON, PLAIN, RECORD, SITE, as_bytes
 

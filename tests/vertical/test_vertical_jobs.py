@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 
 from blindsum.errors import InputError
 from blindsum.job.load import load_job
-from blindsum.table.preprocessing import Preprocessing, row_statistics
+from blindsum.table.preprocessing import Preprocessing
+from blindsum.table.statistics import row_statistics
 from blindsum.v1.sum_pb2 import Plan
 from blindsum.vertical import schedule
 from blindsum.vertical.channel import Channel

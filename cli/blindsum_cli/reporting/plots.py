@@ -15,16 +15,17 @@ from blindsum.text import printable
 
 _MOST_LINES = 10
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}
+Interval = tuple[float, float]
 Series = Mapping[str, Sequence[float | None]]
 
 
 def plots(rounds: Sequence[RoundRecord]) -> Iterator[tuple[str, str]]:
     """The title and the picture of each that has anything to show."""
     charts: dict[str, Series] = {}
-    errors: dict[str, list[float]] = {}
+    errors: dict[str, list[Interval | None]] = {}
     for name in dict.fromkeys(name for it in rounds for name in it.metrics):
         charts[title := f"Validation {name}"] = {"": [it.metrics.get(name) for it in rounds]}
-        errors[title] = [it.metrics_noise.get(name, 0.0) for it in rounds]
+        errors[title] = [it.metrics_interval.get(name) for it in rounds]
     scores = rounds[-1].contributions if rounds else {}
     lowest = sorted(scores, key=scores.__getitem__)[:_MOST_LINES]
     charts |= {
@@ -51,20 +52,22 @@ def plots(rounds: Sequence[RoundRecord]) -> Iterator[tuple[str, str]]:
             yield title, _draw([it.round for it in rounds], series, errors.get(title))
 
 
-def _draw(rounds: list[int], series: Series, errors: list[float] | None) -> str:
+def _draw(rounds: list[int], series: Series, intervals: list[Interval | None] | None) -> str:
     with matplotlib.rc_context(_STYLE):
         figure, file = Figure((3.6, 2.3), layout="constrained"), io.BytesIO()
         axes = figure.subplots()
         for name, values in series.items():
             if known := [(at, value) for at, value in enumerate(values) if value is not None]:
-                axes.errorbar(
+                axes.plot(
                     [rounds[at] for at, _ in known],
                     [value for _, value in known],
-                    [errors[at] for at, _ in known] if errors and any(errors) else None,
                     marker="." if len(known) < 40 else None,
                     linewidth=1.2,
                     label=printable(name),
                 )
+        for round, interval in zip(rounds, intervals or [], strict=False):
+            if interval:
+                axes.vlines(round, *interval, linewidth=1.2)
         axes.set_xlabel("round")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.spines[["top", "right"]].set_visible(False)

@@ -13,7 +13,7 @@ from blindsum.errors import InputError
 from blindsum.link import unpack
 from blindsum.v1.site_pb2 import ConnectRequest
 from blindsum.v1.sum_pb2 import Reason
-from blindsum_client.training.table import TableData
+from blindsum_client.training.table_data import TableData
 
 KINDS: Final = ("flip", "negate", "garbage", "noise", "zeros", "copy")
 _NEGATION = -10

@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from blindsum.errors import InputError
 from blindsum.files import private_folder, write_file
+from blindsum.hashing import digest
 from blindsum.identity import Role, fingerprint, private_pem
 from blindsum.job.aggregation import MAX_MEMBERS, MAX_SITES
 from blindsum.job.spec import Job
@@ -132,6 +133,7 @@ class Rehearsal:
             Dataset(job.dataset, str(path.absolute()), self._person, None, *budget, registration)
         )
         ledger.close()
+        site.fixed_split.write_bytes(digest("simulated split", name))
         if self._code_hash:
             Approvals(site.approvals).approve(self._code_hash)
         policy: dict[str, float] = {"trust_coordinator": True} if self._is_fleet else {}

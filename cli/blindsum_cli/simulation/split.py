@@ -121,9 +121,9 @@ class Split(Mapping[str, Path]):
         rows = load_rows(self.path, task, person=person, options=options, keep_ids=bool(person))
         described = {**task.columns, task.target: task.outcome}
         cells = [
-            _cells([group[0] for group in column.groups.values()], values)
-            for column, values in zip(
-                described.values(), [*rows.values.T, rows.target], strict=True
+            _cells([group[0] for group in column.groups.values()], values, unknown)
+            for column, values, unknown in zip(
+                described.values(), [*rows.values.T, rows.target], rows.unknown.T, strict=True
             )
         ]
         owners = self._by_column(by, [*described], options) if by else None
@@ -176,5 +176,8 @@ def _warn_of_shared_persons(persons: Sequence[str], owners: Indices) -> None:
         )
 
 
-def _cells(codes: list[Any], values: Array) -> list[Any]:
-    return ["" if v != v else codes[int(v)] if codes else repr(v) for v in values.tolist()]
+def _cells(codes: list[Any], values: Array, unknown: Array) -> list[Any]:
+    cells = ["" if v != v else codes[int(v)] if codes else repr(v) for v in values.tolist()]
+    for row in np.flatnonzero(unknown):
+        cells[row] = "a value that the job does not list"
+    return cells

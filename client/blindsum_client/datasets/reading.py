@@ -18,6 +18,7 @@ def read_registered(
     person: str | None,
     need_target: bool = True,
     keep_ids: bool = False,
+    content_key: bytes | None = None,
 ) -> Rows:
     """The file may have changed since. Whether it can still be read is the same for all jobs."""
     if registration is None or registration.form is None:
@@ -39,4 +40,5 @@ def read_registered(
             loose_ids=registration.loose_ids,
             need_target=need_target,
             keep_ids=keep_ids,
+            content_key=content_key,
         )

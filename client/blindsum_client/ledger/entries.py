@@ -55,7 +55,9 @@ class Account:
     epsilon: float
     delta: float
     digest: bytes = b""
-    split_key: bytes = b""
+    split_key: bytes = b""  # A secret of this job alone.
+    # The job began by holding units out by their places, under that secret, and must go on so.
+    split_by_place: bool = False
     renyi_order: float = 0.0
     cap: float = 0.0
     training: float = 0.0

@@ -1,6 +1,7 @@
 """Datasets' registrations and fingerprints, accounts in a Renyi filter, and gaps.
 
-Existing accounts get no `ledger_order`, so each keeps its whole epsilon and delta. Existing
+Existing accounts get no `ledger_order`, so each keeps its whole epsilon and delta, and
+each goes on holding out the units that it did. Existing
 datasets get no registration, so their files are examined when the site next starts.
 """
 
@@ -16,6 +17,8 @@ def upgrade() -> None:
     for name in ("linked", "apart"):
         op.add_column("datasets", sa.Column(name, sa.JSON, nullable=False, server_default="[]"))
     op.add_column("accounts", sa.Column("ledger_order", sa.Double))
+    by_place = sa.Column("split_by_place", sa.Boolean, nullable=False, server_default=sa.true())
+    op.add_column("accounts", by_place)
     for name in ("reserved", "ledger_training", "ledger_validation"):
         op.add_column("accounts", sa.Column(name, sa.Double, nullable=False, server_default="0"))
     op.create_table(

@@ -9,7 +9,7 @@ from typing import Final
 
 import numpy as np
 
-from blindsum.arrays import Floats, Indices
+from blindsum.arrays import Array, Floats, Indices
 from blindsum.job.table import Column, match_key
 from blindsum_client.tables.cells import MISSING_MARKERS, bare, cell_key
 from blindsum_client.tables.form import Mark
@@ -64,7 +64,8 @@ class ColumnReader:
         self._missing_numbers = {(number.value, number.censored) for number in numbers}
         self._known: dict[str, tuple[float, _Found]] = {}
         self._parts: list[Floats] = [np.empty(0)]
-        self._unknown = self._censored = 0
+        self._unknown_parts: list[Array] = [np.empty(0, bool)]
+        self._censored = 0
         self._unknown_examples: dict[str, None] = {}
         self._censored_example = ""
 
@@ -73,30 +74,33 @@ class ColumnReader:
         if len(known := self._known) > _REMEMBERED:
             known.clear()
         convert = self._category if self._labels else self._number
-        values = {}
+        values, unknown = {}, set()
         for text, count in Counter(cells).items():
             if text not in known:
                 known[text] = convert(text)
             values[text], found = known[text]
             if found is _Found.UNKNOWN:
-                self._unknown += count
+                unknown.add(text)
                 if len(self._unknown_examples) < _EXAMPLES:
                     self._unknown_examples[shorten(text)] = None
             elif found is _Found.CENSORED:
                 self._censored += count
                 self._censored_example = self._censored_example or shorten(text)
         self._parts.append(np.fromiter(map(values.__getitem__, cells), np.float64, len(cells)))
+        self._unknown_parts.append(np.fromiter(map(unknown.__contains__, cells), bool, len(cells)))
 
-    def finish(self) -> tuple[Floats, ColumnFit]:
+    def finish(self) -> tuple[Floats, Array, ColumnFit]:
+        """The values, with NaN where a cell is missing or unknown, and which are unknown."""
         values = np.concatenate(self._parts)
         self._parts.clear()
+        unknown = np.concatenate(self._unknown_parts)
         usable = values[~np.isnan(values)]
         low, high = self._bounds
         seen = set(np.unique(usable).tolist()) if self._labels else set()
-        return values, ColumnFit(
+        fit = ColumnFit(
             usable=len(usable),
-            missing=len(values) - len(usable) - self._unknown,
-            unknown=self._unknown,
+            missing=len(values) - len(usable) - int(unknown.sum()),
+            unknown=int(unknown.sum()),
             unknown_examples=tuple(self._unknown_examples),
             below=int((usable < low).sum()),
             above=int((usable > high).sum()),
@@ -104,6 +108,7 @@ class ColumnReader:
             censored_example=self._censored_example,
             unseen=tuple(label for index, label in enumerate(self._labels) if index not in seen),
         )
+        return values, unknown, fit
 
     def _number(self, text: str) -> tuple[float, _Found]:
         number = read_number(text, self._decimal)
@@ -151,6 +156,11 @@ class PersonReader:
 
     def finish(self) -> Indices:
         return np.concatenate(self._parts)
+
+    @property
+    def ids(self) -> list[str]:
+        """Each person's ID, by number."""
+        return [*self._numbers]
 
     def _number(self, text: str) -> int:
         if (loose := cell_key(text)) in MISSING_MARKERS:

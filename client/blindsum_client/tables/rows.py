@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from blindsum.arrays import Floats, Indices
+from blindsum.arrays import Array, Floats, Indices
 from blindsum.errors import InputError
+from blindsum.hashing import keyed_hashes
 from blindsum.job.table import TableTask
 from blindsum_client.tables import limits
 from blindsum_client.tables.cells import cell_key
@@ -33,6 +34,12 @@ class Rows:
     notes: tuple[str, ...] = ()
     # The person column's cells as they are written, if they were asked for.
     ids: Sequence[str] = ()
+    # [rows, the job's columns and then the target]: which NaNs are for cells that hold something.
+    unknown: Array = field(default_factory=lambda: np.empty((0, 0), bool))
+    # Each person's ID, by number.
+    person_ids: Sequence[str] = ()
+    # A keyed hash of all of each row's cells, if that was asked for.
+    contents: Array | None = None
 
     def __len__(self) -> int:
         return len(self.target)
@@ -48,6 +55,7 @@ def read_rows(
     need_target: bool = True,
     keep_ids: bool = False,
     max_values: float = math.inf,
+    content_key: bytes | None = None,
 ) -> Rows:
     """Read the table that was opened from `path`.
 
@@ -66,8 +74,15 @@ def read_rows(
         for (name, column), position in zip(described.items(), positions, strict=False)
     }
     persons, ids = PersonReader(bool(loose_ids)), list[str]()
-    count = 0
-    for cells in table.read(positions):
+    count, hashes = 0, [np.empty(0, np.uint64)]
+    # In the order of their names, so that the hash does not depend on the columns' order.
+    hashed = sorted(range(len(table.header)), key=lambda at: cell_key(table.header[at]))
+    read = hashed if content_key else positions
+    places = [read.index(position) for position in positions]
+    for batch in table.read(read):
+        cells = [batch[place] for place in places]
+        if content_key:
+            hashes.append(keyed_hashes(content_key, map("\x1f".join, zip(*batch, strict=True))))
         count += len(cells[0])
         limits.check_shape(path, count, len(positions), max_values)
         for reader, texts in zip(readers.values(), cells, strict=False):
@@ -78,10 +93,11 @@ def read_rows(
             persons.add(cells[-1])
 
     values, target, fits = np.empty((count, len(task.columns))), np.full(count, np.nan), {}
+    unknown = np.zeros((count, len(task.columns) + 1), bool)
     for index, name in enumerate(task.columns):
-        values[:, index], fits[name] = readers[name].finish()
+        values[:, index], unknown[:, index], fits[name] = readers[name].finish()
     if task.target in readers:
-        target, fits[task.target] = readers[task.target].finish()
+        target, unknown[:, -1], fits[task.target] = readers[task.target].finish()
     numbered = persons.finish() if people and not keep_ids else None
     notes = table.notes
     if persons.alike and loose_ids is None:
@@ -89,4 +105,5 @@ def read_rows(
             "The IDs {} and {} differ only in case, spaces or zeros, and count as two people. If "
             "they are one, spell them alike.".format(*map(quoted, persons.alike))
         )
-    return Rows(values, target, numbered, fits, tuple(notes), ids)
+    contents = np.concatenate(hashes) if content_key else None
+    return Rows(values, target, numbered, fits, tuple(notes), ids, unknown, persons.ids, contents)

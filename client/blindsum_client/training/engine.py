@@ -101,7 +101,7 @@ class TorchEngine:
         bench.skipped.clear()
         with (
             running(self._code),
-            seeded(None if privacy.per_example else seed, bench.device),
+            seeded(None if privacy.per_example else seed, bench.device, bench.generators),
             torch.enable_grad(),
             bench.guarded(),
         ):
@@ -123,7 +123,7 @@ class TorchEngine:
         bench = opened.bench
         padding = bench.padding(request)
         if request.kind == STATISTICS:
-            statistics(bench, opened.training.padded(padding), request.bound, out)
+            statistics(bench, opened.rows.padded(padding), request.bound, out)
         elif request.kind in (HISTOGRAMS, DISTANCES):
             federation = self._histograms if request.kind == DISTANCES else None
             out[:] = histograms(bench, opened.training.padded(padding), federation)

@@ -13,7 +13,9 @@ from blindsum.errors import InputError
 from blindsum_client.training.batches import form, to_device
 from blindsum_client.training.coverage import NEEDS_INDEXING
 from blindsum_client.training.failures import TASK_ERRORS, Skipped, is_out_of_memory, trace_of
-from blindsum_client.training.table import TableData
+from blindsum_client.training.generators import OwnGenerators
+from blindsum_client.training.seeding import seeded
+from blindsum_client.training.table_data import TableData
 from blindsum_client.work import WorkError
 
 # Without privacy, a site refuses to go on when more of its examples than this cannot be read.
@@ -44,11 +46,15 @@ class _Read:
 
 
 class _Reader(Dataset[_Read]):
-    """Indexed by the examples of a whole batch. It may run in a loader's worker."""
+    """Indexed by a seed and the examples of a whole batch. It may run in a loader's worker.
+
+    With a seed for each batch, augmentation does not depend on which worker reads it, if any.
+    """
 
     def __init__(self, dataset: Any, private: bool) -> None:
         self._dataset = dataset
         self._private = private
+        self.generators = OwnGenerators(dataset)
 
     def fetch(self, indices: list[int]) -> list[Any]:
         if several := getattr(self._dataset, "__getitems__", None):
@@ -58,14 +64,17 @@ class _Reader(Dataset[_Read]):
             return list(examples)
         return [self._dataset[index] for index in indices]
 
-    def __getitem__(self, indices: Indices) -> _Read:
+    def __getitem__(self, order: tuple[int, Indices]) -> _Read:
+        seed, indices = order
         if whole := _at_once(self._dataset):
             return _Read(indices, [(len(indices), whole(indices))])
-        try:
-            return _Read(indices, [(len(indices), default_collate(self.fetch(indices.tolist())))])
-        except TASK_ERRORS as error:
-            self._tolerate(error)
-        return self._one_by_one(indices)
+        with seeded(seed, torch.device("cpu"), self.generators):
+            try:
+                batch = default_collate(self.fetch(indices.tolist()))
+                return _Read(indices, [(len(indices), batch)])
+            except TASK_ERRORS as error:
+                self._tolerate(error)
+            return self._one_by_one(indices)
 
     def _one_by_one(self, indices: Indices) -> _Read:
         """Examples of unequal shapes make a batch for each shape."""
@@ -95,7 +104,9 @@ class Examples:
     def __init__(self, dataset: Any, device: torch.device, skipped: Skipped, private: bool) -> None:
         self.table = dataset if isinstance(dataset, TableData) else None
         self.whole = _at_once(dataset)
+        self.dataset = dataset
         self._reader = _Reader(dataset, private)
+        self.generators = self._reader.generators
         self._device = device
         self._skipped = skipped
         self._tried = np.zeros(len(dataset), bool)
@@ -108,15 +119,17 @@ class Examples:
 
     def batches(self, plan: Iterable[Indices], workers: int = 0) -> Iterator[tuple[int, Any]]:
         """The size of each batch and the batch, on the device, without what cannot be read."""
-        reads: Iterable[_Read] = map(self._reader.__getitem__, plan)
+        first = int(np.random.randint(2**62, dtype=np.int64))
+        orders = enumerate(plan, first)
+        reads: Iterable[_Read] = map(self._reader.__getitem__, orders)
         if workers and self.table is None:
             reads = DataLoader(
                 self._reader,
                 batch_size=None,
-                sampler=plan,
+                sampler=orders,
                 num_workers=workers,
                 collate_fn=_as_it_is,
-                generator=torch.Generator().manual_seed(int(np.random.randint(2**31 - 1))),
+                generator=torch.Generator().manual_seed(first),
             )
         for read in reads:
             self._tried[read.indices] = True

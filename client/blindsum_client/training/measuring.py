@@ -37,8 +37,8 @@ def statistics(bench: Workbench, units: Units, bound: float, out: Floats) -> Non
         _pool(bench, map(table.statistics, even_chunks(units.examples, bench.chunk)), out)
 
 
-def _pool(bench: Workbench, pieces: Iterator[Floats], out: Floats) -> None:
-    """The sum of all rows; or their mean, when the whole site is one unit."""
+def _pool(bench: Workbench, pieces: Iterator[Floats], out: Floats) -> int:
+    """The sum of all rows; or their mean, when the whole site is one unit. Returns how many."""
     out[:] = 0
     count = 0
     for rows in pieces:
@@ -46,6 +46,7 @@ def _pool(bench: Workbench, pieces: Iterator[Floats], out: Floats) -> None:
         count += len(rows)
     if bench.job.privacy.unit == "site":
         out /= max(count, 1)
+    return count
 
 
 class Scorer:
@@ -60,7 +61,9 @@ class Scorer:
         bench = self._bench
         bench.model.eval()
         if not bench.job.privacy.per_example:
-            _pool(bench, map(card.rows, self._in_batches(units.examples)), out)
+            count = _pool(bench, map(card.rows, self._in_batches(units.examples)), out)
+            if bench.job.privacy.unit == "site":
+                card.note_size(out, count)
             return
 
         def rows(indices: Indices) -> Iterator[Piece]:

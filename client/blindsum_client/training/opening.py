@@ -24,10 +24,12 @@ from blindsum_client.training.examples import Examples, require_indexing
 from blindsum_client.training.failures import Skipped, failing
 from blindsum_client.training.loading import TaskCode
 from blindsum_client.training.narrow import narrow_copy
+from blindsum_client.training.parting import part
 from blindsum_client.training.probe import probe
 from blindsum_client.training.roles import build_model, describe, require_same
 from blindsum_client.training.seeding import seeded
-from blindsum_client.training.table import TableData, TableModel
+from blindsum_client.training.table import TableModel
+from blindsum_client.training.table_data import TableData
 from blindsum_client.training.units import Units
 from blindsum_client.training.weights import Weights
 from blindsum_client.training.workbench import Workbench
@@ -41,6 +43,7 @@ class Opened:
     trained: Workbench  # The same, or under `submodel` one with the narrower model.
     training: Units
     validation: Units
+    rows: Units  # As in `Parts`.
     prepared: Prepared
 
 
@@ -61,7 +64,8 @@ def open_site(
         with failing("task", "Cannot use the dataset"):
             require_indexing(dataset)
             count = len(dataset)
-        units = _units(task, dataset, setup, job)
+        parts = part(task, dataset, setup, job, contents)
+        units = parts.whole
     if not count and not job.privacy.enabled:
         raise WorkError("data", f"{setup.data} holds no usable examples.")
 
@@ -87,21 +91,26 @@ def open_site(
             warnings.append(f"No person is named for {count_of(nameless, 'example')}, left out.")
         if not count:
             warnings.append("The dataset has no examples.")
-    training, validation = units.split(bytes.fromhex(setup.split_key), job.training.validation)
+    bound = [*filter(None, [secret])]
+    if secret and not setup.split_by_place:  # A task's own generator could change who is held out.
+        bound.append(parts.validation.examples.tobytes())
     prepared = Prepared(
-        units=len(training),
-        fingerprint=fingerprint_of(setup, contents, count, *filter(None, [secret])),
+        units=len(parts.training),
+        fingerprint=fingerprint_of(setup, contents, count, *bound),
         report=report,
         warnings=warnings,
         broken=broken and Failure.of(broken),
     )
-    return Opened(bench, trained, training, validation, prepared)
+    return Opened(bench, trained, parts.training, parts.validation, parts.rows, prepared)
 
 
 def _build_task(setup: Setup, job: Job, manifest: Manifest, code: TaskCode | None) -> Task:
     if isinstance(job.task, TableTask):
-        person = setup.person if job.privacy.unit == "person" else None
-        return TableModel(job.task, person=person, registration=setup.registration)
+        by_content = job.training.validation and setup.person is None
+        key = bytes.fromhex(setup.split_key) if by_content else None
+        return TableModel(
+            job.task, person=setup.person, registration=setup.registration, content_key=key
+        )
     with failing("import", "Cannot load the task's code"):
         if isinstance(job.task, YoloTask):
             return Detection(job.task, {info.name: info.shape for info in manifest.tensors})
@@ -129,22 +138,6 @@ def _checked_model(task: Task, job: Job, manifest: Manifest) -> tuple[nn.Module,
     with failing("persons", "The task does not fit the job"):
         require_persons(task, job)
     return model, network
-
-
-def _units(task: Task, dataset: Any, setup: Setup, job: Job) -> Units:
-    if job.privacy.unit != "person":
-        return Units.of_records(len(dataset))
-    with failing("persons", "Cannot tell who each example belongs to"):
-        if setup.person is None:
-            raise InputError("The dataset was registered without a person column.")
-        persons = task.persons(dataset, setup.person)
-        if persons is None:
-            raise InputError(f"Task.persons returned None for the column {setup.person!r}.")
-        if len(persons) != len(dataset):
-            raise InputError(
-                f"Task.persons returned {len(persons):,} values for {len(dataset):,} examples."
-            )
-        return Units.of_persons(persons)
 
 
 def fingerprint_of(setup: Setup, contents: bytes, count: int, *more: bytes) -> str:

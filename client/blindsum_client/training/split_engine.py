@@ -9,7 +9,8 @@ import torch
 from blindsum.arrays import Array, Floats, Indices
 from blindsum.job.spec import Job
 from blindsum.job.vertical import VerticalTask
-from blindsum.table.preprocessing import Preprocessing, row_statistics
+from blindsum.table.preprocessing import Preprocessing
+from blindsum.table.statistics import row_statistics
 from blindsum.vertical.schedule import batches
 from blindsum_client.datasets.reading import read_registered
 from blindsum_client.tables.ids import digests

@@ -37,16 +37,18 @@ def build_part(task: VerticalTask, party: str, code: TaskCode | None) -> nn.Modu
     return part
 
 
-def split_loss(outputs: torch.Tensor, target: torch.Tensor, job: Job) -> torch.Tensor:
+def split_loss(
+    outputs: torch.Tensor, target: torch.Tensor, job: Job, reduction: str = "mean"
+) -> torch.Tensor:
     """The mean. Under label DP the model is fitted through the known flips (Patrini et al. 2017),
     so that its probabilities are those of the true labels."""
     if target.is_floating_point():
-        return functional.mse_loss(outputs[:, 0], target)
+        return functional.mse_loss(outputs[:, 0], target, reduction=reduction)
     if (epsilon := job.privacy.label_epsilon) is None:
-        return functional.cross_entropy(outputs, target)
+        return functional.cross_entropy(outputs, target, reduction=reduction)
     gain = math.expm1(epsilon)
     seen = (1 + gain * outputs.softmax(dim=1)) / (outputs.shape[1] + gain)
-    return functional.nll_loss(seen.log(), target)
+    return functional.nll_loss(seen.log(), target, reduction=reduction)
 
 
 def _layers(widths: list[int]) -> nn.Sequential:

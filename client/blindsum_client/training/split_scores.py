@@ -8,29 +8,38 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from blindsum.arrays import Array, Floats
+from blindsum.arrays import Array, Floats, strides
 from blindsum.files import replacing
 from blindsum.job.spec import Job
 from blindsum.job.vertical import VerticalTask
+from blindsum.metrics import Scorecard
 from blindsum.summary import SCORES_FILE
 from blindsum.table.preprocessing import Preprocessing
 from blindsum_client.tables.cells import spreadsheet_safe
 from blindsum_client.training.split_network import split_loss
 
+_ROWS_AT_ONCE = 8192
+
 
 def measure(job: Job, scale: Preprocessing, outputs: Floats, labels: Floats) -> Floats:
-    """In the order of `Job.metric_names`, with NaN where one is undefined."""
+    """The value, low and high of each of `Job.metric_names`, with NaN for one that is withheld."""
     if scale.task.classes is None:
-        errors = scale.numbers(outputs) - labels.clip(*scale.task.outcome.bounds)
-        return np.array([squared := np.mean(errors**2), math.sqrt(squared)])
-    loss = split_loss(torch.from_numpy(outputs), torch.from_numpy(labels).long(), job)
-    metrics = [loss.item(), np.mean(outputs.argmax(axis=1) == labels)]
-    if outputs.shape[1] == 2:
-        from sklearn.metrics import roc_auc_score
-
-        odds, both = outputs[:, 1] - outputs[:, 0], 0 < labels.mean() < 1
-        metrics.append(roc_auc_score(labels, odds) if both and np.isfinite(odds).all() else np.nan)
-    return np.array(metrics)
+        low, high = scale.task.outcome.bounds
+        squared = ((scale.numbers(outputs) - labels.clip(low, high)) / (high - low)) ** 2
+        values = {"loss": squared, "squared_error": squared}
+    else:
+        given = torch.from_numpy(outputs), torch.from_numpy(labels).long()
+        loss = split_loss(*given, job, reduction="none").numpy()
+        values = {"loss": loss, "log_loss": loss, "correct": outputs.argmax(axis=1) == labels}
+        values |= {"score": outputs[:, 1] - outputs[:, 0], "positive": labels}
+    card = Scorecard(job, math.inf)
+    total = np.zeros(card.length)
+    for piece in strides(len(labels), size=_ROWS_AT_ONCE):
+        total += card.rows({name: column[piece] for name, column in values.items()}).sum(axis=0)
+    found = card.read(total, 0.0).values()
+    return np.ravel(
+        [[np.nan] * 3 if it.value is None else [it.value, it.low, it.high] for it in found]
+    )
 
 
 def write_scores(

@@ -8,18 +8,15 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from blindsum.arrays import Floats, Indices
-from blindsum.histograms import table_bins
+from blindsum.arrays import Floats
 from blindsum.job.table import TableTask
 from blindsum.table.network import layer_widths
-from blindsum.table.preprocessing import Preprocessing, noise_in_means, row_statistics
+from blindsum.table.preprocessing import Preprocessing
+from blindsum.table.statistics import noise_in_means
 from blindsum.task import Task
 from blindsum_client.datasets.reading import read_registered
 from blindsum_client.datasets.registration import Registration
-from blindsum_client.tables.rows import Rows
-from blindsum_client.training.units import BLANK
-
-Batch = tuple[torch.Tensor, torch.Tensor]
+from blindsum_client.training.table_data import Batch, TableData
 
 
 def build_network(task: TableTask) -> nn.Sequential:
@@ -44,8 +41,15 @@ def loss_gain(task: TableTask, noise: float) -> float:
 
 class TableModel(Task):
     def __init__(
-        self, task: TableTask, *, person: str | None, registration: Registration | None
+        self,
+        task: TableTask,
+        *,
+        person: str | None,
+        registration: Registration | None,
+        content_key: bytes | None = None,
     ) -> None:
+        """With a `content_key`, the table is read with a hash of each row."""
+        self._content_key = content_key
         self._task = task
         self._person = person
         self._registration = registration
@@ -59,11 +63,13 @@ class TableModel(Task):
     def model(self) -> nn.Module:
         return build_network(self._task)
 
-    def data(self, path: Path) -> "TableData":
-        rows = read_registered(path, self._registration, self._task, person=self._person)
+    def data(self, path: Path) -> TableData:
+        rows = read_registered(
+            path, self._registration, self._task, person=self._person, content_key=self._content_key
+        )
         return TableData(rows, self)
 
-    def persons(self, dataset: "TableData", column: str) -> list[int | None] | None:
+    def persons(self, dataset: TableData, column: str) -> list[int | None] | None:
         if dataset.rows.persons is None:
             return None
         return [None if p < 0 else p for p in dataset.rows.persons[dataset.usable].tolist()]
@@ -121,47 +127,3 @@ class TableModel(Task):
 
 def _log_loss(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return -logits.log_softmax(dim=1).gather(1, target[:, None])[:, 0]
-
-
-class TableData(torch.utils.data.Dataset[Batch]):
-    """The rows of a site's table that have a usable target, encoded as they are asked for.
-
-    `rows` is the whole table, and `usable` gives each example's place in it. The index `BLANK`
-    gives a row with nothing in it, for padding.
-    """
-
-    def __init__(self, rows: Rows, owner: TableModel) -> None:
-        self.rows = rows
-        self.usable: Indices = np.flatnonzero(~np.isnan(rows.target))
-        self._owner = owner
-        self._places = np.append(self.usable, 0)  # The last is for `BLANK`.
-        self._values = rows.values if len(rows) else np.zeros((1, rows.values.shape[1]))
-
-    def __len__(self) -> int:
-        return len(self.usable)
-
-    def __getitem__(self, index: int) -> Batch:
-        features, target = self.take(np.array([index]))
-        return features[0], target[0]
-
-    def take(self, indices: Indices) -> Batch:
-        """These examples as one batch: features, and class indices or scaled numbers."""
-        preprocessing, (values, target) = self._owner.preprocessing, self._cells(indices)
-        features = torch.from_numpy(preprocessing.features(values))
-        if preprocessing.task.classes is None:
-            return features, torch.from_numpy(preprocessing.scale_target(target)).float()
-        return features, torch.from_numpy(target).long()
-
-    def statistics(self, indices: Indices) -> Floats:
-        return row_statistics(self._owner.preprocessing.task, *self._cells(indices))
-
-    def bins(self, indices: Indices) -> Indices:
-        task, (values, target) = self._owner.preprocessing.task, self._cells(indices)
-        columns = [task.outcome, *task.columns.values()]
-        return np.column_stack([*map(table_bins, columns, [target, *values.T])])
-
-    def _cells(self, indices: Indices) -> tuple[Floats, Floats]:
-        """A blank row costs the same steps as any other: it is read, and then overwritten."""
-        blank, places = indices == BLANK, self._places[indices]
-        values = np.where(blank[:, None], np.nan, self._values[places])
-        return values, np.where(blank, 0.0, self.rows.target[places] if len(self.rows) else 0.0)

@@ -1,4 +1,4 @@
-"""Units of privacy: grouping examples by person, the validation split, and Poisson samples."""
+"""Units of privacy: grouping examples by person, Poisson samples, and padding."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from blindsum.arrays import Floats, Indices
+from blindsum.arrays import Array, Floats, Indices
 from blindsum.privacy.padding import most_sampled
-from blindsum.privacy.randomness import keyed_generator, secret_generator
+from blindsum.privacy.randomness import secret_generator
 
 # In place of an example's index: one that is computed on like any other, and counts for nothing.
 BLANK = -1
@@ -61,10 +61,14 @@ class Units:
         places = np.arange(starts[-1]) + np.repeat(self.starts[chosen] - starts[:-1], sizes)
         return type(self)(self.examples[places], starts)
 
-    def split(self, key: bytes, share: float) -> tuple[Self, Self]:
-        """Training and validation, by an independent coin for each unit."""
-        held_out = keyed_generator(key).random(len(self)) < share
-        return self.select(np.flatnonzero(~held_out)), self.select(np.flatnonzero(held_out))
+    def where(self, wanted: Array) -> Self:
+        """The units for which `wanted` is true."""
+        return self.select(np.flatnonzero(wanted))
+
+    @property
+    def firsts(self) -> Indices:
+        """Each unit's first example."""
+        return self.examples[self.starts[:-1]]
 
     def sample(self, rate: float, padding: Padding = NO_PADDING) -> Self:
         """A fresh, secret Poisson sample. `padding` is that of all the units.
@@ -119,12 +123,12 @@ def _starts(sizes: Indices) -> Indices:
 
 def _number(person: object, numbers: dict[Hashable, int]) -> int:
     try:
-        return numbers.setdefault(_by_value(person), len(numbers))
+        return numbers.setdefault(by_value(person), len(numbers))
     except (TypeError, ValueError):
         return -1
 
 
-def _by_value(person: Any) -> Hashable:
+def by_value(person: Any) -> Hashable:
     """A key that is equal for all of one person's rows, or ValueError.
 
     Tensors, NaN and plain objects hash by identity, which would make each row its own person.
@@ -132,7 +136,7 @@ def _by_value(person: Any) -> Hashable:
     if hasattr(person, "tolist"):
         person = person.tolist()
     if isinstance(person, list | tuple):
-        return tuple(None if part is None else _by_value(part) for part in person)
+        return tuple(None if part is None else by_value(part) for part in person)
     kind: Any = type(person)
     if person is None or person != person or kind.__eq__ is object.__eq__:
         raise ValueError("this names no person")

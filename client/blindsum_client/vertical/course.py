@@ -243,9 +243,10 @@ class LabelHolder(Course):
                     self._seating.log.warning(f"{channel.peer} lacks {count_of(lacks, 'ID')}")
         elif len(rows := self._validation) >= self._seating.min_overlap // 2:
             names = self._job.metric_names
-            values = await self._ask(Step.MEASURE, round, len(names), rows=rows, **self._labels)
-            pairs = zip(names, values.tolist(), strict=True)
-            report.metrics.update({name: value for name, value in pairs if math.isfinite(value)})
+            values = await self._ask(Step.MEASURE, round, 3 * len(names), rows=rows, **self._labels)
+            for name, (value, low, high) in zip(names, values.reshape(-1, 3).tolist(), strict=True):
+                if math.isfinite(value):
+                    report.metrics[name], report.lows[name], report.highs[name] = value, low, high
         return report
 
     async def _sum(self, rows: Indices) -> Array:

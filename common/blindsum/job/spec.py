@@ -104,6 +104,7 @@ class Job(Section):
     name: Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_one_line)]
     dataset: Name
     sites: list[Name] | None = Field(None, max_length=MAX_MEMBERS)
+    all_sites: bool = False
     fetchers: list[Name] | None = Field(None, max_length=MAX_MEMBERS)
     wait: float = Field(60.0, ge=0, le=365 * 86400)
     assess: Annotated[Literal["first", "only", "never"], AnyCase] = "first"
@@ -142,10 +143,16 @@ class Job(Section):
         training = _training_defaults(task, training, method) | training
         if fold(raw.get("assess")) == "only":
             training |= {"validation": 0, "patience": None}
-        return raw | {
-            "training": training,
-            "privacy": _privacy_defaults(training, privacy) | privacy,
-        }
+        aggregation = raw.get("aggregation")
+        fewer_will_do = isinstance(aggregation, dict) and "min_sites" in aggregation
+        return (
+            {"all_sites": bool(raw.get("sites")) and not fewer_will_do}
+            | raw
+            | {
+                "training": training,
+                "privacy": _privacy_defaults(training, privacy) | privacy,
+            }
+        )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

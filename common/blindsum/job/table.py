@@ -149,6 +149,8 @@ class TableTask(Target):
     kind: Annotated[Literal["table"], AnyCase] = "table"
     model: Annotated[Literal["linear", "mlp"], AnyCase] = "linear"
     columns: dict[str, Column] = Field(min_length=1, max_length=MAX_COLUMNS)
+    max_unknown: float | None = Field(None, ge=0, le=1)
+    rarest_share: float | None = Field(None, gt=0, le=0.5)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -27,7 +27,7 @@ from blindsum.sums.kinds import (
     Kind,
 )
 from blindsum.sums.noise_shares import shares_added
-from blindsum.table.preprocessing import statistics_shape
+from blindsum.table.statistics import statistics_shape
 from blindsum.v1.sum_pb2 import Plan, Segment
 
 MAX_UNITS = 10**9

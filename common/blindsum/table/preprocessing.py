@@ -1,9 +1,4 @@
-"""From one noisy sum of column statistics to the numbers that a table model reads and writes.
-
-A row's statistics are a count, a block for the target and a block for each column. A number u,
-mapped from its bounds to [-1, 1], gives (u, 1 - u^2, 0), or (0, 0, 1) if it is missing. A category
-gives one indicator for each choice and one for missing. Every block has norm at most 1.
-"""
+"""From one noisy sum of column statistics to the numbers that a table model reads and writes."""
 
 import math
 from dataclasses import dataclass
@@ -17,6 +12,7 @@ from blindsum.arrays import Array, Floats, Indices, Singles
 from blindsum.job.table import Column, TableTask
 from blindsum.settings import Section
 from blindsum.table.network import ACTIVATION, input_width, output_width
+from blindsum.table.statistics import category_slots, emphasis, mean_blocks, noise_in_means
 
 # A typical row's inputs have this norm however many columns there are, so that one learning rate
 # suits every table, and the bias takes only a small part of a clipped gradient.
@@ -27,67 +23,13 @@ _Z_LIMIT = 5.0
 _CATEGORY_GAIN = math.sqrt(2)
 # One unit of output, in a numeric target's deviations. Less than 1 makes for finer steps.
 _NUMBER_SCALE = 0.6
-# The noise in a mean of which nothing is known.
-_UNKNOWN = 1e6
-
-
-def statistics_shape(task: TableTask) -> tuple[int, float]:
-    """The length of one row's statistics, and a bound on their L2 norm for any row."""
-    length = 1 + sum(map(_block_width, [task.outcome, *task.columns.values()]))
-    return length, math.sqrt(len(task.columns) + 2 * _emphasis(task) ** 2)
-
-
-def row_statistics(task: TableTask, values: Floats, target: Floats) -> Floats:
-    """One vector for each row, which depends on that row alone."""
-    emphasis = _emphasis(task)
-    return np.hstack(
-        [
-            np.full((len(values), 1), emphasis),
-            emphasis * _block(task.outcome, target),
-            *(_block(column, values[:, i]) for i, column in enumerate(task.columns.values())),
-        ]
-    )
-
-
-def noise_in_means(task: TableTask, total: Floats | None, noise: float) -> float:
-    """The noise of a sum of `row_statistics`, divided by the number of units that it counts."""
-    if total is None or float(total[0]) <= max(noise, 1e-6):
-        return _UNKNOWN
-    return noise / float(total[0]) * _emphasis(task)
 
 
 def number_moments(task: TableTask, total: Floats, noise: float) -> dict[str, tuple[float, float]]:
     """The mean and standard deviation of each numeric column, as scaling estimates them."""
     error, columns = noise_in_means(task, total, noise), {task.target: task.outcome, **task.columns}
-    blocks = zip(
-        columns.items(), _mean_blocks(task, total if error < _UNKNOWN else None), strict=True
-    )
+    blocks = zip(columns.items(), mean_blocks(task, total, noise), strict=True)
     return {name: _moments(it, block, error) for (name, it), block in blocks if not it.groups}
-
-
-def _emphasis(task: TableTask) -> float:
-    """The weight of the count and of the target, whose errors would spread to every column."""
-    return math.sqrt(max(1.0, len(task.columns) / 8))
-
-
-def _block_width(column: Column) -> int:
-    return 3 if column.categories is None else len(column.categories) + 1
-
-
-def _block(column: Column, values: Floats) -> Floats:
-    if column.categories is not None:
-        block = np.zeros((len(values), _block_width(column)))
-        block[np.arange(len(values)), _slots(values, np.array(len(column.categories)))] = 1
-        return block
-    low, high = column.bounds
-    missing = np.isnan(values)
-    u = np.where(missing, 0.0, 2 * (np.clip(values, low, high) - low) / (high - low) - 1)
-    return np.column_stack([u, ~missing * (1 - u * u), missing])
-
-
-def _slots(values: Floats, choices: Indices) -> Indices:
-    """Each category's index, or the slot after the last for anything else."""
-    return np.where((values >= 0) & (values < choices), values, choices).astype(np.int64)
 
 
 class Scaling(Section):
@@ -123,7 +65,7 @@ class Preprocessing(Section):
         what a `total` of None gives.
         """
         error = noise_in_means(task, total, noise)
-        outcome, *blocks = _mean_blocks(task, total if error < _UNKNOWN else None)
+        outcome, *blocks = mean_blocks(task, total, noise)
         centres: list[float] = []
         scales: list[float] = []
         energy = 0.0
@@ -144,7 +86,7 @@ class Preprocessing(Section):
             scales += gains.tolist()
             energy += float(gains**2 @ (shares * (1 - shares)))
         weight = _FEATURE_NORM / math.sqrt(max(energy, 1.0))
-        output_centre, output_scale = _output_scaling(task, outcome, error / _emphasis(task))
+        output_centre, output_scale = _output_scaling(task, outcome, error / emphasis(task))
         return cls(
             task=task,
             inputs=[
@@ -164,7 +106,9 @@ class Preprocessing(Section):
         starts = layout.starts[layout.numeric]
         raw[:, starts] = np.where(missing, layout.centre[starts], numbers)
         raw[:, starts + 1] = missing
-        slots = layout.starts[~layout.numeric] + _slots(values[:, ~layout.numeric], layout.choices)
+        slots = layout.starts[~layout.numeric] + category_slots(
+            values[:, ~layout.numeric], layout.choices
+        )
         np.put_along_axis(raw, slots, 1.0, axis=1)
         raw -= layout.centre
         raw *= layout.scale
@@ -218,18 +162,6 @@ class _Layout:
     high: Floats
     centre: Floats
     scale: Floats
-
-
-def _mean_blocks(task: TableTask, total: Floats | None) -> list[Floats]:
-    """The mean block of the target, then of each column."""
-    widths = [_block_width(column) for column in [task.outcome, *task.columns.values()]]
-    means = np.zeros(sum(widths))
-    if total is not None:
-        with np.errstate(over="ignore"):
-            means = total[1:] / total[0]
-            means[widths[0] :] *= _emphasis(task)
-    # True means lie within 1 of zero; the margin leaves ordinary noise unbiased.
-    return np.split(np.clip(means, -2, 2), np.cumsum(widths)[:-1])
 
 
 def _missing_share(block: Floats, error: float) -> float:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62lindsum/v1/vertical.proto\x12\x0b\x62lindsum.v1\"(\n\x08\x45nvelope\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0e\n\x06sealed\x18\x02 \x01(\x0c\"\xa2\x01\n\x06Report\x12\r\n\x05round\x18\x01 \x01(\r\x12\x12\n\nshared_ids\x18\x02 \x01(\x04\x12\x31\n\x07metrics\x18\x03 \x03(\x0b\x32 .blindsum.v1.Report.MetricsEntry\x12\x12\n\nrespelling\x18\x04 \x03(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62lindsum/v1/vertical.proto\x12\x0b\x62lindsum.v1\"(\n\x08\x45nvelope\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0e\n\x06sealed\x18\x02 \x01(\x0c\"\xd9\x02\n\x06Report\x12\r\n\x05round\x18\x01 \x01(\r\x12\x12\n\nshared_ids\x18\x02 \x01(\x04\x12\x31\n\x07metrics\x18\x03 \x03(\x0b\x32 .blindsum.v1.Report.MetricsEntry\x12\x12\n\nrespelling\x18\x04 \x03(\t\x12+\n\x04lows\x18\x05 \x03(\x0b\x32\x1d.blindsum.v1.Report.LowsEntry\x12-\n\x05highs\x18\x06 \x03(\x0b\x32\x1e.blindsum.v1.Report.HighsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a+\n\tLowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a,\n\nHighsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,10 +33,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_REPORT_METRICSENTRY']._loaded_options = None
   _globals['_REPORT_METRICSENTRY']._serialized_options = b'8\001'
+  _globals['_REPORT_LOWSENTRY']._loaded_options = None
+  _globals['_REPORT_LOWSENTRY']._serialized_options = b'8\001'
+  _globals['_REPORT_HIGHSENTRY']._loaded_options = None
+  _globals['_REPORT_HIGHSENTRY']._serialized_options = b'8\001'
   _globals['_ENVELOPE']._serialized_start=43
   _globals['_ENVELOPE']._serialized_end=83
   _globals['_REPORT']._serialized_start=86
-  _globals['_REPORT']._serialized_end=248
-  _globals['_REPORT_METRICSENTRY']._serialized_start=202
-  _globals['_REPORT_METRICSENTRY']._serialized_end=248
+  _globals['_REPORT']._serialized_end=431
+  _globals['_REPORT_METRICSENTRY']._serialized_start=294
+  _globals['_REPORT_METRICSENTRY']._serialized_end=340
+  _globals['_REPORT_LOWSENTRY']._serialized_start=342
+  _globals['_REPORT_LOWSENTRY']._serialized_end=385
+  _globals['_REPORT_HIGHSENTRY']._serialized_start=387
+  _globals['_REPORT_HIGHSENTRY']._serialized_end=431
 # @@protoc_insertion_point(module_scope)

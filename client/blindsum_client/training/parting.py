@@ -1,0 +1,86 @@
+"""Parting a site's dataset into units for training and for validation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from blindsum.arrays import Floats
+from blindsum.errors import InputError
+from blindsum.hashing import digest
+from blindsum.job.spec import Job
+from blindsum.task import Task
+from blindsum_client.training import holdout
+from blindsum_client.training.failures import failing
+from blindsum_client.training.table_data import TableData
+from blindsum_client.training.units import Units, by_value
+from blindsum_client.work import Setup
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    whole: Units
+    training: Units
+    validation: Units
+    # For a table's statistics: the training part's rows, with those that have no usable target.
+    rows: Units
+
+
+def part(task: Task, dataset: Any, setup: Setup, job: Job, contents: bytes) -> Parts:
+    """`contents` is a hash of the dataset's files."""
+    key, share = bytes.fromhex(setup.split_key), job.training.validation
+    persons = _persons(task, dataset, setup) if job.privacy.unit == "person" else None
+    units = Units.of_records(len(dataset)) if persons is None else Units.of_persons(persons)
+    table, rows = dataset if isinstance(dataset, TableData) else None, None
+    if setup.split_by_place:
+        coins = holdout.coins_by_place(key, len(units))
+    elif table is not None:
+        by_row = _coins_of_rows(table, key) if share else np.ones(len(table.rows))
+        coins, rows = by_row[table.usable[units.firsts]], _rows(table, persons is not None)
+        rows = rows.where(by_row[rows.firsts] >= share)
+    elif not share:
+        coins = np.ones(len(units))
+    elif persons is not None:
+        coins = holdout.coins_by_id(key, (by_value(persons[at]) for at in units.firsts.tolist()))
+    elif (hashes := holdout.tensor_hashes(key, dataset)) is not None:
+        coins = holdout.coins_by_content(key, hashes)
+    else:
+        # Other code, or other files, may give the examples in another order.
+        order = setup.code_hash, job.task.model_dump_json(), contents
+        coins = holdout.coins_by_place(digest("order of examples", key, *order), len(units))
+    training = units.where(coins >= share)
+    if rows is None:
+        places = training.examples if table is None else table.usable[training.examples]
+        rows = Units(places, training.starts)
+    return Parts(units, training, units.where(coins < share), rows)
+
+
+def _coins_of_rows(dataset: TableData, key: bytes) -> Floats:
+    """All of a person's rows have one coin, even in a job that does not protect persons."""
+    rows = dataset.rows
+    if rows.persons is not None:
+        return holdout.coins_by_id(key, [*rows.person_ids, None])[rows.persons]
+    if rows.contents is None:
+        raise InputError("The table was read without a hash of its rows.")
+    return holdout.coins_by_content(key, rows.contents)
+
+
+def _rows(dataset: TableData, by_person: bool) -> Units:
+    persons = dataset.rows.persons
+    if by_person and persons is not None:
+        return Units.of_persons(None if person < 0 else person for person in persons.tolist())
+    return Units.of_records(len(dataset.rows))
+
+
+def _persons(task: Task, dataset: Any, setup: Setup) -> list[object]:
+    with failing("persons", "Cannot tell who each example belongs to"):
+        if setup.person is None:
+            raise InputError("The dataset was registered without a person column.")
+        persons = task.persons(dataset, setup.person)
+        if persons is None:
+            raise InputError(f"Task.persons returned None for the column {setup.person!r}.")
+        if len(persons) != len(dataset):
+            raise InputError(
+                f"Task.persons returned {len(persons):,} values for {len(dataset):,} examples."
+            )
+        return [*persons]
