@@ -3,8 +3,10 @@
 import csv
 import dataclasses
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,13 @@ from blindsum.summary import MODEL_FILE, PREPROCESSING_FILE
 from blindsum.table.network import forward, initial_tensors
 from blindsum.table.preprocessing import Preprocessing
 from blindsum.text import count_of, printable
-from blindsum_client.tables import Rows, describe_fit, load_rows, spreadsheet_safe
+from blindsum_client.tables import Rows, describe_fit, limits, load_rows, spreadsheet_safe
+from blindsum_client.tables.cells import Rounded
 from blindsum_client.tables.form import NO_OPTIONS, FormOptions
+from blindsum_client.tables.header import locate
+from blindsum_client.tables.rows import read_rows
+from blindsum_client.tables.settling import settle_for
+from blindsum_client.tables.table import Table
 
 _WEIGHTS = Path(MODEL_FILE).name
 _PREPROCESSING = Path(PREPROCESSING_FILE).name
@@ -73,24 +80,59 @@ class Evaluation:
 
 
 def predict(
-    model_dir: Path, table: Path, out: Path, options: FormOptions = NO_OPTIONS
+    model_dir: Path,
+    table: Path,
+    out: Path,
+    options: FormOptions = NO_OPTIONS,
+    id: str | None = None,
 ) -> list[str]:
-    """Write one prediction for each row of `table`, in order, and return any warnings."""
+    """Write a line for each row below the header of `table`, and return any warnings.
+
+    The line for a row that is nobody's record is empty. The column `id` is copied to the front.
+    """
     model = _load_model(model_dir)
     task = model.preprocessing.task
-    rows = load_rows(table, task, options=options, need_target=False)
+    opened = settle_for(table, [*task.columns, task.target], options)
+    ids = [] if id is None else _column_as_stored(table, opened, id)
+    rows = read_rows(table, opened, task, need_target=False, max_values=limits.MAX_VALUES)
+    lines = _prediction_rows(model, rows)
+    if ids:
+        lines = ([spreadsheet_safe(it), *line] for it, line in zip(ids, lines, strict=True))
     for source in (table, *model.files):
         if out.exists() and out.samefile(source):
             raise InputError(f"--out would overwrite {source}. Name another file.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(_prediction_rows(model, rows))
+            csv.writer(file, lineterminator="\n").writerows(_aligned(lines, opened))
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from None
     # The target plays no part in predicting, so what is wrong with it is not worth a warning.
     fits = {name: fit for name, fit in rows.fits.items() if name != task.target}
-    return describe_fit(dataclasses.replace(rows, fits=fits), task)[1]
+    warnings = describe_fit(dataclasses.replace(rows, fits=fits), task)[1]
+    if rounded := next((text for text in ids if isinstance(text, Rounded)), None):
+        warnings.append(
+            f"IDs such as {rounded} are stored as numbers too long to be exact, so their last "
+            "digits may be wrong. Export them as text."
+        )
+    return warnings
+
+
+def _column_as_stored(path: Path, table: Table, name: str) -> list[str]:
+    """The column's name, and then its cell in each data row."""
+    (position,) = locate(path, table, [name])
+    batches = (table.as_stored(position, cells) for (cells,) in table.read([position]))
+    return [table.header[position], *chain.from_iterable(batches)]
+
+
+def _aligned(lines: Iterator[list[str]], table: Table) -> Iterator[list[str]]:
+    """A header and a line for each data row, with empty ones where the table has other rows."""
+    yield (header := next(lines))
+    empty, gaps, emptied = [""] * len(header), Counter(table.gaps), {*table.emptied}
+    for row, line in enumerate(lines):
+        yield from repeat(empty, gaps.pop(row, 0))
+        yield empty if row in emptied else line
+    yield from repeat(empty, gaps.total())
 
 
 def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) -> Evaluation:

@@ -17,8 +17,19 @@ from blindsum.table.preprocessing import Preprocessing
 from blindsum.table.statistics import row_statistics
 from blindsum_cli.drafting import sample_rows
 from blindsum_cli.scoring import evaluate, predict
-from blindsum_client.tables import load_rows
-from tables.clinic import ROOT, TARGETS, job_of, save
+from blindsum_client.tables import FormOptions, load_rows
+from tables.clinic import (
+    HEADER,
+    ROOT,
+    ROWS,
+    TARGETS,
+    as_parquet,
+    as_text,
+    as_workbook,
+    job_of,
+    save,
+)
+from tables.site_commands import run
 
 
 def write_weights(path, task, seed):
@@ -47,9 +58,9 @@ def study(folder, kind="binary", model="linear"):
     return results, table, rows
 
 
-def predicted(results, table):
+def predicted(results, table, **options):
     out = table.with_name("out") / "predictions.csv"
-    predict(results, table, out)
+    predict(results, table, out, **options)
     with out.open(encoding="utf-8") as file:
         return {name: cells for name, *cells in zip(*csv.reader(file), strict=True)}
 
@@ -111,6 +122,50 @@ def test_predictions_follow_the_rows_and_need_no_target(tmp_path):
         numbers(predicted(results, backwards))[::-1], numbers(predicted(results, table))
     )
     assert predicted(results, save(tmp_path, [header]))["prediction"] == []
+
+
+FORMATS = {"csv": as_text, "xlsx": lambda rows: as_workbook(data=rows), "parquet": as_parquet}
+
+
+@pytest.mark.parametrize("saved", FORMATS)
+@pytest.mark.parametrize("kind", ["binary", "number"])
+def test_each_line_stands_beside_its_row(tmp_path, saved, kind):
+    results, _, _ = study(tmp_path, kind)
+    empty, total = [None] * 8, ["Summe", 116, 80.5, 115_500, *[None] * 4]
+    unknown, note = ["p4", *[None] * 7], ["Source: our ward", *[None] * 7]
+    rows = [empty, *ROWS[:2], total, empty, empty, *ROWS[2:], unknown, empty, note]
+    table = save(tmp_path, FORMATS[saved]([HEADER, *rows, empty, empty]), "saved")
+    found = predicted(results, table, id="ID")
+    clean = predicted(results, save(tmp_path, [HEADER, *ROWS, unknown]), id="id")
+    assert clean["id"] == ["p1", "p2", "p1", "p3", "p4"]
+    for name, (a, b, c, d, e) in clean.items():
+        assert found[name] == ["", a, b, "", "", "", c, d, e, "", ""]
+    assert predicted(results, table)["prediction"] == found["prediction"]
+
+
+def test_units_repeated_headers_and_damaged_rows_have_no_score(tmp_path):
+    results, _, _ = study(tmp_path)
+    units, broken = ["", "years", "kg", "EUR"], [*ROWS[0][:7], "two\nlines"]
+    rows = [["Export"], HEADER, units, broken, HEADER, [*ROWS[1], "one more"], *ROWS]
+    found = predicted(results, save(tmp_path, rows), options=FormOptions(skip_bad_rows=True))
+    assert [*map(bool, found["prediction"])] == [False, True, False, False, *[True] * 4]
+
+
+@pytest.mark.parametrize(
+    ("saved", "ids", "written"),
+    [
+        ("csv", ["007", "=1+1", "1.230", "NA"], ["007", "'=1+1", "1.230", "NA"]),
+        ("xlsx", ["007", 12345678901, 1.234, "1.2340"], ["007", "12345678901", "1.234", "1.2340"]),
+        ("parquet", [7.0, 12345678901.0, 1.234, None], ["7", "12345678901", "1.234", ""]),
+    ],
+)
+def test_ids_are_copied_as_they_are_written(tmp_path, saved, ids, written):
+    results, _, _ = study(tmp_path)
+    rows = [HEADER, *([id, *row[1:]] for id, row in zip(ids, ROWS, strict=True))]
+    table, out = save(tmp_path, FORMATS[saved](rows)), tmp_path / "scores.csv"
+    run("predict", results, table, "--out", out, "--id", "id")
+    assert [line.split(",")[0] for line in out.read_text().splitlines()] == ["id", *written]
+    assert "no column 'key'" in run("predict", results, table, "--out", out, "--id=key", status=2)
 
 
 def test_one_class_has_no_auc_and_rows_without_a_target_are_counted(tmp_path):

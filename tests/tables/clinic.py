@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from blindsum.job.spec import Job
@@ -69,6 +71,13 @@ def as_workbook(**sheets):
             sheet.append(row)
     data = io.BytesIO()
     book.save(data)
+    return data.getvalue()
+
+
+def as_parquet(rows):
+    header, *records = rows
+    data = io.BytesIO()
+    pq.write_table(pa.table([*map(list, zip(*records, strict=True))], header), data)
     return data.getvalue()
 
 

@@ -125,7 +125,8 @@ def test_a_saved_file_gives_the_clean_result_or_names_the_flag_that_will(site, t
     clean = save(tmp_path, CLEAN, "clean.csv")
     clean_draft, _ = (attempt(*words) for words in commands(site, clean, model)[1:])
     assert tomllib.loads(draft.out) == tomllib.loads(clean_draft.out)
-    assert path.with_suffix(".out").read_text() == clean.with_suffix(".out").read_text()
+    scores = [line for line in path.with_suffix(".out").read_text().splitlines() if line != ",,"]
+    assert scores == clean.with_suffix(".out").read_text().splitlines()
 
 
 def read(site, content, bounds, *flags):

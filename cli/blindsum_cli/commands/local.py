@@ -61,7 +61,7 @@ def simulate(
         list[str] | None,
         Option(
             metavar="NAME=KIND",
-            help="A site that does flip, negate, garbage, noise, zeros or copy.",
+            help="A site that does flip, negate, garbage, noise, zeros, copy or sybil.",
         ),
     ] = None,
     *,
@@ -103,13 +103,16 @@ def predict(
     model_dir: ModelDir,
     table: Table,
     out: Annotated[Path, Option(metavar="CSV", help="Where to write the predictions.")],
+    id: Annotated[
+        str | None, Option("--id", metavar="COL", help="A column to copy beside the predictions.")
+    ] = None,
     *,
     form: "FormOptions",
 ) -> None:
-    """Write one prediction for each row of a table, in order."""
+    """Write a line of predictions for each row of a table, to be set beside it."""
     from blindsum_cli import scoring
 
-    for warning in scoring.predict(model_dir, table, out, form):
+    for warning in scoring.predict(model_dir, table, out, form, id):
         warn(warning)
     note(f"Wrote {out}.")
 

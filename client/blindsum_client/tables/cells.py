@@ -13,6 +13,12 @@ MISSING_MARKERS = frozenset(
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\x00\x1a"))
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+# A zero in a SAS transport file comes out of some readers as 16**-65, about 5.4e-79.
+_SAS_ZERO = re.compile(r"-?0\.0{78}5(?:[34][0-9]*)?")
+
+
+class Rounded(str):
+    """The digits of a stored number that is too long for its type to hold exactly."""
 
 
 def spreadsheet_safe(text: str) -> str:
@@ -32,4 +38,5 @@ def bare(text: str) -> str:
 
 def cell_key(text: object) -> str:
     """The form in which a cell is compared with the job's names and categories."""
-    return match_key(bare(str(text)))
+    key = match_key(bare(str(text)))
+    return "0" if len(key) > 80 and _SAS_ZERO.fullmatch(key) else key

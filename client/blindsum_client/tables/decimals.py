@@ -55,6 +55,11 @@ class Marks:
     def is_numeric(self) -> bool:
         return self.numbers >= self.others
 
+    @property
+    def likely_mark(self) -> Mark:
+        """The mark for adding the column up, before the file's is settled."""
+        return "," if self.proven[","] > self.proven["."] else "."
+
 
 def parse_mark(given: str) -> Mark:
     if given.casefold() not in _MARKS:

@@ -36,6 +36,8 @@ class Form(BaseModel):
     rows_in_cells: bool = False  # Whether it can even hold lines that look like whole rows.
     ragged: bool = True  # Whether a row can leave out its last cells.
     not_data: list[list[str]] = Field(default_factory=list)  # Rows of units, totals or notes.
+    total_labels: list[tuple[int, str]] = Field(default_factory=list)  # By column and cell.
+    whole_rows: bool = False  # A Parquet file has rows to leave out, so every column is read.
     decimal: Mark = "."
     decimal_exceptions: list[str] = Field(default_factory=list)  # Columns with the other mark.
 

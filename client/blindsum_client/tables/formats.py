@@ -10,7 +10,7 @@ from blindsum.errors import InputError
 from blindsum_client.tables import limits
 from blindsum_client.tables.delimited import DelimitedTable, decode_lines
 from blindsum_client.tables.form import Form, Format, NotATableError
-from blindsum_client.tables.table import Table
+from blindsum_client.tables.table import RowTable
 from blindsum_client.tables.workbook import SheetTable, read_sheets
 
 _GZIP, _ZIP, _PARQUET = b"\x1f\x8b", b"PK\x03\x04", b"PAR1"
@@ -29,7 +29,7 @@ _UNSUPPORTED = {
 REMEDY = "Give a CSV or TSV file (which may be gzipped), a Parquet file or an xlsx workbook."
 
 
-def open_table(path: Path, form: Form) -> Table:
+def open_table(path: Path, form: Form) -> RowTable:
     """The table in a file, read as its form says. Nothing is judged from its rows."""
     if form.format == "parquet":
         # pyarrow is slow to import, and most tables do without it.

@@ -1,15 +1,17 @@
 """Finding the units, rules, totals and footnotes around a table's data, as its form is settled.
 
-The form lists them by their exact cells. So a job leaves a row out for its own text alone, and
+The form lists them by their cells or labels. So a job leaves a row out for its own text alone, and
 never for where it stands.
 """
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from blindsum_client.tables.cells import MISSING_MARKERS, bare, cell_key
-from blindsum_client.tables.numerals import read_number
-from blindsum_client.tables.table import TOTAL, RowTable, trimmed
+from blindsum_client.tables.form import Mark
+from blindsum_client.tables.numerals import is_word, read_number
+from blindsum_client.tables.table import TOTAL, RowTable, span, trimmed
+from blindsum_client.tables.totals import Label, Totals
 
 _UNIT = re.compile(
     r"\(.*\)|\[.*\]|(in )?("
@@ -29,7 +31,25 @@ def is_units(cells: Sequence[str], numeric: Collection[int]) -> bool:
     return any(units) and sum(units) >= len(units) / 2 and not any(map(read_number, cells))
 
 
-def not_data(table: RowTable, numeric: Collection[int]) -> list[list[str]]:
+def within(
+    table: RowTable, numeric: Mapping[int, Mark], labels: Iterable[Label]
+) -> tuple[list[Label], list[list[str]]]:
+    """The labels of totals anywhere in a table, and the cells of other totals and of notes."""
+    width = len(table.header)
+    totals, notes, rows, prose = Totals(width, numeric, labels), [], 0, 0
+    for batch in table.read(range(width)):
+        for cells in zip(*batch, strict=True):
+            is_prose = _PROSE.fullmatch(cells[0].strip()) is not None and is_word(cells[0])
+            if is_prose and span(cells) == 1 and width > 2:
+                notes.append(trimmed(cells))
+            else:
+                rows, prose = rows + 1, prose + is_prose
+                totals.add(cells)
+    found, others = totals.finish()
+    return found, others + notes * (prose < rows / 10)
+
+
+def at_the_ends(table: RowTable, numeric: Collection[int]) -> list[list[str]]:
     """The rows at either end of a table, which has been read, that are nobody's record."""
     found = []
     for cells in table.first_rows:
@@ -49,12 +69,12 @@ def not_data(table: RowTable, numeric: Collection[int]) -> list[list[str]]:
 def _shares_a_word(cells: list[str], rows: Iterable[list[str]]) -> bool:
     """As a row of data does, that has n/k for its only number."""
     pairs = (pair for row in rows if row is not cells for pair in zip(cells, row, strict=True))
-    return any(own == other and _is_word(own) for own, other in pairs)
+    return any(own == other and is_word(own) for own, other in pairs)
 
 
 def _is_totals(cells: list[str], above: list[list[str]]) -> bool:
     """A category can be called total too, but then other rows have it, or this has other words."""
-    words = [at for at, cell in enumerate(cells) if _is_word(cell)]
+    words = [at for at, cell in enumerate(cells) if is_word(cell)]
     if len(words) != 1 or "".join(cells[: words[0]]).strip():
         return False
     label = cell_key(cells[words[0]])
@@ -69,7 +89,3 @@ def _is_footnote(cells: list[str], above: list[list[str]]) -> bool:
         return False
     usual = sum(_PROSE.fullmatch(bare(row[0])) is not None for row in full) > len(full) / 10
     return not bare(cells[0]) or (_PROSE.fullmatch(bare(cells[0])) is not None and not usual)
-
-
-def _is_word(cell: str) -> bool:
-    return cell_key(cell) not in MISSING_MARKERS and read_number(cell) is None

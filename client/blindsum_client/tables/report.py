@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -29,6 +30,7 @@ def describe_fit(rows: Rows, task: TableTask) -> tuple[list[str], list[str]]:
         table.append((label, _expected(column, is_target), *counts, "; ".join(_notes(fit))))
         if len(rows):
             warnings += _warnings(name, column, fit, is_target)
+    warnings += _blank_in_training(rows, task)
     if blank := int((np.isnan(rows.values).all(axis=1) & np.isnan(rows.target)).sum()):
         warnings.append(
             f"No cell is usable in {_share(blank, len(rows))}. Delete any rows of units or notes."
@@ -40,6 +42,21 @@ def describe_fit(rows: Rows, task: TableTask) -> tuple[list[str], list[str]]:
         if nameless := int((rows.persons < 0).sum()):
             warnings.append(f"The person column is empty in {_share(nameless, len(rows))}.")
     return lines, warnings
+
+
+def _blank_in_training(rows: Rows, task: TableTask) -> Iterator[str]:
+    """As in an export with a row for each visit, where the outcome stands on the last."""
+    trains, usable = ~np.isnan(rows.target), ~np.isnan(rows.values)
+    if task.target not in rows.fits or not trains.any():
+        return
+    blank = [column.any() and not column[trains].any() for column in usable.T]
+    names = [quoted(name[:_NAME_LENGTH]) for name in compress(task.columns, blank)]
+    if names:
+        yield (
+            f"{listing(names, 10)} {'are' if len(names) > 1 else 'is'} blank in all "
+            f"{count_of(int(trains.sum()), 'row')} with a target, and filled only in others. If a "
+            "person's visits or events have a row each, join them into one first."
+        )
 
 
 def _expected(column: Column, is_target: bool) -> str:

@@ -88,7 +88,7 @@ def read_rows(
         for reader, texts in zip(readers.values(), cells, strict=False):
             reader.add(texts)
         if keep_ids:
-            ids += cells[-1]
+            ids += table.as_stored(positions[-1], cells[-1])
         elif people:
             persons.add(cells[-1])
 

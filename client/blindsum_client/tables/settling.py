@@ -5,25 +5,26 @@ A job at a site never comes here: it reads by the form that was stored at `clien
 """
 
 import re
+from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from pathlib import Path
 
 from blindsum.errors import InputError
 from blindsum.job.table import TableTask
-from blindsum.text import listing, nearest
 from blindsum_client.tables import limits
 from blindsum_client.tables.cells import cell_key
 from blindsum_client.tables.decimals import Marks, settle_decimals
 from blindsum_client.tables.delimited import DelimitedTable, decode_lines, lines_of
 from blindsum_client.tables.form import NO_OPTIONS, Form, FormOptions, NotATableError
 from blindsum_client.tables.formats import format_of, open_table, read_bytes
-from blindsum_client.tables.header import quoted
-from blindsum_client.tables.header_search import HEAD_ROWS, HeadRow, Wanted, find_header, matches
-from blindsum_client.tables.margins import not_data
+from blindsum_client.tables.header_search import HeadRow, Wanted, find_header
+from blindsum_client.tables.margins import at_the_ends, within
 from blindsum_client.tables.numerals import read_number
 from blindsum_client.tables.quoting import MAX_RECORD_LINES
 from blindsum_client.tables.rows import Rows, read_rows
+from blindsum_client.tables.sheets import choose_sheet
 from blindsum_client.tables.table import Oddity, RowTable, Table, span
 from blindsum_client.tables.text_form import (
     head_rows,
@@ -31,8 +32,11 @@ from blindsum_client.tables.text_form import (
     settle_line_end,
     settle_separator,
 )
-from blindsum_client.tables.workbook import SheetTable, cells_of, read_sheets
+from blindsum_client.tables.totals import FIRST_COLUMNS, Label, labels_in
+from blindsum_client.tables.workbook import SheetTable
 
+# A larger table is searched for totals and notes between its rows only if it has a label for them.
+_SEARCHED_CELLS = 200_000
 _NAMES_ROWS = re.compile(r"(.*[ _.])?(id|no|nr|key|name)|.{1,8}id|patient|subject")
 
 
@@ -51,7 +55,7 @@ def settle(
         raise InputError("--columns names no column. List them in order, as in --columns age,sex.")
     kind = format_of(path)
     if kind == "delimited":
-        table: Table = _delimited(path, options, wanted)
+        table: RowTable = _delimited(path, options, wanted)
     elif kind == "workbook":
         table = _workbook(path, options, wanted)
     else:
@@ -63,13 +67,9 @@ def settle(
     positions = [
         position
         for position, name in enumerate(table.header)
-        if kind != "parquet" or keys is None or cell_key(name) in keys
+        if kind != "parquet" or keys is None or cell_key(name) in keys or position < FIRST_COLUMNS
     ]
-    marks = _marks(path, table, positions)
-    numeric = [it.position for it in marks if it.numbers and it.is_numeric]
-    if isinstance(table, RowTable) and (margins := not_data(table, numeric)):
-        table.form = table.form.model_copy(update={"not_data": margins})
-        marks = _marks(path, table, positions)
+    marks = _leave_out_margins(path, table, positions)
     found = {"columns": table.header} | _row_shapes(path, table, options)
     needed = [it for it in marks if keys is None or cell_key(it.name) in keys]
     verdict = settle_decimals(path, table, marks, needed, options.decimal)
@@ -106,13 +106,48 @@ def load_rows(
     )
 
 
-def _marks(path: Path, table: Table, positions: list[int]) -> list[Marks]:
-    marks, rows = [Marks(table.header[position], position) for position in positions], 0
-    for batch in table.read(positions) if positions else ():
-        limits.check_rows(path, rows := rows + len(batch[0]))
-        for column, cells in zip(marks, batch, strict=True):
+@dataclass
+class _Reading:
+    """What one reading of some of a table's columns showed."""
+
+    marks: list[Marks]
+    rows: int = 0
+    labels: Counter[Label] = field(default_factory=Counter)
+    has_empty_row: bool = False
+
+
+def _read(path: Path, table: Table, positions: list[int]) -> _Reading:
+    found = _Reading([Marks(table.header[position], position) for position in positions])
+    for batch in table.read(positions):
+        found.rows += len(batch[0])
+        limits.check_rows(path, found.rows)
+        for column, cells in zip(found.marks, batch, strict=True):
             column.add(cells)
-    return marks
+        found.labels += labels_in(positions, batch)
+        if not found.has_empty_row and all("" in cells for cells in batch):
+            found.has_empty_row = not all(map(any, zip(*batch, strict=True)))
+    return found
+
+
+def _leave_out_margins(path: Path, table: RowTable, positions: list[int]) -> list[Marks]:
+    """Enter the rows that are no data in the form, and give the marks of the others."""
+    first = _read(path, table, positions)
+    labels = [label for label, count in first.labels.items() if count <= first.rows / 2]
+    search = bool(labels) or first.rows * len(table.header) <= _SEARCHED_CELLS
+    is_parquet = table.form.format == "parquet"
+    if is_parquet and not (search or first.has_empty_row):
+        return first.marks
+    plain = table.form
+    table.form = plain.model_copy(update={"whole_rows": is_parquet})
+    numeric = {it.position: it.likely_mark for it in first.marks if it.numbers and it.is_numeric}
+    totals, rows = within(table, numeric, labels) if search or is_parquet else ([], [])
+    rows += [cells for cells in at_the_ends(table, numeric) if cells not in rows]
+    table.form = table.form.model_copy(update={"not_data": rows, "total_labels": totals})
+    if totals or rows:
+        return _read(path, table, positions).marks
+    if not (table.gaps or first.has_empty_row):
+        table.form = plain
+    return first.marks
 
 
 def _delimited(path: Path, options: FormOptions, wanted: Wanted) -> DelimitedTable:
@@ -190,52 +225,10 @@ def _has_row_names(
 
 
 def _workbook(path: Path, options: FormOptions, wanted: Wanted) -> SheetTable:
-    tables: list[tuple[SheetTable, bool]] = []
-    names, problems = [], []
-    heights: dict[str, int] = {}  # Of the sheets in which no header was found.
-    tallest = 0
-    for sheet in read_sheets(path):
-        names.append(sheet.name)
-        if options.sheet is not None and cell_key(options.sheet) != cell_key(sheet.name):
-            continue
-        filled = (HeadRow(n, 1, cells) for n, cells in enumerate(cells_of(sheet), 1) if span(cells))
-        if not (rows := list(islice(filled, HEAD_ROWS))):
-            continue
-        try:
-            header = find_header(path, rows, options, wanted)
-        except InputError as error:
-            problems.append(error)
-            heights[sheet.name] = sheet.height
-            continue
-        table = SheetTable(
-            sheet, _placed(Form(format="workbook", sheet=sheet.name), header, options)
-        )
-        # A cover sheet or a note has one column, or nothing under its first line.
-        has_rows = sum(span(row.cells) > 1 for row in rows) > 1
-        tables.append((table, has_rows))
-        tallest = max(tallest, sheet.height)
-    if options.sheet is not None and cell_key(options.sheet) not in map(cell_key, names):
-        guess = nearest(options.sheet, names)
-        raise InputError(
-            f"{path} has no visible sheet {options.sheet!r}. "
-            + (
-                f"Is it {quoted(guess)}?"
-                if guess
-                else f"It has {listing([*map(quoted, names)], 8)}."
-            )
-        )
-    ranks = [(matches(table.header, wanted), has_rows) for table, has_rows in tables]
-    if not tables or (problems and max(ranks) == (0, False)):
-        raise problems[0] if problems else NotATableError(f"{path} is empty.")
-    best = [table for (table, _), rank in zip(tables, ranks, strict=True) if rank == max(ranks)]
-    rivals = [name for name, height in heights.items() if height > tallest and not max(ranks)[0]]
-    if len(sheets := [*(table.form.sheet for table in best), *rivals]) > 1:
-        raise InputError(
-            f"{path} has a table on each of the sheets "
-            f"{listing([*map(quoted, sheets)], 8)}. Choose one with "
-            "--sheet NAME, or put all the rows on one sheet."
-        )
-    return best[0]
+    sheet, header, remarks = choose_sheet(path, options, wanted)
+    table = SheetTable(sheet, _placed(Form(format="workbook", sheet=sheet.name), header, options))
+    table.remarks = remarks
+    return table
 
 
 def _placed(form: Form, header: HeadRow | None, options: FormOptions) -> Form:

@@ -13,7 +13,15 @@ from blindsum_client.tables.form import Form
 
 _BATCH_CELLS = 200_000
 _FIRST_ROWS, _LAST_ROWS = 2, 100
-TOTAL = re.compile(r"((grand )?total[es]?|totaal|sum(me)?|somme|suma|gesamt|合計) ?:?")
+TOTAL_WORDS = (
+    "(?:grand |sub[- ]?|sous[- ]|del|eind)?tota(?:l[est]?|les|al|ux|is|li)"
+    "(?: g[eé]n[eé]ral| geral| generale| complessivo)?|(?:zwischen|gesamt|teil|end)?summe"
+    "|(?:ins)?gesamt|(?:gesamt|teil)ergebnis|(?:del|väli)?summa|sum|somm[ae]|soma|suma|i alt"
+    "|yhteensä|razem|ogółem|celkem|(?:mezi)?součet|spolu|összesen|ukupno|skupaj|jumlah"
+    "|(?:genel |ara )?toplam|tổng cộng|итого?|всего|сумма|всього|разом|общо|σύνολο"
+    "|المجموع|الإجمالي|סה.כ|कुल|รวม|[合小総總总][計计]|총계|합계|소계"
+).casefold()
+TOTAL = re.compile(rf"\W*(?:{TOTAL_WORDS})(?: ?\(.*\))?\W*")
 
 # The chosen columns of some consecutive rows.
 Batch: TypeAlias = Sequence[Sequence[str]]
@@ -53,12 +61,19 @@ class Table(ABC):
         # These are complete once it has been read, and are for its owner's eyes.
         self.oddities: Counter[Oddity] = Counter()
         self.first_lines: dict[Oddity, int] = {}
+        self.gaps: list[int] = []  # For each row that was left out, the data rows above it.
+        self.emptied: list[int] = []  # The data rows whose cells could not be placed.
+        self.remarks: list[str] = []  # From the settling of its form.
         self._ends_with_totals = False
         self._count = 0
 
     @abstractmethod
     def read(self, positions: Sequence[int]) -> Iterator[Batch]:
         """The data rows, in file order."""
+
+    def as_stored(self, position: int, cells: Sequence[str]) -> Sequence[str]:
+        """A column's cells as IDs: a stored number has its plain digits, and may be `Rounded`."""
+        return cells
 
     def line_of(self, position: int, text: str) -> int | None:
         """Where a column first has this cell, if the format has lines."""
@@ -73,7 +88,7 @@ class Table(ABC):
         ]
         if self._ends_with_totals:
             notes.append("The last row looks like totals, but was read as data. Delete it.")
-        return notes
+        return [*self.remarks, *notes]
 
     def _note(self, kind: Oddity, line: int) -> None:
         self.oddities[kind] += 1
@@ -98,7 +113,7 @@ class RowTable(Table):
         self.oddities.clear()
         self.first_lines.clear()
         self.last_rows.clear()
-        self.first_rows, self._count = [], 0
+        self.first_rows, self.gaps, self.emptied, self._count = [], [], [], 0
         for cells in self._records():
             if len(rows) == limit:
                 yield list(zip(*rows, strict=True))
@@ -126,15 +141,26 @@ class RowTable(Table):
         names = {name.strip() for name in self.header} - {""}
         not_data = {*map(tuple, self.form.not_data)}
         starts = {cells[0] for cells in not_data if cells}
+        labels = {*self.form.total_labels}
+        labelled, empty = {position for position, _ in labels}, 0
         for line, cells in self._rows():
             if not (start := cells[0].strip() if cells else "") and not "".join(cells).strip():
+                empty += 1
                 continue
-            if start in starts and tuple(trimmed(cells)) in not_data:
+            if empty:  # Those at the end of the table are no gap.
+                self.gaps += [self._count] * empty
+                empty = 0
+            if (start in starts and tuple(trimmed(cells)) in not_data) or (
+                labels
+                and any((at, "".join(cells[at : at + 1]).strip()) in labels for at in labelled)
+            ):
                 self._note(Oddity.NOT_DATA, line)
+                self.gaps.append(self._count)
                 continue
             if len(cells) != width:
                 cells = self._fitted(line, cells, named)
             if word in cells[probe].casefold() and list(map(cell_key, cells[:named])) == keys:
+                self.gaps.append(self._count)
                 continue
             if start in names and names == {*map(str.strip, cells)} - {""}:
                 self._note(Oddity.REORDERED, line)
@@ -151,6 +177,8 @@ class RowTable(Table):
         elif len(cells) < named:
             self._note(Oddity.RAGGED if self.form.ragged else Oddity.SHORT, line)
             cells = cells if self.form.ragged else []
+        if not cells:
+            self.emptied.append(self._count)
         return cells + [""] * (width - len(cells))
 
 

@@ -17,6 +17,7 @@ from python_calamine import (
 
 from blindsum.errors import InputError
 from blindsum_client.tables import limits
+from blindsum_client.tables.cells import Rounded
 from blindsum_client.tables.form import Form, NotATableError
 from blindsum_client.tables.numerals import AMBIGUOUS
 from blindsum_client.tables.table import RowTable
@@ -29,6 +30,14 @@ _ROW_OF_UNPLACED = re.compile(
 )
 
 
+# Excel keeps 15 digits of a number, and turns the rest into zeros.
+_ROUNDED_FROM = 1e15
+
+
+class _Stored(str):
+    """The text of a stored number, where that is not how it would be written as an ID."""
+
+
 class SheetTable(RowTable):
     def __init__(self, sheet: CalamineSheet, form: Form) -> None:
         self._sheet, self._skipped = sheet, form.lines_above + form.header_lines
@@ -36,6 +45,9 @@ class SheetTable(RowTable):
         if form.header_lines and not form.renamed:
             header = next(islice(cells_of(sheet), form.lines_above, None), [])
         super().__init__(form, header)
+
+    def as_stored(self, position: int, cells: Sequence[str]) -> Sequence[str]:
+        return [_as_id(float(cell)) if isinstance(cell, _Stored) else cell for cell in cells]
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         return islice(enumerate(cells_of(self._sheet), 1), self._skipped, None)
@@ -72,7 +84,13 @@ def cells_of(sheet: CalamineSheet) -> Iterator[list[str]]:
 def _number_text(value: float) -> str:
     """A stored number gets a fourth decimal, if with three it could be read as thousands."""
     text = str(value).removesuffix(".0")
-    return f"{text}0" if _AMBIGUOUS.fullmatch(text) else text
+    if _AMBIGUOUS.fullmatch(text):
+        return _Stored(f"{text}0")
+    return _Stored(text) if abs(value) >= _ROUNDED_FROM else text
+
+
+def _as_id(value: float) -> str:
+    return Rounded(f"{value:.0f}") if abs(value) >= _ROUNDED_FROM else str(value)
 
 
 def _values(sheet: CalamineSheet) -> Iterator[Sequence[object]]:
