@@ -1,34 +1,18 @@
 """Round public bounds for a column of numbers."""
 
 import math
-import re
 from collections.abc import Mapping
 from decimal import Decimal
 
 import numpy as np
 
 LARGEST = 1e29
-_NINES = re.compile(r"-9+|99+|-?99+[78]|-1")
 
 
-def missing_codes(counts: Mapping[float, int]) -> list[float]:
-    """Values such as 999 or -9 that stand far from all the others."""
-    suspects = [n for n in counts if n.is_integer() and _NINES.fullmatch(str(int(n)))]
-    rest = counts.keys() - suspects
-    if len(rest) < 3:
-        return []
-    low, high = min(rest), max(rest)
-    return sorted(
-        number
-        for number in suspects
-        if max(low - number, number - high) > (high - low) / 2 or number <= -9 < 0 <= low
-    )
+def round_bounds(counts: Mapping[float, int], *, keep_tails: bool = False) -> tuple[float, float]:
+    """Bounds for values that are not all the same.
 
-
-def round_bounds(counts: Mapping[float, int]) -> tuple[tuple[float, float], bool]:
-    """Bounds for values that are not all the same, and whether they cut off a long tail.
-
-    Noise grows with the range, so a few extreme values are better clipped than covered.
+    Noise grows with the range, so a feature's few extreme values are better clipped than covered.
     """
     numbers = sorted(counts)
     ranks = np.cumsum([counts[number] for number in numbers])
@@ -38,7 +22,7 @@ def round_bounds(counts: Mapping[float, int]) -> tuple[tuple[float, float], bool
         numbers[int(np.searchsorted(ranks, rank))] for rank in (spare + 1, total - spare)
     )
     low, high = numbers[0], numbers[-1]
-    if first < last:
+    if first < last and not keep_tails:
         slack = (last - first) / 2
         low = low if first - low <= slack else first
         high = high if high - last <= slack else last
@@ -52,7 +36,7 @@ def round_bounds(counts: Mapping[float, int]) -> tuple[tuple[float, float], bool
         step = max(step, Decimal(1))
     low = float(math.floor(Decimal(repr(low)) / step) * step)
     high = float(math.ceil(Decimal(repr(high)) / step) * step)
-    return (low, high), low > numbers[0] or high < numbers[-1]
+    return low, high
 
 
 def _step(width: float) -> Decimal:

@@ -1,5 +1,6 @@
 """Drafting from a data dictionary: a table with one row for each column of the data."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,10 @@ from pathlib import Path
 from blindsum.errors import InputError
 from blindsum.job.table import MAX_COLUMNS, match_key
 from blindsum.text import nearest
+from blindsum_cli.drafting.classes import positive_last
 from blindsum_cli.drafting.codes import parse_codes, parse_range
 from blindsum_cli.drafting.entries import Code, Described, Draft, LeftOut, distinct
+from blindsum_cli.drafting.sentinels import means_no_answer
 from blindsum_client.tables.cells import MISSING_MARKERS, bare, cell_key
 from blindsum_client.tables.form import FormOptions
 from blindsum_client.tables.header import quoted
@@ -85,10 +88,28 @@ def draft_from_dictionary(
             f"{path} does not describe the target {quoted(target)} ({reason}). "
             "Give it two codes or more, or a min and a max."
         )
+    written = next((row.codes for row in rows if cell_key(row.name) == cell_key(target)), "")
+    outcome = _as_target(outcome, dict(parse_codes(written)))
     if person is not None:
         del by_key[cell_key(person)]
     keys = by_key if features is None else map(cell_key, features)
     return Draft(outcome, [by_key[key] for key in keys], [_REMARK, *notes])
+
+
+def _as_target(entry: Described, labels: dict[Code, str]) -> Described:
+    """Codes for no answer are no classes, and of two classes the event comes second."""
+    codes, missing, which = [*entry.categories], entry.missing, ""
+    answers = [code for code in codes if not means_no_answer(labels.get(code) or code)]
+    if len(answers) >= 2:
+        codes, missing = answers, [*missing, *(code for code in codes if code not in answers)]
+    if len(codes) == 2:
+        codes, which = positive_last(codes, [labels.get(code, "") for code in codes])
+    return dataclasses.replace(
+        entry,
+        categories=entry.categories if isinstance(entry.categories, dict) else codes,
+        missing=missing,
+        note=". ".join(filter(None, [entry.note, which])),
+    )
 
 
 def _read(path: Path, options: FormOptions) -> tuple[list[_Row], list[str]]:

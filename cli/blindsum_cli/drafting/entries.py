@@ -20,6 +20,9 @@ class Described:
     categories: list[Code] | dict[str, list[Code]] = field(default_factory=list)
     missing: list[Code] = field(default_factory=list)
     note: str = ""
+    # Of a target, as a table job has them.
+    rarest_share: float | None = None
+    max_unknown: float | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,12 @@ def as_code(text: str) -> Code:
     if re.fullmatch(r"-?(0|[1-9][0-9]{0,8})(\.[0-9]{1,6})?", text):
         return tidy(float(text))
     return text
+
+
+def wording(code: Code) -> str:
+    """What a value says, without the number before it, as in `9. Refused` or `1 = Yes`."""
+    key = match_key(code).replace("_", " ")
+    return re.sub(r"^[(\[]?-?[0-9]+(?: ?[-=:.,)\]] ?| )(?=[^\W\d])", "", key)
 
 
 def tidy(number: float) -> int | float:

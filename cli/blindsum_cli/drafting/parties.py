@@ -52,7 +52,9 @@ def draft_vertical(
             path, [target] * (name in holders), id, chosen, options
         )
         if outcomes:
-            (outcome,), remarks = outcomes, more
+            (outcome,), remarks[:0] = outcomes, more
+        else:
+            remarks += [f"{name}: {remark}" for remark in more[1:]]
     text = render_vertical(outcome, entries, remarks, dataset, id, holders[0])
     validate(Job, tomllib.loads(text), "The drafted job")
     return text

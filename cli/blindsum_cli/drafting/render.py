@@ -35,7 +35,7 @@ _BUDGET = """\
 def render(draft: Draft, dataset: str, person: str | None) -> str:
     return _joined(
         *_head(draft.remarks, draft.target, dataset, [_SITES]),
-        [*_task("table", draft.target), '# model = "linear"   # or "mlp"'],
+        [*_task("table", draft.target), *_shares(draft.target), '# model = "linear"   # or "mlp"'],
         _advice(),
         *_columns("task", draft.features),
         [_TRAINING],
@@ -82,6 +82,15 @@ def _task(kind: str, target: Described) -> Iterator[str]:
     if len(target.categories) > 2:
         yield "# Remove any class that means unknown: its rows are then not trained on."
         yield "# To merge classes, name the groups, as in classes = { no = [0], yes = [1, 2] }"
+
+
+def _shares(target: Described) -> Iterator[str]:
+    if target.rarest_share is not None:
+        yield f"rarest_share = {target.rarest_share!r}   # in the sample; `job plan` uses it"
+    if target.max_unknown is not None:
+        yield "# A job stops if a larger share of targets is none of its values. This is twice the"
+        yield "# share of the sample's rows whose rare values were left out."
+        yield f"max_unknown = {target.max_unknown!r}"
 
 
 def _advice() -> list[str]:

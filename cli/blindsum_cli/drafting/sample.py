@@ -1,5 +1,6 @@
 """Drafting from a sample of rows."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,11 +8,13 @@ from pathlib import Path
 from blindsum.errors import InputError
 from blindsum_cli.drafting.entries import Described, Draft, LeftOut
 from blindsum_cli.drafting.judge import judge_feature, judge_target, rare_below
-from blindsum_cli.drafting.tally import Tally
+from blindsum_cli.drafting.relations import Excerpt, beside_the_target
+from blindsum_cli.drafting.tally import Summary, Tally
+from blindsum_client.datasets.identifiers import looks_like_repeating_persons, names_a_person
 from blindsum_client.tables import limits
 from blindsum_client.tables.cells import bare, cell_key
 from blindsum_client.tables.form import FormOptions
-from blindsum_client.tables.header import locate
+from blindsum_client.tables.header import locate, quoted
 from blindsum_client.tables.settling import settle
 
 
@@ -42,16 +45,25 @@ def describe_sample(
     if features is None:
         others, unusable = _other_columns(table.header, positions)
         positions += others
+    judged = len(positions)
+    # These are no features, and may still show that people have several rows.
+    positions += [
+        position
+        for position, name in enumerate(table.header)
+        if person is None and names_a_person(name) and position not in positions
+    ]
 
     names = [table.header[position] for position in positions]
     tallies = [Tally(bare(name), table.form.decimal_of(name)) for name in names]
     rows = 0
     people: set[str] = set()
+    excerpt = Excerpt(len(positions))
     for cells in table.read(positions):
         rows += len(cells[0])
         limits.check_shape(path, rows, len(positions), limits.MAX_VALUES)
         owners = None if person is None else [cell_key(cell) for cell in cells[len(targets)]]
         people.update(owners or [])
+        excerpt.add(cells)
         for tally, texts in zip(tallies, cells, strict=True):
             tally.add(texts, owners)
     if not rows:
@@ -61,18 +73,37 @@ def describe_sample(
         )
 
     units = len(people) or rows
-    outcomes = [judge_target(tally.summary(), units) for tally in tallies[: len(targets)]]
-    entries: list[Described | LeftOut] = [
-        judge_feature(tally.summary(), units, chosen=features is not None)
-        for tally in tallies[len(roles) :]
+    columns = [tally.summary() for tally in tallies]
+    outcomes = [judge_target(column, units) for column in columns[: len(targets)]]
+    entries = [
+        judge_feature(column, units, chosen=features is not None)
+        for column in columns[len(roles) : judged]
     ]
+    warnings = _repeating_persons(columns[len(roles) :]) if person is None else []
+    kept = {
+        bare(name): (texts, table.form.decimal_of(name))
+        for name, texts in zip(names[:judged], excerpt.columns, strict=False)
+    }
+    for outcome in outcomes:
+        entries, more = beside_the_target(outcome, entries, kept, excerpt.share == 1)
+        warnings += more
     remark = (
         "Drafted from a sample. A job file is public: the coordinator and every site see it, and "
         "no privacy guarantee covers it. Ranges are rounded, and categories of fewer than "
         f"{rare_below(units)} {'rows' if person is None else 'people'} are left out, but the "
         "sample must still be fit to publish. Check every line before you submit."
     )
-    return outcomes, [*entries, *unusable], [remark, *table.notes]
+    return outcomes, [*entries, *unusable], [remark, *warnings, *table.notes]
+
+
+def _repeating_persons(columns: Sequence[Summary]) -> list[str]:
+    found = [it for it in columns if looks_like_repeating_persons(it.name, it.texts)]
+    return [
+        f"Warning: {quoted(column.name)} looks like a person's ID, and people have several rows. "
+        "This job protects each row, and so protects people less than it says. Draft it again "
+        f"with --person {shlex.quote(column.name)}"
+        for column in sorted(found, key=lambda it: not names_a_person(it.name))[:1]
+    ]
 
 
 def _other_columns(header: Sequence[str], taken: Sequence[int]) -> tuple[list[int], list[LeftOut]]:

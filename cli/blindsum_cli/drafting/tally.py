@@ -25,6 +25,7 @@ class Seen:
 
     code: Code
     number: float | None
+    censored: bool = False  # The number is a limit, as in 90+.
     rows: int = 0
     people: set[str] = field(default_factory=set)
 
@@ -39,6 +40,19 @@ class Summary:
     name: str
     values: list[Seen]  # the most frequent first
     missing: int
+
+    @property
+    def texts(self) -> Counter[str]:
+        """Each value's rows, as a site counts them to judge whether a column names people."""
+        return Counter({str(value.code): value.rows for value in self.values})
+
+
+def rows_of(values: Sequence[Seen]) -> int:
+    return sum(value.rows for value in values)
+
+
+def share(part: Sequence[Seen], whole: Sequence[Seen]) -> float:
+    return rows_of(part) / rows_of(whole)
 
 
 class Tally:
@@ -74,7 +88,8 @@ class Tally:
             elif not numbers and (key := cell_key(text)) in MISSING_MARKERS and key != "none":
                 missing += rows
                 continue
-            seen = values.setdefault(match_key(code), Seen(code, numbers[0] if numbers else None))
+            first = Seen(code, numbers[0] if numbers else None, bool(number and number.censored))
+            seen = values.setdefault(match_key(code), first)
             seen.rows += rows
             by_text[text] = seen
         for text, person in self._pairs:
