@@ -3,10 +3,18 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from blindsum.arrays import Array, Floats, Singles
 
@@ -16,6 +24,25 @@ DType: TypeAlias = Literal[
     "float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]
 TensorRole: TypeAlias = Literal["weight", "buffer", "frozen", "local"]
+
+
+class FixedRow(BaseModel):
+    """A row of a table that never changes: an embedding's padding."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    index: int = Field(ge=0)
+    values: tuple[FiniteFloat, ...] = ()  # Empty for zeros.
+
+
+class Spectral(BaseModel):
+    """The buffers that hold a weight's leading singular vectors, with its rows along `dim`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    left: str
+    right: str
+    dim: int = Field(ge=0)
 
 
 class TensorInfo(BaseModel):
@@ -28,6 +55,24 @@ class TensorInfo(BaseModel):
     dtype: DType
     role: TensorRole
     tied: tuple[str, ...] = ()  # Other names of the same tensor.
+    # The flat model knows nothing of these two. They are applied wherever it becomes tensors again:
+    # at each site, and in the export. So no noise, optimiser or compression can get round them.
+    fixed_rows: tuple[FixedRow, ...] = ()
+    spectral: Spectral | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for row in self.fixed_rows:
+            rows, width = self.shape if len(self.shape) == 2 else (0, 0)
+            if row.index >= rows or len(row.values) not in (0, width):
+                raise ValueError(f"a fixed row does not fit {self.name}")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _briefly(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Most tensors have neither, and a manifest may list many thousands."""
+        rare = ("fixed_rows", "spectral")
+        return {key: value for key, value in handler(self).items() if value or key not in rare}
 
     @property
     def size(self) -> int:
@@ -52,6 +97,14 @@ class Manifest(BaseModel):
             raise ValueError("the model has no trainable weights to share")
         if sum(tensor.size for tensor in self.tensors) > MAX_VALUES:
             raise ValueError(f"the model is over the limit of {MAX_VALUES:,} values")
+        shapes = {name: it.shape for it in self.tensors for name in (it.name, *it.tied)}
+        for tensor in self.tensors:
+            if (pair := tensor.spectral) is None:
+                continue
+            rows = tensor.shape[pair.dim] if pair.dim < len(tensor.shape) and tensor.size else 0
+            found = shapes.get(pair.left), shapes.get(pair.right)
+            if not rows or found != ((rows,), (tensor.size // rows,)):
+                raise ValueError(f"the singular vectors of {tensor.name} do not fit it")
         return self
 
     def of(self, *roles: TensorRole) -> list[TensorInfo]:

@@ -38,6 +38,13 @@ class Task(ABC):
         """Each example's bin, from 0, for each name under `[task.histograms]` in the job file."""
         return {}
 
+    def made_up_example(self) -> Any:
+        """Any item with the shapes and types of the dataset's. Its values are never used.
+
+        With it, record and person privacy can try the loss before any site opens its data.
+        """
+        return None
+
     def persons(self, dataset: Any, column: str) -> Sequence[Hashable | None] | None:
         """The person of each example, by the column that the dataset's owner named.
 

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from blindsum.arrays import Array
 from blindsum.errors import InputError
 from blindsum.manifest import FlatModel, Manifest
+from blindsum.spectral import singular_vectors
 
 
 def read_initial(manifest: Manifest, path: Path) -> tuple[FlatModel, bytes | None]:
@@ -37,8 +38,14 @@ def state_dict(model: FlatModel, fixed: Mapping[str, Array]) -> dict[str, Array]
         tensors[info.name] = np.asarray(np.rint(view) if whole else view).astype(
             info.dtype, copy=False
         )
-    return {
-        name: tensors[info.name]
-        for info in model.manifest.tensors
-        for name in (info.name, *info.tied)
-    }
+    firsts = {name: it.name for it in model.manifest.tensors for name in (it.name, *it.tied)}
+    for info in model.manifest.tensors:
+        if info.fixed_rows:
+            tensors[info.name] = table = tensors[info.name].copy()
+            for row in info.fixed_rows:
+                table[row.index] = row.values or 0
+        if pair := info.spectral:
+            vectors = singular_vectors(tensors[info.name], pair.dim)
+            for name, vector in zip((pair.left, pair.right), vectors, strict=True):
+                tensors[firsts[name]] = vector.astype(tensors[firsts[name]].dtype)
+    return {name: tensors[first] for name, first in firsts.items()}

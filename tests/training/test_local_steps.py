@@ -200,7 +200,10 @@ def test_a_few_unreadable_examples_are_skipped_and_many_refused(rig, caplog):
 @pytest.mark.parametrize("algorithm", ["fedsgd", "fedavg"])
 def test_site_privacy_survives_an_example_of_the_wrong_shape(rig, algorithm):
     rows, settings = line(40), FULL | {"algorithm": algorithm, "validation": 0.3}
-    site = rig.site(rows + [(torch.ones(3), torch.tensor(0.0))] * 9, "", SITE, **settings)
-    clean = rig.site(rows, "", SITE, **settings)
+    site = rig.plan(rows + [(torch.ones(3), torch.tensor(0.0))] * 9, "", SITE, **settings)
+    clean = rig.plan(rows, "", SITE, **settings)
+    for each in (site, clean):  # So that two different files hold out the same examples.
+        each.setup = each.setup.model_copy(update={"split_by_place": True})
+        each.start()
     np.testing.assert_allclose(site.train(), clean.train(), rtol=1e-5)
     np.testing.assert_allclose(site.evaluate(), clean.evaluate(), rtol=1e-5)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from blindsum_client.training import behaviour
 from blindsum_client.training.seeding import seeded
-from blindsum_client.training.units import Units
 from blindsum_client.work import LocalNoise
 from training.rig import PERSON, PLAIN, RECORD, SITE, line
 
@@ -84,7 +84,9 @@ def test_removing_any_person_moves_the_sum_by_at_most_the_bound(rig):
         "self.norm.running_mean += x.sum()",
     ],
 )
-def test_nothing_is_remembered_from_one_record_to_the_next(rig, remember):
+def test_nothing_is_remembered_from_one_record_to_the_next(rig, remember, monkeypatch):
+    """Such code is refused where it is found, but the guarantee does not rest on finding it."""
+    monkeypatch.setattr(behaviour, "remembered", lambda *_: {})
     body = f"""
     def model(self):
         model = super().model()
@@ -134,16 +136,6 @@ def test_samples_are_poisson_at_the_stated_rate(rig, privacy):
     assert taken.sum(axis=1).var() == pytest.approx(0.09 * taken.shape[1], rel=0.6)
 
 
-def test_the_split_is_a_keyed_coin_that_keeps_a_person_together():
-    units = Units.of_persons([index % 5000 for index in range(15000)])
-    training, validation = units.split(bytes(16), 0.2)
-    assert len(validation) == pytest.approx(1000, abs=140)
-    assert sorted([*training.examples, *validation.examples]) == list(range(15000))
-    assert not set(training.examples % 5000) & set(validation.examples % 5000)
-    assert np.array_equal(units.split(bytes(16), 0.2)[1].examples, validation.examples)
-    assert not np.array_equal(units.split(b"\1" * 16, 0.2)[1].examples, validation.examples)
-
-
 @pytest.mark.parametrize("count", [0, 30])
 def test_local_noise_is_sigma_times_the_bound_at_every_step(rig, count):
     body = """
@@ -185,14 +177,22 @@ def test_a_secret_seed_is_more_than_the_32_bits_that_torch_uses():
     assert float(drawn.mean()) == pytest.approx(0.5, abs=0.03)
 
 
-def test_one_example_cannot_change_the_score_of_another(rig):
+def counted(site):
+    """How many units a site's scores are of. The last value of an example's vector counts it."""
+    (row,) = site.card.rows({"loss": np.zeros(1), "size": np.zeros(1)})
+    place = np.flatnonzero(row)[-1]
+    return site.evaluate()[place] / row[place]
+
+
+def test_one_example_cannot_change_the_score_of_another(rig, monkeypatch):
+    monkeypatch.setattr(behaviour, "mixes", lambda *_: False)
     body = """
     def metrics(self, model, batch): return {"size": torch.ones(len(batch[1])) * len(batch[1]) / 4}
     """
     task = {"metrics": {"size": {}}}
     site = rig.site(line(50) + list(HOSTILE.values()) * 2, body, RECORD, task=task, validation=0.8)
     assert site.metrics()["size"] == pytest.approx(0.25)
-    units = site.evaluate()[-1]
+    units = counted(site)
     assert 30 < units < 56
     assert np.linalg.norm(site.evaluate(bound=0.01)) <= 0.01 * units + 1e-5
 
@@ -201,4 +201,4 @@ def test_one_example_cannot_change_the_score_of_another(rig):
 def test_each_validation_unit_counts_once(rig, privacy, per_unit):
     site = rig.site(list(range(400)), INDICATORS, privacy, validation=0.5)
     held_out = (200 if privacy is PERSON else 400) - site.prepared.units
-    assert site.evaluate()[-1] == pytest.approx(held_out * per_unit or 1, rel=1e-5)
+    assert counted(site) == pytest.approx(held_out * per_unit or 1, rel=1e-5)

@@ -14,6 +14,8 @@ from blindsum.errors import InputError
 from blindsum.job.python import PythonTask
 from blindsum.job.spec import Job
 from blindsum.task import Task
+from blindsum_client.training.behaviour import Behaviour, is_examined
+from blindsum_client.training.roles import describe
 
 NEEDS_INDEXING = (
     "Task.data must return a dataset with __len__ and __getitem__, not an iterable dataset or a "
@@ -41,13 +43,19 @@ def require_coverage(task: Task, model: nn.Module, job: Job) -> None:
         )
     if _promises_a_stream(task):
         problems.append(NEEDS_INDEXING)
+    if not problems and is_examined(job):
+        describe(model, job)  # A model that cannot travel is told so, rather than run.
+        problems = Behaviour(task, model, job, torch.device("cpu")).from_code()
     if problems:
-        raise InputError(
-            f'Differential privacy with privacy.unit = "{job.privacy.unit}" cannot cover this '
-            "task:\n"
-            + "".join(f"  - {problem}\n" for problem in problems)
-            + 'Change these, or use privacy.unit = "site".'
-        )
+        raise InputError(uncovered(job, problems))
+
+
+def uncovered(job: Job, problems: list[str]) -> str:
+    return (
+        f'Differential privacy with privacy.unit = "{job.privacy.unit}" cannot cover this task:\n'
+        + "".join(f"  - {problem}\n" for problem in problems)
+        + 'Change these, or use privacy.unit = "site".'
+    )
 
 
 def require_hooks(task: Task, job: Job) -> None:

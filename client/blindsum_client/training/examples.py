@@ -123,6 +123,7 @@ class Examples:
         orders = enumerate(plan, first)
         reads: Iterable[_Read] = map(self._reader.__getitem__, orders)
         if workers and self.table is None:
+            self.generators.groups()  # Once, rather than in every forked worker of every round.
             reads = DataLoader(
                 self._reader,
                 batch_size=None,

@@ -34,6 +34,7 @@ def initial_model(job: Job, folder: Path) -> tuple[Manifest, bytes]:
     with _built(job, folder) as (model, manifest):
         if isinstance(job.task, PythonTask) and job.task.weights is not None:
             _load_weights(model, folder / job.task.weights)
+            manifest = describe(model, job)  # With the padding rows that the file gave.
         tensors = named_tensors(model)
         if job.compression.method == "submodel":
             require_chain(model, manifest)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from blindsum_client.training.constraints import after_each_step
 from blindsum_client.training.workbench import Workbench
 
 
@@ -21,6 +22,17 @@ def make_optimizer(bench: Workbench, round: int, state: dict[int, Any] | None = 
         # The groups stay as they were just made, since they hold this round's learning rate.
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     return optimizer
+
+
+def constrained(bench: Workbench) -> contextlib.AbstractContextManager[None]:
+    """After each local step, undo what noise and weight decay did to the layers' constraints."""
+
+    def settle() -> None:
+        bench.weights.hold_padding()
+        if bench.job.privacy.per_example:  # Which discards the layer's own iteration.
+            bench.weights.renew_vectors()
+
+    return after_each_step(settle)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from blindsum.privacy.calibration import DEFAULT_BATCH_SIZE
 from blindsum_client.training.batches import per_example
 from blindsum_client.training.coverage import has_batch_norm, overrides
 from blindsum_client.training.failures import TASK_ERRORS
-from blindsum_client.training.optimising import proximal
+from blindsum_client.training.optimising import constrained, proximal
 from blindsum_client.training.workbench import Workbench
 
 
@@ -85,7 +85,7 @@ class RoundBatches:
 def descend(bench: Workbench, batches: RoundBatches, optimizer: Optimizer) -> bool:
     """Take the steps. False means that a task's own loop failed part-way under site privacy."""
     task, model = bench.task, bench.model
-    with proximal(bench):
+    with proximal(bench), constrained(bench):
         if overrides(task, "train"):
             try:
                 task.train(model, batches, optimizer)

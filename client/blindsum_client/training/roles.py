@@ -12,6 +12,7 @@ from blindsum.job.spec import Job
 from blindsum.manifest import DType, Manifest, TensorInfo, TensorRole
 from blindsum.task import Task
 from blindsum.text import nearest
+from blindsum_client.training.constraints import padding_rows, spectral_norms
 
 
 def build_model(task: Task) -> nn.Module:
@@ -55,7 +56,14 @@ def describe(model: nn.Module, job: Job) -> Manifest:
     for name, tensor in tensors.items():
         aliases.setdefault(id(tensor), []).append(name)
     firsts = [(names, tensors[names[0]]) for names in aliases.values()]
-    infos = [tensor_info(names, tensor, _role(names, tensor, job)) for names, tensor in firsts]
+    # Without privacy, spectral norm's own iteration is neither discarded nor noised.
+    rows, pairs = padding_rows(model), spectral_norms(model) if job.privacy.enabled else {}
+    infos = [
+        tensor_info(names, tensor, _role(names, tensor, job)).model_copy(
+            update={"fixed_rows": rows.get(tensor, ()), "spectral": pairs.get(tensor)}
+        )
+        for names, tensor in firsts
+    ]
     if not infos:  # Only a vertical job's manifest may be empty.
         raise InputError("The model has no trainable weights to share. Give it a layer with some.")
     try:
@@ -69,7 +77,12 @@ def describe(model: nn.Module, job: Job) -> Manifest:
 
 
 def require_same(built: Manifest, expected: Manifest) -> None:
-    ours, theirs = ({info.name: info for info in each.tensors} for each in (built, expected))
+    """Fixed rows are values, which a site takes from the job. Older jobs list no constraints."""
+    bare = {"fixed_rows": (), "spectral": None}
+    ours, theirs = (
+        {info.name: info.model_copy(update=bare) for info in each.tensors}
+        for each in (built, expected)
+    )
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
             raise InputError(

@@ -1,4 +1,4 @@
-"""The global generators that a task draws on for shuffling, dropout and augmentation."""
+"""The generators that a task draws on for shuffling, dropout and augmentation."""
 
 import contextlib
 import random
@@ -9,10 +9,8 @@ import numpy as np
 import torch
 
 from blindsum.hashing import digest
-from blindsum.privacy.randomness import KEY_BYTES, keyed_generator
-
-# Where the 624 words of the Mersenne Twister lie in the state of torch's CPU generator.
-_TWISTER_WORDS = slice(3, 3 + 624)
+from blindsum.privacy.randomness import KEY_BYTES
+from blindsum_client.training.generators import OwnGenerators, fill_twister
 
 
 def round_seed(seed: int, site: str, kind: int, round: int) -> int:
@@ -20,8 +18,10 @@ def round_seed(seed: int, site: str, kind: int, round: int) -> int:
 
 
 @contextlib.contextmanager
-def seeded(seed: int | bytes | None, device: torch.device) -> Iterator[None]:
-    """Seed torch, NumPy and `random`, and put back what they held.
+def seeded(
+    seed: int | bytes | None, device: torch.device, own: OwnGenerators | None = None
+) -> Iterator[None]:
+    """Seed torch, NumPy, `random` and a task's `own` generators, and put back what they held.
 
     Bytes are a secret seed, and None is a fresh one. Record and person privacy need the secret:
     with a known stream of dropout masks, or a known shuffle, removing one example would change
@@ -39,16 +39,9 @@ def seeded(seed: int | bytes | None, device: torch.device) -> Iterator[None]:
             if on_gpu:
                 torch.cuda.manual_seed(entropy % 2**64)
             if isinstance(seed, bytes):
-                _fill_twister(seed)
-            yield
+                fill_twister(torch.default_generator, seed)
+            with own.seeded(seed) if own else contextlib.nullcontext():
+                yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-
-
-def _fill_twister(seed: bytes) -> None:
-    """Torch's CPU generator uses only 32 bits of a seed, which are few enough to search."""
-    state = torch.get_rng_state()
-    words = state.numpy().view(np.uint64)[_TWISTER_WORDS]
-    words[:] = np.frombuffer(keyed_generator(seed[:KEY_BYTES]).bytes(4 * len(words)), np.uint32)
-    torch.set_rng_state(state)

@@ -10,6 +10,8 @@ from torch import nn
 from blindsum.arrays import Array, Floats, strides
 from blindsum.errors import InputError
 from blindsum.manifest import FlatModel, Manifest
+from blindsum.spectral import singular_vectors
+from blindsum_client.training.constraints import padding_rows, put_back
 from blindsum_client.training.roles import named_tensors
 
 
@@ -22,6 +24,8 @@ class Weights:
         self._received: FlatModel | None = None
         self._first_local: dict[str, torch.Tensor] | None = None
         tensors = named_tensors(model)
+        self._fixed_rows = {it.name: it.fixed_rows for it in manifest.tensors if it.fixed_rows}
+        self._spectral = {it.name: it.spectral for it in manifest.tensors if it.spectral}
         # The shared weights come first, in the manifest's order.
         self.shared = {info.name: tensors[info.name] for info in manifest.of("weight")}
         self.trainable = self.shared | {
@@ -49,6 +53,8 @@ class Weights:
         self._received, self._first_local = FlatModel(self._manifest), {}
         for info, view in self._received.tensors():
             torch.from_numpy(view).copy_(self._find(info.name).detach())
+        rows = padding_rows(self._model)
+        self._fixed_rows = {name: rows[self._find(name)] for name in self._fixed_rows}
 
     def restore(self, local: Mapping[str, torch.Tensor] | None) -> None:
         """Back to the received model, with these local tensors or else their first values."""
@@ -59,6 +65,19 @@ class Weights:
                 tensor.copy_(loaded)
         self._assign(local or self._first_local or {})
         self._model.zero_grad(set_to_none=True)
+        self.hold_padding()
+        self.renew_vectors()
+
+    def hold_padding(self) -> None:
+        for name, rows in self._fixed_rows.items():
+            put_back(self._find(name), rows)
+
+    def renew_vectors(self) -> None:
+        """Spectral norm's singular vectors follow from the weights, so they cost no privacy."""
+        for name, pair in self._spectral.items():
+            vectors = singular_vectors(self._find(name).detach().cpu().double().numpy(), pair.dim)
+            left, right = map(torch.from_numpy, vectors)
+            self._assign({pair.left: left, pair.right: right})
 
     def local(self) -> dict[str, torch.Tensor]:
         return {info.name: self._find(info.name) for info in self._manifest.of("local")}
@@ -66,6 +85,8 @@ class Weights:
     def write_change(self, out: Floats) -> None:
         """Weights, then buffers, less what was loaded: rounding to a narrow type is no change."""
         start = 0
+        fixed = {self._find(name): rows for name, rows in self._fixed_rows.items()}
+        derived = {self._find(n) for it in self._spectral.values() for n in (it.left, it.right)}
         for tensor, loaded in self._loaded():
             change = torch.from_numpy(out[start : start + tensor.numel()])
             now, before = tensor.detach().reshape(-1).cpu(), loaded.reshape(-1)
@@ -73,6 +94,10 @@ class Weights:
                 change[piece].copy_(now[piece]).sub_(before[piece].double())
             if not tensor.requires_grad:
                 change[now == before] = 0  # A constant mask may hold infinities.
+            for row in fixed.get(tensor, ()):
+                change.view(tensor.shape)[row.index] = 0
+            if tensor in derived:
+                change.zero_()
             start += tensor.numel()
 
     def _loaded(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
