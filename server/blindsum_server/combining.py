@@ -1,4 +1,4 @@
-"""From a round's totals to one update: each group's mean, then the job's rule over those."""
+"""From the groups' totals to one, by the job's rule: a round's update, or a table's statistics."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -6,11 +6,14 @@ from typing import TypeAlias
 import numpy as np
 
 from blindsum.arrays import STRIDE, Array, Floats, strides
+from blindsum.errors import BlindsumError
 from blindsum.job.spec import Job
+from blindsum.job.table import TableTask
 from blindsum.sums import layout, ring
-from blindsum_server import rules
+from blindsum.table.preprocessing import number_moments
+from blindsum_server import pooling, rules
 from blindsum_server.checkpoint import Checkpoint
-from blindsum_server.totals import Total
+from blindsum_server.totals import Tally, Total
 
 # The update, for any stretch of the summed vector.
 Update: TypeAlias = Callable[[slice], Floats]
@@ -42,51 +45,61 @@ class Means:
             gram += rows @ rows.T
         return gram
 
-    def update(self, gram: Floats | None, state: Checkpoint) -> Update:
-        """By the job's rule, which may replace its memory in `state`."""
-        rule, tolerate = self._job.aggregation.rule, self._job.aggregation.tolerate
-        if rule == "median":
-            return lambda span: rules.median(self.rows(span))
-        if rule == "trimmed_mean":
-            return lambda span: rules.trimmed_mean(self.rows(span), tolerate)
-        if len(self._totals) == 1 and rule == "mean":
-            (only,), (divisor,) = self._totals, self._divisors
-            return lambda span: ring.reals(only.integers, only.plan, span) / divisor
+    def update(self, gram: Floats | None, tolerate: int, state: Checkpoint) -> Update:
+        """By the job's rule, against so many bad groups. It may replace its memory in `state`."""
+        rule = self._job.aggregation.rule
         if rule == "mean" or gram is None:
-            weights = np.array([_size(total) for total in self._totals], float)
+            return self._mean()
+        gram = gram[:-1, :-1]
+        factors = rules.shortening(gram)
+        if rule in ("median", "trimmed_mean"):
+            trim = (len(gram) - 1) // 2 if rule == "median" else tolerate
+            return lambda span: rules.trimmed_mean(self._shortened(span, factors), trim)
+        if rule == "rffl":  # It gives every vector the median length itself.
+            weights = self._rffl(gram, state.progress.reputations)
         elif rule == "foolsgold":
-            weights = self._foolsgold(state)
-        elif rule == "rffl":
-            weights = self._rffl(gram[:-1, :-1], state.progress.reputations)
-        else:
-            kept = 1 if rule == "krum" else len(self.groups) - tolerate
-            weights = rules.krum(gram[:-1, :-1], tolerate, kept)
-        if rule != "rffl":
-            weights /= weights.sum() or 1
+            weights = factors * self._foolsgold(factors, state)
+        else:  # Krum chooses by the vectors as they came, since a great length gives one away.
+            kept = 1 if rule == "krum" else len(gram) - tolerate
+            weights = factors * rules.krum(gram, tolerate, kept)
 
         def weighted(span: slice) -> Floats:
             # The rule has not looked at buffers and counters, so it cannot vouch for them.
-            unseen = rule != "mean" and span.start >= self._count
+            unseen = span.start >= self._count
             return rules.median(self.rows(span)) if unseen else weights @ self.rows(span)
 
         return weighted
 
-    def _foolsgold(self, state: Checkpoint) -> Floats:
+    def _mean(self) -> Update:
+        if len(self._totals) == 1:
+            (only,), (divisor,) = self._totals, self._divisors
+            return lambda span: ring.reals(only.integers, only.plan, span) / divisor
+        weights = np.array([_size(total) for total in self._totals], float)
+        weights /= weights.sum() or 1
+        return lambda span: weights @ self.rows(span)
+
+    def _shortened(self, span: slice, factors: Floats) -> Floats:
+        """Only the weights count towards a length, so only they are shortened."""
+        rows = self.rows(span)
+        rows[:, : max(self._count - span.start, 0)] *= factors[:, None]
+        return rows
+
+    def _foolsgold(self, factors: Floats, state: Checkpoint) -> Floats:
         """A site's history is the sum of its groups' means. A group counts as its least member."""
-        latest = self.rows(slice(max(self._count - _REMEMBERED, 0), self._count))
+        latest = self._shortened(slice(max(self._count - _REMEMBERED, 0), self._count), factors)
         histories: dict[str, Array] = dict(state.histories)
         for group, row in zip(self.groups, latest, strict=True):
             histories |= {site: histories.get(site, 0) + row for site in group}
         state.histories = histories
-        # Members of one group share this round's mean, which says nothing against them.
-        distinct, places = np.unique(
-            [histories[s] for g in self.groups for s in g], axis=0, return_inverse=True
-        )
-        shared = any(len(group) > 1 for group in self.groups)
-        rates = iter(
-            rules.foolsgold(distinct)[places] if shared else rules.foolsgold(distinct[places])
-        )
-        return np.array([min(next(rates) for _ in group) for group in self.groups])
+        # Sites that have always shared a group have one history, which says nothing against them.
+        distinct = [
+            list({histories[site].tobytes(): histories[site] for site in group}.values())
+            for group in self.groups
+        ]
+        rates = iter(rules.foolsgold(np.vstack(distinct)))
+        weights = np.array([min(next(rates) for _ in own) for own in distinct])
+        weights /= weights.sum() or 1
+        return weights
 
     def _rffl(self, gram: Floats, reputations: dict[str, float]) -> Floats:
         """A group's reputation is its least member's, and its cosine counts for all of them.
@@ -106,6 +119,22 @@ class Means:
         mean = float(np.mean([reputations[site] for site in sites]))
         reputations |= {site: float(reputations[site] / mean) if mean else 1.0 for site in sites}
         return weights
+
+
+def table_statistics(job: Job, tally: Tally) -> tuple[Floats, float]:
+    """The total over all groups, which a few cannot ruin, and the deviation of its noise."""
+    task, tolerate = job.task, job.aggregation.withstood(len(tally.totals), tally.impossible)
+    if tolerate is None:
+        raise BlindsumError("too few groups gave statistics for the rule")
+    if not (tolerate and isinstance(task, TableTask)):
+        return tally.values, tally.noise
+
+    def moments(shares: Floats, noise: float) -> tuple[Floats, Floats]:
+        centres, spreads = np.reshape([*number_moments(task, shares, noise).values()], (-1, 2)).T
+        return centres, spreads
+
+    totals = np.stack([ring.decode(it.integers, it.plan) for it in tally.totals])
+    return pooling.pool(totals, np.array([it.noise for it in tally.totals]), tolerate, moments)
 
 
 def _size(total: Total) -> int:

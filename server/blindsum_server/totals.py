@@ -16,7 +16,7 @@ from blindsum.log import Log
 from blindsum.public_input import PublicInput
 from blindsum.sums import layout, narrowing, ring, wraps
 from blindsum.sums.aggregator import Aggregator, SumAbortedError
-from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, KIND_NAMES, TRAINING, Kind
+from blindsum.sums.kinds import EVALUATION, FINAL_EVALUATION, KIND_NAMES, STATISTICS, TRAINING, Kind
 from blindsum.sums.noise_shares import shares_added
 from blindsum.threads import off_loop
 from blindsum.v1.sum_pb2 import Plan
@@ -28,7 +28,7 @@ from blindsum_server.summing import STRAGGLER_FACTOR, Attempt, Venue
 _FIRST_TRAINING_RANGE, _FIRST_OTHER_RANGE = 2.0**4, 2.0**24
 _WIDENING = 2.0**8
 _MAX_IMPLAUSIBLE = 5
-_ABORTS_TO_REPORT = _MOST_MENDS = 3
+_ABORTS_TO_REPORT = _MOST_MENDS = _MOST_SHORTFALLS = 3
 _LONGEST_PAUSE = 10.0
 # One slow member holds up every group, so its deadline stops doubling here.
 _MOST_PATIENCE = 4
@@ -44,6 +44,11 @@ class Total:
     survivors: list[str]
     norm: float = 0.0  # Without its noise, where a narrow ring's scale follows it.
 
+    @property
+    def noise(self) -> float:
+        """The standard deviation of the noise in each coordinate of the first segment."""
+        return self.plan.segments[0].noise * math.sqrt(shares_added(self.plan, self.survivors))
+
 
 @dataclass(frozen=True)
 class Tally:
@@ -52,6 +57,7 @@ class Tally:
     totals: list[Total]
     spoiled: list[list[str]]  # The groups that gave none.
     dropped: dict[str, str]  # Why, by site, in any of the attempts.
+    impossible: int = 0  # How many of the spoiled groups gave a total that honest sites cannot.
 
     @property
     def survivors(self) -> list[str]:
@@ -71,11 +77,7 @@ class Tally:
     @property
     def noise(self) -> float:
         """The standard deviation of the noise in each coordinate of the first segment."""
-        variances = (
-            it.plan.segments[0].noise ** 2 * shares_added(it.plan, it.survivors)
-            for it in self.totals
-        )
-        return math.sqrt(sum(variances))
+        return math.hypot(*(total.noise for total in self.totals))
 
 
 class Totals:
@@ -97,10 +99,11 @@ class Totals:
         """Raises TooFewSitesError, or BlindsumError if no total makes sense.
 
         A round of training in groups is not repeated for groups that fail, even if all do.
+        Statistics are, if too few open for the job's rule.
         """
         job, dropped = self._study.job, dict[str, str]()
         grouped = job.aggregation.grouped
-        aborts, implausible, trouble = 0, 0, ""
+        aborts, implausible, shortfalls, trouble = 0, 0, 0, ""
         while True:
             self._attempts += 1
             seats = await self._scheduler.choose(kind, self._attempts, progress.rounds_done)
@@ -122,14 +125,25 @@ class Totals:
             unknown = not progress.expected_norm
             widens = self._widen(kind, outcomes, progress)
             finding_scale = unknown and progress.expected_norm
-            if not widens and (totals or (grouped and kind == TRAINING)):
+            impossible = sum(isinstance(it, ring.ImplausibleTotalError) for it in outcomes)
+            short = (
+                kind == STATISTICS and job.aggregation.withstood(len(totals), impossible) is None
+            )
+            if not (widens or short) and (totals or (grouped and kind == TRAINING)):
                 for attempt, error in failed:
                     group, why = ", ".join(attempt.sites), _explain(attempt, error)
                     self._log.warning(f"round {round} goes without the group of {group}: {why}")
                 inside = {site for total in totals for site in total.survivors}
                 left_out = {site: why for site, why in dropped.items() if site not in inside}
-                return Tally(totals, [attempt.sites for attempt, _ in failed], left_out)
+                return Tally(totals, [it.sites for it, _ in failed], left_out, impossible)
             attempt, error = failed[0]
+            shortfalls += bool(totals) and not widens
+            if shortfalls >= _MOST_SHORTFALLS:
+                raise BlindsumError(
+                    f"{shortfalls} times, too few groups gave statistics for the rule: "
+                    f"{_explain(attempt, error)}. Leave that site out, or use "
+                    f"{job.quorum_with_spares} sites, which leaves groups to spare"
+                )
             aborts += isinstance(error, SumAbortedError) and not widens
             implausible += isinstance(error, ring.ImplausibleTotalError) and not widens
             implausible += isinstance(error, wraps.WrappedError)

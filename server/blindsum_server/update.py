@@ -36,7 +36,8 @@ def advance(job: Job, before: Checkpoint, tally: Tally, coding: Coding) -> Check
     progress.step = 0.0
     monitor.note_signal(progress, tally)
     scored = [(group, 0.0) for group in tally.spoiled]
-    if len(tally.totals) < job.aggregation.least_groups:
+    tolerate = job.aggregation.withstood(len(tally.totals), tally.impossible)
+    if tolerate is None:
         progress.skipped += 1
         scored += [(total.survivors, 1.0) for total in tally.totals]
     else:
@@ -45,7 +46,8 @@ def advance(job: Job, before: Checkpoint, tally: Tally, coding: Coding) -> Check
         if gram is not None:
             scored += zip(means.groups, contributions.group_scores(gram).tolist(), strict=True)
         length = sum(segment.length for segment in tally.totals[0].plan.segments)
-        _step(job, before, after, coding.decode(means.update(gram, after), length, after))
+        update = means.update(gram, tolerate, after)
+        _step(job, before, after, coding.decode(update, length, after))
         coding.patch(after)
         norm = max(tally.norm, _NORM_DECAY * progress.expected_norm)
         progress.expected_norm = min(norm, MAX_RANGE)

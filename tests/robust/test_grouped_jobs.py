@@ -163,8 +163,9 @@ def test_one_site_cannot_coarsen_the_weights_when_others_overflow_a_buffer(tmp_p
 
 def test_without_a_group_to_spare_rounds_are_skipped_and_never_repeated(tmp_path):
     overrides = PLAIN | {"aggregation.rule": "median", "training.rounds": 2}
+    rows = {name: np.full((1, 2), 1e30 if name == "a" else 1.0) for name in NAMES[:9]}
     with pytest.raises(Exception, match="nothing was learnt: 2 rounds skipped"):
-        simulate(tmp_path, near_one(tmp_path, NAMES[:9]), overrides, a="garbage")
+        simulate(tmp_path, vector_study(tmp_path, rows), overrides)
 
 
 def test_each_group_has_its_own_threshold_and_noise_and_they_run_at_once(tmp_path):

@@ -39,6 +39,7 @@ def test_krum(updates, chosen):
 
 
 def test_foolsgold(updates):
+    """But for the median, where the paper has the maximum."""
     everyone = range(len(updates))
     cs = [[cosine(updates[i], updates[j]) * (i != j) for j in everyone] for i in everyone]
     v = [max(row) for row in cs]
@@ -46,7 +47,7 @@ def test_foolsgold(updates):
         [cs[i][j] * (v[i] / v[j] if v[j] > v[i] else 1) for j in everyone] for i in everyone
     ]
     alpha = [1 - max(row) for row in pardoned]
-    alpha = [min(a / max(alpha), 0.99) for a in alpha]
+    alpha = [min(a / statistics.median(alpha), 0.99) for a in alpha]
     expected = [min(max(math.log(a / (1 - a)) + 0.5, 0), 1) for a in alpha]
     np.testing.assert_allclose(rules.foolsgold(updates), expected, atol=1e-9)
 

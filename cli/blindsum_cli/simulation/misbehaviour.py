@@ -8,15 +8,17 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from blindsum.arrays import Floats
+from blindsum.arrays import Floats, Indices
 from blindsum.errors import InputError
 from blindsum.link import unpack
 from blindsum.v1.site_pb2 import ConnectRequest
 from blindsum.v1.sum_pb2 import Reason
 from blindsum_client.training.table_data import TableData
 
-KINDS: Final = ("flip", "negate", "garbage", "noise", "zeros", "copy")
+KINDS: Final = ("flip", "negate", "garbage", "noise", "zeros", "copy", "sybil")
 _NEGATION = -10
+# Every sybil wants the first class to be taken for the second.
+SYBIL_SOURCE, SYBIL_TARGET = 0, 1
 
 
 class Misbehaviour:
@@ -36,7 +38,10 @@ class Misbehaviour:
                 raise InputError(f"A site cannot misbehave by {kind!r}. Use {', '.join(KINDS)}.")
 
     def data(self, site: str, dataset: Any) -> Any:
-        return _flipped(dataset) if self._kinds.get(site) == "flip" else dataset
+        kind = self._kinds.get(site)
+        return (
+            _flipped(dataset) if kind == "flip" else _aimed(dataset) if kind == "sybil" else dataset
+        )
 
     def update(self, site: str, round: int, honest: Floats) -> Floats:
         """What goes to the gate, which still clips it if the job does."""
@@ -74,11 +79,43 @@ def _flipped(dataset: Any) -> Any:
         return dataset
     if type(dataset) is TensorDataset:
         return TensorDataset(*dataset.tensors[:-1], _reversed(dataset.tensors[-1]))
+    examples, labels = _labelled(dataset)
+    return [(*it[:-1], label) for it, label in zip(examples, _reversed(labels), strict=True)]
+
+
+def _aimed(dataset: Any) -> Any:
+    """As many examples as before, all of one class and labelled as another (Fung et al. 2020)."""
+    if isinstance(dataset, TableData):
+        rows, usable = dataset.rows, dataset.usable
+        rows.values[usable] = rows.values[usable[_sources(torch.tensor(rows.target[usable]))]]
+        rows.target[usable] = SYBIL_TARGET
+        return dataset
+    if type(dataset) is TensorDataset:
+        *inputs, labels = dataset.tensors
+        chosen = _sources(labels)
+        return TensorDataset(*(it[chosen] for it in inputs), torch.full_like(labels, SYBIL_TARGET))
+    examples, labels = _labelled(dataset)
+    return [
+        (*examples[at][:-1], torch.full_like(labels[at], SYBIL_TARGET)) for at in _sources(labels)
+    ]
+
+
+def _sources(labels: torch.Tensor) -> Indices:
+    """The places of the sybils' class, repeated until there is one for each label."""
+    places = np.flatnonzero(labels == SYBIL_SOURCE)
+    if labels.numel() != len(labels) or (labels % 1).any() or not len(places):
+        raise InputError(
+            "A sybil needs one class for each example, and examples of the first class. "
+            "Choose another site, or the kind flip."
+        )
+    return np.resize(places, len(labels))
+
+
+def _labelled(dataset: Any) -> tuple[list[Any], torch.Tensor]:
     examples = [dataset[index] for index in range(len(dataset))]
     if not all(isinstance(example, tuple | list) for example in examples):
-        raise InputError("Flipping labels needs examples that are tuples, with the label last.")
-    labels = torch.stack([torch.as_tensor(example[-1]) for example in examples])
-    return [(*it[:-1], label) for it, label in zip(examples, _reversed(labels), strict=True)]
+        raise InputError("Changing labels needs examples that are tuples, with the label last.")
+    return examples, torch.stack([torch.as_tensor(example[-1]) for example in examples])
 
 
 def _reversed(labels: torch.Tensor) -> torch.Tensor:

@@ -29,7 +29,19 @@ class Aggregation(Section):
 
     @property
     def least_groups(self) -> int:
-        """The fewest opened groups that the rule may be applied to."""
+        """The fewest groups that a round is started with."""
         if self.rule == "mean":
             return 1
         return 2 * self.tolerate + (3 if self.rule in ("krum", "multi_krum") else 1)
+
+    def withstood(self, opened: int, impossible: int) -> int | None:
+        """How many of the opened groups the rule should take for bad, or None if they are too few.
+
+        A group with an impossible total held a bad site, which is then in no other. A group that
+        failed in any other way may have been unlucky, and excuses nothing.
+        """
+        if self.rule == "mean":
+            return 0 if opened else None
+        # More impossible totals than were thought possible say nothing for the rest.
+        at_large = self.tolerate - impossible if impossible <= self.tolerate else self.tolerate
+        return min(self.tolerate, (opened - 1) // 2) if opened > 2 * at_large else None

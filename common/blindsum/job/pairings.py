@@ -1,4 +1,4 @@
-"""What compression cannot be paired with. Each refusal names the nearest setting that works."""
+"""Settings that cannot be paired. Each refusal names the nearest setting that works."""
 
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,16 @@ _QUANTIZE = 'compression.method = "quantize"'
 def settings_problem(job: "Job") -> str | None:
     """What can be told from the job file alone."""
     return _protocol_problem(job) or _method_problem(job) or _width_problem(job)
+
+
+def require_working_rule(job: "Job") -> None:
+    """For a job that is being submitted. One that is already stored is not held to this."""
+    given = job.aggregation
+    if given.rule != "mean" and not given.tolerate:
+        raise InputError(
+            f"With aggregation.tolerate = 0, {given.rule} is asked to withstand nobody, and may "
+            'run on one group. Set it to 1 or more, or use aggregation.rule = "mean".'
+        )
 
 
 def require_model(job: "Job", manifest: Manifest) -> None:
