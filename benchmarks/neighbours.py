@@ -22,6 +22,7 @@ dataset = "clinic"
 [task]
 target = "state"
 classes = ["rare", "absent"]
+max_unknown = 1
 model = "mlp"
 columns.age = { min = 0, max = 100 }
 

@@ -9,6 +9,7 @@ from blindsum.bundle import write_bundle
 from blindsum.errors import InputError
 from blindsum.files import private_folder
 from blindsum.hashing import digest
+from blindsum.job.table import TableTask
 from blindsum.study import Study
 from blindsum.text import listing
 from blindsum.v1 import site_pb2
@@ -175,13 +176,17 @@ class Participation:
         if account and begun and account.fingerprint != prepared.fingerprint:
             raise RefusalError("data changed", "the site's dataset changed during the job")
         if not prepared.units and not self.study.job.privacy.enabled:
-            raise RefusalError("data", "the dataset has no usable rows to train on")
+            task, why = self.study.job.task, "the dataset has no usable rows to train on"
+            if isinstance(task, TableTask):
+                why += f": check that {task.target[:100]!r} has the values that the job describes"
+            raise RefusalError("data", why)
         if self._units is None:
             for warning in prepared.warnings:
                 self._log.warning(warning)
             if broken := prepared.broken:
                 self._log.warning(broken.message, exception=broken.trace)
-            self._broken = broken
+            # What was seen only on the rows may turn on one of them, however large the site.
+            self._broken = None if broken and broken.kind == "rows" else broken
         self._premises.ledger.note(self.study.id, fingerprint=prepared.fingerprint)
         self._units = prepared.units
 

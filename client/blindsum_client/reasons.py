@@ -6,14 +6,21 @@ from blindsum.v1.sum_pb2 import Reason
 from blindsum_client.policy import RefusalError
 from blindsum_client.work import FailureKind, WorkError
 
+_MIXES = (
+    "the loss or a metric depends on other examples of the batch, or a layer keeps state. Compute "
+    "each example's value from it alone, and see `blindsum simulate` for the cause"
+)
 _KINDS: dict[FailureKind, str] = {
     "data": "the dataset cannot be read",
     "empty ids": "some rows have no ID",
     "duplicate ids": "an ID is in more than one row",
     "similar ids": "some IDs differ only in case, spaces or leading zeros",
+    "rounded ids": "some IDs are floating-point numbers too long to be exact",
     "checkpoint": "this party's part of the model is missing, or is of another job",
     "persons": "the task does not say whose each example is (Task.persons)",
     "model": "the model does not match the job, or differential privacy cannot cover it",
+    "batch": _MIXES,
+    "rows": _MIXES,
     "import": "the task's code cannot be loaded",
     "task": "the task raised an error",
     "memory": "the task ran out of memory",

@@ -19,9 +19,12 @@ FailureKind: TypeAlias = Literal[
     "empty ids",
     "duplicate ids",
     "similar ids",
+    "rounded ids",
     "checkpoint",  # A vertical job's part of the model is missing, or is of another job.
     "persons",  # The task does not say who each example belongs to.
     "model",  # The model differs from the manifest, or differential privacy cannot cover it.
+    "batch",  # On made-up values, the task mixes the examples of a batch or keeps state.
+    "rows",  # The same, but seen only on the site's own rows.
     "import",  # The task's code cannot be loaded.
     "task",  # The task's code raised.
     "memory",

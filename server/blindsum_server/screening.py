@@ -1,6 +1,6 @@
 """Finding in a table job's paid statistics that it cannot learn, or would learn something wrong.
 
-Each finding needs a count that stands three deviations clear of its noise.
+Each finding needs a count that stands well clear of its noise.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from blindsum.table.statistics import Count, Faults
 from blindsum.text import listing
 
 # How many unknown targets are tolerated: beside the rarer of two classes, or else all rows.
-_OF_THE_RARER_CLASS, _OF_ALL_ROWS, _ALWAYS = 0.05, 0.02, 0.005
+_OF_THE_RARER_CLASS, _OF_ALL_ROWS, _ALWAYS = 0.05, 0.02, 0.001
 # The shares of rows from which a blemish is worth a warning, and at which a column is lost.
 _MANY, _NEARLY_ALL = 0.1, 0.95
 # A share of rows that is no more than the rounding of a sum without noise.
@@ -46,7 +46,7 @@ def _of_the_target(task: TableTask, faults: Faults) -> Iterator[Finding]:
         yield Finding(text, ruins)
         if ruins:
             return
-    if usable.at_most(2) < (1 - _NEARLY_ALL) * faults.missing_targets.at_least():
+    if max(usable.at_most(2), 0.0) < (1 - _NEARLY_ALL) * faults.missing_targets.at_least():
         yield Finding(f"the target {name} is missing in nearly every row. {_SITES_KNOW}", may_stop)
     elif usable.at_least() > 0:
         yield from _of_the_classes(name, faults, may_stop)

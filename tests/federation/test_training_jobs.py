@@ -293,8 +293,9 @@ def test_a_table_model_learns_and_its_private_metrics_are_near_the_truth(tmp_pat
     truth = scoring.evaluate(tmp_path / "out", write_table(tmp_path / "t.csv", 4000, 99))
     assert truth.metrics["auc"] > 0.93
     for name in ("auc", "accuracy"):
-        doubt = 0.05 + 5 * summary.metrics_noise.get(name, 0)
-        assert summary.metrics[name] == pytest.approx(truth.metrics[name], abs=doubt)
+        low, high = summary.metrics_interval[name]
+        assert low <= summary.metrics[name] <= high < low + 0.08
+        assert summary.metrics[name] == pytest.approx(truth.metrics[name], abs=1.5 * (high - low))
 
 
 def test_simulate_works_inside_a_notebooks_event_loop(tmp_path):

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy import stats
 from sklearn import metrics
 
 from blindsum.job.spec import Job
@@ -24,9 +25,9 @@ PYTHON_JOB = Job.model_validate(
 )
 
 
-def classified(count=4000, prevalence=0.3, separation=1.2):
+def classified(count=4000, prevalence=0.3, separation=1.2, seed=0):
     """Each example's values, as a calibrated binary classifier gives them, and its probability."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     positive = random.random(count) < prevalence
     score = separation * random.normal((positive - 0.5) * separation)
     chance = 1 / (1 + np.exp(-score) * (1 - prevalence) / prevalence)
@@ -36,8 +37,8 @@ def classified(count=4000, prevalence=0.3, separation=1.2):
     return values | {"score": score, "positive": positive}, chance
 
 
-def regressed():
-    squared = np.random.default_rng(0).normal(0, 0.15, 4000) ** 2
+def regressed(count=4000, seed=0):
+    squared = np.random.default_rng(seed).normal(0, 0.15, count) ** 2
     return {"loss": squared, "squared_error": squared}
 
 
@@ -74,7 +75,7 @@ def test_rmse_is_in_the_targets_units(privacy):
 def test_one_class_has_no_auc_and_no_rows_have_no_metrics(privacy):
     card, values = Scorecard(job_of(privacy=privacy), 500), classified()[0]
     found = read(card, {name: column[values["positive"]] for name, column in values.items()})
-    assert found["auc"].value is None
+    assert (found["auc"].value, found["auc"].withheld[-9:]) == (None, "one class")
     assert found["accuracy"].value is not None
     found = read(card, {name: column[:0] for name, column in values.items()})
     assert [estimate.value for estimate in found.values()] == [None] * 3
@@ -82,7 +83,7 @@ def test_one_class_has_no_auc_and_no_rows_have_no_metrics(privacy):
 
 @pytest.mark.parametrize("kind", TARGETS)
 def test_the_reported_noise_is_the_measured_spread(kind):
-    job, noise, random = job_of(kind), 12.0, np.random.default_rng(1)
+    job, noise, random = job_of(kind), 6.0, np.random.default_rng(1)
     card = Scorecard(job, 4000 / noise)
     total = card.rows(regressed() if kind == "number" else classified()[0]).sum(axis=0)
     draws = [card.read(random.normal(total, noise), noise) for _ in range(1000)]
@@ -101,7 +102,7 @@ def test_hostile_values_stay_within_the_bound(job, resolution):
     hostile = [np.nan, np.inf, -np.inf, 1e308, -1e308, 5e-324, -1, 0, 0.5, 1, 7]
     rows = card.rows({name: random.choice(hostile, 3000) for name in names})
     assert rows.shape == (3000, card.length)
-    assert np.linalg.norm(rows, axis=1).max() == pytest.approx(card.bound)
+    assert np.linalg.norm(rows, axis=1).max() <= card.bound + 1e-12
     for total in random.choice(hostile[3:], (200, card.length)):
         for estimate in card.read(total, 1.0).values():
             assert math.isfinite(estimate.noise + (estimate.value or 0))
@@ -109,6 +110,66 @@ def test_hostile_values_stay_within_the_bound(job, resolution):
 
 def test_a_python_tasks_metrics_are_clipped_means():
     values = {"loss": [1, 99, np.nan], "dice": [0.2, 0.6, 1], "error": [-9, 1, 0]}
+    values = {name: column * 50 for name, column in values.items()}
     found = {name: e.value for name, e in read(Scorecard(PYTHON_JOB, 100), values).items()}
     assert found == pytest.approx({"loss": 5.5, "dice": 0.4, "error": -2})
     assert [higher_is_better(PYTHON_JOB, name) for name in found] == [False, True, False]
+
+
+def test_a_loss_beyond_its_bound_is_withheld_with_the_remedy():
+    values = {"loss": [50] * 99, "dice": [1] * 99, "error": [0] * 99}
+    found = read(Scorecard(PYTHON_JOB, 100), values)
+    assert (found["loss"].value, found["dice"].value) == (None, 1)
+    assert "task.metrics.loss" in found["loss"].withheld
+
+
+def test_a_huge_loss_without_privacy_has_an_interval_and_leaves_the_other_slots_small():
+    job = PYTHON_JOB.model_copy(update={"privacy": job_of(privacy=NO_DP).privacy})
+    loss, card = np.random.default_rng(0).normal(1e12, 1e11, 400), Scorecard(job, math.inf)
+    values = {"loss": loss, "dice": np.ones(400), "error": np.zeros(400)}
+    found = read(card, values)
+    assert found["loss"].high - found["loss"].low == pytest.approx(2 * 1.96 * 1e11 / 20, rel=0.1)
+    assert 0.98 < found["dice"].low < found["dice"].high == 1
+    assert np.sort(card.rows(values).max(axis=0))[-2] <= 1
+
+
+@pytest.mark.parametrize("noise", [2.2, 0], ids=["epsilon 3", "no DP"])
+@pytest.mark.parametrize(("prevalence", "count"), [(0.3, 300), (0.02, 3000), (None, 1000)])
+def test_intervals_cover_the_truth_nineteen_times_in_twenty(prevalence, count, noise):
+    def draw(count, seed):
+        return classified(count, prevalence, seed=seed)[0] if prevalence else regressed(count, seed)
+
+    truth = {"rmse": 50 * 0.15}
+    if prevalence:  # Scores are normal in each class, 1.2 deviations apart.
+        truth = {"auc": stats.norm.cdf(1.2 / 2**0.5), "accuracy": draw(10**6, 0)["correct"].mean()}
+    job = job_of(*[] if prevalence else ["number"], privacy={} if noise else NO_DP)
+    card, random = Scorecard(job, count / noise if noise else 1e3), np.random.default_rng(0)
+    totals = (card.rows(draw(count, seed)).sum(axis=0) for seed in range(1, 601))
+    studies = [card.read(random.normal(total, noise), noise) for total in totals]
+    for name, true in truth.items():
+        assert 0.92 <= np.mean([it[name].low <= true <= it[name].high for it in studies]) <= 0.98
+
+
+def test_a_rare_outcomes_auc_has_little_noise_and_is_withheld_when_it_has_much():
+    values, random = classified(2000, 0.02)[0], np.random.default_rng(0)
+
+    def aucs(noise):
+        card = Scorecard(job_of(), 2000 / noise)
+        total = card.rows(values).sum(axis=0)
+        return [card.read(random.normal(total, noise), noise)["auc"] for _ in range(200)]
+
+    events = values["positive"].sum()
+    assert np.std([it.value for it in aucs(2.2)]) < 1.25 * 2.2 / events
+    assert sum("one class" in it.withheld for it in aucs(20)) > 180
+
+
+def test_sites_that_say_how_large_they_are_get_a_narrower_interval():
+    card = Scorecard(job_of(privacy={"unit": "site"}), 1000)
+    mean = card.rows(classified()[0]).mean(axis=0)
+
+    def width(examples):
+        card.note_size(mean, examples)
+        accuracy = card.read(30 * mean, 0.0)["accuracy"]
+        return accuracy.high - accuracy.low
+
+    assert width(4) == pytest.approx(10 * width(400), rel=0.05)

@@ -49,7 +49,7 @@ def jobs(chance):
     labs = dict.fromkeys(LAB_TESTS, number)
     usual = {"target": "final state", "classes": STATES, "columns": columns}
     padded = {f"age at entry{' ' * 500_000}": number, **labs}
-    rare = {"classes": ["escaped", "nobody's"]}
+    rare = {"classes": ["escaped", "nobody's"], "max_unknown": 1}
     # Unmasked and almost without noise, so that the test can read each site's own statistics.
     exposed = {
         "privacy": {"noise_multiplier": 0.01},
@@ -61,8 +61,9 @@ def jobs(chance):
         "task": {
             "target": "age at entry",
             **tiny,
+            "max_unknown": 1,
             "model": chance.choice(["linear", "mlp"]),
-            "columns": dict.fromkeys(chance.sample(["home town", *LAB_TESTS], 5), tiny),
+            "columns": dict.fromkeys(chance.sample(LAB_TESTS, 5), tiny),
         },
         "training": {"algorithm": chance.choice(["fedsgd", "fedavg"]), "learning_rate": 1e3},
     }

@@ -98,6 +98,12 @@ def test_an_assessment_alone_summarises_each_column_within_its_own_epsilon(tmp_p
     assert columns["age"].mean == pytest.approx(54.5, abs=2)
     assert columns["age"].deviation == pytest.approx(20.2, abs=2)
     assert columns["sex"].shares["F"] == pytest.approx(0.5, abs=0.04)
+    for column in columns.values():
+        assert column.missing_interval[0] <= column.missing <= column.missing_interval[1] < 0.06
+    assert sum(column.missing > 0 for column in columns.values()) <= 1
+    low, high = columns["age"].mean_interval
+    assert 0.8 < high - low < 4
+    assert "missing 0% (0.0% to " in "".join(summary.lines())
     assert "either --as" in command("job", "assess", job, status=2).stderr
 
 

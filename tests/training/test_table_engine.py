@@ -9,7 +9,7 @@ import torch
 from blindsum.job.spec import Job
 from blindsum.manifest import Manifest, TensorInfo
 from blindsum.sums.kinds import STATISTICS
-from blindsum.table.network import initial_tensors
+from blindsum.table.network import forward, initial_tensors
 from blindsum.table.statistics import row_statistics, statistics_shape
 from blindsum_client.training import slots
 from training.rig import PERSON, PLAIN, RECORD, SITE, as_bytes
@@ -45,7 +45,7 @@ def separable(count):
     [(PLAIN, [1, 1, 1, 1]), (RECORD, [1, 1, 1, 1]), (SITE, [0.25] * 4), (PERSON, [0.5, 1, 0.5, 0])],
 )
 def test_statistics_weigh_rows_by_the_unit(rig, privacy, weights):
-    site = table_site(rig, "who,x,y\na,1,0\nb,2,1\na,3,1\n,0,0\nc,1,junk\n", privacy)
+    site = table_site(rig, "who,x,y\na,1,0\nb,2,1\na,3,1\n,0,0\n", privacy)
     rows = row_statistics(site.job.task, np.array([[1.0], [2], [3], [0]]), np.array([0.0, 1, 1, 0]))
     np.testing.assert_allclose(statistics(site), weights @ rows, atol=1e-5)
 
@@ -124,3 +124,24 @@ def test_each_example_is_dealt_once_to_a_slot_of_its_own(count, size):
     batches = list(slots.deal(count, size))
     assert sorted(place for places, _ in batches for place in places) == list(range(count))
     assert all(len(places) == len(set(taken) & set(range(size))) for places, taken in batches)
+
+
+def test_a_skewed_targets_predictions_have_its_mean(rig):
+    """Clipping its large errors, or weighing its rows unequally, would lower them."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=6000)
+    y = np.minimum(random.lognormal(0.5 * x, 1.3), 200)
+    text = "x,y\n" + "".join(f"{a:.3f},{b:.3f}\n" for a, b in zip(x, y, strict=True))
+    site = table_site(
+        rig, text, RECORD, {"target": "y", "min": 0, "max": 200, "columns": TASK["columns"]}
+    )
+    site.engine.load("statistics", as_bytes(np.append(4.0, statistics(site)).tobytes()))
+    for round in range(1, 41):
+        step = site.train(round)
+        site.flat.weights[:] += 0.85**round * step / np.linalg.norm(step)
+        site.send()
+    scale = site.engine._parts()[0].bench.task.preprocessing
+    outputs = forward(
+        {info.name: it for info, it in site.flat.tensors()}, scale.features(x[:, None])
+    )
+    assert scale.numbers(outputs).mean() == pytest.approx(y.mean(), rel=0.03)

@@ -52,7 +52,7 @@ def data_digest(opened: Opened, seed: int) -> str:
     hasher.update(len(indices).to_bytes(8, "little"))
     if not bench.job.privacy.per_example:
         indices = indices[:: len(indices) // _SPOT_CHECKS + 1]
-    with seeded(seed, bench.device):
+    with seeded(seed, bench.device, bench.generators):
         for index in indices.tolist():
             try:
                 example = bench.examples.alone(index)

@@ -27,6 +27,7 @@ class Share:
     def synchronise(self, order: wire.Order) -> None:
         model = self._bench.model
         wire.broadcast([*named_tensors(model).values()] if order.everything else self.weights)
+        self._bench.weights.renew_vectors()
         model.train()
 
     def compute(self, order: wire.Order) -> tuple[torch.Tensor, wire.Outcome]:
@@ -35,7 +36,7 @@ class Share:
         try:
             with (
                 failing("task", "The task failed"),
-                seeded(order.seed, self._bench.device),
+                seeded(order.seed, self._bench.device, self._bench.generators),
                 self._bench.guarded(),
             ):
                 if order.bound is None:

@@ -16,7 +16,7 @@ from blindsum_client.ranks.launch import launch
 from blindsum_client.ranks.share import Share
 from blindsum_client.training.failures import TASK_ERRORS, failing, summary
 from blindsum_client.training.opening import Opened
-from blindsum_client.training.optimising import proximal
+from blindsum_client.training.optimising import constrained, proximal
 from blindsum_client.training.plain_steps import RoundBatches
 from blindsum_client.training.units import Units
 from blindsum_client.training.workbench import Workbench
@@ -45,7 +45,7 @@ class Team:
 
     def descend(self, batches: RoundBatches, optimizer: Optimizer) -> None:
         """The steps of one rank, with each batch divided among them all."""
-        with proximal(self._bench):
+        with proximal(self._bench), constrained(self._bench):
             for indices in batches.plan():
                 found = self._mean_gradient(indices)
                 if all(gradient is None for gradient in found):

@@ -10,20 +10,20 @@ from blindsum.errors import InputError
 
 
 def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    return _map_columns(batch, lambda c: function(c) if isinstance(c, torch.Tensor) else c)
+    return map_columns(batch, lambda c: function(c) if isinstance(c, torch.Tensor) else c)
 
 
 def pick(batch: Any, place: int) -> Any:
     """One example of a batch, as a batch."""
-    return _map_columns(batch, lambda column: column[place : place + 1])
+    return map_columns(batch, lambda column: column[place : place + 1])
 
 
-def _map_columns(batch: Any, function: Callable[[Any], Any]) -> Any:
+def map_columns(batch: Any, function: Callable[[Any], Any]) -> Any:
     """A column has an entry for each example: it is a tensor, or a sequence of strings."""
     if isinstance(batch, torch.Tensor):
         return function(batch)
     if isinstance(batch, Mapping):
-        mapped = {key: _map_columns(value, function) for key, value in batch.items()}
+        mapped = {key: map_columns(value, function) for key, value in batch.items()}
         if not isinstance(batch, MutableMapping):
             return mapped
         same_type = copy.copy(batch)
@@ -32,14 +32,14 @@ def _map_columns(batch: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(batch, list | tuple):
         if batch and isinstance(batch[0], str | bytes):
             return function(batch)
-        items = [_map_columns(item, function) for item in batch]
+        items = [map_columns(item, function) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     return batch
 
 
 def values_in(batch: Any) -> int:
     sizes: list[int] = []
-    _map_columns(batch, lambda c: sizes.append(c.numel() if isinstance(c, torch.Tensor) else 0))
+    map_columns(batch, lambda c: sizes.append(c.numel() if isinstance(c, torch.Tensor) else 0))
     return sum(sizes)
 
 

@@ -14,6 +14,7 @@ from blindsum.compression import soft_labels
 from blindsum.errors import InputError
 from blindsum.job.spec import Job
 from blindsum.manifest import Manifest
+from blindsum_client.training.constraints import padding_held
 from blindsum_client.training.failures import TASK_ERRORS, summary
 from blindsum_client.training.roles import named_tensors, tensor_info
 from blindsum_client.training.seeding import seeded
@@ -65,7 +66,7 @@ def train_student(
     inputs = fixed[soft_labels.INPUTS]
     optimizer = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
     model.train()
-    with seeded(job.seed, device), torch.enable_grad():
+    with seeded(job.seed, device), torch.enable_grad(), padding_held(model):
         for _ in range(job.compression.student_epochs):
             for rows in torch.randperm(len(inputs)).tensor_split(max(len(inputs) // _BATCH, 1)):
                 optimizer.zero_grad()

@@ -66,7 +66,7 @@ def open_site(
             count = len(dataset)
         parts = part(task, dataset, setup, job, contents)
         units = parts.whole
-    if not count and not job.privacy.enabled:
+    if not (count or job.privacy.enabled or isinstance(dataset, TableData)):
         raise WorkError("data", f"{setup.data} holds no usable examples.")
 
     skipped = Skipped()
@@ -109,7 +109,7 @@ def _build_task(setup: Setup, job: Job, manifest: Manifest, code: TaskCode | Non
         by_content = job.training.validation and setup.person is None
         key = bytes.fromhex(setup.split_key) if by_content else None
         return TableModel(
-            job.task, person=setup.person, registration=setup.registration, content_key=key
+            job.task, job, person=setup.person, registration=setup.registration, content_key=key
         )
     with failing("import", "Cannot load the task's code"):
         if isinstance(job.task, YoloTask):

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from blindsum.privacy.randomness import secret_generator
-from blindsum_client.training.optimising import proximal
+from blindsum_client.training.optimising import constrained, proximal
 from blindsum_client.training.units import Padding, Units
 from blindsum_client.training.workbench import Workbench
 from blindsum_client.work import LocalNoise
@@ -34,7 +34,7 @@ def noisy_descent(
     """The optimiser sees only noisy sums, so whatever it makes of them is post-processing."""
     trainable = list(bench.weights.trainable.values())
     sizes = [tensor.numel() for tensor in trainable]
-    with proximal(bench):
+    with proximal(bench), constrained(bench):
         for _ in range(noise.steps):
             total = sampled_gradient(clipper, units, noise.rate, bound, padding)
             draw = secret_generator().normal(0.0, noise.sigma * bound, len(total))

@@ -1,6 +1,7 @@
 """What every computation at a site works with."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from blindsum.privacy.calibration import DEFAULT_BATCH_SIZE
 from blindsum.task import Task
 from blindsum_client.training.examples import Examples
 from blindsum_client.training.failures import Skipped
+from blindsum_client.training.generators import OwnGenerators
 from blindsum_client.training.index_guard import IndexGuard
 from blindsum_client.training.units import Padding
 from blindsum_client.training.weights import Weights
@@ -33,6 +35,12 @@ class Workbench:
     examples: Examples
     device: torch.device
     skipped: Skipped
+
+    @functools.cached_property
+    def generators(self) -> OwnGenerators:
+        """Those that the task's code keeps for itself. A table's task has none."""
+        roots = self.task, self.model, self.examples.dataset
+        return OwnGenerators(*roots if self.examples.table is None else ())
 
     @property
     def chunk(self) -> int:

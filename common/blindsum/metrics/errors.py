@@ -13,6 +13,7 @@ _KNOTS = np.append(0.0, 2.0 ** np.arange(-23, 1))
 # A knot is taken to be in use if its count is this many deviations of the noise.
 _CLEAR = 3.0
 _KNOTS_BEYOND = 2
+_ONE_SIDED = 1.645
 
 
 class SquaredErrors:
@@ -46,9 +47,12 @@ class SquaredErrors:
         near, far = (
             math.hypot(noise * float(np.linalg.norm(it)), of_count) for it in (knots, _KNOTS)
         )
-        low = max(mean - math.hypot(below, Z * near), 0.0)
         unbiased = float(_KNOTS @ shares)
-        high = max(mean + math.hypot(above, Z * near), unbiased + math.hypot(above, Z * far))
+        high = max(unbiased + math.hypot(above, Z * far), mean + math.hypot(above, Z * near) / 4)
+        # The more that the unused knots widen the upper end, the less often it is too low. The
+        # lower end takes over that part of the 5%.
+        lean = 1 - (1 - _ONE_SIDED / Z) * (1 - (near / far) ** 2 if far else 0.0)
+        low = max(mean - lean * math.hypot(below, Z * near), 0.0)
         return Estimate(mean, low, min(high, 1.0), near, sampling)
 
 

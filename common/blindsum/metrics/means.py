@@ -67,9 +67,13 @@ class ExactMean:
 
 
 def skewed_margins(mean: float, error: float) -> tuple[float, float]:
-    """How far below and above a mean of positive values its interval ends, on a log scale."""
-    factor = math.exp(min(Z * error / mean, 10.0))
-    return mean * (1 - 1 / factor), mean * (factor - 1)
+    """How far below and above a mean of positive values its interval ends.
+
+    A sample that lacks the largest values understates both the mean and its error. So the upper
+    end takes the error to grow with the true mean, up to ten times the estimate.
+    """
+    relative = Z * error / mean
+    return -mean * math.expm1(-relative), mean / (1 - min(relative, 0.9)) - mean
 
 
 def between_bounds(

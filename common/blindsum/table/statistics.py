@@ -21,6 +21,8 @@ UNKNOWN = 1e6
 _TARGET_FAULTS = 3
 # A count of unknown cells is believed if it is this many deviations of its noise.
 _CLEAR = 2.5
+# Noise alone goes this many deviations one way about once in 300,000 times.
+_SURE = 4.5
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,10 @@ class Count:
     value: float
     noise: float
 
-    def at_least(self, deviations: float = 3.0) -> float:
+    def at_least(self, deviations: float = _SURE) -> float:
         return self.value - deviations * self.noise
 
-    def at_most(self, deviations: float = 3.0) -> float:
+    def at_most(self, deviations: float = _SURE) -> float:
         return self.value + deviations * self.noise
 
 
