@@ -115,7 +115,7 @@ class LocalNoise(Message):
 class Step(enum.IntEnum):
     """What a party's worker can be asked. Rows are places in the party's own table."""
 
-    # For each row: its ID's digest in four places, its spelling's in one, and its label.
+    # For each row: its ID's digest in four places, its spelling's, its first key's, and its label.
     IDS = 101
     BEGIN = 102  # Scale the columns by the rows, and build the first model.
     RESTORE = 103  # Load the round, and give the stamp that it was saved with.

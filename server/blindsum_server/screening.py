@@ -48,7 +48,7 @@ def _of_the_target(task: TableTask, faults: Faults) -> Iterator[Finding]:
             return
     if max(usable.at_most(2), 0.0) < (1 - _NEARLY_ALL) * faults.missing_targets.at_least():
         yield Finding(f"the target {name} is missing in nearly every row. {_SITES_KNOW}", may_stop)
-    elif usable.at_least() > 0:
+    elif faults.classes and usable.at_least() > 0:
         yield from _of_the_classes(name, faults, may_stop)
     if usable.value > 0 and faults.clipped_targets.at_least() > _ROUNDING * usable.value:
         yield Finding(

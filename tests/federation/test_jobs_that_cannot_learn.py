@@ -102,9 +102,9 @@ def test_a_clipped_target_is_reported(tmp_path):
     job, sites = table_study(tmp_path, rows=1000)
     text = job.read_text().replace('classes = ["well", "ill"]', "min = 20\nmax = 75")
     job.write_text(text.replace('"outcome"\nmin', '"age"\nmin').replace("age = {", "# {"))
-    assert (
-        "'age' is outside its min and max in about" in Federation(job, sites).run().warnings["data"]
-    )
+    summary = Federation(job, sites).run()
+    assert summary.state == "finished"
+    assert "'age' is outside its min and max in about" in summary.warnings["data"]
 
 
 @pytest.mark.parametrize("fewer_will_do", [False, True])

@@ -9,7 +9,6 @@ from blindsum.histograms import Histograms
 from blindsum.privacy import padding
 from blindsum.sums.kinds import EVALUATION, HISTOGRAMS, STATISTICS, TRAINING
 from blindsum.table.statistics import statistics_shape
-from blindsum_client.training import slots
 from blindsum_client.training.units import BLANK, Padding, Units
 from blindsum_client.work import LocalNoise, Request
 from training.rig import PERSON, RECORD
@@ -54,10 +53,7 @@ def vector(site, kind, padded_units):
 
 @pytest.mark.parametrize("algorithm", ["fedsgd", "fedavg"])
 @pytest.mark.parametrize("privacy", [RECORD, PERSON], ids=["record", "person"])
-def test_every_table_takes_the_same_steps_from_the_first_call_on(
-    rig, monkeypatch, caplog, privacy, algorithm
-):
-    monkeypatch.setattr(slots, "secret_generator", lambda: np.random.default_rng(0))
+def test_every_table_takes_the_same_steps_from_the_first_call_on(rig, caplog, privacy, algorithm):
     if algorithm == "fedavg":
         privacy = {"unit": privacy["unit"]}
 
@@ -109,3 +105,12 @@ def test_the_public_bounds_hold_the_true_counts(units):
         assert padding.fewest_training_units(said, noise) <= true <= most
         assert sampled <= padding.most_sampled(most, rate)
         assert held <= padding.most_validation_units(most, share)
+
+
+def test_a_units_seat_has_the_same_law_with_and_without_another():
+    def seats(count):
+        padded = (Units.of_records(count).padded(Padding(4)) for _ in range(4000))
+        return np.bincount([np.argmax(it.examples == count - 1) for it in padded])
+
+    for count in 3, 4:
+        np.testing.assert_allclose(seats(count), [1000] * 4, atol=150)

@@ -3,14 +3,22 @@
 import uuid
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from blake3 import blake3
+from safetensors.numpy import save_file
 
+from blindsum.job.load import load_job
 from blindsum.job.table import TableTask
+from blindsum_client.ledger import Budget, Dataset
+from blindsum_client.policy import RefusalError
 from blindsum_client.tables import load_rows
 from blindsum_client.tables.ids import digests
+from blindsum_client.vertical.labels import LabelStore, LabelTerms
 from blindsum_client.work import WorkError
+from studies import vertical_study
 from tables.clinic import as_workbook, save
 
 TASK = TableTask(target="y", classes=[0, 1], columns={"x": {"min": 0, "max": 9}})
@@ -72,3 +80,25 @@ def test_an_id_that_may_have_lost_digits_is_an_error(tmp_path, name):
 def test_ids_that_only_look_like_one_number_stay_apart(tmp_path):
     found = matched_by(tmp_path, ["12e3", "12000", "1.1", "1.10", str(2**53), str(2**53 + 1)])
     assert len({*map(bytes, found)}) == 6
+
+
+def test_labels_that_version_1_randomised_are_not_drawn_again(tmp_path):
+    job = load_job(vertical_study(tmp_path)[0], {"privacy.label_epsilon": 0.1})
+    budget = Budget(Dataset("customers", None, None, None, 10, 1e-4), [], [], on_hold=False)
+    hashed = [blake3(bytes([number])).hexdigest(16) for number in range(200)]  # Like UUIDs.
+    stored = np.frombuffer(b"".join(blake3(it.encode()).digest() for it in hashed), np.uint8)
+    answers = np.arange(200.0) % 2
+    terms = LabelTerms.of(job.vertical, 0.1).model_copy(update={"version": 1})
+    path = tmp_path / f"{b'customers'.hex()}.safetensors"
+    save_file({"ids": stored, "labels": answers}, path, {"terms": terms.model_dump_json()})
+
+    def labels(ids):
+        table = digests(ids, "id")
+        keys = table[:, :32].copy().view("V32")[:, 0], table[:, 40:].copy().view("<u8")[:, 0]
+        store = LabelStore(tmp_path, budget)
+        return store.labels_for(job, job.vertical, *keys, np.zeros(len(ids))).tolist()
+
+    assert labels([it.upper() for it in hashed[:50]]) == answers[:50].tolist()
+    assert labels(hashed) == answers.tolist()
+    with pytest.raises(RefusalError, match="under other IDs"):
+        labels(["7", "8"])

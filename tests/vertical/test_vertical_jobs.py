@@ -248,7 +248,9 @@ def test_labels_are_randomised_once_for_a_dataset(tmp_path):
 
     def labels(job, rows, true):
         given = np.full(len(ids[rows]), true)
-        return LabelStore(tmp_path, budget).labels_for(job, job.vertical, ids[rows], given)
+        return LabelStore(tmp_path, budget).labels_for(
+            job, job.vertical, ids[rows], given.view("<u8"), given
+        )
 
     first = labels(job, slice(600), 1.0)
     assert np.mean(first) == pytest.approx(1 / (1 + math.exp(-0.5)), abs=0.1)

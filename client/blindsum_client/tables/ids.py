@@ -47,12 +47,21 @@ def is_rounded(text: str) -> bool:
     return key.endswith(".0") and bool(_WHOLE_NUMBER.fullmatch(key)) and float(key) >= 2**53
 
 
+def _first_key(text: str) -> str:
+    """The key under which version 1 of the store of randomised labels has an ID."""
+    key = _plain(text)
+    return number[1] if (number := re.fullmatch(r"0*([0-9]+)(?:\.0)?", key)) else key
+
+
 def _plain(text: str) -> str:
     return "".join(unicodedata.normalize("NFKC", bare(text)).split()).casefold()
 
 
 def digests(ids: Sequence[str], column: str) -> Array:
-    """For each row, 32 bytes that stand for its ID and 8 for its spelling. Raises WorkError."""
+    """For each row, 32 bytes that stand for its ID, 8 for its spelling, and 8 for its first key.
+
+    Raises WorkError.
+    """
     keys, name, first = [*map(id_key, ids)], quoted(column), dict[str, int]()
     if empty := [row for row, key in enumerate(keys) if key in MISSING_MARKERS]:
         raise WorkError(
@@ -81,5 +90,10 @@ def digests(ids: Sequence[str], column: str) -> Array:
             "zeros, and so count as one ID. Merge the rows, or give them distinct IDs.",
         )
     pairs = zip(keys, ids, strict=True)
-    data = b"".join(blake3(k.encode()).digest() + blake3(i.encode()).digest(8) for k, i in pairs)
-    return np.frombuffer(data, np.uint8).reshape(-1, 40)
+    data = b"".join(
+        blake3(key.encode()).digest()
+        + blake3(text.encode()).digest(8)
+        + blake3(_first_key(text).encode()).digest(8)
+        for key, text in pairs
+    )
+    return np.frombuffer(data, np.uint8).reshape(-1, 48)

@@ -32,6 +32,8 @@ class RowSource:
     rows: Callable[[Indices], Iterator[Piece]]
     width: int
     device: torch.device
+    # A faster way that is right only for the examples of padded units, if there is one.
+    padded_rows: Callable[[Indices], Iterator[Piece]] | None = None
 
     def zeros(self, *shape: int) -> torch.Tensor:
         return torch.zeros((*shape, self.width), dtype=torch.float64, device=self.device)
@@ -75,6 +77,6 @@ def _weighted_rows(source: RowSource, units: Units, mean: bool) -> Iterator[Piec
     if mean:
         totals = np.add.reduceat(weights, units.starts[:-1])
         weights = weights / np.repeat(np.maximum(totals, 1), units.sizes)
-    for places, rows, packing in source.rows(units.examples):
+    for places, rows, packing in (source.padded_rows or source.rows)(units.examples):
         rows *= torch.from_numpy(weights[places, None]).to(source.device)
         yield Piece(places, rows, packing)

@@ -9,6 +9,7 @@ import math
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -26,7 +27,7 @@ from blindsum_client.training.clipping import Piece, RowSource
 from blindsum_client.training.failures import TASK_ERRORS
 from blindsum_client.training.ghost import Packing
 from blindsum_client.training.scratch import Measure, ScratchModel
-from blindsum_client.training.slots import deal
+from blindsum_client.training.slots import deal, pack
 from blindsum_client.training.workbench import Workbench
 
 _MAX_FORMS = 10_000
@@ -84,13 +85,13 @@ class Isolated:
         self._run = ScratchModel(bench.task, bench.model, measure)
         self._by = by or {}
         self._methods: dict[Hashable, _Method] = {}
-        self.source = RowSource(self.rows, width, bench.device)
+        self.source = RowSource(self.rows, width, bench.device, partial(self.rows, padded=True))
 
-    def rows(self, indices: Indices) -> Iterator[Piece]:
+    def rows(self, indices: Indices, padded: bool = False) -> Iterator[Piece]:
         if (whole := self._bench.examples.whole) and len(indices):
             first = whole(indices[:1])
             method = self._method(form(first), first)
-            for places, slots in deal(len(indices), method.slots):
+            for places, slots in (pack if padded else deal)(len(indices), method.slots):
                 yield Piece(
                     places, self._compute(method, whole(indices[places]), slots), method.packing
                 )

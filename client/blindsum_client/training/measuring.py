@@ -67,7 +67,7 @@ class Scorer:
             return
 
         def rows(indices: Indices) -> Iterator[Piece]:
-            for places, values, _ in self._isolated.rows(indices):
+            for places, values, _ in self._isolated.rows(indices, units.weights is not None):
                 columns = dict(zip(self._names, values.cpu().numpy().T, strict=True))
                 yield Piece(places, torch.from_numpy(card.rows(columns)))
 

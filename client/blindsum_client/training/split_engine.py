@@ -68,8 +68,8 @@ class SplitEngine:
         seed = round_seed(self._job.seed, self._setup.site, int(rows[:1].sum()), round)
         with running(self._code), seeded(seed, _CPU) if self._code else contextlib.nullcontext():
             if step == Step.IDS:
-                table = out.reshape(-1, 6)
-                table[:, :5].view(np.uint8)[:], table[:, 5] = self._digests, self._rows.target
+                table = out.reshape(-1, 7)
+                table[:, :6].view(np.uint8)[:], table[:, 6] = self._digests, self._rows.target
             elif step == Step.BEGIN:
                 self._begin(rows)
             elif step == Step.RESTORE:

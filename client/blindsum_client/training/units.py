@@ -83,7 +83,7 @@ class Units:
         return self._padded(chosen, padding.of_sample(rate))
 
     def padded(self, padding: Padding) -> Self:
-        """The same units and some blank ones, each with the same number of examples.
+        """The same units and some blank ones, in a secret order, each with equally many examples.
 
         A unit that has more gives an evenly spaced sample of its own, from a secret start, with
         weights that keep its sum and its mean unbiased.
@@ -94,8 +94,9 @@ class Units:
         """It touches only the examples that it keeps, so a large unit takes no longer."""
         count, each = max(padding.units, len(chosen)), padding.examples_each
         sizes, starts = np.zeros((2, count, 1), np.int64)
-        starts[: len(chosen), 0] = self.starts[chosen]
-        sizes[: len(chosen), 0] = self.starts[chosen + 1] - self.starts[chosen]
+        seats = secret_generator().permutation(count)[: len(chosen)]
+        starts[seats, 0] = self.starts[chosen]
+        sizes[seats, 0] = self.starts[chosen + 1] - self.starts[chosen]
         span, steps = np.maximum(sizes, each), np.arange(each)
         places = (secret_generator().integers(span) + steps * span // each) % span
         real = places < sizes

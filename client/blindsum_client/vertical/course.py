@@ -68,9 +68,10 @@ class Course(ABC):
         self._charge(
             "blinded IDs" if not round else "digests", round, 2 if round else self._seating.rows
         )
-        table = (await self._ask(Step.IDS, 0, 6 * self._seating.rows)).reshape(-1, 6)
+        table = (await self._ask(Step.IDS, 0, 7 * self._seating.rows)).reshape(-1, 7)
+        self._first_keys = table[:, 5].copy().view("<u8")
         ids = table[:, :4].copy().view(intersection.POINT)[:, 0]
-        labels, path, stamp = table[:, 5].copy(), self._state / "rows.safetensors", bytes(32)
+        labels, path, stamp = table[:, 6].copy(), self._state / "rows.safetensors", bytes(32)
         if trained := self._task.score:  # It waives `min_overlap`, so it must be what it says.
             if (self._seating.premises.folder.withdrawn / trained).exists():
                 raise RefusalError("withdrawn", "this site withdrew from the job that trained")
@@ -193,7 +194,9 @@ class LabelHolder(Course):
         if (budget := premises.ledger.budget(self._job.dataset)) is None:
             raise RefusalError("ledger", "this site no longer has the dataset")
         store = LabelStore(premises.folder.labels, budget)
-        labels = await asyncio.to_thread(store.labels_for, self._job, self._task, ids, true)
+        labels = await asyncio.to_thread(
+            store.labels_for, self._job, self._task, ids, self._first_keys, true
+        )
         self._labels = {"labels": labels}
 
     async def _align(self, ids: Array, true: Floats) -> Indices:

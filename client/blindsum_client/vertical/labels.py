@@ -23,7 +23,7 @@ from blindsum_client.policy import RefusalError
 
 
 class LabelTerms(BaseModel):
-    version: int = 1
+    version: int = 2  # Version 1 has some IDs under other keys.
     epsilon: float
     id: str
     target: str
@@ -60,26 +60,33 @@ class LabelStore:
             return LabelTerms.model_validate_json(file.metadata()["terms"])
 
     def require(self, terms: LabelTerms) -> None:
-        if (fixed := self.terms()) and fixed != terms:
+        if (fixed := self.terms()) and fixed.model_copy(update={"version": terms.version}) != terms:
             raise RefusalError(
                 "label_epsilon",
                 "this dataset's labels are randomised once, and a job must ask for the same: "
                 + json.dumps(fixed.model_dump(exclude={"version"})),
             )
 
-    def labels_for(self, job: Job, task: VerticalTask, ids: Array, true: Floats) -> Floats:
-        """What takes the true labels' place in all that a job does."""
+    def labels_for(
+        self, job: Job, task: VerticalTask, ids: Array, first_keys: Array, true: Floats
+    ) -> Floats:
+        """What takes the true labels' place in all that a job does.
+
+        `first_keys` has the start of the digest that each ID had in version 1.
+        """
         if (epsilon := job.privacy.label_epsilon) is None:
             return true
         with FileLock(private_folder(self._folder) / "lock", mode=0o600):
-            return self._randomised(LabelTerms.of(task, epsilon), ids, true)
+            return self._randomised(LabelTerms.of(task, epsilon), ids, first_keys, true)
 
-    def _randomised(self, terms: LabelTerms, ids: Array, true: Floats) -> Floats:
+    def _randomised(self, terms: LabelTerms, ids: Array, first_keys: Array, true: Floats) -> Floats:
         known, answers = ids[:0], true[:0]
         self.require(terms)
-        if self._path.exists():
+        if fixed := self.terms():
             stored = safetensors.numpy.load_file(self._path)
             known, answers = stored["ids"].view(ids.dtype), stored["labels"]
+            if fixed.version == 1:  # It stays so, since it may hold IDs that this table lacks.
+                known, terms = _rekeyed(known, ids, first_keys), fixed
         new = ~np.isin(ids, known)
         drawn = respond(true[new], len(terms.classes), terms.epsilon)
         known, answers = np.concatenate([known, ids[new]]), np.concatenate([answers, drawn])
@@ -89,6 +96,23 @@ class LabelStore:
         order = np.argsort(known)
         found: Floats = answers[order[np.searchsorted(known, ids, sorter=order)]]
         return found
+
+
+def _rekeyed(known: Array, ids: Array, first_keys: Array) -> Array:
+    """The stored IDs of version 1, under the digests that the table's have now."""
+    now = dict(zip(first_keys.tolist(), ids, strict=True))
+    starts = known.view("<u8")[::4].tolist()
+    rekeyed = np.array(
+        [now.get(start, it) for start, it in zip(starts, known, strict=True)], ids.dtype
+    )
+    if len(known) and not np.isin(ids, rekeyed).any():
+        raise RefusalError(
+            "label_epsilon",
+            "this dataset's labels were randomised under other IDs, and drawing them again would "
+            "add to their epsilon",
+            "If these are other people, add them as another dataset.",
+        )
+    return rekeyed
 
 
 def respond(true: Floats, classes: int, epsilon: float) -> Floats:

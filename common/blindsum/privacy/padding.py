@@ -1,12 +1,15 @@
 """Public bounds on how many units a site works on, from its declared size alone.
 
 A site pads its work to these, so that the time which it takes says nothing of its true size. Each
-bound lies six deviations out. A count beyond it is worked on whole, and only its time shows.
+bound lies eight deviations out, so a count passes it less than once in 10^14 times. It is then
+worked on whole.
 """
 
 import math
 
-_DEVIATIONS = 6
+_DEVIATIONS = 8
+# A lower bound that fails only tells a small site from a smaller one.
+_DEVIATIONS_BELOW = 6
 # The normal law is a poor guide to a count whose mean is near zero.
 _FEW = 12
 
@@ -17,7 +20,7 @@ def most_training_units(declared: int, noise: float) -> int:
 
 
 def fewest_training_units(declared: int, noise: float) -> float:
-    return declared - _DEVIATIONS * noise
+    return declared - _DEVIATIONS_BELOW * noise
 
 
 def most_validation_units(training_units: int, share: float) -> int:
