@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from blindsum.arrays import squared_norm, strides
+from blindsum.job.spec import Job
+from blindsum.job.table import TableTask
 from blindsum.summary import RoundRecord
 from blindsum.sums import ring
 from blindsum.sums.narrowing import RING
@@ -15,12 +17,14 @@ from blindsum_server.totals import Tally
 
 # Later on, a total that is all noise may only mean that training has converged.
 _FIRST_ROUNDS = 10
+# A numeric target leaves room in the clip for its rare large errors, so its signal shows later.
+_FIRST_ROUNDS_OF_A_NUMBER = 50
 _LEAST_STALL_SECONDS, _STALL_ROUNDS = 300.0, 10
 
 
 def note_signal(progress: Progress, tally: Tally) -> None:
     """By how many standard deviations each early total is longer than its noise alone would be."""
-    for total in tally.totals[: _FIRST_ROUNDS - len(progress.signal)][:1]:
+    for total in tally.totals[: _FIRST_ROUNDS_OF_A_NUMBER - len(progress.signal)][:1]:
         first, values = total.plan.segments[0], ring.signed(total.integers)
         if first.noise and total.plan.packing in (0, RING):
             energy = sum(
@@ -31,11 +35,16 @@ def note_signal(progress: Progress, tally: Tally) -> None:
             progress.signal.append((energy / variance - first.length) / math.sqrt(2 * first.length))
 
 
-def drowning(progress: Progress) -> str:
-    if len(progress.signal) < _FIRST_ROUNDS or sum(progress.signal) > 2 * math.sqrt(_FIRST_ROUNDS):
+def drowning(job: Job, progress: Progress) -> str:
+    numeric = isinstance(job.task, TableTask) and job.task.classes is None
+    rounds = _FIRST_ROUNDS_OF_A_NUMBER if numeric else _FIRST_ROUNDS
+    sums = np.cumsum(progress.signal)
+    if len(sums) < rounds or any(
+        sums[it - 1] > 2 * math.sqrt(it) for it in (_FIRST_ROUNDS, rounds)
+    ):
         return ""
     return (
-        f"noise drowns the signal: the first {_FIRST_ROUNDS} totals cannot be told from noise "
+        f"noise drowns the signal: the first {rounds} totals cannot be told from noise "
         "alone. Use more rows or sites, fewer rounds or weights, a lower clip, or a larger epsilon"
     )
 
