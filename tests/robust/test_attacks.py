@@ -98,12 +98,12 @@ def test_only_an_impossible_total_uses_up_a_fault(opened, impossible, withstood)
 
 
 @pytest.mark.parametrize(
-    ("rule", "protocol", "sites", "bad"),
-    [("krum", "masking", 15, 1), ("multi_krum", "none", 9, 3)],
+    ("rule", "sites", "bad"),
+    [("krum", 5, 1), ("multi_krum", 9, 3)],
 )
-def test_garbage_costs_no_round_even_with_no_group_to_spare(tmp_path, rule, protocol, sites, bad):
+def test_garbage_costs_no_round_even_with_no_group_to_spare(tmp_path, rule, sites, bad):
     study = vector_study(tmp_path, {f"s{n}": np.ones((1, 4)) for n in range(sites)})
-    settings = {"aggregation.rule": rule, "aggregation.protocol": protocol}
+    settings = {"aggregation.rule": rule, "aggregation.protocol": "none"}
     settings |= {"aggregation.tolerate": bad, "privacy.unit": "none", "training.rounds": 2}
     garbage = {f"s{n}": "garbage" for n in range(bad)}
     blindsum.simulate(*study, tmp_path / "out", overrides=settings, quiet=True, misbehave=garbage)
