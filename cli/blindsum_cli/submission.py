@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from blindsum.bundle import read_bundle
 from blindsum.job.load import idle_settings
-from blindsum.job.pairings import roster_size
+from blindsum.job.pairings import require_working_rule, roster_size
 from blindsum.job.python import PythonTask
 from blindsum.job.spec import Job
 from blindsum.job.vertical import VerticalTask
@@ -33,6 +33,7 @@ class Submission:
     @classmethod
     def build(cls, job: Job, folder: Path) -> Self:
         """`folder` holds the job file. A Python task's model is built here, by the submitter."""
+        require_working_rule(job)
         files = read_bundle(job.code, folder) if job.code else {}
         if isinstance(job.task, VerticalTask):
             manifest, weights = Manifest(tensors=()), b""

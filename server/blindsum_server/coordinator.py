@@ -16,6 +16,7 @@ from blindsum.errors import BlindsumError, InputError, StorageError
 from blindsum.evidence import Download, Evidence
 from blindsum.files import private_folder, write_file
 from blindsum.identity import Federation
+from blindsum.job.pairings import require_working_rule
 from blindsum.job.vertical import VerticalTask
 from blindsum.log import Log
 from blindsum.network import PROTOCOL_VERSION
@@ -104,6 +105,7 @@ class Coordinator:
                 f"{most:g}. Use a smaller one, or ask its operator to raise max_model_gb."
             )
         protocol_of(study.job, "the coordinator")
+        require_working_rule(study.job)
         if (task := study.job.vertical) and task.score:
             self._require_trained(task, study.code_hash, task.score)
         possible = len(self.registry.sites()) + len(self.registry.invited_sites())

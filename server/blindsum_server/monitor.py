@@ -8,7 +8,7 @@ import numpy as np
 from blindsum.arrays import squared_norm, strides
 from blindsum.job.spec import Job
 from blindsum.job.table import TableTask
-from blindsum.summary import RoundRecord
+from blindsum.metrics import Estimate
 from blindsum.sums import ring
 from blindsum.sums.narrowing import RING
 from blindsum.sums.noise_shares import shares_added
@@ -49,11 +49,11 @@ def drowning(job: Job, progress: Progress) -> str:
     )
 
 
-def note_loss(progress: Progress, record: RoundRecord) -> str | None:
-    """None if the round has no loss to judge by."""
-    if (loss := record.metrics.get("loss")) is None:
+def note_loss(progress: Progress, estimate: Estimate | None) -> str | None:
+    """None if there is no loss to judge by."""
+    if estimate is None or (loss := estimate.value) is None:
         return None
-    (low, high), least = record.metrics_interval.get("loss", (loss, loss)), progress.least_loss
+    low, high, least = estimate.low, estimate.high, progress.least_loss
     progress.least_loss = high if least is None else min(least, high)
     if least is None or low <= least + abs(least) / 2:
         return ""

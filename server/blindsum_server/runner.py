@@ -33,6 +33,7 @@ from blindsum_server import monitor, noise_sharing
 from blindsum_server.assessing import assess
 from blindsum_server.checkpoint import Checkpoint
 from blindsum_server.coding import Coding
+from blindsum_server.combining import table_statistics
 from blindsum_server.running import Running
 from blindsum_server.scheduler import RetiredError, TooFewSitesError
 from blindsum_server.screening import screen
@@ -99,7 +100,8 @@ class Runner(Running):
 
     async def _gather_statistics(self) -> None:
         total = await self._total(STATISTICS, 0, {})
-        self._checkpoint.statistics = np.concatenate([[total.noise], total.values])
+        values, noise = await asyncio.to_thread(table_statistics, self._job, total)
+        self._checkpoint.statistics = np.concatenate([[noise], values])
         self._folder.save(self._checkpoint)
         self._record(sites=sorted({*self._summary.sites, *total.survivors}))
 
@@ -171,9 +173,7 @@ class Runner(Running):
         changes |= {"contributions": record.contributions, "suspended": progress.suspended}
         for site in progress.suspended[len(before.suspended) :]:
             self._log.warning(f"{site} is suspended: its contribution score stayed low", site=site)
-        self._warn("noise", monitor.drowning(progress))
-        if (diverging := monitor.note_loss(progress, record)) is not None:
-            self._warn("divergence", diverging)
+        self._warn("noise", monitor.drowning(job, progress))
         # The next round changes the progress while this one is being stored.
         checkpoint = dataclasses.replace(self._checkpoint, progress=progress.model_copy(deep=True))
         self._saving = asyncio.create_task(self._store(checkpoint, record, changes))
@@ -206,6 +206,8 @@ class Runner(Running):
         card = Scorecard(job, layout.resolution(job, total.totals[0].plan))
         estimates = card.read(total.values, total.noise)
         changes = scores_of(estimates).model_dump() | {"metrics_round": progress.round}
+        if (diverging := monitor.note_loss(progress, estimates["loss"])) is not None:
+            self._warn("divergence", diverging)
         select, peak = job.training.select, self._summary.kept_round
         if note_score(progress, estimates[select], higher_is_better=higher_is_better(job, select)):
             await asyncio.to_thread(self._folder.save_best, progress, self._checkpoint.result())

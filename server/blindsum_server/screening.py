@@ -3,6 +3,7 @@
 Each finding needs a count that stands well clear of its noise.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -28,14 +29,15 @@ class Finding:
 
 def screen(task: TableTask, total: Floats, noise: float) -> list[Finding]:
     faults = Faults.of(task, total, noise)
-    return [*_of_the_target(task, faults), *_of_the_features(faults)]
+    return [*_of_the_target(task, faults), *_of_the_features(faults, task.max_unknown != 1)]
 
 
 def _of_the_target(task: TableTask, faults: Faults) -> Iterator[Finding]:
     usable, unknown, name = faults.usable, faults.unknown_targets, repr(task.target[:100])
     filled = max(usable.value, 0.0) + max(unknown.value, 0.0)
     may_stop = task.max_unknown != 1
-    if unknown.at_least() > _ALWAYS * filled:
+    least = _ALWAYS if task.max_unknown is None else min(_ALWAYS, task.max_unknown + _ROUNDING)
+    if unknown.at_least() > least * filled:
         kind = "is not a number" if task.classes is None else "is none of the job's classes"
         text = f"the target {name} {kind} in {_share(unknown, filled)} of the rows that have one"
         if ruins := may_stop and unknown.at_least() > _tolerated(task, faults, filled):
@@ -46,7 +48,9 @@ def _of_the_target(task: TableTask, faults: Faults) -> Iterator[Finding]:
         yield Finding(text, ruins)
         if ruins:
             return
-    if max(usable.at_most(2), 0.0) < (1 - _NEARLY_ALL) * faults.missing_targets.at_least():
+    missing = faults.missing_targets.at_least()
+    rare = max(usable.at_most(2), 0.0) < (1 - _NEARLY_ALL) * missing
+    if rare and usable.at_least() <= _ROUNDING * missing:
         yield Finding(f"the target {name} is missing in nearly every row. {_SITES_KNOW}", may_stop)
     elif faults.classes and usable.at_least() > 0:
         yield from _of_the_classes(name, faults, may_stop)
@@ -77,7 +81,7 @@ def _of_the_classes(name: str, faults: Faults, may_stop: bool) -> Iterator[Findi
         yield Finding(f"the target {name} has too few rows of {labels} to tell from none")
 
 
-def _of_the_features(faults: Faults) -> Iterator[Finding]:
+def _of_the_features(faults: Faults, may_stop: bool) -> Iterator[Finding]:
     usable = faults.usable
     if usable.at_least() <= 0:
         return
@@ -87,7 +91,15 @@ def _of_the_features(faults: Faults) -> Iterator[Finding]:
             count.at_least() > usable.at_most() / 2 and count.at_most() > _NEARLY_ALL * usable.value
         )
 
-    lost = [name for name, count in faults.unknown.items() if nearly_always(count)]
+    def never_known(name: str) -> bool:
+        others = faults.unknown[name], faults.missing[name]
+        noise = math.hypot(usable.noise, *(it.noise for it in others))
+        known = Count(usable.value - sum(it.value for it in others), noise)
+        return (
+            known.at_least() <= _ROUNDING * usable.value and known.at_most(2) < _MANY * usable.value
+        )
+
+    lost = [name for name, it in faults.unknown.items() if nearly_always(it) and never_known(name)]
     blank = [name for name, count in faults.missing.items() if nearly_always(count)]
     odd = [
         f"{name[:100]!r} ({_share(count, usable.value)})"
@@ -96,11 +108,11 @@ def _of_the_features(faults: Faults) -> Iterator[Finding]:
     ]
     if lost:
         text = f"next to no value of {_named(lost)} is one that the job describes"
-        yield Finding(f"{text}. Correct or remove that. {_SITES_KNOW}", ruins=True)
+        yield Finding(f"{text}. Correct or remove that. {_SITES_KNOW}", may_stop)
     if blank:
         text = f"{_named(blank)} is blank in next to every row that has a target"
         remedy = "If a person's values stand on several rows, join those first"
-        yield Finding(f"{text}. {remedy}", ruins=len(blank) == len(faults.missing))
+        yield Finding(f"{text}. {remedy}", may_stop and len(blank) == len(faults.missing))
     if odd:
         yield Finding(f"many values are unknown, and count as missing, in {listing(odd, 10)}")
 

@@ -138,7 +138,7 @@ class VerticalRunner(Running):
             epsilon=None,
         )
         self._closed_at, cohort.bytes_up, cohort.bytes_down = now, 0, 0
-        self._warn("divergence", monitor.note_loss(self._progress, record) or "")
+        self._warn("divergence", monitor.note_loss(self._progress, estimates.get("loss")) or "")
         if respelling := ", ".join(party for party in parties if party in report.respelling):
             self._note = (
                 f"some IDs at {respelling} differ from the label holder's in case, spaces or "

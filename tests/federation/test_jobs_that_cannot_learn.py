@@ -134,3 +134,14 @@ def test_the_plan_warns_of_an_outcome_too_rare_for_its_epsilon(tmp_path, setting
     lines, warnings = plan_lines(job, tmp_path, Conditions([2000] * 3, 100, 30, None))
     assert any("each class needs about" in line for line in lines)
     assert any("too rare" in warning for warning in warnings) == warned
+
+
+@pytest.mark.parametrize("noise", [0, 15])
+def test_few_labelled_rows_or_a_rarely_listed_category_stop_no_job(tmp_path, noise):
+    task = load_job(table_study(tmp_path)[0]).task
+    target, unknown = np.full(100_000, np.nan), np.zeros((100_000, 4), bool)
+    target[:4000], unknown[200:4000, 2] = np.arange(4000) % 2, True
+    total = row_statistics(task, np.zeros((100_000, 3)), target, unknown).sum(axis=0)
+    (finding,) = screen(task, total, noise)
+    assert not finding.ruins
+    assert "'sex'" in finding.text

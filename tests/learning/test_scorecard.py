@@ -8,7 +8,7 @@ from scipy import stats
 from sklearn import metrics
 
 from blindsum.job.spec import Job
-from blindsum.metrics import Scorecard, higher_is_better
+from blindsum.metrics import Scorecard, higher_is_better, scores_of
 from tables.clinic import TARGETS, job_of
 
 NO_DP = {"unit": "none"}
@@ -116,11 +116,14 @@ def test_a_python_tasks_metrics_are_clipped_means():
     assert [higher_is_better(PYTHON_JOB, name) for name in found] == [False, True, False]
 
 
-def test_a_loss_beyond_its_bound_is_withheld_with_the_remedy():
-    values = {"loss": [50] * 99, "dice": [1] * 99, "error": [0] * 99}
-    found = read(Scorecard(PYTHON_JOB, 100), values)
-    assert (found["loss"].value, found["dice"].value) == (None, 1)
-    assert "task.metrics.loss" in found["loss"].withheld
+@pytest.mark.parametrize(
+    ("losses", "withheld"), [([50, 1, 1], True), ([-2, -1, 0.5], True), ([8.5, 9, 10], False)]
+)
+def test_a_loss_beyond_its_bounds_is_withheld_with_the_remedy(losses, withheld):
+    values = {"loss": losses * 33, "dice": [1] * 99, "error": [0] * 99}
+    scores = scores_of(read(Scorecard(PYTHON_JOB, 100), values))
+    assert (scores.metrics["loss"] is None, scores.metrics["dice"]) == (withheld, pytest.approx(1))
+    assert ("Widen task.metrics.loss" in "".join(scores.withheld_lines())) == withheld
 
 
 def test_a_huge_loss_without_privacy_has_an_interval_and_leaves_the_other_slots_small():
@@ -168,8 +171,24 @@ def test_sites_that_say_how_large_they_are_get_a_narrower_interval():
     mean = card.rows(classified()[0]).mean(axis=0)
 
     def width(examples):
-        card.note_size(mean, examples)
+        card.note_persons(mean, np.ones(examples, int))
         accuracy = card.read(30 * mean, 0.0)["accuracy"]
         return accuracy.high - accuracy.low
 
     assert width(4) == pytest.approx(10 * width(400), rel=0.05)
+
+
+def test_without_privacy_a_persons_rows_are_worth_one_example():
+    card = Scorecard(job_of(privacy=NO_DP), 1000)
+    total = card.rows(classified(300)[0]).sum(axis=0)
+    card.note_persons(repeated := 20 * total, np.full(300, 20))
+    for name, once in card.read(total, 0.0).items():
+        assert card.read(repeated, 0.0)[name].low == pytest.approx(once.low)
+
+
+def test_the_auc_of_scores_that_crowd_into_few_bins_is_still_covered():
+    values, chance = classified()
+    card = Scorecard(job_of(), 400)
+    total = card.rows(values | {"score": 0.05 * values["score"]}).sum(axis=0)
+    found = card.read(total, 1.0)["auc"]
+    assert found.value + 0.02 < metrics.roc_auc_score(values["positive"], chance) < found.high

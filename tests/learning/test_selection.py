@@ -35,3 +35,10 @@ def test_the_best_model_of_a_job_that_got_no_worse_is_its_last(tmp_path):
     summary = federation.run()
     assert summary.peak_round < summary.best_round == summary.rounds == 12
     assert federation.files[BEST_FILE] == federation.files[MODEL_FILE]
+
+
+def test_a_loss_that_is_withheld_for_being_clipped_still_counts_as_worse():
+    progress, clipped = Progress(), Estimate(9.9, noise=0.1, withheld="outside its bounds")
+    for estimate in Estimate(3.0, noise=0.1), clipped:
+        note_score(progress, estimate, higher_is_better=False)
+    assert progress.evaluations_since_best == 1

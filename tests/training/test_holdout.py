@@ -51,7 +51,17 @@ def test_statistics_leave_out_the_held_out_people_even_on_rows_without_a_target(
     site = table_site(rig, table(rows), PERSON, validation=0.2)
     counted = site.engine._parts()[0].rows.examples
     assert {*(counted % 200).tolist()} == {*range(200)} - {x % 200 for x in held_out(site)}
-    assert len(counted) % 3 == 0
+    assert counted.min() >= 200  # Rows without a target would dilute their person's mean.
+
+
+@pytest.mark.parametrize("kind", ["uuid.UUID(int=n)", "decimal.Decimal(n)", "frozenset([n])"])
+def test_persons_of_any_type_get_a_coin_each(rig, kind):
+    body = f"""
+        def persons(self, dataset, column):
+            import decimal, uuid
+            return [{kind} for n in range(len(dataset))]
+    """
+    assert 200 < rig.site(line(300), body, PERSON, validation=0.2).prepared.units < 280
 
 
 def test_equal_records_are_parted_too_and_one_more_changes_one_coin():

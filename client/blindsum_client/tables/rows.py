@@ -82,7 +82,7 @@ def read_rows(
     for batch in table.read(read):
         cells = [batch[place] for place in places]
         if content_key:
-            hashes.append(keyed_hashes(content_key, map("\x1f".join, zip(*batch, strict=True))))
+            hashes.append(keyed_hashes(content_key, map(repr, zip(*batch, strict=True))))
         count += len(cells[0])
         limits.check_shape(path, count, len(positions), max_values)
         for reader, texts in zip(readers.values(), cells, strict=False):

@@ -5,7 +5,11 @@ other unit. So each unit is in one part only, whatever else the dataset has.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
+from datetime import date
+from enum import Enum
+from numbers import Number
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -17,9 +21,9 @@ from blindsum.hashing import digest, keyed_hashes
 from blindsum.privacy.randomness import KEY_BYTES, keyed_generator
 
 
-def coins_by_id(key: bytes, ids: Iterable[Hashable]) -> Floats:
+def coins_by_id(key: bytes, ids: Iterable[str]) -> Floats:
     """A number from 0 to 1 for each person."""
-    hashes = keyed_hashes(key, map(_spelling, ids))
+    hashes = keyed_hashes(key, ids)
     return _uniform(key, hashes, np.zeros(len(hashes), np.uint64))
 
 
@@ -54,11 +58,12 @@ def _as_bytes(column: torch.Tensor) -> Array:
     return data.reshape(len(column), data.size // max(len(column), 1))
 
 
-def _spelling(person: Hashable) -> str:
-    """The same in every process. Objects of other types share one coin."""
+def spelling(person: Hashable) -> str | None:
+    """An ID as text, if its type is one that is written the same in every process."""
     if isinstance(person, tuple):
-        return repr([*map(_spelling, person)])
-    return str(person) if isinstance(person, str | bytes | int | float) else ""
+        parts = ["" if part is None else spelling(part) for part in person]
+        return None if None in parts else repr(parts)
+    return str(person) if isinstance(person, str | bytes | Number | UUID | date | Enum) else None
 
 
 def _uniform(key: bytes, hashes: Array, repeats: Array) -> Floats:

@@ -37,8 +37,8 @@ def statistics(bench: Workbench, units: Units, bound: float, out: Floats) -> Non
         _pool(bench, map(table.statistics, even_chunks(units.examples, bench.chunk)), out)
 
 
-def _pool(bench: Workbench, pieces: Iterator[Floats], out: Floats) -> int:
-    """The sum of all rows; or their mean, when the whole site is one unit. Returns how many."""
+def _pool(bench: Workbench, pieces: Iterator[Floats], out: Floats) -> None:
+    """The sum of all rows; or their mean, when the whole site is one unit."""
     out[:] = 0
     count = 0
     for rows in pieces:
@@ -46,7 +46,6 @@ def _pool(bench: Workbench, pieces: Iterator[Floats], out: Floats) -> int:
         count += len(rows)
     if bench.job.privacy.unit == "site":
         out /= max(count, 1)
-    return count
 
 
 class Scorer:
@@ -61,9 +60,10 @@ class Scorer:
         bench = self._bench
         bench.model.eval()
         if not bench.job.privacy.per_example:
-            count = _pool(bench, map(card.rows, self._in_batches(units.examples)), out)
-            if bench.job.privacy.unit == "site":
-                card.note_size(out, count)
+            _pool(bench, map(card.rows, self._in_batches(units.examples)), out)
+            table = bench.examples.table
+            sizes = units.sizes if table is None else table.rows_of_each_person(units.examples)
+            card.note_persons(out, sizes)
             return
 
         def rows(indices: Indices) -> Iterator[Piece]:

@@ -106,7 +106,7 @@ def open_site(
 
 def _build_task(setup: Setup, job: Job, manifest: Manifest, code: TaskCode | None) -> Task:
     if isinstance(job.task, TableTask):
-        by_content = job.training.validation and setup.person is None
+        by_content = job.training.validation and job.privacy.unit != "person"
         key = bytes.fromhex(setup.split_key) if by_content else None
         return TableModel(
             job.task, job, person=setup.person, registration=setup.registration, content_key=key

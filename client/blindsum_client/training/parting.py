@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blindsum.arrays import Floats
+from blindsum.arrays import Array, Floats
 from blindsum.errors import InputError
 from blindsum.hashing import digest
 from blindsum.job.spec import Job
@@ -36,18 +36,20 @@ def part(task: Task, dataset: Any, setup: Setup, job: Job, contents: bytes) -> P
         coins = holdout.coins_by_place(key, len(units))
     elif table is not None:
         by_row = _coins_of_rows(table, key) if share else np.ones(len(table.rows))
-        coins, rows = by_row[table.usable[units.firsts]], _rows(table, persons is not None)
-        rows = rows.where(by_row[rows.firsts] >= share)
+        coins = by_row[table.usable[units.firsts]]
+        rows = _counted_rows(table, job.privacy.unit, by_row >= share)
     elif not share:
         coins = np.ones(len(units))
-    elif persons is not None:
-        coins = holdout.coins_by_id(key, (by_value(persons[at]) for at in units.firsts.tolist()))
-    elif (hashes := holdout.tensor_hashes(key, dataset)) is not None:
-        coins = holdout.coins_by_content(key, hashes)
     else:
         # Other code, or other files, may give the examples in another order.
         order = setup.code_hash, job.task.model_dump_json(), contents
         coins = holdout.coins_by_place(digest("order of examples", key, *order), len(units))
+        if persons is not None:
+            ids = [holdout.spelling(by_value(persons[at])) for at in units.firsts.tolist()]
+            spelt = np.array([it is not None for it in ids], bool)
+            coins[spelt] = holdout.coins_by_id(key, (it for it in ids if it is not None))
+        elif (hashes := holdout.tensor_hashes(key, dataset)) is not None:
+            coins = holdout.coins_by_content(key, hashes)
     training = units.where(coins >= share)
     if rows is None:
         places = training.examples if table is None else table.usable[training.examples]
@@ -58,18 +60,29 @@ def part(task: Task, dataset: Any, setup: Setup, job: Job, contents: bytes) -> P
 def _coins_of_rows(dataset: TableData, key: bytes) -> Floats:
     """All of a person's rows have one coin, even in a job that does not protect persons."""
     rows = dataset.rows
+    coins = np.ones(len(rows))
+    if rows.contents is not None:
+        coins = holdout.coins_by_content(key, rows.contents)
     if rows.persons is not None:
-        return holdout.coins_by_id(key, [*rows.person_ids, None])[rows.persons]
-    if rows.contents is None:
-        raise InputError("The table was read without a hash of its rows.")
-    return holdout.coins_by_content(key, rows.contents)
+        named = rows.persons >= 0
+        coins[named] = holdout.coins_by_id(key, rows.person_ids)[rows.persons[named]]
+    return coins
 
 
-def _rows(dataset: TableData, by_person: bool) -> Units:
-    persons = dataset.rows.persons
-    if by_person and persons is not None:
-        return Units.of_persons(None if person < 0 else person for person in persons.tolist())
-    return Units.of_records(len(dataset.rows))
+def _counted_rows(dataset: TableData, unit: str, training: Array) -> Units:
+    """A person's or a site's statistics are a mean, which its rows without a target would dilute.
+
+    So those are counted only where it has no others.
+    """
+    rows = dataset.rows
+    filled = training & (~np.isnan(rows.target) | rows.unknown[:, -1])
+    if unit == "person" and rows.persons is not None:
+        counted = filled | (training & ~np.isin(rows.persons, rows.persons[filled]))
+        owners = np.where(counted, rows.persons, -1)
+        return Units.of_persons(None if person < 0 else person for person in owners.tolist())
+    return Units.of_records(len(rows)).where(
+        filled if unit == "site" and filled.any() else training
+    )
 
 
 def _persons(task: Task, dataset: Any, setup: Setup) -> list[object]:

@@ -58,6 +58,14 @@ class TableData(torch.utils.data.Dataset[Batch]):
         cells = self._values[places], self._target[places], self._unknown[places]
         return row_statistics(self._owner.preprocessing.task, *cells)
 
+    def rows_of_each_person(self, indices: Indices) -> Indices:
+        """Among these examples. A row that names nobody is a person by itself."""
+        if self.rows.persons is None:
+            return np.ones(len(indices), np.int64)
+        persons = self.rows.persons[self.usable[indices]]
+        nameless = np.ones(np.count_nonzero(persons < 0), np.int64)
+        return np.concatenate([np.bincount(persons[persons >= 0]), nameless])
+
     def bins(self, indices: Indices) -> Indices:
         task, (values, target) = self._owner.preprocessing.task, self._cells(indices)
         columns = [task.outcome, *task.columns.values()]

@@ -69,6 +69,10 @@ class ScoreDistributions:
             return correction * _newcombe(true, *sizes)
 
         low, high = score_interval(auc, lambda true: of_sampling(true) + of_noise(true))
+        if noise:  # Then bins are few, and scores that crowd into them pull the AUC towards 0.5.
+            tied = min(max(float(negatives @ positives) / counts[0] / counts[1], 0.0), 1.0)
+            lost = 2 * tied**2 * (auc - 0.5)
+            low, high = max(min(low, low + lost), 0.0), min(max(high, high + lost), 1.0)
         if high - low > 0.5:
             cause = " for this much privacy noise" * (of_noise(auc) > of_sampling(auc))
             return Estimate.without_value(f"too few validation units are of one class{cause}")

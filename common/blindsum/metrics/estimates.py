@@ -14,7 +14,10 @@ TOO_NOISY = "there are too few validation units for this much privacy noise"
 
 @dataclass(frozen=True)
 class Estimate:
-    """`value` is None where the figure would mean nothing, and `withheld` then says why."""
+    """`withheld` says why the figure is not to be shown, if it would mean nothing.
+
+    A mean of clipped values is withheld and keeps its `value`, by which checkpoints still compare.
+    """
 
     value: float | None
     low: float = 0.0
@@ -29,9 +32,9 @@ class Estimate:
 
 
 def scores_of(estimates: Mapping[str, Estimate]) -> Scores:
-    given = {name: it for name, it in estimates.items() if it.value is not None}
+    given = {name: it for name, it in estimates.items() if not it.withheld}
     return Scores(
-        metrics={name: it.value for name, it in estimates.items()},
+        metrics={name: None if it.withheld else it.value for name, it in estimates.items()},
         metrics_interval={name: (it.low, it.high) for name, it in given.items()},
         metrics_noise={name: it.noise for name, it in given.items() if it.noise},
         metrics_withheld={name: it.withheld for name, it in estimates.items() if it.withheld},
@@ -44,7 +47,8 @@ class Sample:
 
     count: float
     noise: float  # The standard deviation of the noise in `count`.
-    # How many independent examples each unit is worth. It is above 1 where a unit is a whole site.
+    # How many independent examples each unit is worth: more for a whole site, and less for one
+    # of a person's rows.
     examples_each: float = 1.0
 
     @property

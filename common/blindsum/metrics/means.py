@@ -1,7 +1,7 @@
 """The mean of a value over the validation examples, with its variance."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from blindsum.metrics.estimates import TOO_FEW, TOO_NOISY, Estimate, Sample, Z, 
 # A square goes in the slot for its power of 2^16, so that a huge one does not coarsen the sum's
 # fixed-point scale.
 _SQUARE_SCALES = 2.0 ** (16 * np.arange(-4, 16))
+# The weight of the count of clipped values, a row's norm with it, and the share that is too many.
+_CLIP_WEIGHT, _WITH_CLIPS, _MOST_CLIPPED = 0.5, math.hypot(1, 0.5), 0.05
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,28 @@ class BoundedMean:
         variance = max(1 - total[1] / sample.count - mean**2, noise)
         variance = min(variance, 1 - mean**2)
         return between_bounds((1 + mean) / 2, variance / 4, noise / 2, sample, self.low, self.high)
+
+
+@dataclass(frozen=True)
+class DeclaredMean:
+    """A `BoundedMean` whose bounds are the job's, and may be wrong. It counts what it clips."""
+
+    name: str
+    mean: BoundedMean
+    length = 3
+
+    def rows(self, values: Floats) -> Floats:
+        outside = (values < self.mean.low - 1e-6) | (values > self.mean.high + 1e-6)
+        return np.column_stack([self.mean.rows(values), _CLIP_WEIGHT * outside]) / _WITH_CLIPS
+
+    def read(self, total: Floats, noise: float, sample: Sample) -> Estimate:
+        total, noise = total * _WITH_CLIPS, noise * _WITH_CLIPS
+        estimate = self.mean.read(total, noise, sample)
+        if (total[2] - 3 * noise) / _CLIP_WEIGHT <= _MOST_CLIPPED * sample.count:
+            return estimate
+        bounds = f"{self.mean.low:g} to {self.mean.high:g}"
+        why = f"many values are outside {bounds}. Widen task.metrics.{self.name}"
+        return replace(estimate, withheld=why)
 
 
 @dataclass(frozen=True)

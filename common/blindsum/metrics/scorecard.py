@@ -5,21 +5,21 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from blindsum.arrays import Array, Floats
+from blindsum.arrays import Array, Floats, Indices
 from blindsum.job.python import PythonTask
 from blindsum.job.spec import Job
 from blindsum.job.yolo import YoloTask
 from blindsum.metrics.auc import ScoreDistributions
 from blindsum.metrics.errors import SquaredErrors, in_the_targets_units
 from blindsum.metrics.estimates import TOO_NOISY, Estimate, Sample
-from blindsum.metrics.means import BoundedMean, ExactMean, between_bounds
+from blindsum.metrics.means import BoundedMean, DeclaredMean, ExactMean, between_bounds
 
 _PYTHON_LOSS_BOUNDS = (0.0, 10.0)
 _MOST_BINS = 512
 # Without noise, a count below this is rounding error. Averaging makes real counts fractional.
 _LEAST_COUNT = 1e-6
 # The names of parts that are no metric's own. A metric's name has no space.
-_COUNT, _CORRECT, _AUC, _SIZE = "the count", "if correct", "the scores", "one over the size"
+_COUNT, _CORRECT, _AUC, _PAIRS = "the count", "if correct", "the scores", "the pairs"
 
 
 def higher_is_better(job: Job, name: str) -> bool:
@@ -39,7 +39,7 @@ class Scorecard:
 
     def __init__(self, job: Job, resolution: float) -> None:
         task, private, resolution = job.task, job.privacy.enabled, max(resolution, 1.0)
-        self._means: dict[str, BoundedMean | ExactMean | SquaredErrors] = {}
+        self._means: dict[str, BoundedMean | DeclaredMean | ExactMean | SquaredErrors] = {}
         self._scores: ScoreDistributions | None = None
         self._target_range = 0.0
         # Each part's share of the squared norm. The metrics that noise hurts most get the most.
@@ -48,7 +48,7 @@ class Scorecard:
             given = {name: (bounds.min, bounds.max) for name, bounds in task.metrics.items()}
             for name, bounds in ({"loss": _PYTHON_LOSS_BOUNDS} | given).items():
                 exact = ExactMean(None if name == "loss" else bounds)
-                self._means[name] = BoundedMean(*bounds) if private else exact
+                self._means[name] = DeclaredMean(name, BoundedMean(*bounds)) if private else exact
             shares = dict.fromkeys([*self._means, _COUNT], 1.0)
         elif task.classes is None:
             low, high = task.outcome.bounds
@@ -66,8 +66,9 @@ class Scorecard:
                     2 * round(min(resolution**0.4 + 2, _MOST_BINS / 2))
                 )
                 shares = {"log_loss": 1, _CORRECT: 1, _AUC: 6}
-        if job.privacy.unit == "site":
-            shares[_SIZE] = sum(shares.values()) / 20
+        self._by_site = job.privacy.unit == "site"
+        if not job.privacy.per_example:
+            shares[_PAIRS] = sum(shares.values()) / 20
 
         lengths = {name: mean.length for name, mean in self._means.items()}
         lengths[_AUC] = self._scores.length if self._scores else 0
@@ -102,9 +103,15 @@ class Scorecard:
             rows[:, self._spans[name]] = part * (self._weights[name] * usable[:, None])
         return rows
 
-    def note_size(self, mean: Floats, examples: int) -> None:
-        """Under site privacy, complete a site's mean of rows with how many it is of."""
-        mean[self._spans[_SIZE]] = self._weights[_SIZE] / examples if examples else 0.0
+    def note_persons(self, vector: Floats, sizes: Indices) -> None:
+        """Complete a site's sum of rows, or its mean, with how many pairs of them are one person's.
+
+        `sizes` has each person's number of rows. It is for site privacy, or none.
+        """
+        pairs = float(np.square(sizes, dtype=np.float64).sum())
+        if self._by_site:
+            pairs /= max(float(sizes.sum()), 1.0) ** 2
+        vector[self._spans[_PAIRS]] = self._weights[_PAIRS] * pairs
 
     def read(self, total: Floats, noise: float) -> dict[str, Estimate]:
         """The metrics, from a sum of `rows` with noise of this deviation in each coordinate."""
@@ -124,10 +131,13 @@ class Scorecard:
             return self._named(dict.fromkeys(names, Estimate.without_value(why)))
 
         sample = Sample(count, count_noise)
-        if _SIZE in parts:
-            (inverses,), error = parts[_SIZE]
-            each = count / min(max(float(inverses), error, count * 1e-9), count)
-            sample = Sample(count, count_noise, each)
+        if _PAIRS in parts:  # One person's rows are taken to be worth one example.
+            (pairs,), error = parts[_PAIRS]
+            if self._by_site:
+                pairs = min(max(float(pairs), error, count * 1e-9), count)
+            else:
+                pairs = max(float(pairs), count)
+            sample = Sample(count, count_noise, count / pairs)
         found = {name: mean.read(*parts[name], sample) for name, mean in self._means.items()}
         if _CORRECT in parts:
             (lead,), error = parts[_CORRECT]
@@ -145,16 +155,4 @@ class Scorecard:
         if _CORRECT in self._spans:
             named = {"loss": found["log_loss"], "accuracy": found[_CORRECT]}
             return named | {"auc": found[_AUC]} if self._scores else named
-        named = {name: found[name] for name in self._means}
-        if isinstance(bounds := self._means["loss"], BoundedMean) and _at_a_bound(
-            named["loss"], bounds
-        ):
-            named["loss"] = Estimate.without_value(
-                f"it was clipped to {bounds.low:g} to {bounds.high:g}. Widen task.metrics.loss"
-            )
-        return named
-
-
-def _at_a_bound(loss: Estimate, bounds: BoundedMean) -> bool:
-    """Whether so many losses are at the upper bound that their mean is probably beyond it."""
-    return loss.value is not None and loss.low > bounds.low + 0.8 * (bounds.high - bounds.low)
+        return {name: found[name] for name in self._means}
