@@ -17,7 +17,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/blindsum demo
 
+# The tests start hundreds of processes, which should not each compile the source.
 test: install
+	$(BIN)/python -m compileall -q common server client cli
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # Apart from .venv, since Ultralytics is AGPL-3.0 and its torchvision chooses the torch.

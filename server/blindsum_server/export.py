@@ -55,4 +55,6 @@ class Export:
         task, moments = self._study.job.task, self._last.statistics
         if isinstance(task, TableTask) and moments is not None:
             preprocessing = Preprocessing.from_statistics(task, moments[1:], float(moments[0]))
-            yield files.PREPROCESSING_FILE, preprocessing.model_dump_json(indent=2).encode()
+            for_training = {"task": {"max_unknown", "rarest_share"}}
+            text = preprocessing.model_dump_json(indent=2, exclude=for_training)
+            yield files.PREPROCESSING_FILE, text.encode()

@@ -80,9 +80,9 @@ def test_a_budget_survives_a_killed_daemon(federation, finished):
 
     federation.job("submit", federation.job_file, "--wait", "--set", "privacy.epsilon=5")
     refused = federation.job(
-        "submit", federation.job_file, "--wait", "--set", "privacy.epsilon=7.5", status=1
+        "submit", federation.job_file, "--wait", "--set", "privacy.epsilon=9.5", status=1
     )
-    assert "a refused (budget: the job needs epsilon 7.5" in refused.stderr
+    assert "a refused (budget: the job needs epsilon 9.5" in refused.stderr
 
 
 def federation_sites(federation):

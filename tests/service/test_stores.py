@@ -180,8 +180,9 @@ def filled(folder):
         def top_up():
             # SQLite reuses its log's blocks, and could otherwise go on for a long time.
             for ledger in folder.glob("ledger.db"):
-                with contextlib.closing(sqlite3.connect(ledger)) as db:
-                    db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                db = sqlite3.connect(ledger)
+                with contextlib.closing(db), contextlib.suppress(sqlite3.OperationalError):
+                    db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # It fails once there is no room.
             with contextlib.suppress(OSError):
                 while file.write(bytes(4096)):
                     pass

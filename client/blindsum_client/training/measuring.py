@@ -37,8 +37,8 @@ def statistics(bench: Workbench, units: Units, bound: float, out: Floats) -> Non
         _pool(bench, map(table.statistics, even_chunks(units.examples, bench.chunk)), out)
 
 
-def _pool(bench: Workbench, pieces: Iterator[Floats], out: Floats) -> None:
-    """The sum of all rows; or their mean, when the whole site is one unit."""
+def _pool(bench: Workbench, pieces: Iterator[Floats], out: Floats) -> int:
+    """The sum of all rows; or their mean, when the whole site is one unit. Returns how many."""
     out[:] = 0
     count = 0
     for rows in pieces:
@@ -46,6 +46,7 @@ def _pool(bench: Workbench, pieces: Iterator[Floats], out: Floats) -> None:
         count += len(rows)
     if bench.job.privacy.unit == "site":
         out /= max(count, 1)
+    return count
 
 
 class Scorer:
@@ -60,9 +61,10 @@ class Scorer:
         bench = self._bench
         bench.model.eval()
         if not bench.job.privacy.per_example:
-            _pool(bench, map(card.rows, self._in_batches(units.examples)), out)
-            table = bench.examples.table
-            sizes = units.sizes if table is None else table.rows_of_each_person(units.examples)
+            count = _pool(bench, map(card.rows, self._in_batches(units.examples)), out)
+            sizes = np.ones(count, np.int64)
+            if (table := bench.examples.table) is not None:
+                sizes = table.rows_of_each_person(units.examples)
             card.note_persons(out, sizes)
             return
 
