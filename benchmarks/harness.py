@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import csv
 import importlib.util
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -86,6 +87,12 @@ def module(path: Path) -> ModuleType:
 def scratch() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="blindsum-benchmark-") as folder:
         yield Path(folder)
+
+
+def write_rows(path: Path, rows: list[list[str]]) -> Path:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return path
 
 
 def existing(text: str) -> Path:

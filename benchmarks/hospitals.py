@@ -1,12 +1,10 @@
 """The stroke trial with each hospital as a site: all of them sampled, and the largest with DP."""
 
 import argparse
-import csv
 import time
 from collections import Counter
-from pathlib import Path
 
-from harness import EXAMPLES, existing, header, module, row, scratch
+from harness import EXAMPLES, existing, header, module, row, scratch, write_rows
 
 import blindsum
 from blindsum_cli.scoring import evaluate
@@ -18,12 +16,6 @@ SAMPLED = {"privacy.unit": "none", "training.participation": 0.1, "aggregation.m
 PRIVATE = {"privacy.sample_rate": 0.5}
 
 
-def write(path: Path, rows: list[list[str]]) -> Path:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows(rows)
-    return path
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=existing, help="the folder of IST_corrected.csv")
@@ -33,9 +25,9 @@ def main() -> None:
     studies = (training, SAMPLED), ([it for it in training if it[at] in largest], PRIVATE)
     header("Hospitals", "Patients", "Privacy", "Test AUC", "Processor seconds")
     with scratch() as folder:
-        test = write(folder / "test.csv", [names, *rows[4::5]])
+        test = write_rows(folder / "test.csv", [names, *rows[4::5]])
         for chosen, settings in studies:
-            data, began = write(folder / "all.csv", [names, *chosen]), time.process_time()
+            data, began = write_rows(folder / "all.csv", [names, *chosen]), time.process_time()
             given = {"overrides": COMMON | settings, "split": "column:HOSPNUM", "quiet": True}
             summary = blindsum.simulate(JOB, data, folder / "out", **given)
             auc, seconds = evaluate(folder / "out", test).metrics["auc"], time.process_time()

@@ -3,21 +3,14 @@
 import argparse
 import csv
 import statistics
-from pathlib import Path
 
-from harness import existing, header, row, scratch
+from harness import existing, header, row, scratch, write_rows
 
 import blindsum
 from blindsum_cli.drafting import draft_job
 from blindsum_cli.scoring import evaluate, predict
 
 TARGET = "PAY_AMT1"
-
-
-def write(path: Path, rows: list[list[str]]) -> Path:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows(rows)
-    return path
 
 
 def main() -> None:
@@ -30,11 +23,11 @@ def main() -> None:
     true_mean = statistics.mean(float(it[names.index(TARGET)]) for it in rows[4::5])
     header("Reported RMSE", "Test RMSE", "Mean prediction over the test rows' mean")
     with scratch() as folder:
-        test = write(folder / "test.csv", [names, *rows[4::5]])
-        sample = write(folder / "sample.csv", [names, *training])
+        test = write_rows(folder / "test.csv", [names, *rows[4::5]])
+        sample = write_rows(folder / "sample.csv", [names, *training])
         (job := folder / "job.toml").write_text(draft_job(sample, target=TARGET, dataset="credit"))
         sites = {
-            f"s{at}": write(folder / f"{at}.csv", [names, *training[at::3]]) for at in range(3)
+            f"s{at}": write_rows(folder / f"{at}.csv", [names, *training[at::3]]) for at in range(3)
         }
         for _ in range(arguments.runs):
             summary = blindsum.simulate(job, sites, out := folder / "out", quiet=True)

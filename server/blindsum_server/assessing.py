@@ -28,9 +28,7 @@ def assess(job: Job, counts: Tally, distances: Tally, statistics: Floats | None)
     sizes = np.array([k.units or 1 for keys, alive in rosters for k in keys if k.site in alive])
     shares, doubt = layout.shares(counts.values), 0.0
     if job.privacy.per_example:  # Declared sizes have a floor, which overstates small sites.
-        precisions = 1 / layout.sizes
-        count = np.average(np.add.reduceat(counts.values, layout.starts), weights=precisions)
-        error = counts.noise / np.sqrt(precisions.sum())
+        count, error = _count(layout, counts)
         count = max(count, error)
         sizes, doubt = sizes / sizes.mean() * count / len(counts.survivors), error / count
     alike = _if_alike(layout, shares, sizes, counts.noise, sampled=not by_site)
@@ -47,6 +45,13 @@ def assess(job: Job, counts: Tally, distances: Tally, statistics: Floats | None)
         mu=0.1 if feature else 0.01 if label else None,
         columns={} if job.trains else _columns(job, layout, counts, statistics),
     )
+
+
+def _count(layout: Histograms, counts: Tally) -> tuple[float, float]:
+    """The number of units, and its noise. Each histogram adds up to it, a short one better."""
+    precisions = 1 / layout.sizes
+    count = np.average(np.add.reduceat(counts.values, layout.starts), weights=precisions)
+    return float(count), counts.noise / math.sqrt(precisions.sum())
 
 
 def _if_alike(
@@ -68,10 +73,8 @@ def _columns(
     job: Job, layout: Histograms, counts: Tally, statistics: Floats | None
 ) -> dict[str, ColumnSummary]:
     found, task = {}, job.task
-    # Every histogram adds up to the count, and the shorter ones do so more precisely.
-    precisions = 1 / layout.sizes
-    count = np.average(np.add.reduceat(counts.values, layout.starts), weights=precisions)
-    sample = Sample(max(count, counts.noise, 1e-9), counts.noise / math.sqrt(precisions.sum()))
+    count, error = _count(layout, counts)
+    sample = Sample(max(count, counts.noise, 1e-9), error)
     for name, part in zip(layout.names, np.split(counts.values, layout.starts[1:]), strict=True):
         labels = [*map(str, range(len(part)))]
         if isinstance(task, TableTask):
