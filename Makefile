@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The protocol's package is blindsum.v1, and its generated code lives in blindsum_common.v1.
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/blindsum/v1/*.proto \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
 	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
-	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) && \
+	perl -pi -e 's/\bblindsum(\.v1 import|\.v1\.[a-z]+_pb2)/blindsum_common$$1/g' $(1)/blindsum/v1/*
 
 .PHONY: install demo test test-yolo lint proto
 
@@ -19,7 +21,7 @@ demo: install
 
 # The tests start hundreds of processes, which should not each compile the source.
 test: install
-	$(BIN)/python -m compileall -q common server client cli
+	$(BIN)/python -m compileall -q common server client sdk
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # Apart from .venv, since Ultralytics is AGPL-3.0 and its torchvision chooses the torch.
@@ -39,7 +41,8 @@ lint: install
 	$(BIN)/buf lint proto
 	$(BIN)/buf format --diff --exit-code proto
 	fresh=$$(mktemp -d) && $(call PROTOC,$$fresh) && \
-		diff -r -x __pycache__ -x __init__.py $$fresh/blindsum/v1 common/blindsum/v1 && rm -r $$fresh
+		diff -r -x __pycache__ -x __init__.py $$fresh/blindsum/v1 common/blindsum_common/v1 && rm -r $$fresh
 
 proto: install
-	$(call PROTOC,common)
+	fresh=$$(mktemp -d) && $(call PROTOC,$$fresh) && \
+		cp $$fresh/blindsum/v1/* common/blindsum_common/v1 && rm -r $$fresh

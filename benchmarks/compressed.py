@@ -12,15 +12,15 @@ import torch
 from harness import JOBS, Run, accuracy, header, module, read_run, row, scratch
 from safetensors.torch import save_file
 
-from blindsum.job.load import load_job, parse_overrides
-from blindsum.study import Study
-from blindsum_cli.results import write_student
-from blindsum_cli.simulation import processes
-from blindsum_cli.simulation.rehearsal import Rehearsal
-from blindsum_cli.traffic import expected_traffic
+from blindsum.jobs.results import write_student
+from blindsum.jobs.traffic import expected_traffic
+from blindsum.simulation import processes
+from blindsum.simulation.federation import SimulatedFederation
+from blindsum_common.job.load import load_job, parse_overrides
+from blindsum_common.job.study import Study
 
 sys.path.append(str(JOBS.parents[1] / "tests"))
-from relay import Relay
+from support.relay import Relay
 
 JOB = JOBS / "skewed" / "compression.toml"
 SITES, TRAINING, PUBLIC = 10, slice(50_000), slice(50_000, 55_000)
@@ -82,15 +82,15 @@ def wired(
 ) -> Wired:
     job = load_job(path, overrides)
     with scratch() as folder:
-        rehearsal, out = Rehearsal(folder, job, path.parent, sites), folder / "out"
-        with Relay(rehearsal.server.settings.port, bits_per_second=rate) as relay:
-            for site in rehearsal.sites.values():
+        simulated, out = SimulatedFederation(folder, job, path.parent, sites), folder / "out"
+        with Relay(simulated.server.settings.port, bits_per_second=rate) as relay:
+            for site in simulated.sites.values():
                 moved = site.membership.model_copy(update={"address": f"127.0.0.1:{relay.port}"})
                 site.membership_file.write_text(moved.model_dump_json())
-            summary, _ = processes.run(rehearsal, out, lambda *_: None)
+            summary, _ = processes.run(simulated, out, lambda *_: None)
         if job.compression.method == "distill":
             write_student(job, path.parent, out)
-        said = expected_traffic(Study.parse("job", rehearsal.submission.package), len(sites))
+        said = expected_traffic(Study.parse("job", simulated.submission.package), len(sites))
         up, down = relay.bytes_up / len(sites), relay.bytes_down / len(sites)
         expected = f"{said.total_up / up:.2f}, {said.total_down / down:.2f}"
         return Wired(read_run(summary, out), up, down, expected)

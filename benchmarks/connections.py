@@ -18,17 +18,17 @@ import numpy as np
 import psutil
 from harness import JOBS, header, row, scratch
 
-from blindsum.arrays import Array, Floats
-from blindsum.descriptors import allow_many_open_files
-from blindsum.job.load import load_job
-from blindsum.log import make_log
-from blindsum.summary import RoundRecord
-from blindsum_cli.remote import Remote
-from blindsum_cli.simulation.rehearsal import Rehearsal
-from blindsum_client.daemon import Connection
+from blindsum.jobs.remote import Remote
+from blindsum.simulation.federation import SimulatedFederation
+from blindsum_client.daemon.run import Connection
+from blindsum_client.daemon.site import Site
+from blindsum_client.executors.interface import Prepared, Request
 from blindsum_client.folder import MemberFolder
-from blindsum_client.site import Site
-from blindsum_client.work import Prepared, Request
+from blindsum_common.arrays import Array, Floats
+from blindsum_common.job.load import load_job
+from blindsum_common.results.summary import RoundRecord
+from blindsum_common.runtime.descriptors import allow_many_open_files
+from blindsum_common.runtime.log import make_log
 
 JOB, DROPPING = JOBS / "devices" / "job.toml", 0.1
 
@@ -73,8 +73,8 @@ class Device:
         pass
 
 
-async def measure(rehearsal: Rehearsal, server: psutil.Process) -> None:
-    devices, remote = [*map(Device, rehearsal.sites.values())], Remote(rehearsal.analyst.path)
+async def measure(simulated: SimulatedFederation, server: psutil.Process) -> None:
+    devices, remote = [*map(Device, simulated.sites.values())], Remote(simulated.analyst.path)
     lives = []
     for device in devices:
         lives.append(asyncio.create_task(device.live()))
@@ -82,7 +82,7 @@ async def measure(rehearsal: Rehearsal, server: psutil.Process) -> None:
     while sum(it["online"] for it in await asyncio.to_thread(remote.sites)) < len(devices):
         await asyncio.sleep(1)
     connections = sum(it.status == "ESTABLISHED" for it in server.net_connections())
-    job_id = await asyncio.to_thread(remote.submit, rehearsal.submission)
+    job_id = await asyncio.to_thread(remote.submit, simulated.submission)
     news = await asyncio.to_thread(list, remote.watch(job_id))
     rounds = [RoundRecord.model_validate_json(line) for lines, _ in news for line in lines]
     status = Path(f"/proc/{server.pid}/status").read_text()
@@ -117,13 +117,15 @@ def main() -> None:
     settings = {"training.rounds": given.rounds, "training.participation": 100 / given.sites}
     job = load_job(JOB, settings | {"privacy.unit": "none"})
     with scratch() as folder:
-        rehearsal = Rehearsal(folder, job, JOB.parent, {f"d{n}": JOB for n in range(given.sites)})
-        command = [sys.executable, "-m", "blindsum_cli", "server", "run", rehearsal.server.path]
+        simulated = SimulatedFederation(
+            folder, job, JOB.parent, {f"d{n}": JOB for n in range(given.sites)}
+        )
+        command = [sys.executable, "-m", "blindsum", "server", "run", simulated.server.path]
         with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log) as server:
             try:
                 while "listening" not in (folder / "log").read_text() and server.poll() is None:
                     time.sleep(0.1)
-                asyncio.run(measure(rehearsal, psutil.Process(server.pid)))
+                asyncio.run(measure(simulated, psutil.Process(server.pid)))
             finally:
                 server.terminate()
 

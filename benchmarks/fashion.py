@@ -9,7 +9,7 @@ from harness import EXAMPLES, existing, module
 from safetensors.numpy import save_file
 from torch.utils.data import TensorDataset
 
-from blindsum.arrays import Array
+from blindsum_common.arrays import Array
 
 EXAMPLE = EXAMPLES / "fashion-mnist"
 files = module(EXAMPLE / "prepare.py")

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 import blindsum
-from blindsum.summary import MODEL_FILE, ROUNDS_FILE, RoundRecord, Summary
-from blindsum_server import runner
-from blindsum_server.checkpoint import Checkpoint
+from blindsum_common.results.summary import MODEL_FILE, ROUNDS_FILE, RoundRecord, Summary
+from blindsum_server.jobs import runner
+from blindsum_server.storage.checkpoint import Checkpoint
 
 JOBS = Path(__file__).parent / "jobs"
 EXAMPLES = Path(__file__).parent.parent / "examples"

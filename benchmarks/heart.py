@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 import blindsum
-from blindsum_cli import scoring
+from blindsum.models import scoring
 
 JOB, TABLE_JOB = JOBS / "heart" / "job.toml", JOBS / "heart" / "table.toml"
 TASK = module(JOB.parent / "task.py").Heart()

@@ -7,7 +7,7 @@ from collections import Counter
 from harness import EXAMPLES, existing, header, module, row, scratch, write_rows
 
 import blindsum
-from blindsum_cli.scoring import evaluate
+from blindsum.models.scoring import evaluate
 
 JOB = EXAMPLES / "stroke" / "job.toml"
 # Fewer, larger steps than the default 300, and small groups where there is no noise to share.

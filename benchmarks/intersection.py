@@ -8,7 +8,7 @@ from pathlib import Path
 import private_set_intersection.python as psi
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from parties import intersect
+from support.parties import intersect
 
 
 def ours(holder: list[str], other: list[str]) -> int:

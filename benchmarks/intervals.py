@@ -14,10 +14,10 @@ from safetensors.numpy import load_file
 from sklearn.metrics import roc_auc_score
 
 import blindsum
-from blindsum.arrays import Floats
-from blindsum.summary import MODEL_FILE, PREPROCESSING_FILE
-from blindsum.table.network import forward
-from blindsum.table.preprocessing import Preprocessing
+from blindsum_common.arrays import Floats
+from blindsum_common.results.summary import MODEL_FILE, PREPROCESSING_FILE
+from blindsum_common.tabular.network import forward
+from blindsum_common.tabular.preprocessing import Preprocessing
 
 JOB = """
 name = "coverage"

@@ -8,7 +8,7 @@ from harness import EXAMPLES, existing, header, module, row, scratch, simulate
 from torch import Tensor, nn
 
 import blindsum
-from blindsum.job.load import load_job
+from blindsum_common.job.load import load_job
 
 JOB = EXAMPLES / "lora" / "job.toml"
 

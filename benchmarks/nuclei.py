@@ -11,7 +11,7 @@ from harness import EXAMPLES, existing, header, module, row, scratch, simulate
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 
-from blindsum.job.load import load_job
+from blindsum_common.job.load import load_job
 
 EXAMPLE = EXAMPLES / "nuclei"
 JOB = EXAMPLE / "job.toml"

@@ -7,8 +7,8 @@ import statistics
 from harness import existing, header, row, scratch, write_rows
 
 import blindsum
-from blindsum_cli.drafting import draft_job
-from blindsum_cli.scoring import evaluate, predict
+from blindsum.drafting import draft_job
+from blindsum.models.scoring import evaluate, predict
 
 TARGET = "PAY_AMT1"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from harness import EXAMPLES, existing, header, module, row, scratch
 
 import blindsum
-from blindsum.summary import ROUNDS_FILE, RoundRecord
-from blindsum_cli.scoring import evaluate
+from blindsum.models.scoring import evaluate
+from blindsum_common.results.summary import ROUNDS_FILE, RoundRecord
 
 PROTOCOLS = ("masking", "sharing", "homomorphic", "none")
 WIDE = {"task.model": "mlp", "task.hidden": [300, 300], "training.rounds": 6}

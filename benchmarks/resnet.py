@@ -9,7 +9,7 @@ from harness import JOBS, header, module, row, scratch, simulate
 from safetensors.torch import save_file
 from torch import Tensor
 
-from blindsum.job.load import load_job
+from blindsum_common.job.load import load_job
 
 JOB = JOBS / "resnet" / "job.toml"
 TASK = module(JOB.parent / "task.py").ResNet()

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torch.utils.data import TensorDataset
 
 import blindsum
-from blindsum.job.load import load_job
-from blindsum.summary import MODEL_FILE, Summary
-from blindsum_cli.simulation.misbehaviour import KINDS, SYBIL_SOURCE, SYBIL_TARGET
+from blindsum.simulation.misbehaviour import KINDS, SYBIL_SOURCE, SYBIL_TARGET
+from blindsum_common.job.load import load_job
+from blindsum_common.results.summary import MODEL_FILE, Summary
 
 JOB = JOBS / "skewed" / "robust.toml"
 SITES, BAD, MANY_SYBILS = 24, 2, 5

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 import blindsum
-from blindsum.job.load import load_job
-from blindsum.job.spec import Job
+from blindsum_common.job.load import load_job
+from blindsum_common.job.spec import Job
 
 JOB = fashion.EXAMPLE / "job.toml"
 CHUNK = 128  # Examples whose gradients Opacus holds at once.

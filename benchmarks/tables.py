@@ -8,7 +8,7 @@ import statistics
 from harness import EXAMPLES, existing, header, module, row, scratch
 
 import blindsum
-from blindsum_cli.scoring import evaluate
+from blindsum.models.scoring import evaluate
 
 NAMES = ("stroke", "heart", "diabetes")
 

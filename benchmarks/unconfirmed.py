@@ -9,8 +9,8 @@ from unittest import mock
 from harness import EXAMPLES, existing, header, module, row, scratch
 
 import blindsum
-from blindsum_cli.scoring import evaluate
-from blindsum_cli.simulation import rehearsal
+from blindsum.models.scoring import evaluate
+from blindsum.simulation import federation
 
 EXAMPLE = EXAMPLES / "stroke"
 
@@ -22,7 +22,7 @@ def main() -> None:
     arguments = parser.parse_args()
     cases = {
         "Confirmed": contextlib.nullcontext(),
-        "Unconfirmed": mock.patch.object(rehearsal, "save_pins"),
+        "Unconfirmed": mock.patch.object(federation, "save_pins"),
     }
     header("Sites", "Noise in a total", "Mean test AUC", "Lowest", "Highest")
     with scratch() as folder:

@@ -12,12 +12,12 @@ from harness import EXAMPLES, existing, header, module, row, scratch
 from sklearn.metrics import roc_auc_score
 
 import blindsum
-from blindsum.arrays import Floats
-from blindsum_client.training.split_engine import SplitEngine
-from blindsum_client.work import Request, Step
+from blindsum_client.executors.interface import Request, Step
+from blindsum_client.executors.pytorch.split.engine import SplitEngine
+from blindsum_common.arrays import Floats
 
 sys.path.append(str(EXAMPLES.parent / "tests"))
-from real import RealFederation
+from support.real import RealFederation
 
 JOB, TARGET = EXAMPLES / "credit" / "job.toml", "default payment next month"
 

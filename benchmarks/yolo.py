@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import EXAMPLES, existing, header, module, row, scratch
 
 import blindsum
-from blindsum.job.load import parse_overrides
+from blindsum_common.job.load import parse_overrides
 
 JOB = EXAMPLES / "bccd/job.toml"
 # One site that keeps its optimiser's state, and whose update is taken whole: ordinary training.

@@ -18,7 +18,7 @@ OPTIONS = {"shakespeare": ["--dropout", "0.1"]}
 def call(program: str, *arguments: object) -> None:
     words = [str(word) for word in arguments]
     print(f"\n$ {program} {shlex.join(words)}", flush=True)
-    module = ["-m", "blindsum_cli"] if program == "blindsum" else []
+    module = ["-m", "blindsum"] if program == "blindsum" else []
     if status := subprocess.call([sys.executable, *module, *words]):
         sys.exit(status)
 
@@ -29,7 +29,7 @@ def score_task(example: Path, results: Path, tests: list[Path]) -> None:
     from safetensors.torch import load_file
     from torch.utils.data import DataLoader
 
-    from blindsum.job.load import load_job
+    from blindsum_common.job.load import load_job
 
     spec = load_job(example / "job.toml").task
     task = runpy.run_path(str(example / spec.entry_file))[spec.entry_class](**spec.options)

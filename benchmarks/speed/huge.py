@@ -12,17 +12,17 @@ from blake3 import blake3
 from ours import COMMAND
 from trial import HERE, Trial
 
-from blindsum.arrays import Array, Floats, strides
-from blindsum.job.spec import Job
-from blindsum.log import make_log
-from blindsum.manifest import Manifest, TensorInfo
-from blindsum.summary import MODEL_FILE
-from blindsum_cli.remote import Remote
-from blindsum_cli.results import write_results
-from blindsum_cli.simulation.rehearsal import Rehearsal
-from blindsum_client.daemon import Connection
-from blindsum_client.site import Site
-from blindsum_client.work import Prepared, Request
+from blindsum.jobs.remote import Remote
+from blindsum.jobs.results import write_results
+from blindsum.simulation.federation import SimulatedFederation
+from blindsum_client.daemon.run import Connection
+from blindsum_client.daemon.site import Site
+from blindsum_client.executors.interface import Prepared, Request
+from blindsum_common.arrays import Array, Floats, strides
+from blindsum_common.job.spec import Job
+from blindsum_common.model.manifest import Manifest, TensorInfo
+from blindsum_common.results.summary import MODEL_FILE
+from blindsum_common.runtime.log import make_log
 
 
 class Adding:
@@ -56,19 +56,19 @@ def round_trip(trial: Trial) -> float:
             "aggregation": {"min_sites": 1},
         }
     )
-    rehearsal, worker = Rehearsal(trial.folder, job, HERE, {"site": HERE}), Adding()
+    simulated, worker = SimulatedFederation(trial.folder, job, HERE, {"site": HERE}), Adding()
     tensor = TensorInfo(name="vector", shape=(trial.size,), dtype="float32", role="weight")
-    rehearsal.submission.package.manifest = Manifest(tensors=(tensor,)).model_dump_json()
+    simulated.submission.package.manifest = Manifest(tensors=(tensor,)).model_dump_json()
     first = np.random.default_rng(0).random(trial.size, np.float32)
-    trial.port = rehearsal.server.settings.port
-    trial.start([*COMMAND, "server", "run", rehearsal.server.path], server=True)
-    remote, began = Remote(rehearsal.analyst.path), time.monotonic()
+    trial.port = simulated.server.settings.port
+    trial.start([*COMMAND, "server", "run", simulated.server.path], server=True)
+    remote, began = Remote(simulated.analyst.path), time.monotonic()
     job_id = remote.submit(
-        replace(rehearsal.submission, weights=safetensors.numpy.save({"vector": first}))
+        replace(simulated.submission, weights=safetensors.numpy.save({"vector": first}))
     )
 
     async def serve() -> None:
-        folder, log = rehearsal.sites["site"], make_log(sys.stderr, level="warning")
+        folder, log = simulated.sites["site"], make_log(sys.stderr, level="warning")
         site = Site(folder, lambda _: worker, log)
         dialling = asyncio.create_task(Connection(folder, site, log, asyncio.Event()).keep())
         await asyncio.to_thread(list, remote.watch(job_id))

@@ -17,12 +17,12 @@ from opacus import PrivacyEngine
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from blindsum.job.spec import Job
-from blindsum.manifest import FlatModel, Manifest
-from blindsum.sums.kinds import TRAINING
-from blindsum_cli.submission import Submission
-from blindsum_client.training.engine import TorchEngine
-from blindsum_client.work import LocalNoise, Request, Setup
+from blindsum.jobs.submission import Submission
+from blindsum_client.executors.interface import LocalNoise, Request, Setup
+from blindsum_client.executors.pytorch.engine import TorchEngine
+from blindsum_common.job.spec import Job
+from blindsum_common.model.manifest import FlatModel, Manifest
+from blindsum_common.secagg.kinds import TRAINING
 
 HERE = Path(__file__).parent
 BATCH, STEPS, TURNS = 256, 10, 5
@@ -98,7 +98,7 @@ def table_loading(rows: int) -> tuple[float, float]:
     """Seconds and added megabytes to load made-up rows of the diabetes job, in a fresh process."""
     job = HERE.parents[1] / "examples" / "diabetes" / "job.toml"
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "blindsum_cli", "job", "sample", job, "--rows", "100000"]
+        command = [sys.executable, "-m", "blindsum", "job", "sample", job, "--rows", "100000"]
         head, _, body = subprocess.check_output(command).partition(b"\n")
         (path := Path(folder, "rows.csv")).write_bytes(head + b"\n" + body * (rows // 100_000))
         seconds, megabytes = subprocess.check_output(

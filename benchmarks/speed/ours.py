@@ -10,17 +10,17 @@ import safetensors.numpy
 import workload
 from trial import HERE, Figures, Trial
 
-from blindsum.job.spec import Job
-from blindsum.summary import MODEL_FILE, ROUNDS_FILE
-from blindsum.sums.layout import threshold
-from blindsum_cli.remote import Remote
-from blindsum_cli.results import write_results
-from blindsum_cli.simulation.rehearsal import Rehearsal
+from blindsum.jobs.remote import Remote
+from blindsum.jobs.results import write_results
+from blindsum.simulation.federation import SimulatedFederation
+from blindsum_common.job.spec import Job
+from blindsum_common.results.summary import MODEL_FILE, ROUNDS_FILE
+from blindsum_common.secagg.layout import threshold
 
 sys.path.append(str(HERE.parents[1] / "tests"))
-from relay import Relay
+from support.relay import Relay
 
-COMMAND = [sys.executable, "-m", "blindsum_cli"]
+COMMAND = [sys.executable, "-m", "blindsum"]
 SIGMA = 0.01  # Noise costs the same at any size, and under a small one the average can be checked.
 
 
@@ -39,17 +39,17 @@ def blindsum(trial: Trial, *, delay: float | None = None) -> Figures:
     data = {f"site{site}": trial.folder / f"{site}.txt" for site in range(trial.sites)}
     for site, path in enumerate(data.values()):
         path.write_text(str(site))
-    rehearsal = Rehearsal(trial.folder, job, HERE, data)
-    trial.port = rehearsal.server.settings.port
-    trial.start([*COMMAND, "server", "run", rehearsal.server.path], server=True)
+    simulated = SimulatedFederation(trial.folder, job, HERE, data)
+    trial.port = simulated.server.settings.port
+    trial.start([*COMMAND, "server", "run", simulated.server.path], server=True)
     with contextlib.nullcontext() if delay is None else Relay(trial.port, delay=delay) as relay:
-        for site in rehearsal.sites.values():
+        for site in simulated.sites.values():
             if relay:
                 moved = site.membership.model_copy(update={"address": f"127.0.0.1:{relay.port}"})
                 site.membership_file.write_text(moved.model_dump_json())
             trial.start([*COMMAND, "client", "run", site.path])
-        remote = Remote(rehearsal.analyst.path)
-        job_id = remote.submit(rehearsal.submission)
+        remote = Remote(simulated.analyst.path)
+        job_id = remote.submit(simulated.submission)
         trial.wait(lambda: " rounds | " in trial.log(0)[-2000:])
     write_results(out := trial.folder / "results", remote.fetch(job_id))
     rounds = [json.loads(line) for line in (out / ROUNDS_FILE).read_text().splitlines()]

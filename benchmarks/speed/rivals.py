@@ -11,7 +11,7 @@ from typing import Any
 import floor as floor_app
 from trial import HERE, Figures, Trial, free_port
 
-from blindsum.identity import new_tls_key, private_pem
+from blindsum_common.membership.identity import new_tls_key, private_pem
 from blindsum_server.authority import Authority, pem
 
 PACKAGES = {"flower": ["flwr==1.42.0"], "flare": ["nvflare==2.9.0", "tenseal"]}

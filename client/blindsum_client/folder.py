@@ -12,10 +12,10 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from filelock import FileLock
 from pydantic import AfterValidator, BaseModel, ValidationError
 
-from blindsum.errors import InputError
-from blindsum.files import write_file
-from blindsum.identity import Federation, Identity, Role
-from blindsum.network import check_address
+from blindsum_common.errors import InputError
+from blindsum_common.membership.identity import Federation, Identity, Role
+from blindsum_common.storage.files import write_file
+from blindsum_common.transport.network import check_address
 
 
 class Membership(BaseModel):

@@ -1,10 +1,10 @@
 """Turning a failure into what may leave the site: a rule or a kind, never values or tracebacks."""
 
-from blindsum.errors import ProtocolError, StorageError
-from blindsum.log import Log
-from blindsum.v1.sum_pb2 import Reason
-from blindsum_client.policy import RefusalError
-from blindsum_client.work import FailureKind, WorkError
+from blindsum_client.executors.interface import FailureKind, WorkError
+from blindsum_client.policy.rules import RefusalError
+from blindsum_common.errors import ProtocolError, StorageError
+from blindsum_common.runtime.log import Log
+from blindsum_common.v1.sum_pb2 import Reason
 
 _MIXES = (
     "the loss or a metric depends on other examples of the batch, or a layer keeps state. Compute "

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from blindsum_client.yolo.library import ultralytics
+from blindsum_client.executors.pytorch.yolo.library import ultralytics
 
 
 def score(checkpoint: Path, data: Path, split: str = "test") -> Any:

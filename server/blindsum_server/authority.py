@@ -12,7 +12,13 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from blindsum.identity import AUTHORITY_SIGNATURE, CLOCK_SLACK, endorsed, new_tls_key, private_pem
+from blindsum_common.membership.identity import (
+    AUTHORITY_SIGNATURE,
+    CLOCK_SLACK,
+    endorsed,
+    new_tls_key,
+    private_pem,
+)
 
 _AUTHORITY_LIFE = datetime.timedelta(days=20 * 365)
 

@@ -12,35 +12,35 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
-from blindsum.errors import BlindsumError, InputError, StorageError
-from blindsum.evidence import Download, Evidence
-from blindsum.files import private_folder, write_file
-from blindsum.identity import Federation
-from blindsum.job.pairings import require_working_rule
-from blindsum.job.vertical import VerticalTask
-from blindsum.log import Log
-from blindsum.network import PROTOCOL_VERSION
-from blindsum.study import JOB_ID, Study
-from blindsum.summary import VERTICAL, Organisation, RoundRecord, State, Summary
-from blindsum.sums.protocols import protocol_of
-from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
-from blindsum.v1.sum_pb2 import Signal
-from blindsum_server.active_job import ActiveJob
+from blindsum_common.errors import BlindsumError, InputError, StorageError
+from blindsum_common.job.pairings import require_working_rule
+from blindsum_common.job.study import JOB_ID, Study
+from blindsum_common.membership.identity import Federation
+from blindsum_common.model.state_dict import read_initial
+from blindsum_common.results.evidence import Download, Evidence
+from blindsum_common.results.summary import VERTICAL, Organisation, RoundRecord, State, Summary
+from blindsum_common.runtime.log import Log
+from blindsum_common.secagg.protocols.registry import protocol_of
+from blindsum_common.storage.files import private_folder, write_file
+from blindsum_common.tasks.vertical import VerticalTask
+from blindsum_common.transport.network import PROTOCOL_VERSION
+from blindsum_common.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
+from blindsum_common.v1.sum_pb2 import Signal
+from blindsum_server.aggregation.cohort import Cohort, ConnectCohort
+from blindsum_server.aggregation.secagg_round import JobContext
+from blindsum_server.aggregation.spools import Spools
 from blindsum_server.authority import pem
-from blindsum_server.checkpoint import Checkpoint, JobFolder, Progress
-from blindsum_server.cohort import Cohort, Summon
-from blindsum_server.export import Export
 from blindsum_server.folder import ServerFolder
-from blindsum_server.ledger_copies import LedgerCopies
+from blindsum_server.jobs.active_job import ActiveJob
+from blindsum_server.jobs.export import Export
+from blindsum_server.jobs.runner import Runner
+from blindsum_server.jobs.vertical import VerticalRunner
+from blindsum_server.membership.ledger_copies import LedgerCopies
+from blindsum_server.membership.registry import Registry
+from blindsum_server.membership.sessions import Session, Sessions
 from blindsum_server.prometheus import Metrics
-from blindsum_server.registry import Registry
-from blindsum_server.runner import Runner
-from blindsum_server.sessions import Session, Sessions
-from blindsum_server.spools import Spools
-from blindsum_server.store import JobStore, open_store
-from blindsum_server.summing import Venue
-from blindsum_server.vertical import VerticalRunner
-from blindsum_server.weights import read_initial
+from blindsum_server.storage.checkpoint import Checkpoint, JobFolder, Progress
+from blindsum_server.storage.store import JobStore, open_store
 
 MAX_UNFINISHED_JOBS = 100
 _ROUNDS_AT_ONCE = 200
@@ -50,7 +50,12 @@ class Coordinator:
     """Turn `timers` off where sites take turns in one process, and time means nothing."""
 
     def __init__(
-        self, folder: ServerFolder, log: Log, *, timers: bool = True, summon: Summon | None = None
+        self,
+        folder: ServerFolder,
+        log: Log,
+        *,
+        timers: bool = True,
+        connect_cohort: ConnectCohort | None = None,
     ) -> None:
         self.folder = folder
         self._engine = open_store(folder, lead=True)
@@ -61,7 +66,7 @@ class Coordinator:
         self.ledger_copies = LedgerCopies(self._engine)
         self.sessions = Sessions(self, self.ledger_copies, folder.settings.reconnect_seconds, log)
         self._log = log
-        self._summon = summon
+        self._connect_cohort = connect_cohort
         self._federation = Federation(pem(folder.authority.certificate))
         self._phase_seconds = folder.settings.phase_seconds if timers else math.inf
         self._active: dict[str, ActiveJob] = {}
@@ -109,7 +114,7 @@ class Coordinator:
         if (task := study.job.vertical) and task.score:
             self._require_trained(task, study.code_hash, task.score)
         possible = len(self.registry.sites()) + len(self.registry.invited_sites())
-        if not (study.job.sites or self._summon) and (
+        if not (study.job.sites or self._connect_cohort) and (
             problem := study.job.too_few_for_groups(possible)
         ):
             raise InputError(f"The rule {problem}.")
@@ -253,15 +258,15 @@ class Coordinator:
             self._end_queued(summary, "failed", str(error))
             return
         log, folder = self._log.bind(job=summary.id), self._job_folder(study)
-        venue = Venue(
+        context = JobContext(
             Cohort(study, log),
             self._federation,
             Spools(folder.path),
             self._phase_seconds,
-            self._summon,
+            self._connect_cohort,
         )
         kind = VerticalRunner if study.job.vertical else Runner
-        runner = kind(venue, self.registry, folder, summary, self._save, log)
+        runner = kind(context, self.registry, folder, summary, self._save, log)
         self.metrics.note_job(summary)
         self._active[study.id] = job = ActiveJob(runner, folder, self._announce, log)
         job.task.add_done_callback(lambda _: self._release(job))

@@ -11,11 +11,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from blindsum.errors import InputError
-from blindsum.files import private_folder, write_file
-from blindsum.network import address, check_address, is_loopback
-from blindsum.settings import Section, read_toml, validate
-from blindsum.text import decode
+from blindsum_common.errors import InputError
+from blindsum_common.settings.toml import Section, read_toml, validate
+from blindsum_common.storage.files import private_folder, write_file
+from blindsum_common.text import decode
+from blindsum_common.transport.network import address, check_address, is_loopback
 from blindsum_server.authority import Authority
 
 _DNS_NAME = re.compile(r"(?!-)[a-zA-Z0-9_-]{1,63}(\.[a-zA-Z0-9_-]{1,63}){0,20}")

@@ -11,8 +11,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from blindsum.errors import BlindsumError
-from blindsum.summary import RoundRecord, State, Summary
+from blindsum_common.errors import BlindsumError
+from blindsum_common.results.summary import RoundRecord, State, Summary
 
 _MOST_JOBS = 100
 _HELP = {

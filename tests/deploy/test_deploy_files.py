@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import typer.main
 
-from blindsum_cli.main import app
+from blindsum.cli.main import app
 from blindsum_server.folder import ServerFolder
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -17,12 +17,14 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from blindsum.job.load import idle_settings, load_job, parse_overrides
-from blindsum.job.spec import Job
-from blindsum_client.joining import read_invite
-from blindsum_client.tables import FormOptions, describe_fit, load_rows
-from studies import TABLE_JOB
-from tables.clinic import HEADER, ROOT, ROWS, as_text, as_workbook, task_of
+from blindsum_client.connection.joining import read_invite
+from blindsum_common.job.load import idle_settings, load_job, parse_overrides
+from blindsum_common.job.spec import Job
+from blindsum_common.tabular.reading.form import FormOptions
+from blindsum_common.tabular.reading.report import describe_fit
+from blindsum_common.tabular.settling.settle import load_rows
+from support.clinic import HEADER, ROOT, ROWS, as_text, as_workbook, task_of
+from support.studies import TABLE_JOB
 
 _SCRATCH = tempfile.TemporaryDirectory(prefix="blindsum-fuzz-")
 _TASK = task_of()

@@ -32,7 +32,7 @@ WORD = re.compile(rb'"[^"\n]*"|[\w.+-]+')
 def fuzz(name: str, folder: Path, seconds: int) -> None:
     import atheris
 
-    with atheris.instrument_imports(include=["blindsum", "blindsum_client"]):
+    with atheris.instrument_imports(include=["blindsum_common", "blindsum_client"]):
         from fuzz.targets import TARGETS, attempt
 
     for index, seed in enumerate(TARGETS[name].seeds()):

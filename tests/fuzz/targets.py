@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from blindsum.errors import BlindsumError
+from blindsum_common.errors import BlindsumError
 from fuzz import files, wire
 
 

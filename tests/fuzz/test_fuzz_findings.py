@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from blindsum_client.tables import limits, load_rows
+from blindsum_common.tabular.reading import limits
+from blindsum_common.tabular.settling.settle import load_rows
 from fuzz import files
 from fuzz.targets import TARGETS, attempt
-from studies import TABLE_JOB
-from tables.clinic import VALUES, save, task_of
+from support.clinic import VALUES, save, task_of
+from support.studies import TABLE_JOB
 
 JOB = TABLE_JOB.encode()
 SHEET = "xl/worksheets/sheet1.xml"

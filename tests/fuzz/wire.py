@@ -13,18 +13,18 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from blindsum.errors import ProtocolError
-from blindsum.job.spec import Job
-from blindsum.link import Link, unpack
-from blindsum.study import Study
-from blindsum.sums import layout, ring
-from blindsum.sums.keys import check_keys
-from blindsum.sums.kinds import kinds_of
-from blindsum.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
-from blindsum.v1.sum_pb2 import Contribution, Instruction, Plan, SiteKeys
+from blindsum_common.errors import ProtocolError
+from blindsum_common.job.spec import Job
+from blindsum_common.job.study import Study
+from blindsum_common.secagg import fixed_point, layout
+from blindsum_common.secagg.keys import check_keys
+from blindsum_common.secagg.kinds import kinds_of
+from blindsum_common.transport.link import Link, unpack
+from blindsum_common.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
+from blindsum_common.v1.sum_pb2 import Contribution, Instruction, Plan, SiteKeys
 from fuzz.files import PYTHON_JOB
-from in_memory_sum import NO_PRIVACY, Consortium, make_study
-from studies import TABLE_JOB
+from support.in_memory_sum import NO_PRIVACY, Consortium, make_study
+from support.studies import TABLE_JOB
 
 M = TypeVar("M", bound=Message)
 
@@ -121,9 +121,9 @@ def plan(data: bytes) -> None:
         # If this fails, the site meets the same choices, and must refuse them by itself.
         with contextlib.suppress(Exception):
             sent = layout.complete(study, sent)
-    contributor = consortium.sites["s0"].join(sent.SerializeToString())
-    layout.weights(study.job, contributor.plan)
-    contributor.start()
+    client = consortium.sites["s0"].join(sent.SerializeToString())
+    layout.weights(study.job, client.plan)
+    client.start()
 
 
 def plan_seeds() -> list[bytes]:
@@ -140,7 +140,7 @@ def instruction(data: bytes) -> None:
     (moment, cut), edit = _choices(data, 2)
     leaves = {"s3": "upload"} if moment % 4 < 3 else {}
     begun = _consortium(0).begin(leaves=leaves).run(until=[*_PHASES[1:], "opening"][moment % 4])
-    begun.contributors["s0"].receive(_edited(begun.instructions["s0"], cut, edit))
+    begun.clients["s0"].receive(_edited(begun.instructions["s0"], cut, edit))
 
 
 def instruction_seeds() -> list[bytes]:
@@ -173,7 +173,7 @@ def contribution(data: bytes) -> None:
     leaves = {"s3": "upload"} if leaving % 2 else {}
     ended = consortium.begin(honest, tamper=tamper, leaves=leaves).run().aggregator
     assert len(ended.survivors) >= honest.threshold
-    assert len(ended.total) == ring.length(honest)
+    assert len(ended.total) == fixed_point.length(honest)
 
 
 def contribution_seeds() -> list[bytes]:

@@ -20,20 +20,20 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from typer.testing import CliRunner
-
 from blindsum.identity import fingerprint
 from blindsum_cli.main import app
 from blindsum_cli.results import write_results
 from blindsum_cli.simulation.rehearsal import enrol
 from blindsum_client.ledger import Dataset, Ledger
 from blindsum_client.pins import Pins, save_pins
-from blindsum_server import authority
-from blindsum_server.folder import ServerFolder
 from blindsum_server.registry import Registry
 from blindsum_server.store import open_store
 from in_process import Federation
 from studies import table_study, write_table
+from typer.testing import CliRunner
+
+from blindsum_server import authority
+from blindsum_server.folder import ServerFolder
 
 ARCHIVE = Path(__file__).absolute().with_name("53b5b1b.tar.xz")
 SITES = "abc"

@@ -13,18 +13,18 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from blindsum.identity import fingerprint
-from blindsum.summary import MODEL_FILE
-from blindsum.v1.site_pb2 import LedgerCopy
-from blindsum_cli.remote import Remote
-from blindsum_cli.results import write_results
+from blindsum.jobs.remote import Remote
+from blindsum.jobs.results import write_results
 from blindsum_client.folder import MemberFolder
-from blindsum_client.pins import load_pins
-from blindsum_client.trust import Trust
+from blindsum_client.policy.pins import load_pins
+from blindsum_client.policy.trust import Trust
+from blindsum_common.membership.identity import fingerprint
+from blindsum_common.results.summary import MODEL_FILE
+from blindsum_common.v1.site_pb2 import LedgerCopy
 from blindsum_server.folder import ServerFolder
-from in_process import Federation
-from ledger.bookkeeping import command, lose, opened, shown
-from studies import write_table
+from support.bookkeeping import command, lose, opened, shown
+from support.in_process import Federation
+from support.studies import write_table
 
 ARCHIVE = Path(__file__).absolute().with_name("53b5b1b.tar.xz")
 
@@ -46,7 +46,7 @@ def folder(name):
 def upgraded(server="coordinator"):
     tables = {name: Path(f"{name}.csv").absolute() for name in "abc"}
     federation = Federation(Path("job.toml").absolute(), tables)
-    federation.rehearsal.server = ServerFolder(Path(server))
+    federation.simulated.server = ServerFolder(Path(server))
     federation.folders = {name: folder(name) for name in "abc"}
     return federation
 

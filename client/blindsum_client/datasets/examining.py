@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from blindsum.errors import InputError
-from blindsum.text import count_of, listing, nearest
 from blindsum_client.datasets.fingerprints import Fingerprint, fingerprint_of_bytes
 from blindsum_client.datasets.identifiers import (
     looks_like_repeating_persons,
@@ -17,13 +15,15 @@ from blindsum_client.datasets.identifiers import (
 from blindsum_client.datasets.recalling import settle_again
 from blindsum_client.datasets.registration import CHOSEN, Registration
 from blindsum_client.datasets.survey import Survey, survey
-from blindsum_client.tables import limits
-from blindsum_client.tables.cells import cell_key
-from blindsum_client.tables.column import shorten
-from blindsum_client.tables.form import NO_OPTIONS, FormOptions, NotATableError
-from blindsum_client.tables.formats import reading
-from blindsum_client.tables.header import locate, quoted
-from blindsum_client.tables.table import Table, span
+from blindsum_common.errors import InputError
+from blindsum_common.tabular.reading import limits
+from blindsum_common.tabular.reading.cells import cell_key
+from blindsum_common.tabular.reading.column import shorten
+from blindsum_common.tabular.reading.form import NO_OPTIONS, FormOptions, NotATableError
+from blindsum_common.tabular.reading.formats import reading
+from blindsum_common.tabular.reading.header import locate, quoted
+from blindsum_common.tabular.reading.table import Table, span
+from blindsum_common.text import count_of, listing, nearest
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".xlsx", ".parquet"}
 _PERSON = "says whose each row is"

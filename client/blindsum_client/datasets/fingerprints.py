@@ -15,11 +15,11 @@ import numpy as np
 from blake3 import blake3
 from pydantic import BaseModel, Field
 
-from blindsum.arrays import Array
-from blindsum_client.tables.cells import MISSING_MARKERS, cell_key
-from blindsum_client.tables.form import Form
-from blindsum_client.tables.numerals import read_number
-from blindsum_client.tables.table import Batch
+from blindsum_common.arrays import Array
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, cell_key
+from blindsum_common.tabular.reading.form import Form
+from blindsum_common.tabular.reading.numerals import read_number
+from blindsum_common.tabular.reading.table import Batch
 
 _SAMPLE = 2048
 _LEAST_OVERLAP = 0.1

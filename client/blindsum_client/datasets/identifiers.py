@@ -8,8 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from blindsum_client.tables.cells import cell_key
-from blindsum_client.tables.numerals import read_number
+from blindsum_common.tabular.reading.cells import cell_key
+from blindsum_common.tabular.reading.numerals import read_number
 
 ID_NAME = re.compile(
     r"(^| )(id|uuid|guid|nbr|nr|no|num|number|key|mrn|ssn|iban|phone)$|^id |^unnamed \d+$"

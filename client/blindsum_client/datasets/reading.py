@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from blindsum.errors import InputError
-from blindsum.job.table import TableTask
 from blindsum_client.datasets.registration import Registration
-from blindsum_client.tables.formats import open_table, reading
-from blindsum_client.tables.header import locate
-from blindsum_client.tables.rows import Rows, read_rows
+from blindsum_common.errors import InputError
+from blindsum_common.tabular.reading.formats import open_table, reading
+from blindsum_common.tabular.reading.header import locate
+from blindsum_common.tabular.reading.rows import Rows, read_rows
+from blindsum_common.tasks.table import TableTask
 
 
 def read_registered(

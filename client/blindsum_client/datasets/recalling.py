@@ -5,14 +5,14 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
-from blindsum.errors import InputError
 from blindsum_client.datasets.registration import Registration
-from blindsum_client.tables.cells import cell_key
-from blindsum_client.tables.form import NO_OPTIONS, Form, FormOptions
-from blindsum_client.tables.formats import format_of, read_bytes
-from blindsum_client.tables.settling import settle
-from blindsum_client.tables.table import Table
-from blindsum_client.tables.text_form import is_utf8
+from blindsum_common.errors import InputError
+from blindsum_common.tabular.reading.cells import cell_key
+from blindsum_common.tabular.reading.form import NO_OPTIONS, Form, FormOptions
+from blindsum_common.tabular.reading.formats import format_of, read_bytes
+from blindsum_common.tabular.reading.table import Table
+from blindsum_common.tabular.settling.settle import settle
+from blindsum_common.tabular.settling.text_form import is_utf8
 
 # Kept for a file that is laid out otherwise, these could make a row of data its header.
 _OF_LAYOUT = ("header_line", "sheet", "separator")

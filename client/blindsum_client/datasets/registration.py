@@ -8,13 +8,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from blindsum.job.spec import Job
-from blindsum.job.table import MAX_COLUMNS, TableTask
-from blindsum.text import listing, nearest
-from blindsum_client.policy import RefusalError
-from blindsum_client.tables.cells import cell_key
-from blindsum_client.tables.column import shorten
-from blindsum_client.tables.form import NO_OPTIONS, Form, FormOptions
+from blindsum_client.policy.rules import RefusalError
+from blindsum_common.job.spec import Job
+from blindsum_common.tabular.reading.cells import cell_key
+from blindsum_common.tabular.reading.column import shorten
+from blindsum_common.tabular.reading.form import NO_OPTIONS, Form, FormOptions
+from blindsum_common.tasks.table import MAX_COLUMNS, TableTask
+from blindsum_common.text import listing, nearest
 
 _SHOWN = 10
 CHOSEN = "your choice"  # The reason for a column that was named in --keep-back.

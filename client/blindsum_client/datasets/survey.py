@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from blindsum_client.datasets.fingerprints import Fingerprint, RowHasher
 from blindsum_client.datasets.identifiers import names_a_person
-from blindsum_client.tables.cells import MISSING_MARKERS, bare, cell_key
-from blindsum_client.tables.table import Table
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
+from blindsum_common.tabular.reading.table import Table
 
 # Most columns are judged by their first rows. One that may name people is read to the end.
 _JUDGED_ROWS, _JUDGED_CELLS = 50_000, 5_000_000

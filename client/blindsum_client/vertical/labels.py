@@ -12,14 +12,14 @@ import safetensors.numpy
 from filelock import FileLock
 from pydantic import BaseModel
 
-from blindsum.arrays import Array, Floats
-from blindsum.files import private_folder, replacing
-from blindsum.job.spec import Job
-from blindsum.job.table import match_key
-from blindsum.job.vertical import VerticalTask
-from blindsum.privacy.randomness import secret_generator
-from blindsum_client.ledger import Budget
-from blindsum_client.policy import RefusalError
+from blindsum_client.policy.rules import RefusalError
+from blindsum_client.privacy.ledger import Budget
+from blindsum_common.arrays import Array, Floats
+from blindsum_common.job.spec import Job
+from blindsum_common.privacy.randomness import secret_generator
+from blindsum_common.storage.files import private_folder, replacing
+from blindsum_common.tasks.table import match_key
+from blindsum_common.tasks.vertical import VerticalTask
 
 
 class LabelTerms(BaseModel):

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from blindsum_client.work import Engine, Failure, WorkError
+from blindsum_client.executors.interface import Engine, Failure, WorkError
 from blindsum_client.worker.mapping import MappedFile
 from blindsum_client.worker.wire import Call, Reply
 
@@ -22,7 +22,7 @@ def main() -> None:
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(calls, lines), daemon=True).start()
 
-    from blindsum_client.training.engine import flush_subnormals, make_engine
+    from blindsum_client.executors.pytorch.engine import flush_subnormals, make_engine
 
     call = Call.model_validate_json(lines.get())
     if call.setup is None:

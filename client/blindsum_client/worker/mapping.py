@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from blindsum.arrays import Array, strides
-from blindsum.files import storing
+from blindsum_common.arrays import Array, strides
+from blindsum_common.storage.files import storing
 
 
 class MappedFile:

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 from pydantic import ValidationError
 
-from blindsum.arrays import Array, Floats
-from blindsum.threads import off_loop
-from blindsum_client.work import Prepared, Request, Setup, WorkError
+from blindsum_client.executors.interface import Prepared, Request, Setup, WorkError
 from blindsum_client.worker.mapping import MappedFile, make_files
 from blindsum_client.worker.wire import Call, Reply
+from blindsum_common.arrays import Array, Floats
+from blindsum_common.runtime.threads import off_loop
 
 _MAX_LINE_BYTES = 16 * 1024 * 1024
 

@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Protocol, TypeAlias, TypeVar
 
-from blindsum.arrays import Array, Floats
-from blindsum.public_input import PublicInput
-from blindsum_client.work import Prepared, Request, Setup, WorkError
+from blindsum_client.executors.interface import Prepared, Request, Setup, WorkError
+from blindsum_common.arrays import Array, Floats
+from blindsum_common.transport.public_input import PublicInput
 
 # A short limit on a round's work must still leave time to import torch and read the data.
 _LEAST_PREPARE_SECONDS = 600

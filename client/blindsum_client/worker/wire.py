@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from blindsum_client.work import Failure, Message, Prepared, Request, Setup
+from blindsum_client.executors.interface import Failure, Message, Prepared, Request, Setup
 
 
 class Call(Message):

@@ -1,3 +1,0 @@
-from blindsum_cli.main import main
-
-main()

@@ -1,1 +1,0 @@
-"""The subcommands: their arguments, and what they print."""

@@ -1,6 +1,0 @@
-"""`job report`: a page of plots with a model card, and an annex for a DPIA."""
-
-from blindsum_cli.reporting.history import History
-from blindsum_cli.reporting.pages import write_report
-
-__all__ = ["History", "write_report"]

@@ -1,0 +1,11 @@
+"""Taking a site out of a job for good, whether or not its daemon is running."""
+
+from blindsum_client.folder import MemberFolder
+from blindsum_client.privacy.ledger import Ledger
+from blindsum_common.storage.files import private_folder, write_file
+
+
+def withdraw(folder: MemberFolder, ledger: Ledger, job_id: str) -> None:
+    """After this the gate releases nothing more. The marker keeps the job from coming back."""
+    write_file(private_folder(folder.withdrawn) / job_id, "")
+    ledger.end(job_id)

@@ -1,0 +1,1 @@
+"""Reaching the coordinator, and enrolling with it."""

@@ -1,0 +1,124 @@
+"""The daemon: dials the coordinator, and dials again for as long as it runs."""
+
+import asyncio
+import random
+
+import grpc
+from cryptography import x509
+
+from blindsum_client.connection.channel import Dialler
+from blindsum_client.connection.joining import renew_if_due
+from blindsum_client.daemon.site import Site
+from blindsum_client.folder import MemberFolder
+from blindsum_client.policy.rules import load_policy
+from blindsum_client.worker.process import ProcessWorker
+from blindsum_common.errors import BlindsumError, ProtocolError, StorageError
+from blindsum_common.membership.identity import CLOCK_SLACK, seconds_to_renewal
+from blindsum_common.runtime.allocator import keep_small_blocks
+from blindsum_common.runtime.log import Log
+from blindsum_common.runtime.signals import stop_on_signals
+from blindsum_common.storage.files import exclusive
+from blindsum_common.v1.coordinator_pb2_grpc import CoordinatorServiceStub
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_GOODBYE_SECONDS = 1.0
+# The coordinator has answered, and will say the same until somebody acts.
+_REFUSED = (
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.FAILED_PRECONDITION,
+)
+_LONGEST_RENEWAL_PAUSE = 3600.0
+
+
+async def run_daemon(folder: MemberFolder, log: Log) -> None:
+    keep_small_blocks()
+    load_policy(folder.require_site().policy)
+    with exclusive(folder.path, "daemon"), stop_on_signals() as stop:
+        site = Site(folder, ProcessWorker, log)
+        dialling = asyncio.create_task(Connection(folder, site, log, stop).keep())
+        dialling.add_done_callback(lambda _: stop.set())
+        try:
+            await stop.wait()
+            site.say_goodbye()
+            await asyncio.wait([dialling], timeout=_GOODBYE_SECONDS)
+            if dialling.done():
+                dialling.result()
+            log.info("stopped")
+        finally:
+            dialling.cancel()
+            await asyncio.wait([dialling])
+            await site.close()
+
+
+class Connection:
+    def __init__(self, folder: MemberFolder, site: Site, log: Log, stop: asyncio.Event) -> None:
+        self._folder = folder
+        self._site = site
+        self._log = log
+        self._stop = stop
+        self._pause = _FIRST_PAUSE
+        self._complaint = ""
+
+    async def keep(self) -> None:
+        while True:
+            problem = await self._dial()
+            if self._stop.is_set():
+                return
+            if problem:
+                if problem != self._complaint:
+                    self._log.warning(f"{problem} The daemon keeps trying.")
+                self._complaint = problem
+                await asyncio.sleep(self._pause * random.uniform(0.5, 1))
+                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    async def _dial(self) -> str:
+        """Why the stream ended, or nothing if that was to take up a new certificate."""
+        dialler, self._online = Dialler.of(self._folder), asyncio.Event()
+        try:
+            async with dialler.aio_channel() as channel:
+                connect = CoordinatorServiceStub(channel).Connect
+                talking = asyncio.create_task(self._site.converse(connect, self._connected))
+                renewing = asyncio.create_task(self._until_renewed(dialler))
+                try:
+                    tasks = talking, renewing
+                    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    talking.cancel()
+                    renewing.cancel()
+                    await asyncio.wait(tasks)
+                for task in done:
+                    task.result()
+        except grpc.aio.AioRpcError as error:
+            if error.code() in _REFUSED:
+                self._pause = _LONGEST_PAUSE
+            elif not self._complaint:  # Most breaks mend at once, and finding a cause takes time.
+                return "The connection to the coordinator is down."
+            return str(await asyncio.to_thread(dialler.explain, error))
+        except ProtocolError as error:
+            return f"The coordinator broke the protocol: {error}."
+        except StorageError as error:
+            return str(error)
+        return "" if renewing in done else "The coordinator closed the connection."
+
+    async def _until_renewed(self, dialler: Dialler) -> None:
+        """By this daemon, or by a command that was run on its folder."""
+        certificate = x509.load_pem_x509_certificate(dialler.certificate.encode())
+        await self._online.wait()
+        while (wait := seconds_to_renewal(certificate)) > 0:
+            await asyncio.sleep(min(wait, _LONGEST_RENEWAL_PAUSE))  # A sleep can outlast a clock.
+        while self._folder.membership.parsed_certificate == certificate:
+            try:
+                await asyncio.to_thread(renew_if_due, self._folder)
+            except BlindsumError as error:
+                expires = certificate.not_valid_after_utc
+                self._log.warning(f"cannot renew the certificate, valid to {expires:%F}: {error}")
+                life = (expires - certificate.not_valid_before_utc - CLOCK_SLACK).total_seconds()
+                await asyncio.sleep(min(life / 20, _LONGEST_RENEWAL_PAUSE))
+        self._log.info("renewed the certificate")
+
+    def _connected(self) -> None:
+        member = self._folder.membership
+        self._log.info(f"connected to {member.address} as {member.name}")
+        self._pause, self._complaint = _FIRST_PAUSE, ""
+        self._online.set()

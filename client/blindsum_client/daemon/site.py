@@ -1,0 +1,221 @@
+"""A site's end of its conversation with the coordinator, whatever carries it."""
+
+import asyncio
+import contextlib
+import shutil
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from typing import TypeAlias
+
+from blindsum_client.admin.registering import settle_registered
+from blindsum_client.context import SiteContext
+from blindsum_client.daemon.round_handler import RoundHandler
+from blindsum_client.daemon.site_job import SiteJob
+from blindsum_client.folder import MemberFolder
+from blindsum_client.policy.approvals import Approvals
+from blindsum_client.policy.availability import Availability
+from blindsum_client.policy.rules import load_policy
+from blindsum_client.policy.trust import Trust
+from blindsum_client.privacy.ledger import Ledger
+from blindsum_client.privacy.ledger.echo import Echo
+from blindsum_client.worker.supervisor import WorkerFactory
+from blindsum_common.errors import InputError, ProtocolError, StorageError
+from blindsum_common.job.study import JOB_ID, Study
+from blindsum_common.membership.trust import Confirmed
+from blindsum_common.runtime.log import Log
+from blindsum_common.transport.link import Link, unpack
+from blindsum_common.transport.network import PROTOCOL_VERSION
+from blindsum_common.v1.site_pb2 import (
+    DECISION_REFUSED,
+    Catalogue,
+    ConnectRequest,
+    ConnectResponse,
+    Hello,
+    JobPackage,
+    SiteStatus,
+    Welcome,
+)
+from blindsum_common.v1.sum_pb2 import Reason, Signal
+
+MAX_JOBS = 32
+_CATALOGUE_SECONDS = 2.0
+
+Exchange: TypeAlias = Callable[[AsyncIterator[ConnectRequest]], AsyncIterable[ConnectResponse]]
+
+
+class Site:
+    def __init__(
+        self, folder: MemberFolder, workers: WorkerFactory, log: Log, *, timers: bool = True
+    ) -> None:
+        self._context = SiteContext(
+            folder,
+            folder.identity(),
+            folder.federation(),
+            ledger := Ledger(folder.ledger),
+            Approvals(folder.approvals),
+            workers,
+            log,
+            timers,
+            Availability(ledger.audit),
+            Trust(folder, self._announce_peers),
+            Echo(folder, ledger),
+        )
+        settle_registered(folder, ledger, log.warning)
+        self._session = b""
+        self._jobs: dict[str, tuple[SiteJob, asyncio.Task[None]]] = {}
+        self._shown: Catalogue | None = None
+
+    async def converse(self, exchange: Exchange, connected: Callable[[], None]) -> None:
+        """Serve one stream until it ends. Jobs go on meanwhile, and the next stream resumes it."""
+        welcomed: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        advertising = None
+        try:
+            async for frame in unpack(exchange(self._outgoing(welcomed))):
+                if not welcomed.done():
+                    welcomed.set_result(self._resume(frame.welcome, frame.received))
+                    advertising = asyncio.create_task(self._advertise())
+                    connected()
+                elif self._context.link.accept(frame):
+                    await self._receive(frame)
+        except ProtocolError:
+            self._session = b""
+            raise
+        finally:
+            welcomed.cancel()
+            self._context.link.new_stream()
+            if advertising:
+                advertising.cancel()
+
+    def say_goodbye(self) -> None:
+        self._context.link.post(ConnectRequest(goodbye=Signal()))
+
+    async def close(self) -> None:
+        """Stop the workers. Accepted jobs keep their accounts, and go on after a restart."""
+        for job_id in list(self._jobs):
+            await self._stop(job_id)
+        self._context.ledger.close()
+
+    async def _outgoing(
+        self, welcomed: asyncio.Future[int]
+    ) -> AsyncGenerator[ConnectRequest, None]:
+        open_jobs = {*self._jobs}.union(*(b.open_jobs for b in self._context.ledger.budgets()))
+        session = b"" if self._context.link.closed else self._session
+        hello = Hello(protocol_version=PROTOCOL_VERSION, session=session, open_jobs=open_jobs)
+        yield ConnectRequest(received=self._context.link.received, hello=hello)
+        stream = await welcomed
+        async for frame in self._context.link.frames(stream):
+            yield frame
+
+    def _resume(self, welcome: Welcome, received: int) -> int:
+        if not welcome.session:
+            raise ProtocolError("the coordinator's first message was not a welcome")
+        self._context.echo.check(welcome.ledger)
+        if welcome.session != self._session:
+            for gap in self._context.ledger.gaps():
+                self._context.log.error(
+                    f"{gap.cause}, so the ledger may have forgotten a release. Nothing leaves "
+                    f"until you run `blindsum client reconcile {self._context.folder.path}`."
+                )
+            self._context.echo.forget_sent()
+            self._context.link.close()
+            self._context.link = Link(ConnectRequest)
+            self._session, self._shown = welcome.session, None
+            with contextlib.suppress(InputError):  # Reported when a sum is refused for it.
+                self._announce_peers(self._context.trust.current())
+            for participation, _ in self._jobs.values():
+                if participation.handler:
+                    participation.handler.leave_sum()
+        self._context.link.acknowledge(received)
+        return self._context.link.new_stream()
+
+    async def _receive(self, frame: ConnectResponse) -> None:
+        body = frame.WhichOneof("body")
+        if not JOB_ID.fullmatch(frame.job_id):
+            raise ProtocolError("a message names no job")
+        if body == "offer":
+            await self._consider(frame.job_id, frame.offer)
+        elif body == "end":
+            if frame.job_id in self._jobs:
+                self._context.log.info("the job is over", job=frame.job_id)
+            await self._stop(frame.job_id)
+            self._settle(frame.job_id)
+        elif (job := self._jobs.get(frame.job_id)) and (handler := job[0].handler):
+            if body == "input" and isinstance(handler, RoundHandler):
+                handler.inputs.receive(frame.input)
+            elif body == "instruction":
+                handler.receive(frame.instruction)
+
+    async def _consider(self, job_id: str, package: JobPackage) -> None:
+        try:
+            study = Study.parse(job_id, package)
+            if job_id in self._jobs:
+                participation = self._jobs[job_id][0]
+                if participation.study.digest != study.digest:
+                    raise ProtocolError("the coordinator offered two jobs under one id")
+                participation.repeat_status()
+                return
+            if len(self._jobs) >= MAX_JOBS:
+                raise InputError(f"This site already has {MAX_JOBS} jobs.")
+        except InputError as error:
+            self._context.log.warning(f"refused: {error}", job=job_id)
+            status = SiteStatus(
+                decision=DECISION_REFUSED, reason=Reason(rule="job", detail=str(error))
+            )
+            self._context.link.post(ConnectRequest(job_id=job_id, status=status))
+            return
+        participation = SiteJob(self._context, study)
+        self._jobs[job_id] = participation, asyncio.create_task(self._take_part(participation))
+
+    async def _take_part(self, participation: SiteJob) -> None:
+        await participation.run()
+        self._jobs.pop(participation.study.id, None)
+        with contextlib.suppress(StorageError):  # Then the coordinator's next word settles it.
+            self._settle(participation.study.id)
+
+    async def _stop(self, job_id: str) -> None:
+        if job := self._jobs.pop(job_id, None):
+            job[1].cancel()
+            await asyncio.wait([job[1]])
+
+    def _settle(self, job_id: str) -> None:
+        """Close a job's account, and keep of its folder only the tensors that stayed local."""
+        self._context.ledger.end(job_id)
+        self._context.post_ledger()
+        folder = self._context.folder.jobs / job_id
+        for part in folder.glob("*"):
+            if part.name != "state" or not any(part.iterdir()):
+                shutil.rmtree(part, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+    def _announce_peers(self, confirmed: Confirmed) -> None:
+        self._context.link.post(ConnectRequest(confirmed=confirmed.message()))
+
+    async def _advertise(self) -> None:
+        while True:
+            with contextlib.suppress(InputError):
+                self._context.trust.current()
+            self._context.post_ledger()
+            catalogue = self._catalogue()
+            if catalogue != self._shown:
+                self._shown = catalogue
+                self._context.link.post(ConnectRequest(catalogue=catalogue))
+            if not self._context.timers:
+                return
+            await asyncio.sleep(_CATALOGUE_SECONDS)
+
+    def _catalogue(self) -> Catalogue:
+        catalogue = Catalogue()
+        try:
+            policy = load_policy(self._context.folder.policy)
+        except (InputError, OSError):
+            return catalogue  # Reported when a job is refused for it.
+        catalogue.organisation, catalogue.country = policy.organisation, policy.country
+        for budget in self._context.ledger.budgets() if policy.show_datasets else []:
+            if budget.dataset.path is not None:
+                listing = catalogue.datasets.add(name=budget.dataset.name, unit=budget.dataset.unit)
+                if policy.show_budgets:
+                    left = budget.capacity
+                    listing.epsilon_left, listing.divergence_left = left.epsilon, left.divergence
+                    listing.renyi_order, listing.order_is_fixed = left.order, left.order_is_fixed
+                    listing.delta = left.delta
+        return catalogue

@@ -1,0 +1,115 @@
+"""What a job cannot ask of a task. These checks read no data."""
+
+import inspect
+from collections.abc import Iterator
+from typing import get_origin, get_type_hints
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.utils.data import DataLoader, IterableDataset
+
+from blindsum_client.executors.pytorch.checks.behaviour import Behaviour, is_examined
+from blindsum_client.executors.pytorch.model.roles import describe
+from blindsum_common.errors import InputError
+from blindsum_common.job.spec import Job
+from blindsum_common.tasks.api import Task
+from blindsum_common.tasks.python import PythonTask
+
+NEEDS_INDEXING = (
+    "Task.data must return a dataset with __len__ and __getitem__, not an iterable dataset or a "
+    "DataLoader: each site draws its own samples, so a custom sampler cannot be used."
+)
+
+
+def overrides(task: Task, method: str) -> bool:
+    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(layer, _BatchNorm) for layer in model.modules())
+
+
+def require_coverage(task: Task, model: nn.Module, job: Job) -> None:
+    """Refuse, all at once, whatever would break the argument for record or person privacy."""
+    if not job.privacy.per_example:
+        return
+    problems = list(_layer_problems(model))
+    if overrides(task, "train"):
+        problems.append(
+            "Task.train is overridden, so gradients would not be clipped. Remove it; "
+            "Task.optimizer and Task.schedule still apply."
+        )
+    if _promises_a_stream(task):
+        problems.append(NEEDS_INDEXING)
+    if not problems and is_examined(job):
+        describe(model, job)  # A model that cannot travel is told so, rather than run.
+        problems = Behaviour(task, model, job, torch.device("cpu")).from_code()
+    if problems:
+        raise InputError(uncovered(job, problems))
+
+
+def uncovered(job: Job, problems: list[str]) -> str:
+    return (
+        f'Differential privacy with privacy.unit = "{job.privacy.unit}" cannot cover this task:\n'
+        + "".join(f"  - {problem}\n" for problem in problems)
+        + 'Change these, or use privacy.unit = "site".'
+    )
+
+
+def require_hooks(task: Task, job: Job) -> None:
+    if _promises_a_stream(task):
+        raise InputError(NEEDS_INDEXING)
+    if isinstance(job.task, PythonTask) and job.assesses and not overrides(task, "histograms"):
+        raise InputError(
+            "The job lists [task.histograms], but the task has no histograms method. Add one that "
+            "returns each example's bin under each name."
+        )
+    if not isinstance(job.task, PythonTask) or not job.training.validation:
+        return
+    if (listed := sorted(job.task.metrics.keys() - {"loss"})) and not overrides(task, "metrics"):
+        raise InputError(
+            f"[task.metrics] lists {', '.join(listed)}, but the task has no metrics method. "
+            "Add one that returns a value for each example under each name."
+        )
+
+
+def require_persons(task: Task, job: Job) -> None:
+    if job.privacy.unit == "person" and not overrides(task, "persons"):
+        raise InputError(
+            'privacy.unit = "person" needs the person of each example. Add a persons method to '
+            "the task."
+        )
+
+
+def _layer_problems(model: nn.Module) -> Iterator[str]:
+    for name, layer in model.named_modules():
+        what = f"{name or 'The model'} ({type(layer).__name__})"
+        if isinstance(layer, _BatchNorm):
+            channels = layer.num_features
+            groups = max(
+                g for g in range(1, 33) if g == 1 or (channels % g, channels > g) == (0, 1)
+            )
+            yield (
+                f"{what} mixes the examples of a batch. "
+                f"Replace it with nn.GroupNorm({groups}, {channels})."
+            )
+        elif isinstance(layer, _InstanceNorm) and layer.track_running_stats:
+            yield f"{what} keeps statistics of the data. Give it track_running_stats=False."
+        elif isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            yield f"{what} rewrites the rows that the data look up. Give it max_norm=None."
+        elif isinstance(layer, torch.jit.ScriptModule | nn.DataParallel):
+            yield f"{what} hides its layers from these checks. Use the plain module."
+
+
+def _promises_a_stream(task: Task) -> bool:
+    """As far as can be told without opening data. Each site checks the dataset itself."""
+    if inspect.isgeneratorfunction(task.data):
+        return True
+    try:
+        promised = get_type_hints(task.data).get("return")
+    except (NameError, TypeError, AttributeError, SyntaxError):
+        return False
+    promised = get_origin(promised) or promised
+    return isinstance(promised, type) and issubclass(promised, IterableDataset | DataLoader)

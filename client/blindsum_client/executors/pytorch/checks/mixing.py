@@ -1,0 +1,93 @@
+"""Whether a loss or metric gives an example a value that depends on the rest of its batch.
+
+Two batches swap halves. If nothing mixes, each half's values go with it. A single number must
+then be a sum of one term for each half, as a plain mean is. Every run has the same size and the
+same random draws, so augmentation makes no difference.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from blindsum_client.executors.failures import TASK_ERRORS
+from blindsum_client.executors.pytorch.checks.dry_run import DryRun
+from blindsum_client.executors.pytorch.checks.synthetic import Pool
+
+# A generator that the code makes as it runs cannot be seeded, so a finding has to repeat exactly.
+_REPEATS = 6
+# Batches of unequal size take other kernels, so only a gross difference between them counts.
+_GROSS = 0.2
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str  # As a sentence would begin with it.
+    method: Callable[[nn.Module, Any], Any]
+    training: bool
+
+
+def runs(dry: DryRun, subject: Subject, pool: Pool) -> bool:
+    """Whether it gives a finite number for a batch, or for some of its examples."""
+    try:
+        values, _ = _values(dry, subject, pool, list(range(len(pool) // 2)), False)
+    except TASK_ERRORS:
+        return False
+    return bool(values.isfinite().any())
+
+
+def mixes(dry: DryRun, subject: Subject, pool: Pool, flipped: bool, confirm: bool) -> bool:
+    """False also where the code fails on these examples, or they cannot settle the question."""
+    quarter = len(pool) // 4
+    a, b, c, d = (list(range(n * quarter, (n + 1) * quarter)) for n in range(4))
+    batches = [a + b, a + d, c + b, c + d]
+
+    def tried(places: list[int]) -> tuple[torch.Tensor, Hashable]:
+        return _values(dry, subject, pool, places, flipped)
+
+    try:
+        values, marks = zip(*map(tried, batches), strict=True)
+        if len(set(marks)) > 1:  # One half has shifted the other's random draws.
+            return False
+        if not _crossed(dry, quarter, *values):
+            if marks[0] is not None or len(values[0]) == 1:
+                return False
+            batches, values = [a + b, a], (values[0], tried(a)[0])
+            if not _resized(*values):
+                return False
+        return all(
+            torch.equal(tried(places)[0].nan_to_num(), found.nan_to_num())
+            for _ in range(_REPEATS if confirm else 0)
+            for places, found in zip(batches, values, strict=True)
+        )
+    except TASK_ERRORS:
+        return False
+
+
+def _values(
+    dry: DryRun, subject: Subject, pool: Pool, places: list[int], flipped: bool
+) -> tuple[torch.Tensor, Hashable]:
+    batch = pool.batch(places)
+    found, mark = dry.on_copy(lambda: dry.call(subject.method, batch, subject.training), flipped)
+    values = torch.as_tensor(found).detach().cpu().double().flatten()
+    if len(values) not in (1, len(places)):
+        raise ValueError("this is neither one value for each example nor one for the batch")
+    return values, mark
+
+
+def _crossed(dry: DryRun, half: int, *values: torch.Tensor) -> bool:
+    ab, ad, cb, cd = values
+    if len(ab) == 1:
+        gaps = ab - ad - cb + cd
+    else:
+        gaps = torch.cat([(ab - ad)[:half], (cb - cd)[:half], (ab - cb)[half:], (ad - cd)[half:]])
+    return bool((gaps[gaps.isfinite()].abs() > dry.tolerance(*values)).any())
+
+
+def _resized(whole: torch.Tensor, half: torch.Tensor) -> bool:
+    """Dividing by the batch's size moves every value when it shrinks."""
+    whole = whole[: len(half)]
+    gaps, sizes = (whole - half).abs(), torch.maximum(whole.abs(), half.abs())
+    return bool(((gaps > _GROSS * sizes) & (gaps > 1e-4)).all())

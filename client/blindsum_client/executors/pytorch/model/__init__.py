@@ -1,0 +1,1 @@
+"""Loading a task's code, and handling its model, batches and random generators."""

@@ -1,0 +1,70 @@
+"""The structure of a batch: tensors inside tuples, lists and mappings."""
+
+import copy
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from blindsum_common.errors import InputError
+
+
+def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return map_columns(batch, lambda c: function(c) if isinstance(c, torch.Tensor) else c)
+
+
+def pick(batch: Any, place: int) -> Any:
+    """One example of a batch, as a batch."""
+    return map_columns(batch, lambda column: column[place : place + 1])
+
+
+def map_columns(batch: Any, function: Callable[[Any], Any]) -> Any:
+    """A column has an entry for each example: it is a tensor, or a sequence of strings."""
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        mapped = {key: map_columns(value, function) for key, value in batch.items()}
+        if not isinstance(batch, MutableMapping):
+            return mapped
+        same_type = copy.copy(batch)
+        same_type.update(mapped)
+        return same_type
+    if isinstance(batch, list | tuple):
+        if batch and isinstance(batch[0], str | bytes):
+            return function(batch)
+        items = [map_columns(item, function) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return batch
+
+
+def values_in(batch: Any) -> int:
+    sizes: list[int] = []
+    map_columns(batch, lambda c: sizes.append(c.numel() if isinstance(c, torch.Tensor) else 0))
+    return sum(sizes)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    return batch if device.type == "cpu" else map_tensors(batch, lambda tensor: tensor.to(device))
+
+
+def form(batch: Any) -> Hashable:
+    """All about a batch but its values. Batches of one form stack without a change to any."""
+    if isinstance(batch, torch.Tensor):
+        return batch.shape, batch.dtype, batch.layout, batch.device
+    if isinstance(batch, Mapping):
+        return type(batch), *((key, form(value)) for key, value in batch.items())
+    if isinstance(batch, list | tuple):
+        return type(batch), *map(form, batch)
+    return type(batch).__qualname__
+
+
+def per_example(values: Any, count: int, what: str) -> torch.Tensor:
+    """What a task returned for a batch, as a vector."""
+    tensor = values if isinstance(values, torch.Tensor) else torch.as_tensor(values)
+    if tensor.numel() != count:
+        found = f"shape {list(tensor.shape)}" if tensor.dim() else "a single number"
+        raise InputError(
+            f"{what} must give one value for each example, but gave {found} for a batch of "
+            f'{count}. Use reduction="none", and average over every dimension but the first.'
+        )
+    return tensor.reshape(count)

@@ -1,0 +1,101 @@
+"""Starting the other ranks, and meeting them."""
+
+import contextlib
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from blindsum_client.executors.interface import Setup, WorkError
+from blindsum_client.executors.pytorch.opening import OpenedTask
+from blindsum_client.executors.pytorch.ranks import wire
+from blindsum_client.executors.pytorch.ranks.fitness import data_digest
+from blindsum_common.privacy.randomness import KEY_BYTES
+
+_COMMAND = [sys.executable, "-P", "-m", "blindsum_client.ranks"]
+_POLL_SECONDS = 0.05
+_GOODBYE_SECONDS = 5
+
+
+def launch(setup: Setup, opened: OpenedTask, stack: contextlib.ExitStack) -> bool:
+    """Join a group with the other ranks, unless their data differ. `stack` ends them."""
+    ranks, device = setup.ranks, opened.context.device
+    on_gpu = device.type == "cuda"
+    if on_gpu and ranks.local > (found := torch.cuda.device_count()):
+        raise WorkError("crash", f"ranks.local is {ranks.local}, but torch finds {found} GPUs.")
+    store, place = _store(setup, stack)
+    files = filter(Path.is_file, setup.code.rglob("*"))
+    code = {file.relative_to(setup.code).as_posix(): file.read_bytes().hex() for file in files}
+    # Only rank 0 needs to know which units are held out.
+    shown = setup.model_copy(update={"split_key": "00" * KEY_BYTES})
+    processes = {}
+    seed = secrets.randbits(256)
+    for rank, command in enumerate([_COMMAND] * (ranks.local - 1) + ranks.remote, 1):
+        processes[rank] = process = subprocess.Popen(command, stdin=subprocess.PIPE)
+        stack.callback(_end, process)
+        gpu, sent = (rank, None) if rank < ranks.local else (0, code)
+        greeting = wire.Greeting(
+            seed=seed, setup=shown, code=sent, rank=rank, gpu=gpu if on_gpu else None, store=place
+        )
+        _greet(process, greeting)
+    own, keys = data_digest(opened, seed), [*map(wire.ready_key, processes)]
+    _await(lambda: store.check(keys), processes)
+    if any(store.get(key).decode() != own for key in keys):
+        return False
+    # In a thread, since joining would wait for ever for a rank that has failed to.
+    joining = ThreadPoolExecutor(1).submit(wire.join, store, 0, ranks.size, device)
+    _await(joining.done, processes)
+    joining.result()
+    stack.callback(dist.destroy_process_group)
+    return True
+
+
+def _await(done: Callable[[], bool], processes: Mapping[int, subprocess.Popen[bytes]]) -> None:
+    while not done():
+        for rank, process in processes.items():
+            if (status := process.poll()) is not None:
+                raise WorkError(
+                    "crash",
+                    f"Rank {rank} ended with status {status} before it was ready. "
+                    "What it printed is on the daemon's standard error.",
+                )
+        time.sleep(_POLL_SECONDS)
+
+
+def _store(setup: Setup, stack: contextlib.ExitStack) -> tuple[dist.Store, Path | tuple[str, int]]:
+    ranks = setup.ranks
+    if ranks.remote and ranks.address:
+        # Left to itself, the store would listen on every interface.
+        family = socket.AF_INET6 if ":" in ranks.address else socket.AF_INET
+        listener = socket.create_server((ranks.address, 0), family=family)
+        place = ranks.address, int(listener.getsockname()[1])
+        return dist.TCPStore(*place, is_master=True, master_listen_fd=listener.detach()), place
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    folder = tempfile.TemporaryDirectory(prefix="ranks-", dir=setup.state.parent)
+    path = Path(stack.enter_context(folder), "store")
+    return dist.FileStore(str(path)), path
+
+
+def _greet(process: subprocess.Popen[bytes], greeting: wire.Greeting) -> None:
+    with contextlib.suppress(BrokenPipeError):  # Its status will say more.
+        if process.stdin:
+            process.stdin.write(greeting.model_dump_json().encode() + b"\n")
+            process.stdin.flush()
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    try:
+        process.communicate(timeout=_GOODBYE_SECONDS)  # Closes its input.
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

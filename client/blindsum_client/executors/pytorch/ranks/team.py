@@ -1,0 +1,117 @@
+"""Rank 0's side: dealing examples to the ranks, and adding up what they return."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from blindsum_client.executors.failures import TASK_ERRORS, failing, summary
+from blindsum_client.executors.interface import Setup, WorkError
+from blindsum_client.executors.pytorch.opening import OpenedTask
+from blindsum_client.executors.pytorch.ranks import wire
+from blindsum_client.executors.pytorch.ranks.fitness import obstacle
+from blindsum_client.executors.pytorch.ranks.launch import launch
+from blindsum_client.executors.pytorch.ranks.share import Share
+from blindsum_client.executors.pytorch.training.context import TrainingContext
+from blindsum_client.executors.pytorch.training.optimising import constrained, proximal
+from blindsum_client.executors.pytorch.training.plain_steps import RoundBatches
+from blindsum_client.executors.units import Units
+from blindsum_common.arrays import Floats, Indices
+from blindsum_common.privacy.randomness import secret_generator
+
+
+class Team:
+    def __init__(self, context: TrainingContext, size: int, stack: contextlib.ExitStack) -> None:
+        self._context = context
+        self._size = size
+        self._share = Share(context)
+        self._first = True
+        self.close = stack.close
+
+    def clipped_sum(self, sample: Units, bound: float) -> torch.Tensor:
+        """Each unit goes whole to one rank, by its own coin: no unit decides where another goes."""
+        owners = secret_generator().integers(self._size, size=len(sample))
+        hands = [sample.select(np.flatnonzero(owners == rank)) for rank in range(self._size)]
+        return self._total(hands, bound)
+
+    def add_mean_gradient(self, indices: Indices, out: Floats) -> None:
+        parts = torch.from_numpy(out).split(self._share.sizes[:-2])
+        for part, gradient in zip(parts, self._mean_gradient(indices), strict=True):
+            if gradient is not None:
+                part.add_(gradient.cpu())
+
+    def descend(self, batches: RoundBatches, optimizer: Optimizer) -> None:
+        """The steps of one rank, with each batch divided among them all."""
+        with proximal(self._context), constrained(self._context):
+            for indices in batches.plan():
+                found = self._mean_gradient(indices)
+                if all(gradient is None for gradient in found):
+                    continue
+                for weight, gradient in zip(self._share.weights, found, strict=True):
+                    weight.grad = None
+                    if gradient is not None:
+                        weight.grad = torch.empty_like(weight).copy_(gradient.view(weight.shape))
+                try:
+                    optimizer.step()
+                except TASK_ERRORS as error:
+                    self._context.tolerate(error, len(indices))
+
+    def _mean_gradient(self, indices: Indices) -> list[torch.Tensor | None]:
+        """None for a weight that the loss did not use, which an optimiser then leaves alone."""
+        hands = [
+            Units(part, np.arange(len(part) + 1)) for part in np.array_split(indices, self._size)
+        ]
+        *parts, used, reached = self._total(hands, None).split(self._share.sizes)
+        return [p / used if any_ else None for p, any_ in zip(parts, reached.tolist(), strict=True)]
+
+    def _total(self, hands: Sequence[Units], bound: float | None) -> torch.Tensor:
+        own, *others = (
+            wire.Order(
+                examples=hand.examples.tolist(),
+                starts=hand.starts.tolist(),
+                bound=bound,
+                seed=int(torch.randint(2**62, ())) if bound is None else None,
+                everything=self._first,
+            )
+            for hand in hands
+        )
+        with _talking():
+            for rank, order in enumerate(others, 1):
+                wire.send(order, rank)
+            self._share.synchronise(own)
+        self._first = False
+        total, outcome = self._share.compute(own)
+        with _talking():  # Also after a failure, so that the ranks are in step for the next round.
+            outcomes = [outcome, *(wire.receive(wire.Outcome, r) for r in range(1, self._size))]
+            dist.reduce(total, 0)
+        for rank, outcome in enumerate(outcomes):
+            if failure := outcome.failure:
+                raise WorkError(failure.kind, f"Rank {rank}: {failure.message}", failure.trace)
+        return total
+
+
+def gather(setup: Setup, opened: OpenedTask) -> Team | None:
+    """The site's ranks, if they can share this job. If not, `opened.prepared` warns of it."""
+    why = obstacle(opened.context)
+    if why is None:
+        with failing("crash", "Cannot start the ranks"), contextlib.ExitStack() as stack:
+            if launch(setup, opened, stack):
+                opened.prepared.report.append(f"{setup.ranks.size} ranks share the training")
+                return Team(opened.context, setup.ranks.size, stack.pop_all())
+        why = "the ranks do not read the same examples in the same order"
+    opened.prepared.warnings.append(f"This job trains on one rank, since {why}.")
+    return None
+
+
+@contextlib.contextmanager
+def _talking() -> Iterator[None]:
+    """After a crash the daemon starts all ranks afresh."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise WorkError(
+            "crash", f"A rank has ended, or cannot be reached. {summary(error)}"
+        ) from None

@@ -1,0 +1,1 @@
+"""One party's computation in split learning, for vertical jobs."""

@@ -1,0 +1,158 @@
+"""Reading a dataset so that an example that cannot be read costs only itself."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+
+from blindsum_client.executors.failures import TASK_ERRORS, Skipped, is_out_of_memory, trace_of
+from blindsum_client.executors.interface import WorkError
+from blindsum_client.executors.pytorch.checks.coverage import NEEDS_INDEXING
+from blindsum_client.executors.pytorch.model.batches import form, to_device
+from blindsum_client.executors.pytorch.model.generators import OwnGenerators
+from blindsum_client.executors.pytorch.model.seeding import seeded
+from blindsum_client.executors.pytorch.table_data import TableData
+from blindsum_common.arrays import Indices
+from blindsum_common.errors import InputError
+
+# Without privacy, a site refuses to go on when more of its examples than this cannot be read.
+MAX_UNREADABLE = 0.1
+# A few unlucky reads are no measure of that share.
+_FAIR_SAMPLE = 200
+
+
+def require_indexing(dataset: object) -> None:
+    indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if not indexed or isinstance(dataset, IterableDataset):
+        raise InputError(NEEDS_INDEXING)
+
+
+def _at_once(dataset: Any) -> Callable[[Indices], Any] | None:
+    """For datasets that are known to give many examples at once as they would give each alone."""
+    if type(dataset) is TensorDataset:
+        return lambda indices: [column[indices] for column in dataset.tensors]
+    return dataset.take if isinstance(dataset, TableData) else None
+
+
+@dataclass
+class _Read:
+    indices: Indices
+    batches: list[tuple[int, Any]] = field(default_factory=list)
+    unreadable: list[int] = field(default_factory=list)
+    trace: str = ""
+
+
+class _Reader(Dataset[_Read]):
+    """Indexed by a seed and the examples of a whole batch. It may run in a loader's worker.
+
+    With a seed for each batch, augmentation does not depend on which worker reads it, if any.
+    """
+
+    def __init__(self, dataset: Any, private: bool) -> None:
+        self._dataset = dataset
+        self._private = private
+        self.generators = OwnGenerators(dataset)
+
+    def fetch(self, indices: list[int]) -> list[Any]:
+        if several := getattr(self._dataset, "__getitems__", None):
+            examples = several(indices)
+            if len(examples) != len(indices):
+                raise InputError("__getitems__ must return a list, with one example an index.")
+            return list(examples)
+        return [self._dataset[index] for index in indices]
+
+    def __getitem__(self, order: tuple[int, Indices]) -> _Read:
+        seed, indices = order
+        if whole := _at_once(self._dataset):
+            return _Read(indices, [(len(indices), whole(indices))])
+        with seeded(seed, torch.device("cpu"), self.generators):
+            try:
+                batch = default_collate(self.fetch(indices.tolist()))
+                return _Read(indices, [(len(indices), batch)])
+            except TASK_ERRORS as error:
+                self._tolerate(error)
+            return self._one_by_one(indices)
+
+    def _one_by_one(self, indices: Indices) -> _Read:
+        """Examples of unequal shapes make a batch for each shape."""
+        read = _Read(indices)
+        groups: dict[Hashable, list[Any]] = {}
+        for index in indices.tolist():
+            try:
+                (example,) = self.fetch([index])
+                groups.setdefault(form(default_collate([example])), []).append(example)
+            except TASK_ERRORS as error:
+                self._tolerate(error)
+                read.unreadable.append(index)
+                read.trace = read.trace or trace_of(error)
+        read.batches = [(len(group), default_collate(group)) for group in groups.values()]
+        return read
+
+    def _tolerate(self, error: BaseException) -> None:
+        if not self._private and is_out_of_memory(error):
+            raise error
+
+
+def _as_it_is(read: Any) -> Any:
+    return read
+
+
+class Examples:
+    def __init__(self, dataset: Any, device: torch.device, skipped: Skipped, private: bool) -> None:
+        self.table = dataset if isinstance(dataset, TableData) else None
+        self.whole = _at_once(dataset)
+        self.dataset = dataset
+        self._reader = _Reader(dataset, private)
+        self.generators = self._reader.generators
+        self._device = device
+        self._skipped = skipped
+        self._tried = np.zeros(len(dataset), bool)
+        self._unreadable: set[int] = set()
+        self._trace = ""
+
+    def alone(self, index: int) -> Any:
+        """A batch of one, on the CPU. Read with others, it might be padded or scaled to them."""
+        return default_collate(self._reader.fetch([index]))
+
+    def batches(self, plan: Iterable[Indices], workers: int = 0) -> Iterator[tuple[int, Any]]:
+        """The size of each batch and the batch, on the device, without what cannot be read."""
+        first = int(np.random.randint(2**62, dtype=np.int64))
+        orders = enumerate(plan, first)
+        reads: Iterable[_Read] = map(self._reader.__getitem__, orders)
+        if workers and self.table is None:
+            self.generators.groups()  # Once, rather than in every forked worker of every round.
+            reads = DataLoader(
+                self._reader,
+                batch_size=None,
+                sampler=orders,
+                num_workers=workers,
+                collate_fn=_as_it_is,
+                generator=torch.Generator().manual_seed(first),
+            )
+        for read in reads:
+            self._tried[read.indices] = True
+            if read.unreadable:
+                self._unreadable.update(read.unreadable)
+                self._trace = self._trace or read.trace
+                cause = read.trace.rstrip().rpartition("\n")[2]
+                error = InputError(f"Example {read.unreadable[0]} cannot be read. {cause}")
+                self._skipped.add(error, len(read.unreadable))
+            for size, batch in read.batches:
+                yield size, to_device(batch, self._device)
+
+    def require_readable(self) -> None:
+        """For jobs without privacy only, since a single example can tip it."""
+        if not self._unreadable:
+            return
+        tried = int(self._tried.sum())
+        if len(self._unreadable) > MAX_UNREADABLE * max(tried, min(len(self._tried), _FAIR_SAMPLE)):
+            raise WorkError(
+                "data",
+                f"{len(self._unreadable):,} of the {tried:,} examples tried cannot be read, which "
+                f"is over the limit of {MAX_UNREADABLE:.0%}. Repair or remove them. The first is "
+                f"number {min(self._unreadable)}.",
+                self._trace,
+            )

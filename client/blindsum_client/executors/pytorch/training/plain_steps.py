@@ -1,0 +1,101 @@
+"""Training that clips no single example: for site privacy, or none."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from blindsum_client.executors.failures import TASK_ERRORS
+from blindsum_client.executors.pytorch.checks.coverage import has_batch_norm, overrides
+from blindsum_client.executors.pytorch.model.batches import per_example
+from blindsum_client.executors.pytorch.training.context import TrainingContext
+from blindsum_client.executors.pytorch.training.optimising import constrained, proximal
+from blindsum_common.arrays import Floats, Indices
+from blindsum_common.privacy.calibration import DEFAULT_BATCH_SIZE
+
+
+def even_chunks(indices: Indices, most: int) -> list[Indices]:
+    """Of about one size, since BatchNorm cannot train on a last chunk of one."""
+    return np.array_split(indices, math.ceil(len(indices) / most)) if len(indices) else []
+
+
+def add_mean_gradient(context: TrainingContext, indices: Indices, out: Floats) -> None:
+    """Add to `out`, which is zero, the mean gradient of the examples that can be used."""
+    weights = list(context.weights.shared.values())
+    parts = torch.from_numpy(out).split([weight.numel() for weight in weights])
+    used = 0
+    plan = even_chunks(indices, context.chunk)
+    for size, batch in context.examples.batches(plan, context.job.training.loader_workers):
+        try:
+            losses = per_example(context.task.loss(context.model, batch), size, "Task.loss")
+            # A mean stays within half precision where a sum may not.
+            found = torch.autograd.grad(losses.float().mean(), weights, materialize_grads=True)
+        except TASK_ERRORS as error:
+            context.tolerate(error, size)
+            continue
+        for part, gradient in zip(parts, found, strict=True):
+            part.add_(gradient.to_dense().reshape(-1).cpu(), alpha=size)
+        used += size
+    out /= max(used, 1)
+
+
+def planned_steps(context: TrainingContext, count: int) -> int:
+    training = context.job.training
+    by_epochs = math.ceil(training.local_epochs * (len(_cuts(context, count)) + 1) - 1e-9)
+    return (training.local_steps or max(by_epochs, 1)) if count else 0
+
+
+def _cuts(context: TrainingContext, count: int) -> range:
+    size = context.job.training.batch_size or DEFAULT_BATCH_SIZE
+    # BatchNorm cannot train on a last batch of one, so that example joins the batch before.
+    return range(size, count - (size > 1 and has_batch_norm(context.model)), size)
+
+
+@dataclass(frozen=True, eq=False)
+class RoundBatches:
+    """What `Task.train` iterates over: shuffled epochs, cut off after a number of steps."""
+
+    context: TrainingContext
+    indices: Indices
+    steps: int
+    workers: int = 0
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for _, batch in self.sized())
+
+    def sized(self) -> Iterator[tuple[int, Any]]:
+        return self.context.examples.batches(self.plan(), self.workers)
+
+    def plan(self) -> Iterator[Indices]:
+        cuts = _cuts(self.context, len(self.indices))
+        # A generator of its own, so that a loader reading ahead does not change the order.
+        shuffler = np.random.default_rng(int(torch.randint(2**62, ())))
+        epochs = (np.split(shuffler.permutation(self.indices), cuts) for _ in itertools.count())
+        return itertools.islice(itertools.chain.from_iterable(epochs), self.steps)
+
+
+def descend(context: TrainingContext, batches: RoundBatches, optimizer: Optimizer) -> bool:
+    """Take the steps. False means that a task's own loop failed part-way under site privacy."""
+    task, model = context.task, context.model
+    with proximal(context), constrained(context):
+        if overrides(task, "train"):
+            try:
+                task.train(model, batches, optimizer)
+            except TASK_ERRORS as error:
+                context.tolerate(error, len(batches.indices))
+                return False
+            return True
+        for size, batch in batches.sized():
+            try:
+                task.train(model, [batch], optimizer)
+            except TASK_ERRORS as error:
+                context.tolerate(error, size)
+    return True

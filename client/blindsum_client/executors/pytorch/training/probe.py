@@ -1,0 +1,157 @@
+"""Finding a task that is broken, or that privacy would break, before it trains on silent zeros."""
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from blindsum_client.executors.failures import TASK_ERRORS, is_out_of_memory, summary, trace_of
+from blindsum_client.executors.interface import FailureKind, WorkError
+from blindsum_client.executors.pytorch.checks.behaviour import Behaviour, is_examined
+from blindsum_client.executors.pytorch.checks.coverage import uncovered
+from blindsum_client.executors.pytorch.checks.synthetic import POOL_SIZE, Pool
+from blindsum_client.executors.pytorch.model.batches import form, values_in
+from blindsum_client.executors.pytorch.model.seeding import seeded
+from blindsum_client.executors.pytorch.training import per_example
+from blindsum_client.executors.pytorch.training.context import TrainingContext
+from blindsum_client.executors.pytorch.training.optimising import make_optimizer
+from blindsum_client.executors.pytorch.training.plain_steps import (
+    RoundBatches,
+    add_mean_gradient,
+    descend,
+)
+from blindsum_client.executors.pytorch.training.scoring import Scorer
+from blindsum_client.executors.units import Units
+from blindsum_common.arrays import Indices
+from blindsum_common.metrics import Scorecard
+from blindsum_common.privacy.randomness import secret_generator
+
+# The most units to try, each by one example. One success ends the probe.
+PROBED_UNITS = 128
+# So many units vote, each by the form of one example. Most of them must find a problem.
+_VOTERS = 5
+_POOLS_OF_ROWS, _FEWEST_ROWS, _MOST_VALUES = 3, 4, 2**25
+
+
+def probe(context: TrainingContext, units: Units) -> WorkError | None:
+    """The error, if the task fails on every example tried or does what privacy cannot cover.
+
+    It depends on the rows, so the daemon decides whether the coordinator may hear of it. An error
+    of the kind "rows" may turn on a single one. It comes last, so that it never hides another.
+    """
+    with seeded(None, context.device, context.generators):
+        error = _first_error(context, units)
+    for generators in (context.generators, context.examples.generators):
+        generators.forget()  # A dataset may make its generator when it is first read.
+    return error
+
+
+def _first_error(context: TrainingContext, units: Units) -> WorkError | None:
+    chosen = secret_generator().choice(len(units), min(len(units), PROBED_UNITS), replace=False)
+    examples = units.examples[units.starts[chosen]]
+    job, behaviour = context.job, None
+    if is_examined(job):
+        behaviour = Behaviour(context.task, context.model, job, context.device)
+        if problems := _by_form(context, behaviour, examples):
+            return WorkError("batch", uncovered(job, problems))
+    error = _failure(context, examples)
+    if behaviour and not error and (problems := _by_rows(context, behaviour, examples)):
+        error = WorkError("rows", uncovered(job, problems))
+    return error
+
+
+def _by_form(context: TrainingContext, behaviour: Behaviour, examples: Indices) -> list[str]:
+    """On made-up values in the forms of a few examples, so that no one example decides."""
+    voters = examples[:_VOTERS].tolist()
+    verdicts: dict[Hashable, list[str]] = {}
+    votes: list[list[str]] = []
+    for index in voters:
+        votes.append([])
+        with contextlib.suppress(*TASK_ERRORS):
+            single = context.examples.alone(index)
+            if (key := form(single)) not in verdicts:
+                verdicts[key] = behaviour.of_form(single) or []
+            votes[-1] = verdicts[key]
+        if 2 * sum(map(bool, votes)) > len(voters):
+            return votes[-1]
+        if 2 * votes.count([]) >= len(voters):
+            break
+    return []
+
+
+def _by_rows(context: TrainingContext, behaviour: Behaviour, examples: Indices) -> list[str]:
+    """For what made-up values do not bring out, such as labels of -100 or missing targets."""
+    groups: dict[Hashable, list[Any]] = {}
+    held = 0
+    for index in examples[: _POOLS_OF_ROWS * POOL_SIZE].tolist():
+        with contextlib.suppress(*TASK_ERRORS):
+            single = context.examples.alone(index)
+            groups.setdefault(form(single), []).append(single)
+            held += values_in(single)
+        if held > _MOST_VALUES and sum(map(len, groups.values())) >= _FEWEST_ROWS:
+            break
+    alike: list[Any] = max(groups.values(), key=len, default=[])
+    parts = [alike[start : start + POOL_SIZE] for start in range(0, len(alike), POOL_SIZE)]
+    with contextlib.suppress(*TASK_ERRORS):
+        if pools := [Pool.of(part) for part in parts if len(part) >= _FEWEST_ROWS]:
+            return behaviour.of_rows(pools)
+    return []
+
+
+def _failure(context: TrainingContext, examples: Indices) -> WorkError | None:
+    attempts = {"Training": _training(context)}
+    if context.job.training.validation:
+        attempts["Evaluation"] = _scoring(context)
+    for what, attempt in attempts.items():
+        if (error := _common_failure(context, attempt, examples)) is None:
+            continue
+        if isinstance(error, WorkError):
+            return error
+        message = f"{what} failed on all {len(examples)} examples tried: {summary(error)}"
+        kind: FailureKind = "memory" if is_out_of_memory(error) else "task"
+        return WorkError(kind, message, trace_of(error))
+    return None
+
+
+def _common_failure(
+    context: TrainingContext, attempt: Callable[[Indices], None], examples: Indices
+) -> BaseException | None:
+    first = None
+    for index in examples:
+        context.skipped.clear()
+        try:
+            attempt(np.array([index]))
+        except TASK_ERRORS as error:
+            context.skipped.add(error)
+        if context.skipped.first is None:
+            return None
+        first = first or context.skipped.first
+    return first
+
+
+def _training(context: TrainingContext) -> Callable[[Indices], None]:
+    gradients = per_example.gradients(context)
+
+    def attempt(example: Indices) -> None:
+        context.model.train()
+        # Twice over, since BatchNorm needs two examples, and so that an averaged loss shows.
+        pair = np.repeat(example, 2)
+        if context.job.privacy.per_example:
+            list(gradients.rows(example))
+        elif context.job.training.is_local:
+            descend(context, RoundBatches(context, pair, 1), make_optimizer(context, 1))
+        else:
+            add_mean_gradient(context, pair, np.zeros(gradients.source.width))
+
+    return attempt
+
+
+def _scoring(context: TrainingContext) -> Callable[[Indices], None]:
+    scorer, card = Scorer(context), Scorecard(context.job, 1.0)
+
+    def attempt(example: Indices) -> None:
+        scorer.score(Units(example, np.arange(2)), card, math.inf, np.zeros(card.length))
+
+    return attempt

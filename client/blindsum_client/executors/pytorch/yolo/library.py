@@ -1,0 +1,37 @@
+"""The one way to Ultralytics, which is optional, and goes online unless told not to."""
+
+import atexit
+import functools
+import importlib
+import os
+import shutil
+import tempfile
+from types import ModuleType
+
+from blindsum_common.errors import missing_extra
+
+# Ultralytics reads these as it is first imported.
+_SWITCHES = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
+
+
+def ultralytics(module: str) -> ModuleType:
+    """A module of the package, such as "nn.tasks"."""
+    _switch_off()
+    try:
+        # The program that calls `simulate` may have imported it before the switches were set.
+        vars(importlib.import_module("ultralytics.utils.checks")).update(
+            AUTOINSTALL=False, ONLINE=False
+        )
+        return importlib.import_module(f"ultralytics.{module}")
+    except ImportError as error:
+        problem = f"A yolo job needs Ultralytics, which cannot be imported ({error})"
+        raise missing_extra(problem, "yolo", "Its licence is AGPL-3.0") from None
+
+
+@functools.cache
+def _switch_off() -> None:
+    # An empty folder, so that the account's own settings, keys and loggers play no part.
+    settings = tempfile.mkdtemp(prefix="blindsum-yolo-")
+    atexit.register(shutil.rmtree, settings, ignore_errors=True)
+    os.environ.update(_SWITCHES, YOLO_CONFIG_DIR=settings)
+    os.environ.pop("ULTRALYTICS_API_KEY", None)

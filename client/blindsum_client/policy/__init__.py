@@ -1,0 +1,1 @@
+"""What a site's administrator allows: rules, approvals, hours and confirmed peers."""

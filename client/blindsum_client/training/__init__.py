@@ -1,1 +1,0 @@
-"""Everything in the worker that needs torch: tasks, models, gradients and local steps."""

@@ -1,1 +1,0 @@
-"""Job files: what they may say, and how they are read."""

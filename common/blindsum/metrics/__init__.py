@@ -1,6 +1,0 @@
-"""Validation metrics as a private sum: a bounded vector for each example, and reading the total."""
-
-from blindsum.metrics.estimates import Estimate, scores_of
-from blindsum.metrics.scorecard import Scorecard, higher_is_better
-
-__all__ = ["Estimate", "Scorecard", "higher_is_better", "scores_of"]

@@ -1,1 +1,0 @@
-"""Private sums: their arithmetic and protocols, with no sockets, clocks or storage."""

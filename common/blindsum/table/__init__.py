@@ -1,1 +1,0 @@
-"""The public side of the table task: what follows from the job file and opened totals."""

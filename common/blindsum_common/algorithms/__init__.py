@@ -1,0 +1,1 @@
+"""What a job computes: the queries that it asks, and what it makes of their totals."""

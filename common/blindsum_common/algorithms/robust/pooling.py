@@ -1,0 +1,99 @@
+"""One total of counts from those of several groups, of which a few may be false.
+
+Coordinate 0 of a total counts its rows. Dividing by it gives the group's shares.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from blindsum_common.algorithms.robust import rules
+from blindsum_common.arrays import Floats
+
+# The centres and spreads that follow from shares, given the noise in those.
+Moments: TypeAlias = Callable[[Floats, float], tuple[Floats, Floats]]
+
+# A count is used as a divisor only if it is this many deviations of its noise.
+_CLEAR = 5.0
+# No group weighs more than this many times the largest that is certainly no larger than honest.
+_HEAVIEST = 3.0
+# All groups are kept if their total is within this many deviations of their median.
+_NEAR = 0.1
+# A share smaller than this is judged as if it were so large.
+_RARE = 0.01
+_MOST_TRIALS = 100
+
+
+def pool(totals: Floats, noises: Floats, tolerate: int, moments: Moments) -> tuple[Floats, float]:
+    """The sum of the rows of `totals`, and the deviation of its noise. It needs 2f + 1 rows.
+
+    Groups are kept or left out whole. A variance is a small difference between two coordinates, so
+    a median taken in each coordinate would let a bad group make it negative.
+    """
+    groups, counts = len(totals), totals[:, 0]
+    # A median is noisier than a mean, by this much at most.
+    inefficiency = math.sqrt(1 + (math.pi - 2) * tolerate / max(groups - 1, 1))
+    typical, typical_noise = float(np.median(counts)), float(np.median(noises))
+    if typical <= max(_CLEAR * typical_noise, 1e-6):
+        return groups * rules.trimmed_mean(totals, tolerate), inefficiency * math.hypot(*noises)
+
+    largest = float(np.sort(counts)[-tolerate - 1])
+    sizes = counts.clip(0, _HEAVIEST * largest)
+    weights = np.divide(sizes, counts, out=np.zeros(groups), where=counts > 0)
+    shares = totals / np.maximum(counts, np.maximum(noises, 1e-6))[:, None]
+    shares[:, 0] = 1
+    error = typical_noise / typical
+    low, high = _fences(shares, tolerate, error)
+    distance = _distance_from_median(shares, error, moments)
+
+    def without(left_out: tuple[int, ...]) -> Floats:
+        kept = np.delete(np.arange(groups), left_out)
+        pooled: Floats = weights[kept] @ totals[kept] / sizes[kept].sum()
+        return pooled.clip(low, high)
+
+    left_out: tuple[int, ...] = ()
+    if distance(without(())) > _NEAR:
+        trials = _trials(np.array([distance(own) for own in shares]), tolerate)
+        possible = (trial for trial in trials if np.delete(sizes, trial).any())
+        left_out = min(possible, key=lambda trial: distance(without(trial)), default=())
+    kept_size = float(np.delete(sizes, left_out).sum())
+    size = kept_size + float(np.minimum(sizes[list(left_out)], largest).sum())
+    noise = math.hypot(*np.delete(weights * noises, left_out)) * size / kept_size
+    return size * without(left_out), inefficiency * noise
+
+
+def _fences(shares: Floats, tolerate: int, error: float) -> tuple[Floats, Floats]:
+    """Half again beyond what more than `tolerate` groups report, as far as that is clear of noise.
+
+    So a few groups can neither erase a rare class, nor report a fault that no other group has.
+    """
+    ends = np.sort(shares, axis=0)[[tolerate, -tolerate - 1]]
+    room = np.maximum(np.abs(ends) - 3 * error, 0) / 2
+    return ends[0] - room[0], ends[1] + room[1]
+
+
+def _distance_from_median(
+    shares: Floats, error: float, moments: Moments
+) -> Callable[[Floats], float]:
+    """The largest difference in any share, centre or logarithm of a spread, in deviations."""
+    middle = rules.median(shares)
+    centre, spread = np.median([moments(own, error) for own in shares], axis=0)
+    deviation = np.sqrt(np.abs(middle) + _RARE + (10 * error) ** 2)
+
+    def distance(own: Floats) -> float:
+        centres, spreads = moments(own, error)
+        gaps = (own - middle) / deviation, (centres - centre) / spread, np.log(spreads / spread)
+        return float(np.abs(np.concatenate(gaps)).max())
+
+    return distance
+
+
+def _trials(distances: Floats, tolerate: int) -> Iterator[tuple[int, ...]]:
+    """Each way to leave out `tolerate` groups, or if those are many, so many of the furthest."""
+    suspects = len(distances)
+    while math.comb(suspects, tolerate) > _MOST_TRIALS:
+        suspects -= 1
+    return itertools.combinations(np.argsort(-distances)[:suspects].tolist(), tolerate)

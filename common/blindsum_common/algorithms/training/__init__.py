@@ -1,0 +1,1 @@
+"""Federated training, with the statistics, assessment and evaluation that go with it."""

@@ -1,0 +1,48 @@
+"""Arrays laid end to end, and read back from a party that is not trusted."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from blindsum_common.arrays import Array
+from blindsum_common.errors import ProtocolError
+
+_MALFORMED = "compressed data are malformed"
+
+
+def deflate(arrays: Iterable[Array]) -> bytes:
+    """By runs and Huffman codes alone: these data have no repeats worth searching for."""
+    deflater = zlib.compressobj(strategy=zlib.Z_RLE)
+    return b"".join(deflater.compress(array.tobytes()) for array in arrays) + deflater.flush()
+
+
+class Reader:
+    def __init__(self, data: bytes) -> None:
+        self._data, self._at = data, 0
+
+    @classmethod
+    def inflating(cls, data: bytes, most_bytes: int) -> Self:
+        inflater = zlib.decompressobj()
+        try:
+            plain = inflater.decompress(data, most_bytes + 1)
+        except zlib.error:
+            raise ProtocolError(_MALFORMED) from None
+        if not inflater.eof or inflater.unused_data:
+            raise ProtocolError(_MALFORMED)
+        return cls(plain)
+
+    def take(self, dtype: DTypeLike, count: int) -> Array:
+        start, self._at = self._at, self._at + count * np.dtype(dtype).itemsize
+        if self._at > len(self._data):
+            raise ProtocolError(_MALFORMED)
+        return np.frombuffer(self._data, dtype, count, start)
+
+    def bits(self, count: int) -> Array:
+        return np.unpackbits(self.take(np.uint8, (count + 7) // 8), count=count).view(bool)
+
+    def finish(self) -> None:
+        if self._at != len(self._data):
+            raise ProtocolError(_MALFORMED)

@@ -1,0 +1,25 @@
+"""Hashing several values without ambiguity about where one ends."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from blake3 import blake3
+
+from blindsum_common.arrays import Array
+
+
+def digest(purpose: str, *parts: bytes | str | int) -> bytes:
+    """BLAKE3 over the length-prefixed parts. No two purposes can give the same digest."""
+    hasher = blake3(derive_key_context=f"blindsum v1 {purpose}")
+    for part in parts:
+        data = part if isinstance(part, bytes) else str(part).encode()
+        hasher.update(len(data).to_bytes(8, "little"))
+        hasher.update(data)
+    return hasher.digest()
+
+
+def keyed_hashes(key: bytes, items: Iterable[str | bytes]) -> Array:
+    """A secret 64-bit hash of each item."""
+    key = blake3(key).digest()
+    encoded = (it.encode(errors="surrogatepass") if isinstance(it, str) else it for it in items)
+    return np.frombuffer(b"".join(blake3(it, key=key).digest(8) for it in encoded), "<u8")

@@ -1,0 +1,1 @@
+"""A whole job: reading its file, checking it, and finding its algorithm."""

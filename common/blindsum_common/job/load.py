@@ -1,0 +1,103 @@
+"""Reading a job file, with overrides from the command line."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from blindsum_common.errors import InputError
+from blindsum_common.job.spec import Job
+from blindsum_common.settings.toml import parse_toml, read_toml, validate
+from blindsum_common.tasks.table import TableTask
+
+# Setting one of a pair from the command line replaces the other in the file.
+_ALTERNATIVES = (
+    {"privacy.epsilon", "privacy.noise_multiplier"},
+    {"training.local_epochs", "training.local_steps"},
+)
+
+
+def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
+    """Turn `--set` arguments, a dotted key and a TOML value or bare word each, into a mapping."""
+    overrides = {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {setting!r} should read KEY=VALUE, as in training.rounds=50.")
+        if setting != setting.encode(errors="replace").decode():
+            raise InputError(f"--set {setting!r} is not UTF-8. Put the setting in the job file.")
+        try:
+            overrides[key.strip()] = parse_toml(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            overrides[key.strip()] = text.strip()
+        except (ValueError, RecursionError):
+            raise InputError(
+                f"--set {key.strip()}: the value is too long a number, or nested too deeply."
+            ) from None
+    return overrides
+
+
+def load_job(path: Path, overrides: Mapping[str, Any] | None = None) -> Job:
+    raw = read_toml(path)
+    overrides = overrides or {}
+    for key, value in overrides.items():
+        *tables, last = key.split(".")
+        table = raw
+        for name in tables:
+            table = table.setdefault(name, {})
+            if not isinstance(table, dict):
+                raise InputError(f"Cannot set {key}: {name} is a value, not a table.")
+        table[last] = value
+        for pair in _ALTERNATIVES:
+            if key in pair:
+                for other in pair - overrides.keys():
+                    table.pop(other.partition(".")[2], None)
+    return validate(Job, raw, path)
+
+
+def idle_settings(job: Job) -> list[str]:
+    """A warning for each key that the file sets and this job has no use for."""
+    training, privacy = job.training, job.privacy
+    algorithm, unit = f"with {training.algorithm}", f'with privacy.unit = "{privacy.unit}"'
+    local_keys = "local_epochs local_steps learning_rate keep_optimizer_state"
+    sampled = privacy.per_example and privacy.sample_rate is not None
+    # A Python task's batch size also bounds how much is computed at once.
+    table = isinstance(job.task, TableTask)
+    method = job.compression.method
+    by_method = f'with compression.method = "{method}"'
+    unused = "patience select evaluate_every server_optimizer server_learning_rate average"
+    if job.vertical:
+        keys = {*unused.split(), *local_keys.split(), "mu"} - {"learning_rate"}
+        plain = Job.model_validate(job.model_dump(include={"name", "dataset", "task"})).training
+        idle = sorted(key for key in keys if getattr(training, key) != getattr(plain, key))
+        return [f"training.{key} has no effect in a vertical job." for key in idle]
+    rules = [
+        ("training", local_keys, not training.is_local, algorithm),
+        ("training", "mu", training.algorithm != "fedprox", algorithm),
+        ("training", "local_epochs", training.local_steps is not None, "beside local_steps"),
+        ("training", "batch_size", table and not training.is_local, algorithm),
+        ("training", "batch_size", table and sampled, "beside privacy.sample_rate"),
+        ("training", "server_momentum", training.server_optimizer == "sgd", "with sgd"),
+        ("training", "evaluate_every select", not training.validation, "without validation"),
+        ("privacy", "epsilon noise_multiplier delta noise_mode", not privacy.enabled, unit),
+        ("privacy", "clip_quantile", not privacy.enabled, unit),
+        ("privacy", "sample_rate", not privacy.per_example, unit),
+        ("privacy", "person", privacy.unit != "person", unit),
+        ("privacy", "rows_per_person", privacy.unit != "person", unit),
+        ("privacy", "rows_per_person", not table, "outside a table job"),
+        ("training", "timeout", training.timeout < job.timeout, f"below {job.timeout:g} under DP"),
+        ("aggregation", "tolerate", not job.aggregation.grouped, "without a rule or groups"),
+        ("aggregation", "max_weight", privacy.enabled and not job.noises_locally, unit),
+        ("aggregation", "max_weight", method == "sign", by_method),
+        ("compression", "ratio", method not in ("topk", "submodel"), by_method),
+        ("compression", "rank", method != "lowrank", by_method),
+        ("compression", "bits", method == "sign", by_method),
+        ("compression", "public student_epochs", method != "distill", by_method),
+    ]
+    whys = {
+        f"{section}.{key}": why
+        for section, keys, applies, why in reversed(rules)
+        for key in keys.split()
+        if applies and key in getattr(job, section).model_fields_set
+    }
+    return [f"{key} has no effect {why}." for key, why in sorted(whys.items())]

@@ -1,0 +1,73 @@
+"""A submitted job, parsed once from what travels: its settings, its model's shape, its code."""
+
+import functools
+import json
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import ValidationError
+
+from blindsum_common.compression import soft_labels, submodel
+from blindsum_common.errors import InputError
+from blindsum_common.hashing import digest
+from blindsum_common.job.pairings import require_model
+from blindsum_common.job.spec import Job
+from blindsum_common.model.manifest import Manifest
+from blindsum_common.settings.toml import validate
+from blindsum_common.tasks.bundle import check_bundle, code_hash
+from blindsum_common.v1.site_pb2 import JobPackage
+
+MAX_PACKAGE_BYTES = 6 * 1024 * 1024
+JOB_ID = re.compile(r"[a-z0-9][a-z0-9-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Study:
+    id: str
+    package: JobPackage
+    job: Job
+    manifest: Manifest
+    code_hash: str | None  # None for a built-in task.
+    digest: bytes
+
+    @classmethod
+    def parse(cls, job_id: str, package: JobPackage) -> Self:
+        if not JOB_ID.fullmatch(job_id):
+            raise InputError("A job's id has only lower-case letters, digits and hyphens.")
+        if package.ByteSize() > MAX_PACKAGE_BYTES:
+            raise InputError("The job, its manifest and its code are over the limit of 6 MiB.")
+        try:
+            job = validate(Job, json.loads(package.job), "The job")
+            manifest = Manifest.model_validate_json(package.manifest)
+        except ValidationError as error:
+            raise InputError(f"The model's manifest: {error.errors()[0]['msg']}.") from None
+        except (ValueError, RecursionError):
+            raise InputError("The job is not valid JSON.") from None
+        code = None
+        if bool(manifest.tensors) == bool(job.vertical):
+            raise InputError("The model has no trainable weights to share, or must share none.")
+        if job.code:
+            check_bundle(job.code, package.files)
+            code = code_hash(job.code, package.files)
+        elif package.files:
+            raise InputError("A built-in task takes no code.")
+        if job.privacy.per_example and manifest.of("buffer"):
+            raise InputError("Buffers cannot leave a site under record or person privacy.")
+        require_model(job, manifest)
+        whole = digest("job", job_id, package.submitter, package.job, package.manifest, code or "")
+        return cls(job_id, package, job, manifest, code, whole)
+
+    @functools.cached_property
+    def trained(self) -> Manifest:
+        """The model that sites are given to train."""
+        if self.job.compression.method == "submodel":
+            return submodel.narrowed(self.manifest, self.job.compression.factor)
+        return self.manifest
+
+    @property
+    def plain_bytes(self) -> int:
+        """The network as float32: what would travel each way in a round without compression."""
+        if self.job.compression.method == "distill":
+            return 4 * soft_labels.network_size(self.manifest)
+        return 4 * (self.manifest.weight_count + self.manifest.buffer_count)

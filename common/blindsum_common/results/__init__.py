@@ -1,0 +1,1 @@
+"""The formats of the files in which a job reports."""

@@ -1,0 +1,1 @@
+"""How a long-running process behaves: its log, threads, signals, memory and open files."""

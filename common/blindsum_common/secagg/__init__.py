@@ -1,0 +1,1 @@
+"""Secure aggregation: the plan of a sum and its arithmetic, with no sockets, clocks or storage."""

@@ -1,0 +1,1 @@
+"""The protocols that hide each site's vector in a sum."""

@@ -1,0 +1,46 @@
+"""Masks: AES-256-CTR streams, added to or taken from a vector chunk by chunk."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from blindsum_common.arrays import STRIDE, Array
+from blindsum_common.secagg.keys import derive, exchange
+from blindsum_common.v1.sum_pb2 import SiteKeys
+
+_ZEROS = memoryview(bytes(4 * STRIDE))
+
+
+class Mask:
+    """One stream. Its counter runs on from one call to the next."""
+
+    def __init__(self, key: bytes, sign: int) -> None:
+        self.sign = sign
+        # A key serves one stream only, so the counter can start at zero.
+        self.cipher = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
+
+
+def self_mask(plan: bytes, owner: SiteKeys, seed: bytes, sign: int) -> Mask:
+    return Mask(derive(seed, "self mask", plan, owner, owner), sign)
+
+
+def pair_mask(plan: bytes, owner: SiteKeys, key: X25519PrivateKey, peer: SiteKeys) -> Mask:
+    """What `owner` applies for `peer`. The peer applies the same with the opposite sign."""
+    first, second = sorted((owner, peer), key=lambda keys: keys.identity)
+    secret = exchange(key, peer.mask_key)
+    return Mask(derive(secret, "pair mask", plan, first, second), 1 if first is owner else -1)
+
+
+def apply_masks(masks: Iterable[Mask], integers: Array) -> None:
+    """Mask the next stretch of a vector, in place."""
+    masks = list(masks)
+    stride = len(_ZEROS) // integers.itemsize
+    scratch = bytearray(min(integers.nbytes, len(_ZEROS)) + 16)
+    for start in range(0, len(integers), stride):
+        chunk = integers[start : start + stride]
+        stream = np.frombuffer(scratch, chunk.dtype, len(chunk))
+        for mask in masks:
+            mask.cipher.update_into(_ZEROS[: chunk.nbytes], scratch)
+            (np.add if mask.sign > 0 else np.subtract)(chunk, stream, out=chunk)

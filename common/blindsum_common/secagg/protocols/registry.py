@@ -1,0 +1,40 @@
+"""The two sides of each `aggregation.protocol`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from blindsum_common.errors import missing_extra
+from blindsum_common.job.spec import Job
+from blindsum_common.membership.identity import Identity
+from blindsum_common.secagg.keys import SumKeys
+from blindsum_common.secagg.protocols.aggregator import Aggregator, Spool
+from blindsum_common.secagg.protocols.client import SecAggClient
+from blindsum_common.secagg.protocols.masking_aggregator import MaskingAggregator
+from blindsum_common.secagg.protocols.masking_client import MaskingClient
+from blindsum_common.secagg.protocols.sharing import SharingAggregator, SharingClient
+from blindsum_common.v1.sum_pb2 import Plan
+
+
+@dataclass(frozen=True)
+class SumProtocol:
+    aggregator: Callable[[Plan, Spool], Aggregator]
+    client: Callable[[Plan, bytes, SumKeys, Identity], SecAggClient]
+
+
+def protocol_of(job: Job, where: str = "this machine") -> SumProtocol:
+    """Raises InputError if it needs an extra that is not installed."""
+    name = job.aggregation.protocol
+    if name == "masking":
+        return SumProtocol(MaskingAggregator, MaskingClient)
+    if name == "sharing":
+        return SumProtocol(SharingAggregator, SharingClient)
+    if name == "none":
+        return SumProtocol(Aggregator, lambda plan, *_: SecAggClient(plan))
+    try:
+        from blindsum_common.secagg.protocols.homomorphic import (
+            HomomorphicAggregator,
+            HomomorphicClient,
+        )
+    except ImportError:
+        raise missing_extra(f"Homomorphic sums need an extra on {where}", "homomorphic") from None
+    return SumProtocol(HomomorphicAggregator, HomomorphicClient)

@@ -1,0 +1,1 @@
+"""Files, databases, audit logs and backups that survive a crash."""

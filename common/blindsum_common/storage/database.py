@@ -1,0 +1,72 @@
+"""Opening a versioned database, whose commits survive a power cut."""
+
+import sqlite3
+from pathlib import Path
+
+import sqlalchemy as sa
+from sqlalchemy.engine import ExceptionContext
+
+from blindsum_common.errors import BlindsumError, StorageError
+
+# PostgreSQL's advisory locks share one space of keys, so all of ours are here.
+_MIGRATION_LOCK, LEADER_LOCK, AUDIT_LOCK = (0x626C696E6473_00 + number for number in range(3))
+
+
+def open_database(path: Path, migrations: Path) -> sa.Engine:
+    """Open or create an SQLite database."""
+    path.touch(mode=0o600)
+    engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)))
+    sa.event.listen(engine, "connect", _configure)
+    # The write lock is taken up front, so that a check and its update are one step.
+    sa.event.listen(engine, "begin", lambda db: db.exec_driver_sql("BEGIN IMMEDIATE"))
+    explain_failures(engine, str(path), "If its disk is full, free some space.")
+    return upgraded(engine, migrations)
+
+
+def explain_failures(engine: sa.Engine, name: str, remedy: str) -> None:
+    def explain(context: ExceptionContext) -> None:
+        error = context.sqlalchemy_exception
+        if context.is_disconnect or type(error) in (sa.exc.OperationalError, sa.exc.DatabaseError):
+            cause = str(context.original_exception).partition("\n")[0]
+            raise StorageError(f"Cannot use the database {name}: {cause}. {remedy}")
+
+    sa.event.listen(engine, "handle_error", explain)
+
+
+def upgraded(engine: sa.Engine, migrations: Path) -> sa.Engine:
+    """Bring a database up to the newest of the Alembic `migrations`, in one transaction.
+
+    Their files are named `<revision>_<subject>.py`, and revisions sort in order.
+    """
+    known = sorted(file.name.partition("_")[0] for file in migrations.glob("[0-9]*.py"))
+    with engine.begin() as db:
+        if engine.name == "postgresql":
+            db.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        found = None
+        if sa.inspect(db).has_table("alembic_version"):
+            found = db.scalar(sa.text("SELECT version_num FROM alembic_version"))
+        if found is not None and found not in known:
+            raise BlindsumError(f"{engine.url} was written by a newer Blindsum. Upgrade this one.")
+        if found != known[-1]:
+            _migrate(db, migrations)
+    return engine
+
+
+def _configure(connection: sqlite3.Connection, _: object) -> None:
+    connection.isolation_level = None
+    durable = "journal_mode=WAL", "synchronous=FULL", "fullfsync=ON"
+    for pragma in ("busy_timeout=30000", "foreign_keys=ON", *durable):
+        connection.execute(f"PRAGMA {pragma}")
+
+
+def _migrate(db: sa.Connection, migrations: Path) -> None:
+    from alembic.config import Config
+    from alembic.runtime.environment import EnvironmentContext
+    from alembic.script import ScriptDirectory
+
+    scripts = ScriptDirectory(str(migrations), version_locations=[str(migrations)])
+    with EnvironmentContext(
+        Config(), scripts, fn=lambda revision, _: scripts._upgrade_revs("head", revision)
+    ) as context:
+        context.configure(connection=db)
+        context.run_migrations()

@@ -1,0 +1,73 @@
+"""Writing files so that a crash leaves the old one or the new one, never a part."""
+
+import contextlib
+import errno
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from blindsum_common.errors import BlindsumError, StorageError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a temporary path, which durably replaces `path`, readable by its owner only."""
+    with storing(path.parent), _replacing(path) as temporary:
+        yield temporary
+
+
+@contextlib.contextmanager
+def storing(folder: Path | str) -> Iterator[None]:
+    """Say so plainly if the disk is full."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise StorageError(f"The disk that holds {folder} is full. Free some space.") from None
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".part-")
+    os.close(descriptor)
+    temporary = Path(name)
+    try:
+        yield temporary
+        temporary.chmod(0o600)
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_file(path: Path, data: bytes | str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(data.encode() if isinstance(data, str) else data)
+
+
+def private_folder(path: Path) -> Path:
+    with storing(path):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path, what: str) -> Iterator[None]:
+    """Hold the folder against a second process. The lock dies with its holder."""
+    try:
+        held = FileLock(folder / "run.lock").acquire(timeout=0)
+    except Timeout:
+        raise BlindsumError(f"Another {what} is running on {folder}. Stop it first.") from None
+    with held:
+        yield

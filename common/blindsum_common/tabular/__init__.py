@@ -1,0 +1,1 @@
+"""Tables: reading them, and the statistics and models that are computed from their rows."""

@@ -1,0 +1,212 @@
+"""From one noisy sum of column statistics to the numbers that a table model reads and writes."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from blindsum_common.arrays import Array, Floats, Indices, Singles
+from blindsum_common.settings.toml import Section
+from blindsum_common.tabular.network import ACTIVATION, input_width, output_width
+from blindsum_common.tabular.statistics import category_slots, emphasis, mean_blocks, noise_in_means
+from blindsum_common.tasks.table import Column, TableTask
+
+# A typical row's inputs have this norm however many columns there are, so that one learning rate
+# suits every table, and the bias takes only a small part of a clipped gradient.
+_FEATURE_NORM = 2.5
+# In standard deviations.
+_Z_LIMIT = 5.0
+# A column of two even categories then weighs as much as a number.
+_CATEGORY_GAIN = math.sqrt(2)
+# One unit of output, in a numeric target's deviations. Less than 1 makes for finer steps.
+_NUMBER_SCALE = 0.6
+
+
+def number_moments(task: TableTask, total: Floats, noise: float) -> dict[str, tuple[float, float]]:
+    """The mean and standard deviation of each numeric column, as scaling estimates them."""
+    error, columns = noise_in_means(task, total, noise), {task.target: task.outcome, **task.columns}
+    blocks = zip(columns.items(), mean_blocks(task, total, noise), strict=True)
+    return {name: _moments(it, block, error) for (name, it), block in blocks if not it.groups}
+
+
+class Scaling(Section):
+    """One input of the network is `(raw - centre) * scale`, kept within the limit."""
+
+    centre: float
+    scale: float
+
+
+class Preprocessing(Section):
+    """All that is needed, beside the weights, to apply a table model."""
+
+    version: Literal[1] = 1
+    task: TableTask
+    activation: Literal["relu"] = ACTIVATION
+    inputs: list[Scaling]
+    limit: float = Field(gt=0, le=1e6)
+    output_centre: list[float]
+    output_scale: float = Field(gt=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        widths = input_width(self.task), output_width(self.task)
+        if (len(self.inputs), len(self.output_centre)) != widths:
+            raise ValueError("inputs and output_centre do not fit the task's columns and classes")
+        return self
+
+    @classmethod
+    def from_statistics(cls, task: TableTask, total: Floats | None, noise: float) -> Self:
+        """Scale by a sum of `row_statistics` whose coordinates carry noise of this deviation.
+
+        The noisier the sum, the nearer the result is to that of the job's bounds alone, which is
+        what a `total` of None gives.
+        """
+        error = noise_in_means(task, total, noise)
+        outcome, *blocks = mean_blocks(task, total, noise)
+        centres: list[float] = []
+        scales: list[float] = []
+        energy = 0.0
+        for column, block in zip(task.columns.values(), blocks, strict=True):
+            if column.categories is None:
+                shares = np.array([_missing_share(block, error)])
+                centre, spread = _moments(column, block, error)
+                centres.append(centre)
+                scales.append(1 / spread)
+                energy += 1 - float(shares[0])
+            else:
+                shares = _shares(block, error, len(column.categories))
+            gains = np.full(len(shares), _CATEGORY_GAIN)
+            # If a column is as good as never missing, that input's weight would be pure noise.
+            if block[-1] <= 2 * error < 0.1:
+                gains[-1] = 0.0
+            centres += shares.tolist()
+            scales += gains.tolist()
+            energy += float(gains**2 @ (shares * (1 - shares)))
+        weight = _FEATURE_NORM / math.sqrt(max(energy, 1.0))
+        output_centre, output_scale = _output_scaling(task, outcome, error / emphasis(task))
+        return cls(
+            task=task,
+            inputs=[
+                Scaling(centre=c, scale=s * weight) for c, s in zip(centres, scales, strict=True)
+            ],
+            limit=_Z_LIMIT * weight,
+            output_centre=output_centre,
+            output_scale=output_scale,
+        )
+
+    def features(self, values: Floats) -> Singles:
+        """The network's inputs for these rows: finite, and within `limit`."""
+        layout = self._layout
+        raw = np.zeros((len(values), len(self.inputs)))
+        numbers = np.clip(values[:, layout.numeric], layout.low, layout.high)
+        missing = np.isnan(numbers)
+        starts = layout.starts[layout.numeric]
+        raw[:, starts] = np.where(missing, layout.centre[starts], numbers)
+        raw[:, starts + 1] = missing
+        slots = layout.starts[~layout.numeric] + category_slots(
+            values[:, ~layout.numeric], layout.choices
+        )
+        np.put_along_axis(raw, slots, 1.0, axis=1)
+        raw -= layout.centre
+        raw *= layout.scale
+        return np.clip(raw, -self.limit, self.limit, out=raw).astype(np.float32)
+
+    def scale_target(self, target: Floats) -> Floats:
+        """A numeric target, kept within its bounds, in the units of the network's output."""
+        bounded = np.clip(target, *self.task.outcome.bounds)
+        return (bounded - self.output_centre[0]) / self.output_scale
+
+    def numbers(self, outputs: Floats) -> Floats:
+        """A regression network's outputs [n, 1] as predictions [n] within the target's bounds."""
+        return np.clip(self._unscale(outputs)[:, 0], *self.task.outcome.bounds)
+
+    def log_probabilities(self, outputs: Floats) -> Floats:
+        """A classifier's outputs as the logarithm of each class's probability, [n, classes]."""
+        logits = self._unscale(outputs)
+        if logits.shape[1] == 1:
+            logits = np.hstack([np.zeros_like(logits), logits])
+        result: Floats = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        return result
+
+    def _unscale(self, outputs: Floats) -> Floats:
+        return outputs * self.output_scale + np.array(self.output_centre, np.float64)
+
+    @cached_property
+    def _layout(self) -> "_Layout":
+        columns = list(self.task.columns.values())
+        choices = np.array([len(column.categories or []) for column in columns])
+        widths = np.maximum(choices, 1) + 1
+        bounds = np.array([c.bounds for c in columns if c.categories is None]).reshape(-1, 2)
+        return _Layout(
+            numeric=choices == 0,
+            starts=np.cumsum(widths) - widths,
+            choices=choices[choices > 0],
+            low=bounds[:, 0],
+            high=bounds[:, 1],
+            centre=np.array([scaling.centre for scaling in self.inputs]),
+            scale=np.array([scaling.scale for scaling in self.inputs]),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Layout:
+    """A `Preprocessing` as arrays, so that a batch is encoded without a loop over columns."""
+
+    numeric: Array
+    starts: Indices
+    choices: Indices
+    low: Floats
+    high: Floats
+    centre: Floats
+    scale: Floats
+
+
+def _missing_share(block: Floats, error: float) -> float:
+    """How often a number is missing, taken as never unless that stands out of the noise."""
+    return min(float(block[2]), 1.0) if block[2] > 2 * error else 0.0
+
+
+def _trust(error: float, doubt: float) -> float:
+    """The weight of a measurement with this error against a guess with that doubt."""
+    return doubt**2 / (doubt**2 + error**2)
+
+
+def _moments(column: Column, block: Floats, error: float) -> tuple[float, float]:
+    """A number's mean and standard deviation, in its own units.
+
+    The guesses are the middle of the bounds, and a variance that is the usual fraction of the most
+    that such a mean allows. The measured variance is floored at its noise: too large a deviation
+    only weakens a column, while too small a one lets it drown the others.
+    """
+    present = max(1 - _missing_share(block, error), 1e-3)
+    error /= present
+    edge = 1 - min(error, 1.0) / 2
+    mean = min(max(_trust(error, 0.5) * float(block[0]) / present, -edge), edge)
+    most = max(1 - mean**2, 1e-8)
+    error *= math.sqrt(1 + 4 * mean**2)
+    measured = max(most - float(block[1]) / present, error, 1e-8)
+    trust = _trust(error, 0.1 * most)
+    variance = min(trust * measured + (1 - trust) * 0.15 * most, most)
+    low, high = column.bounds
+    half = (high - low) / 2
+    return low + half * (1 + mean), half * math.sqrt(variance)
+
+
+def _shares(block: Floats, error: float, choices: int) -> Floats:
+    """The share of each slot. The guess is that the first `choices` are equally common."""
+    guess = (np.arange(len(block)) < choices) / choices
+    trust = _trust(error, 0.25)
+    shares = trust * np.maximum(block, min(error, 1.0) / 2) + (1 - trust) * guess
+    return shares / mass if (mass := float(shares.sum())) > 1e-9 else guess
+
+
+def _output_scaling(task: TableTask, block: Floats, error: float) -> tuple[list[float], float]:
+    """The centre and scale with which an output of zero predicts the mean, or the class shares."""
+    if task.classes is None:
+        mean, spread = _moments(task.outcome, block, error)
+        return [mean], spread * _NUMBER_SCALE
+    logs = np.log(np.maximum(_shares(block[:-1], error, len(task.classes)), 1e-6))
+    return (np.diff(logs) if len(logs) == 2 else logs).tolist(), 1.0

@@ -1,0 +1,176 @@
+"""Converting one column's cells as the job describes it, and counting how well they fit."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Final
+
+import numpy as np
+
+from blindsum_common.arrays import Array, Floats, Indices
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
+from blindsum_common.tabular.reading.form import Mark
+from blindsum_common.tabular.reading.numerals import read_number
+from blindsum_common.tasks.table import Column, match_key
+
+_EXAMPLES = 3
+_EXAMPLE_LENGTH = 30
+_REMEMBERED = 5_000
+_TRUTH: Final = {"true": "1", "false": "0", "1": "true", "0": "false"}
+
+
+@dataclass(frozen=True)
+class ColumnFit:
+    """How one column fits the job. These are exact counts: they must stay at the site.
+
+    `usable`, `missing` and `unknown` add up to the number of rows. `unknown` cells are those
+    that are not a number, or not one of the categories. `below`, `above` and `censored` count
+    among the usable ones.
+    """
+
+    usable: int
+    missing: int
+    unknown: int
+    unknown_examples: tuple[str, ...]
+    below: int
+    above: int
+    censored: int
+    censored_example: str
+    unseen: tuple[str, ...]
+
+
+class _Found(Enum):
+    USABLE = auto()
+    MISSING = auto()
+    UNKNOWN = auto()
+    CENSORED = auto()
+
+
+class ColumnReader:
+    def __init__(self, column: Column, decimal: Mark) -> None:
+        self._decimal = decimal
+        self._labels = list(column.groups)
+        self._bounds = (-math.inf, math.inf) if self._labels else column.bounds
+        self._indices = {
+            key(value): float(index)
+            for key in (cell_key, match_key)
+            for index, values in enumerate(column.groups.values())
+            for value in values
+        }
+        self._missing = {cell_key(value) for value in column.missing}
+        numbers = filter(None, map(read_number, self._missing))
+        self._missing_numbers = {(number.value, number.censored) for number in numbers}
+        self._known: dict[str, tuple[float, _Found]] = {}
+        self._parts: list[Floats] = [np.empty(0)]
+        self._unknown_parts: list[Array] = [np.empty(0, bool)]
+        self._censored = 0
+        self._unknown_examples: dict[str, None] = {}
+        self._censored_example = ""
+
+    def add(self, cells: Sequence[str]) -> None:
+        # A column of measurements repeats few texts, and remembering them all would cost memory.
+        if len(known := self._known) > _REMEMBERED:
+            known.clear()
+        convert = self._category if self._labels else self._number
+        values, unknown = {}, set()
+        for text, count in Counter(cells).items():
+            if text not in known:
+                known[text] = convert(text)
+            values[text], found = known[text]
+            if found is _Found.UNKNOWN:
+                unknown.add(text)
+                if len(self._unknown_examples) < _EXAMPLES:
+                    self._unknown_examples[shorten(text)] = None
+            elif found is _Found.CENSORED:
+                self._censored += count
+                self._censored_example = self._censored_example or shorten(text)
+        self._parts.append(np.fromiter(map(values.__getitem__, cells), np.float64, len(cells)))
+        self._unknown_parts.append(np.fromiter(map(unknown.__contains__, cells), bool, len(cells)))
+
+    def finish(self) -> tuple[Floats, Array, ColumnFit]:
+        """The values, with NaN where a cell is missing or unknown, and which are unknown."""
+        values = np.concatenate(self._parts)
+        self._parts.clear()
+        unknown = np.concatenate(self._unknown_parts)
+        usable = values[~np.isnan(values)]
+        low, high = self._bounds
+        seen = set(np.unique(usable).tolist()) if self._labels else set()
+        fit = ColumnFit(
+            usable=len(usable),
+            missing=len(values) - len(usable) - int(unknown.sum()),
+            unknown=int(unknown.sum()),
+            unknown_examples=tuple(self._unknown_examples),
+            below=int((usable < low).sum()),
+            above=int((usable > high).sum()),
+            censored=self._censored,
+            censored_example=self._censored_example,
+            unseen=tuple(label for index, label in enumerate(self._labels) if index not in seen),
+        )
+        return values, unknown, fit
+
+    def _number(self, text: str) -> tuple[float, _Found]:
+        number = read_number(text, self._decimal)
+        if number is None:
+            key = cell_key(text)
+            if key in self._missing or key in MISSING_MARKERS:
+                return math.nan, _Found.MISSING
+            if key in ("true", "false"):
+                return self._number(_TRUTH[key])
+            return math.nan, _Found.UNKNOWN
+        if (number.value, number.censored) in self._missing_numbers:
+            return math.nan, _Found.MISSING
+        # The job's bounds decide for the whole column whether 12% is 12 or 0.12.
+        as_fraction = number.percent and max(map(abs, self._bounds)) <= 1
+        value = number.value / 100 if as_fraction else number.value
+        return value, _Found.CENSORED if number.censored else _Found.USABLE
+
+    def _category(self, text: str) -> tuple[float, _Found]:
+        key, number = cell_key(text), read_number(text, self._decimal)
+        forms = [match_key(text), key, _TRUTH.get(key, key)]
+        if number and not number.censored and abs(number.value) < 2**53:
+            forms.insert(0 if number.ambiguous else 2, match_key(number.value))
+        for form in forms:
+            if form in self._missing:
+                return math.nan, _Found.MISSING
+            if form in self._indices:
+                return self._indices[form], _Found.USABLE
+        return math.nan, _Found.MISSING if key in MISSING_MARKERS else _Found.UNKNOWN
+
+
+class PersonReader:
+    """Numbers people from 0 in order of first appearance; a row that names nobody gets -1."""
+
+    def __init__(self, loose: bool) -> None:
+        """With `loose`, IDs that differ only in case or leading zeros are one person's."""
+        self._loose = loose
+        self._numbers: dict[str, int] = {}
+        self._spellings: dict[str, str] = {}
+        self.alike: tuple[str, str] | None = None  # Two that were kept apart, and may be one.
+        self._parts: list[Indices] = [np.empty(0, np.int64)]
+
+    def add(self, cells: Sequence[str]) -> None:
+        numbers = {text: self._number(text) for text in dict.fromkeys(cells)}
+        self._parts.append(np.fromiter(map(numbers.__getitem__, cells), np.int64, len(cells)))
+
+    def finish(self) -> Indices:
+        return np.concatenate(self._parts)
+
+    @property
+    def ids(self) -> list[str]:
+        """Each person's ID, by number."""
+        return [*self._numbers]
+
+    def _number(self, text: str) -> int:
+        if (loose := cell_key(text)) in MISSING_MARKERS:
+            return -1
+        key = loose if self._loose else bare(text)
+        if (other := self._spellings.setdefault(loose, key)) != key:
+            self.alike = self.alike or (shorten(other), shorten(key))
+        return self._numbers.setdefault(key, len(self._numbers))
+
+
+def shorten(text: str) -> str:
+    text = text.strip()
+    return text if len(text) <= _EXAMPLE_LENGTH else text[: _EXAMPLE_LENGTH - 3] + "..."

@@ -1,0 +1,66 @@
+"""A table's form: all that must be known about a file in order to read any one row of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from blindsum_common.errors import InputError
+from blindsum_common.tabular.reading.cells import cell_key
+
+Format: TypeAlias = Literal["delimited", "parquet", "workbook"]
+Mark: TypeAlias = Literal[".", ","]
+LineEnd: TypeAlias = Literal["\n", "\r"]
+SEPARATOR_NAMES = {",": "comma", ";": "semicolon", "\t": "tab", "|": "pipe", " ": "space"}
+
+
+class NotATableError(InputError):
+    """The file has no rows under named columns. A Python task may still be able to read it."""
+
+
+class Form(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: Format
+    columns: list[str] = Field(default_factory=list)  # In order. An unnamed one is empty.
+    lines_above: int = 0  # Titles and the like, before the header or else the first row.
+    header_lines: int = 1  # Zero if the columns were named by the file's owner.
+    renamed: bool = False  # The header is skipped, and the file's owner named the columns.
+    row_names: bool = False  # The header has no cell for the first column, as R writes it.
+    sheet: str = ""
+    encoding: str = "utf-8"
+    line_end: LineEnd = "\n"  # With or without a carriage return before it.
+    separator: str = ","
+    multiline: bool = False  # Whether a quoted cell can hold line breaks.
+    rows_in_cells: bool = False  # Whether it can even hold lines that look like whole rows.
+    ragged: bool = True  # Whether a row can leave out its last cells.
+    not_data: list[list[str]] = Field(default_factory=list)  # Rows of units, totals or notes.
+    total_labels: list[tuple[int, str]] = Field(default_factory=list)  # By column and cell.
+    whole_rows: bool = False  # A Parquet file has rows to leave out, so every column is read.
+    decimal: Mark = "."
+    decimal_exceptions: list[str] = Field(default_factory=list)  # Columns with the other mark.
+
+    def decimal_of(self, column: str) -> Mark:
+        """The decimal mark of a column, by its name."""
+        if cell_key(column) in map(cell_key, self.decimal_exceptions):
+            return "," if self.decimal == "." else "."
+        return self.decimal
+
+
+@dataclass(frozen=True)
+class FormOptions:
+    """What the file's owner says of its form. Whatever is left out is judged from the file."""
+
+    columns: Sequence[str] | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    header_line: int | None = None
+    sheet: str | None = None
+    decimal: str | None = None
+    multiline: bool | None = None
+    skip_bad_rows: bool = False
+    row_names: bool = False
+
+
+NO_OPTIONS = FormOptions()

@@ -1,0 +1,111 @@
+"""Parquet files."""
+
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from decimal import Decimal
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from blindsum_common.errors import InputError
+from blindsum_common.tabular.reading import limits
+from blindsum_common.tabular.reading.cells import Rounded
+from blindsum_common.tabular.reading.form import Form
+from blindsum_common.tabular.reading.numerals import AMBIGUOUS
+from blindsum_common.tabular.reading.table import Batch, RowTable, batch_rows
+
+_PADDED = re.compile(f"{AMBIGUOUS}0")
+# By a float's width in bits: from here on, two whole numbers can be stored as one.
+_ROUNDED_FROM = {16: 2**11, 32: 2**24, 64: 2**53}
+
+
+class ParquetTable(RowTable):
+    def __init__(self, path: Path, form: Form) -> None:
+        self._path = path
+        with self._open() as file:
+            limits.check_rows(path, file.metadata.num_rows)
+            super().__init__(form, file.schema_arrow.names)
+            self._types = file.schema_arrow.types
+
+    def read(self, positions: Sequence[int]) -> Iterator[Batch]:
+        return super().read(positions) if self.form.whole_rows else self._columns(positions)
+
+    def as_stored(self, position: int, cells: Sequence[str]) -> Sequence[str]:
+        kind = self._types[position]
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        return [_as_id(cell, kind) for cell in cells] if _is_fractional(kind) else cells
+
+    def line_of(self, position: int, text: str) -> int | None:
+        return None
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        batches = self._columns(range(len(self.header)))
+        return enumerate((list(row) for it in batches for row in zip(*it, strict=True)), 1)
+
+    def _columns(self, positions: Sequence[int]) -> Iterator[Batch]:
+        names = [self.header[position] for position in positions]
+        with self._open() as file:
+            for batch in file.iter_batches(batch_rows(len(names)), columns=[*dict.fromkeys(names)]):
+                yield [_texts(batch.column(batch.schema.names.index(name))) for name in names]
+
+    @contextmanager
+    def _open(self) -> Iterator[pq.ParquetFile]:
+        with self._path.open("rb") as source:
+            try:
+                yield pq.ParquetFile(source)
+            except (pa.ArrowException, OSError, UnicodeError):
+                raise InputError(
+                    f"{self._path} is a damaged or encrypted Parquet file. Export it again."
+                ) from None
+
+
+def _texts(column: pa.Array) -> list[str]:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if isinstance(column.type, pa.UuidType):
+        cells = column.storage.to_pylist()
+        return [str(uuid.UUID(bytes=cell)) if cell else "" for cell in cells]
+    if column.type in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(
+        column.type
+    ):
+        return [_bytes_text(cell) if cell else "" for cell in column.to_pylist()]
+    if _is_fractional(column.type):
+        # A stored number gets a fourth decimal, if with three it could be read as thousands.
+        column = pc.replace_substring_regex(column.cast(pa.string()), f"^{AMBIGUOUS}$", r"\00")
+    # By way of bytes, so that one cell of invalid UTF-8 is an unknown value and not an error.
+    for steps in ([pa.large_binary()], [pa.large_string(), pa.large_binary()]):
+        try:
+            converted = column
+            for step in steps:
+                converted = converted.cast(step)
+        except pa.ArrowNotImplementedError:
+            continue
+        return [cell.decode(errors="replace") if cell else "" for cell in converted.to_pylist()]
+    return [f"<{column.type}>" if valid else "" for valid in column.is_valid().to_pylist()]
+
+
+def _is_fractional(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def _bytes_text(cell: bytes) -> str:
+    """Bytes that are no text are written in hexadecimal, and 16 of them as a UUID."""
+    text = cell.decode(errors="replace")
+    letters = "".join(text.rstrip("\0").split())
+    if "\ufffd" not in text and letters.isprintable() and text[0] != "\0":
+        return text
+    return str(uuid.UUID(bytes=cell)) if len(cell) == 16 else cell.hex()
+
+
+def _as_id(text: str, kind: pa.DataType) -> str:
+    if not text or not (number := Decimal(text)).is_finite():
+        return text
+    is_float = pa.types.is_floating(kind)
+    if number != int(number):
+        return text[:-1] if _PADDED.fullmatch(text) and (is_float or kind.scale == 3) else text
+    rounded = is_float and abs(number) >= _ROUNDED_FROM[kind.bit_width]
+    return Rounded(int(number)) if rounded else str(int(number))

@@ -1,0 +1,140 @@
+"""Excel workbooks."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
+
+from blindsum_common.errors import InputError
+from blindsum_common.tabular.reading import limits
+from blindsum_common.tabular.reading.cells import Rounded
+from blindsum_common.tabular.reading.form import Form, NotATableError
+from blindsum_common.tabular.reading.numerals import AMBIGUOUS
+from blindsum_common.tabular.reading.table import RowTable
+
+_AMBIGUOUS = re.compile(AMBIGUOUS)
+_FILLED_CELL = re.compile(rb"<(?:\w+:)?c\s[^<>]*?\br=.([A-Za-z]{1,7})([0-9]{1,10})[^<>]*(?<!/)>")
+# A cell may leave its place unsaid, and is then in the row around it.
+_ROW_OF_UNPLACED = re.compile(
+    rb"<(?:\w+:)?row\s[^<>]*?\br=.([0-9]{1,10})[^<>]*>\s*<(?:\w+:)?c\b(?![^<>]*\br=)[^<>]*>"
+)
+
+
+# Excel keeps 15 digits of a number, and turns the rest into zeros.
+_ROUNDED_FROM = 1e15
+
+
+class _Stored(str):
+    """The text of a stored number, where that is not how it would be written as an ID."""
+
+
+class SheetTable(RowTable):
+    def __init__(self, sheet: CalamineSheet, form: Form) -> None:
+        self._sheet, self._skipped = sheet, form.lines_above + form.header_lines
+        header = form.columns
+        if form.header_lines and not form.renamed:
+            header = next(islice(cells_of(sheet), form.lines_above, None), [])
+        super().__init__(form, header)
+
+    def as_stored(self, position: int, cells: Sequence[str]) -> Sequence[str]:
+        return [_as_id(float(cell)) if isinstance(cell, _Stored) else cell for cell in cells]
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        return islice(enumerate(cells_of(self._sheet), 1), self._skipped, None)
+
+
+def read_sheets(path: Path, only: str | None = None) -> Iterator[CalamineSheet]:
+    """The visible sheets, or the one of that name."""
+    try:
+        _check_size(path)
+        # Given a path, the library would go by its extension.
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            for entry in book.sheets_metadata:
+                visible = entry.visible == SheetVisibleEnum.Visible
+                wanted = visible if only is None else entry.name == only
+                if wanted and entry.typ == SheetTypeEnum.WorkSheet:
+                    yield book.get_sheet_by_name(entry.name)
+    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        raise InputError(
+            f"{path} is a damaged or password-protected workbook. Save it again as xlsx or CSV."
+        ) from None
+
+
+def cells_of(sheet: CalamineSheet) -> Iterator[list[str]]:
+    if sheet.end is None:
+        return
+    width = sheet.end[1] + 1
+    for row in _values(sheet):
+        # The library drops leading columns that no row uses; positions must not depend on that.
+        yield [""] * (width - len(row)) + [
+            _number_text(value) if isinstance(value, float) else str(value) for value in row
+        ]
+
+
+def _number_text(value: float) -> str:
+    """A stored number gets a fourth decimal, if with three it could be read as thousands."""
+    text = str(value).removesuffix(".0")
+    if _AMBIGUOUS.fullmatch(text):
+        return _Stored(f"{text}0")
+    return _Stored(text) if abs(value) >= _ROUNDED_FROM else text
+
+
+def _as_id(value: float) -> str:
+    return Rounded(f"{value:.0f}") if abs(value) >= _ROUNDED_FROM else str(value)
+
+
+def _values(sheet: CalamineSheet) -> Iterator[Sequence[object]]:
+    """A date beyond the calendar costs its own row, since no row may cause an error."""
+    rows = sheet.iter_rows()
+    while True:
+        try:
+            row: Sequence[object] = next(rows)
+        except StopIteration:
+            return
+        except BaseException as error:
+            # The class of the library's panics cannot be imported, and is not an Exception.
+            if not isinstance(error, OverflowError) and type(error).__name__ != "PanicException":
+                raise
+            row = ["#VALUE!"]
+        yield row
+
+
+def _check_size(path: Path) -> None:
+    """Refuse what would exhaust memory: a sheet is loaded as a full rectangle, however sparse."""
+    with zipfile.ZipFile(path) as archive:
+        if "xl/workbook.xml" not in archive.namelist():
+            raise NotATableError(
+                f"{path} is a zip archive or a spreadsheet other than xlsx. "
+                "Unpack it, or save it as xlsx or CSV."
+            )
+        limits.check_bytes(path, path.stat().st_size)
+        limits.check_bytes(path, sum(member.file_size for member in archive.infolist()))
+        for name in archive.namelist():
+            if not name.lower().startswith("xl/worksheets/"):
+                continue
+            rows, columns, tail = 0, 0, b""
+            with archive.open(name) as member:
+                while chunk := member.read(1 << 20):
+                    cells = _FILLED_CELL.findall(tail + chunk)
+                    unplaced = _ROW_OF_UNPLACED.findall(tail + chunk)
+                    tail = chunk[-1000:]
+                    rows = max([rows, *map(int, {*unplaced, *(row for _, row in cells)})])
+                    columns = max([columns, *map(_column_number, {column for column, _ in cells})])
+                    limits.check_sheet(path, rows, columns)
+
+
+def _column_number(letters: bytes) -> int:
+    number = 0
+    for letter in letters.upper():
+        number = number * 26 + letter - ord("A") + 1
+    return number

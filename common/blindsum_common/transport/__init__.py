@@ -1,0 +1,1 @@
+"""Carrying frames and public inputs between a site and the coordinator."""

@@ -1,0 +1,140 @@
+"""One end of a session: frames arrive once and in order, however often the stream breaks."""
+
+import asyncio
+import copy
+import functools
+import itertools
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from typing import Generic, TypeVar
+
+from blindsum_common.errors import ProtocolError
+from blindsum_common.v1.site_pb2 import ConnectRequest, ConnectResponse
+
+WINDOW_BYTES = 4 * 1024 * 1024
+_ACKNOWLEDGE_BYTES = WINDOW_BYTES // 4
+_SHARED_BYTES, _LEAST_WINDOW_BYTES = 4 * WINDOW_BYTES, _ACKNOWLEDGE_BYTES + 64 * 1024
+_PACKED_BYTES = 64 * 1024
+_MAX_BACKLOG_BYTES = 64 * WINDOW_BYTES
+
+Frame = TypeVar("Frame", ConnectRequest, ConnectResponse)
+
+
+async def unpack(messages: AsyncIterable[Frame]) -> AsyncIterator[Frame]:
+    message: Frame
+    async for message in messages:
+        frames: list[Frame] = [message, *message.following]
+        message.ClearField("following")
+        for frame in frames:
+            yield frame
+
+
+class Link(Generic[Frame]):
+    """Keeps each outgoing frame until the peer acknowledges it, so a new stream can resend it.
+
+    Frames carry no numbers, so a new stream must begin in this order: call `new_stream`, and stop
+    passing the old stream's frames to `accept`; tell the peer `received`; `acknowledge` the peer's
+    count; then write `frames`.
+    """
+
+    def __init__(self, frame_type: type[Frame]) -> None:
+        self.received = 0
+        self.closed = False
+        self._frame_type: type[Frame] = frame_type
+        self._kept: deque[tuple[Callable[[], Frame], int]] = deque()
+        self._kept_bytes = 0
+        self._acknowledged = 0
+        self._owed_bytes = 0
+        self._stream = 0
+        self._news = asyncio.Event()
+        self._room = asyncio.Event()
+
+    def post(self, frame: Frame) -> int:
+        """Queue a frame at once, and return its size. A closed link discards it."""
+        if frame.WhichOneof("body") is None:
+            raise ValueError("the peer would not count a frame without a body")
+        # Copied when it is written, since it may be posted to many links, each with its own count.
+        self.post_later(functools.partial(copy.deepcopy, frame), size := frame.ByteSize())
+        return size
+
+    def post_later(self, make: Callable[[], Frame], size: int) -> None:
+        """Queue a frame that is made only as it is written, so that no link holds a model."""
+        if self._kept_bytes > _MAX_BACKLOG_BYTES:
+            self.close()
+        if not self.closed:
+            self._kept.append((make, size))
+            self._kept_bytes += size
+            self._news.set()
+
+    async def room(self, senders: int = 1) -> None:
+        """Bulk senders wait here between chunks, which bounds what is kept.
+
+        Many `senders` to one peer each take a smaller window, since it must buffer them all.
+        """
+        window = min(max(_SHARED_BYTES // senders, _LEAST_WINDOW_BYTES), WINDOW_BYTES)
+        while self._kept_bytes >= window:
+            self._room.clear()
+            await self._room.wait()
+
+    def acknowledge(self, count: int) -> None:
+        """The peer has this many of our frames."""
+        if self.closed:
+            return
+        if count > self._acknowledged + len(self._kept):
+            raise ProtocolError("acknowledged frames that were never sent")
+        while self._acknowledged < count:
+            self._kept_bytes -= self._kept.popleft()[1]
+            self._acknowledged += 1
+            self._room.set()
+
+    def accept(self, frame: ConnectRequest | ConnectResponse) -> int:
+        """Count an incoming frame, and return its size: zero if it was only an acknowledgement."""
+        self.acknowledge(frame.received)
+        if frame.WhichOneof("body") is None:
+            return 0
+        self.received += 1
+        self._owed_bytes += (size := frame.ByteSize())
+        if self._owed_bytes >= _ACKNOWLEDGE_BYTES:
+            self._news.set()
+        return size
+
+    def new_stream(self) -> int:
+        """End the current stream, and return the number of the next."""
+        self._stream += 1
+        self._news.set()
+        return self._stream
+
+    def is_current(self, stream: int) -> bool:
+        return stream == self._stream and not self.closed
+
+    async def frames(self, stream: int) -> AsyncGenerator[Frame, None]:
+        """What to write to a stream: each frame not yet acknowledged, then new ones.
+
+        Small ones that are waiting together go as one, which the peer must `unpack`.
+        """
+        sent = self._acknowledged
+        while self.is_current(stream):
+            sent, frame, size = max(sent, self._acknowledged), None, 0
+            for make, more in itertools.islice(self._kept, sent - self._acknowledged, None):
+                size += more
+                if frame is None:
+                    frame = make()
+                elif size <= _PACKED_BYTES:
+                    frame.following.append(make())
+                else:
+                    break
+                sent += 1
+            if frame is None and self._owed_bytes < _ACKNOWLEDGE_BYTES:
+                self._news.clear()
+                await self._news.wait()
+                continue
+            frame = self._frame_type() if frame is None else frame
+            frame.received, self._owed_bytes = self.received, 0
+            yield frame
+
+    def close(self) -> None:
+        self.closed = True
+        self._kept.clear()
+        self._kept_bytes = 0
+        self._news.set()
+        self._room.set()

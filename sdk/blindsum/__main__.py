@@ -1,0 +1,3 @@
+from blindsum.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `blindsum` command: its arguments, and what it prints."""

@@ -1,0 +1,108 @@
+"""`blindsum job`: the commands that come before and after training."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from blindsum.cli.options import JobFile, Json, Set, by_site, names
+from blindsum.terminal import note, say, warn
+from blindsum_common.errors import InputError
+
+app = Typer()
+
+OptionalAs = Annotated[
+    Path | None, Option("--as", metavar="DIR", help="The folder made by `client join`.")
+]
+
+
+@app.command()
+def plan(
+    job: JobFile,
+    member: OptionalAs = None,
+    sizes: Annotated[
+        str | None,
+        Option(metavar="N,N,...", help="Each site's rows; 20x500 is twenty sites of 500."),
+    ] = None,
+    bandwidth: Annotated[float, Option(metavar="MBIT", help="Of the slowest site's link.")] = 100,
+    latency: Annotated[float, Option(metavar="MS", help="Of a round trip.")] = 30,
+    speed: Annotated[
+        float | None, Option(metavar="N", help="Examples that a site trains on in a second.")
+    ] = None,
+    overrides: Set = None,
+) -> None:
+    """Show a job's noise, epsilon, traffic and time, and the trade between them. It is free."""
+    from blindsum.jobs.planning import Conditions, parse_sizes, plan_lines
+    from blindsum.jobs.remote import Remote
+    from blindsum_common.job.load import load_job, parse_overrides
+
+    loaded = load_job(job, parse_overrides(overrides or []))
+    listed = Remote(member).sites(loaded.sites or ()) if member else None
+    count = max(len(loaded.sites or listed or []), loaded.quorum)
+    given = parse_sizes(names(sizes) or [f"{count}x1000"])
+    conditions = Conditions(given, bandwidth, latency, speed)
+    lines, warnings = plan_lines(loaded, job.parent, conditions, listed)
+    if sizes is None:
+        warn(f"Assuming {len(given)} sites of 1,000 rows. Give yours with --sizes.")
+    for line in lines:
+        say(line)
+    for warning in warnings:
+        warn(warning)
+
+
+@app.command()
+def assess(
+    job: JobFile,
+    member: OptionalAs = None,
+    site: Annotated[
+        list[str] | None, Option(metavar="NAME=PATH", help="In place of --as: simulate. Repeat it.")
+    ] = None,
+    epsilon: Annotated[float, Option(metavar="E", help="What it takes from each budget.")] = 1.0,
+    overrides: Set = None,
+    json: Json = False,
+) -> None:
+    """Measure how much the sites differ, and summarise each column. It is a small job."""
+    from blindsum import simulation
+    from blindsum.jobs.remote import Remote
+    from blindsum.jobs.submission import Submission
+    from blindsum_common.job.load import load_job, parse_overrides
+
+    if (member is None) == (not site):
+        raise InputError("Give either --as DIR to ask the federation, or a --site for each file.")
+    settings = {"privacy.epsilon": epsilon} | parse_overrides(overrides or []) | {"assess": "only"}
+    if member:
+        remote = Remote(member)
+        job_id = remote.submit(Submission.build(load_job(job, settings), job.parent))
+        note(f"Submitted {job_id}.")
+        said = ""
+        for _, summary in remote.watch(job_id):
+            if summary.detail not in ("", said) and not summary.ended:
+                note(said := summary.detail)
+    else:
+        sites = by_site("--site", site or [], "NAME=PATH, as in bern=bern.csv")
+        with tempfile.TemporaryDirectory(prefix="blindsum-") as out:
+            summary = simulation.simulate(job, sites, out, overrides=settings, quiet=True)
+    if json:
+        print(summary.model_dump_json(indent=2))
+    for line in [] if json else summary.lines():
+        say(line)
+    if summary.state != "finished":
+        raise Exit(1)
+
+
+@app.command()
+def report(
+    job: Annotated[str, Argument(metavar="ID", help="A job's id; without --as, a results folder.")],
+    member: OptionalAs = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="By default, ID.")] = None,
+    json: Json = False,
+) -> None:
+    """Write report.html, with plots and a model card, and dpia.md, an annex for a DPIA."""
+    from blindsum.jobs.remote import Remote
+    from blindsum.reporting import History, write_report
+
+    history = History.ask(Remote(member), job) if member else History.read(Path(job))
+    note("Wrote {} and {}.".format(*write_report(history, out or Path(job))))
+    if json:
+        print(history.summary.model_dump_json(indent=2))

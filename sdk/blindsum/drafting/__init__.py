@@ -1,0 +1,7 @@
+"""Drafting a job file from a sample or a data dictionary, and making up rows that fit a job."""
+
+from blindsum.drafting.draft import draft_job
+from blindsum.drafting.parties import draft_vertical
+from blindsum.drafting.synthetic import sample_rows
+
+__all__ = ["draft_job", "draft_vertical", "sample_rows"]

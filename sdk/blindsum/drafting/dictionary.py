@@ -1,0 +1,233 @@
+"""Drafting from a data dictionary: a table with one row for each column of the data."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from blindsum.drafting.classes import positive_last
+from blindsum.drafting.codes import parse_codes, parse_range
+from blindsum.drafting.entries import Code, Described, Draft, LeftOut, distinct
+from blindsum.drafting.sentinels import means_no_answer
+from blindsum_common.errors import InputError
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
+from blindsum_common.tabular.reading.form import FormOptions
+from blindsum_common.tabular.reading.header import quoted
+from blindsum_common.tabular.reading.numerals import read_number
+from blindsum_common.tabular.settling.settle import settle
+from blindsum_common.tasks.table import MAX_COLUMNS, match_key
+from blindsum_common.text import nearest
+
+# The headings that each field may have, the most telling first. Underscores may stand for spaces.
+_SYNONYMS = {
+    "name": "variable / field name|variable name|field name|column name|variable|column|field"
+    "|varname|name|feature|attribute",
+    "type": "field type|data type|variable type|column type|datatype|dtype|type|kind",
+    "validation": "text validation type or show slider number|validation",
+    "min": "text validation min|min|minimum|min value|minimum value|lower|lower bound|low",
+    "max": "text validation max|max|maximum|max value|maximum value|upper|upper bound|high",
+    "range": "range|valid range|allowed range",
+    "codes": "choices, calculations, or slider labels|select choices or calculations|categories"
+    "|codes|choices|levels|allowed values|permitted values|possible values|valid values"
+    "|value labels|values|coding|options|categories/codes|codes/categories",
+    "missing": "missing codes|missing code|missing value codes|missing values|missing value"
+    "|missing|na values",
+    "identifier": "identifier?|identifier",
+}
+_HEADINGS = {
+    field: [form for name in names.split("|") for form in (name, name.replace(" ", "_"))]
+    for field, names in _SYNONYMS.items()
+}
+_NUMERIC = re.compile(
+    r"num|u?int(?!erval)|float|double|real|decimal|contin|quant|count|slider|calc"
+)
+_CATEGORICAL = re.compile(r"cat|factor|nominal|ordinal|enum|code|choice|radio|dropdown")
+_YES_NO: dict[str, list[Code]] = {"no": [0, "no", "n"], "yes": [1, "yes", "y"]}
+_MAX_ROWS = 25 * MAX_COLUMNS
+_MAX_NOTE = 200
+
+_REMARK = (
+    "Drafted from a data dictionary. A job file is public: the coordinator and every site see it, "
+    "so the dictionary must be fit to publish. Check every line before you submit."
+)
+
+
+@dataclass(frozen=True)
+class _Row:
+    comma_separated: bool
+    name: str
+    type: str = ""
+    validation: str = ""
+    min: str = ""
+    max: str = ""
+    range: str = ""
+    codes: str = ""
+    missing: str = ""
+    identifier: str = ""
+
+
+def draft_from_dictionary(
+    path: Path,
+    target: str,
+    person: str | None,
+    features: Sequence[str] | None,
+    options: FormOptions,
+) -> Draft:
+    rows, notes = _read(path, options)
+    chosen = {cell_key(name) for name in [target, *(features or [])]}
+    entries = [entry for row in rows for entry in _entries(row, cell_key(row.name) in chosen)]
+    names = [entry.name for entry in entries]
+    _check_names(path, names, [target, *([] if person is None else [person]), *(features or [])])
+    by_key = {cell_key(entry.name): entry for entry in entries}
+
+    outcome = by_key.pop(cell_key(target))
+    if isinstance(outcome, LeftOut) or len(outcome.categories) == 1:
+        reason = outcome.reason if isinstance(outcome, LeftOut) else "only one code"
+        raise InputError(
+            f"{path} does not describe the target {quoted(target)} ({reason}). "
+            "Give it two codes or more, or a min and a max."
+        )
+    written = next((row.codes for row in rows if cell_key(row.name) == cell_key(target)), "")
+    outcome = _as_target(outcome, dict(parse_codes(written)))
+    if person is not None:
+        del by_key[cell_key(person)]
+    keys = by_key if features is None else map(cell_key, features)
+    return Draft(outcome, [by_key[key] for key in keys], [_REMARK, *notes])
+
+
+def _as_target(entry: Described, labels: dict[Code, str]) -> Described:
+    """Codes for no answer are no classes, and of two classes the event comes second."""
+    codes, missing, which = [*entry.categories], entry.missing, ""
+    answers = [code for code in codes if not means_no_answer(labels.get(code) or code)]
+    if len(answers) >= 2:
+        codes, missing = answers, [*missing, *(code for code in codes if code not in answers)]
+    if len(codes) == 2:
+        codes, which = positive_last(codes, [labels.get(code, "") for code in codes])
+    return dataclasses.replace(
+        entry,
+        categories=entry.categories if isinstance(entry.categories, dict) else codes,
+        missing=missing,
+        note=". ".join(filter(None, [entry.note, which])),
+    )
+
+
+def _read(path: Path, options: FormOptions) -> tuple[list[_Row], list[str]]:
+    table = settle(path, options, list(_HEADINGS.values()), used=[])
+    keys = [cell_key(heading) for heading in table.header]
+    positions = {}
+    for field, headings in _HEADINGS.items():
+        if heading := next((heading for heading in headings if heading in keys), None):
+            positions[field] = keys.index(heading)
+    if "name" not in positions or not positions.keys() & {"type", "min", "max", "range", "codes"}:
+        raise InputError(
+            f"{path} does not look like a data dictionary. It needs one row for each column of "
+            "the data, under the headings name, type, min, max, categories and missing. "
+            "For a sample of rows, leave out --dictionary."
+        )
+    rows: list[_Row] = []
+    for cells in table.read(list(positions.values())):
+        for texts in zip(*cells, strict=True):
+            fields = {
+                field: "" if field != "name" and cell_key(text) in MISSING_MARKERS else bare(text)
+                for field, text in zip(positions, texts, strict=True)
+            }
+            if fields["name"]:
+                rows.append(_Row(table.form.separator == ",", **fields))
+        if len(rows) > _MAX_ROWS:
+            raise InputError(f"{path} lists over {_MAX_ROWS:,} columns. Is it a data dictionary?")
+    return rows, table.notes
+
+
+def _check_names(path: Path, names: Sequence[str], wanted: Sequence[str]) -> None:
+    seen: set[str] = set()
+    for name in names:
+        if cell_key(name) in seen:
+            raise InputError(
+                f"{path} lists {quoted(name)} twice. Give each column one row, with all its codes "
+                "in one cell, as in 1=Male; 2=Female."
+            )
+        seen.add(cell_key(name))
+    for name in wanted:
+        if cell_key(name) not in seen:
+            guess = nearest(name, names)
+            raise InputError(
+                f"{path} lists no column {quoted(name)}. "
+                + (f"Is it {quoted(guess)}?" if guess else "Add a row for it, or correct the name.")
+            )
+
+
+def _entries(row: _Row, chosen: bool) -> Iterator[Described | LeftOut]:
+    kind = row.type.casefold()
+    if not chosen and (
+        kind in ("id", "identifier", "key")
+        or row.identifier.casefold() in ("y", "yes", "1", "true")
+    ):
+        yield LeftOut(row.name, "ID-like")
+    elif kind == "checkbox" and row.codes:
+        # REDCap exports a column of 0 and 1 for each box.
+        for code, label in parse_codes(row.codes, commas=False):
+            suffix = re.sub(r"\W", "_", str(code)).lower()
+            yield Described(f"{row.name}___{suffix}", categories=[0, 1], note=label[:_MAX_NOTE])
+    else:
+        yield _entry(row, kind)
+
+
+def _entry(row: _Row, kind: str) -> Described | LeftOut:
+    if re.match(r"date|time", kind) or re.match(r"date|time", row.validation.casefold()):
+        return LeftOut(row.name, "dates or times; derive a number, such as an age")
+    # Some dictionaries say under this heading only whether values can be missing.
+    missing = [c for c, _ in parse_codes(row.missing) if match_key(c) not in ("yes", "no")]
+    categorical = _CATEGORICAL.match(kind) is not None
+    written_range = parse_range(row.range) or (None if categorical else parse_range(row.codes))
+    # What REDCap keeps beside a calculation or a slider is a formula or labels.
+    listed = kind not in ("calc", "slider", "sql") and (categorical or not parse_range(row.codes))
+    codes = parse_codes(row.codes) if listed else []
+    low, high = written_range or (("0", "100") if kind == "slider" else ("", ""))
+    low, high = row.min or low, row.max or high
+    numeric = bool(_NUMERIC.match(kind) or _NUMERIC.match(row.validation.casefold()))
+
+    if categorical and (ends := parse_range(row.codes) or (not codes and low and (low, high))):
+        codes = _whole_numbers(*ends) or codes
+    if low and high and not (codes and (categorical or not numeric)):
+        bounds = _bound(row, low), _bound(row, high)
+        if not bounds[0] < bounds[1]:
+            return LeftOut(row.name, "its min is not below its max")
+        outside = [c for c, _ in codes if isinstance(c, str) or not bounds[0] <= c <= bounds[1]]
+        return Described(row.name, bounds, missing=distinct([*missing, *outside]))
+    excluded = set(map(match_key, missing))
+    codes = [(code, label) for code, label in codes if match_key(code) not in excluded]
+    if len(codes) > (1 if numeric else 0):
+        labels = ", ".join(f"{code} = {label}" for code, label in codes if label)
+        categories = distinct(code for code, _ in codes)
+        return Described(row.name, None, categories, missing, labels * (len(labels) <= _MAX_NOTE))
+    if kind in ("yesno", "truefalse"):
+        return Described(row.name, categories=[0, 1], missing=missing)
+    if re.match(r"bool|binary|logical|flag|yes ?/ ?no", kind):
+        return Described(row.name, categories=_YES_NO, missing=missing)
+    if numeric or low or high:
+        return LeftOut(row.name, "a number that needs both a min and a max")
+    return LeftOut(
+        row.name, "no codes are listed" if categorical else "free text, or no range or codes"
+    )
+
+
+def _whole_numbers(low: str, high: str) -> list[tuple[Code, str]]:
+    """The codes of a category that is given as a range, such as 1-5."""
+    if not all(re.fullmatch(r"-?[0-9]{1,3}", end) for end in (low, high)):
+        return []
+    return [(code, "") for code in range(int(low), int(high) + 1)]
+
+
+def _bound(row: _Row, text: str) -> float:
+    point, comma = read_number(text, "."), read_number(text, ",")
+    if point and comma:
+        if not point.ambiguous or (row.comma_separated and "," not in text):
+            return point.value
+        # 1,000 and 10.000 are taken as they look: nobody writes a bound with three idle zeros.
+        if text.endswith("000"):
+            return max(point.value, comma.value, key=abs)
+    raise InputError(
+        f"The dictionary gives {quoted(text)} as a bound of {quoted(row.name)}, which is "
+        f"{'ambiguous' if point else 'not a number'}. Write it plainly, as in 1234 or 1.2340."
+    )

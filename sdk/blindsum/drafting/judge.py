@@ -1,0 +1,251 @@
+"""Deciding from a sample what a column is: a number, some categories, or of no use."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from blindsum.drafting.bounds import round_bounds
+from blindsum.drafting.classes import positive_last
+from blindsum.drafting.dates import are_day_numbers, is_dated
+from blindsum.drafting.entries import Code, Described, LeftOut, tidy
+from blindsum.drafting.sentinels import means_no_answer, missing_codes, non_answers
+from blindsum.drafting.value_counts import ColumnProfile, SeenValue, rows_of, share
+from blindsum_client.datasets.identifiers import (
+    COUNT_NAME,
+    ID_NAME,
+    PERSONAL_NAME,
+    is_running_number,
+    looks_like_repeating_persons,
+    name_words,
+    reason_to_keep_back,
+)
+from blindsum_common.errors import InputError
+from blindsum_common.tabular.reading.header import quoted
+from blindsum_common.tasks.table import MAX_CLASSES, match_key
+
+MAX_CATEGORIES_A_COLUMN = 50
+_MAX_CODES = 12
+_OLDEST = 125
+# A job allows at least this share of unknown targets without being told.
+_ALWAYS_ALLOWED = 0.005
+_DATES = "dates or times; derive a number, such as an age"
+_GUESSED = "check that these codes mean missing"
+
+_CODE_NAME = re.compile(r"(^| )(code|cd|type|category|zip|zipcode|postcode)$")
+_LETTERED_CODE = re.compile(r"[A-Za-z]\d[\d.]*")
+
+
+def rare_below(units: int) -> int:
+    """A category needs this many rows, or people, to be published and worth a weight."""
+    return max(3 if units < 100 else 5, units // 500)
+
+
+def judge_feature(column: ColumnProfile, units: int, *, chosen: bool) -> Described | LeftOut:
+    """`chosen` columns were asked for by name, and are not dismissed for looking like IDs."""
+    name, words = column.name, name_words(column.name)
+    if not column.values:
+        return LeftOut(name, "empty")
+    if not chosen and _is_identifier(column):
+        return LeftOut(name, "ID-like")
+    if is_dated(words, column.values):
+        return LeftOut(name, _DATES)
+    answers, codes = _without_codes(column)
+    if not chosen and _is_numeric(answers.values) and are_day_numbers(words, answers.values):
+        return LeftOut(name, f"Excel's numbers for {_DATES}")
+    entry = _feature(answers, units, codes)
+    if isinstance(entry, Described) and not chosen:
+        # A site would refuse a job that used such a column.
+        why = reason_to_keep_back(name, column.texts, is_first=False)
+        return LeftOut(name, "ID-like" if why == "IDs" else why) if why else entry
+    return entry
+
+
+def _feature(column: ColumnProfile, units: int, codes: list[Code]) -> Described | LeftOut:
+    name, values, words = column.name, column.values, name_words(column.name)
+    if _is_numeric(values) and not _is_coded(words, values):
+        return _number(column, units, codes) or LeftOut(name, "constant")
+
+    least = rare_below(units)
+    common = [value for value in values if value.units >= least][:MAX_CATEGORIES_A_COLUMN]
+    if share(common, values) < 0.5:
+        if _is_numeric(values) and rows_of(values) >= least and not _is_label(words):
+            return _number(column, units, codes) or LeftOut(name, "constant")
+        if rows_of(values) < 2 * least:
+            return LeftOut(name, "nearly empty")
+        if share([v for v in values if " " in str(v.code)], values) > 0.5:
+            return LeftOut(name, "free text")
+        return LeftOut(name, "ID-like or free text, with few repeated values")
+    # A lone category still tells something if enough rows lack it.
+    if len(common) == 1 and column.missing + rows_of(values) - rows_of(common) < least:
+        return LeftOut(name, "constant" if len(values) == 1 else "nearly constant")
+    notes = ["taken as codes"] * (len(common) > 2 and _is_numeric(common))
+    notes += ["rare values left out"] * (len(common) < len(values)) + [_GUESSED] * bool(codes)
+    return Described(name, None, _codes(_in_order(common)), codes, "; ".join(notes))
+
+
+def judge_target(column: ColumnProfile, units: int) -> Described:
+    rows = column.missing + rows_of(column.values)
+    column, words = _without_non_answers(column)
+    column, codes = _without_codes(column)
+    name, values, missing = column.name, column.values, [*codes, *words]
+    numeric = _is_numeric(values) and not _is_coded(name_words(name), values)
+    if numeric and (number := _number(column, units, missing, is_target=True)):
+        listed = {"none", *map(match_key, number.missing)}
+        unknown = [v for v in values if v.number is None and match_key(v.code) not in listed]
+        return dataclasses.replace(number, max_unknown=_allowance(rows_of(unknown) / rows))
+    # A rare outcome is often the point of a study, so the bar does not rise with the sample.
+    least = min(rare_below(units), 5) if len(values) > 2 else 1
+    common = _in_order([value for value in values if value.units >= least])
+    if len(values) < 2:
+        raise InputError(
+            f"The target {quoted(name)} has {'only one value' if values else 'no values'} in this "
+            "sample. Use a sample with every outcome, or a data dictionary with --dictionary."
+        )
+    if not 2 <= len(common) <= MAX_CLASSES or share(common, values) < 0.5:
+        raise InputError(
+            f"The target {quoted(name)} is neither a number nor a few classes that each occur in "
+            f"{least} rows or more. Check --target, or use a larger sample."
+        )
+    classes, sizes = _codes(common), [value.rows for value in common]
+    notes = ["Rare values are left out, and rows that have them are not trained on."] * (
+        len(common) < len(values)
+    )
+    notes += ["Check that the codes under missing mean no answer."] * bool(missing)
+    if len(classes) == 2:
+        classes, which = positive_last(classes, rows=sizes)
+        notes.append(which)
+    return Described(
+        name,
+        categories=classes,
+        missing=missing,
+        note=" ".join(notes),
+        rarest_share=min(float(f"{min(sizes) / sum(sizes):.1g}"), 0.5),
+        max_unknown=_allowance((rows_of(values) - sum(sizes)) / rows, sizes, rows),
+    )
+
+
+def _allowance(left_out: float, sizes: Sequence[int] = (), rows: int = 1) -> float | None:
+    """Twice the share of targets that the draft leaves out, if a job would not allow so many."""
+    usual = 0.05 * min(sizes) / rows if len(sizes) == 2 else 0.02
+    if 2 * left_out <= max(usual, _ALWAYS_ALLOWED):
+        return None
+    return min(float(f"{2 * left_out:.2g}"), 1.0)
+
+
+def _without(column: ColumnProfile, gone: Sequence[SeenValue]) -> ColumnProfile:
+    codes = {value.code for value in gone}
+    values = [value for value in column.values if value.code not in codes]
+    return ColumnProfile(column.name, values, column.missing + rows_of(gone))
+
+
+def _without_codes(column: ColumnProfile) -> tuple[ColumnProfile, list[Code]]:
+    """The column without the numbers that stand for no answer, and those numbers."""
+    if not _is_numeric([v for v in column.values if v.number or not means_no_answer(v.code)]):
+        return column, []
+    is_count = COUNT_NAME.search(name_words(column.name)) is not None
+    limits = {value.number for value in column.values if value.censored}
+    codes = [n for n in missing_codes(_counts(column), is_count=is_count) if n not in limits]
+    gone = [value for value in column.values if value.number in codes]
+    return _without(column, gone), [*map(tidy, codes)]
+
+
+def _without_non_answers(column: ColumnProfile) -> tuple[ColumnProfile, list[Code]]:
+    """A target without values such as `unknown`, if two others remain, and those values."""
+    codes = {*non_answers(_codes(column.values))}
+    gone = [value for value in column.values if value.code in codes]
+    if len(column.values) - len(gone) < 2:
+        return column, []
+    return _without(column, gone), _codes(_in_order(gone))
+
+
+def _counts(column: ColumnProfile) -> dict[float, int]:
+    counts: Counter[float] = Counter()
+    for value in column.values:
+        if value.number is not None:
+            counts[value.number] += value.rows
+    return dict(counts)
+
+
+def _number(
+    column: ColumnProfile, units: int, codes: list[Code], *, is_target: bool = False
+) -> Described | None:
+    """A target keeps its tails, since a model of the clipped one would predict too little."""
+    counts = held = _counts(column)
+    if not is_target and re.fullmatch(r"(.* )?age( years)?", name_words(column.name)):
+        # Some exports hide an age over 89 as 300, which belongs at the top of the range.
+        possible = {age: rows for age, rows in counts.items() if age <= _OLDEST}
+        hidden = counts.keys() - possible
+        if len(possible) > _MAX_CODES and hidden and min(hidden) > 1.5 * max(possible) > 120:
+            held = possible
+    if max(held) - min(held) < 1e-25:
+        return None
+    low, high = round_bounds(held, keep_tails=is_target)
+    words = [v for v in column.values if v.number is None and v.units >= rare_below(units)]
+    missing = [*codes, *_codes(_in_order(words))]
+    notes = [_GUESSED] * bool(missing)
+    if clipped := sum(rows for number, rows in counts.items() if not low <= number <= high):
+        percent = float(f"{100 * clipped / sum(counts.values()):.1g}")
+        notes.insert(0, f"a long tail is clipped: {percent:g}% of the values")
+    limits = [v for v in column.values if v.censored and v.units >= rare_below(units)]
+    notes += [f"{quoted(str(v.code))} is read as {v.number:g}" for v in limits[:2]]
+    if _zero_stands_apart(counts):
+        notes.append("if 0 means missing, add missing = [0]")
+    elif min(counts) == -1 and len(counts) > _MAX_CODES and max(counts) > 1:
+        notes.append("if -1 means missing, add missing = [-1]")
+    return Described(column.name, (low, high), missing=missing, note="; ".join(notes))
+
+
+def _zero_stands_apart(counts: Mapping[float, int]) -> bool:
+    rest = counts.keys() - {0}
+    return 0 in counts and len(rest) > _MAX_CODES and min(rest) > (max(rest) - min(rest)) / 10
+
+
+def _is_numeric(values: Sequence[SeenValue]) -> bool:
+    words = [v for v in values if v.number is None and match_key(v.code) != "none"]
+    numbers = [v for v in values if v.number is not None]
+    if not numbers or sum(bool(_LETTERED_CODE.fullmatch(str(v.code))) for v in words) >= 3:
+        return False
+    few_words = len(words) <= 3 and len(numbers) > _MAX_CODES
+    return few_words or share(numbers, [*numbers, *words]) >= 0.9
+
+
+def _is_coded(words: str, values: Sequence[SeenValue]) -> bool:
+    """Whether a column's numbers are labels rather than quantities."""
+    numbers = [v.number for v in values if v.number is not None]
+    if len(numbers) <= 2:
+        return True
+    if not all(number.is_integer() for number in numbers) or COUNT_NAME.search(words):
+        return False
+    if _is_label(words):
+        return True
+    few = len(numbers) <= min(_MAX_CODES, rows_of(values) / 5)
+    return few and (len(numbers) <= 5 or max(map(abs, numbers)) <= 20)
+
+
+def _is_label(words: str) -> bool:
+    return bool(ID_NAME.search(words) or _CODE_NAME.search(words))
+
+
+def _is_identifier(column: ColumnProfile) -> bool:
+    values, words = column.values, name_words(column.name)
+    numbers = [v.number for v in values if v.number is not None]
+    if not all(number.is_integer() for number in numbers) and _is_numeric(values):
+        return False
+    rows = rows_of(values)
+    if looks_like_repeating_persons(column.name, column.texts):
+        return True
+    if PERSONAL_NAME.search(words) and len(values) > 2:
+        return True
+    if ID_NAME.search(words) and not COUNT_NAME.search(words):
+        return len(values) > min(MAX_CATEGORIES_A_COLUMN, max(2, rows / 5))
+    return is_running_number(numbers, rows)
+
+
+def _in_order(values: Sequence[SeenValue]) -> list[SeenValue]:
+    """Numbers, then text. The order says nothing of how common each is."""
+    return sorted(values, key=lambda v: (v.number is None, v.number or 0, match_key(v.code)))
+
+
+def _codes(values: Sequence[SeenValue]) -> list[Code]:
+    return [value.code for value in values]

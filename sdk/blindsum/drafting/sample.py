@@ -1,0 +1,121 @@
+"""Drafting from a sample of rows."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from blindsum.drafting.entries import Described, Draft, LeftOut
+from blindsum.drafting.judge import judge_feature, judge_target, rare_below
+from blindsum.drafting.relations import Excerpt, beside_the_target
+from blindsum.drafting.value_counts import ColumnProfile, ValueCounts
+from blindsum_client.datasets.identifiers import looks_like_repeating_persons, names_a_person
+from blindsum_common.errors import InputError
+from blindsum_common.tabular.reading import limits
+from blindsum_common.tabular.reading.cells import bare, cell_key
+from blindsum_common.tabular.reading.form import FormOptions
+from blindsum_common.tabular.reading.header import locate, quoted
+from blindsum_common.tabular.settling.settle import settle
+
+
+def draft_from_sample(
+    path: Path,
+    target: str,
+    person: str | None,
+    features: Sequence[str] | None,
+    options: FormOptions,
+) -> Draft:
+    (outcome,), entries, remarks = describe_sample(path, [target], person, features, options)
+    return Draft(outcome, entries, remarks)
+
+
+def describe_sample(
+    path: Path,
+    targets: Sequence[str],
+    person: str | None,
+    features: Sequence[str] | None,
+    options: FormOptions,
+) -> tuple[list[Described], list[Described | LeftOut], list[str]]:
+    """The target, if there is one, the other columns, and remarks."""
+    roles = [*targets] if person is None else [*targets, person]
+    named = [*roles, *(features or [])]
+    table = settle(path, options, [{cell_key(name)} for name in named], features and named)
+    positions = locate(path, table, named)
+    unusable: list[LeftOut] = []
+    if features is None:
+        others, unusable = _other_columns(table.header, positions)
+        positions += others
+    judged = len(positions)
+    # These are no features, and may still show that people have several rows.
+    positions += [
+        position
+        for position, name in enumerate(table.header)
+        if person is None and names_a_person(name) and position not in positions
+    ]
+
+    names = [table.header[position] for position in positions]
+    tallies = [ValueCounts(bare(name), table.form.decimal_of(name)) for name in names]
+    rows = 0
+    people: set[str] = set()
+    excerpt = Excerpt(len(positions))
+    for cells in table.read(positions):
+        rows += len(cells[0])
+        limits.check_shape(path, rows, len(positions), limits.MAX_VALUES)
+        owners = None if person is None else [cell_key(cell) for cell in cells[len(targets)]]
+        people.update(owners or [])
+        excerpt.add(cells)
+        for counts, texts in zip(tallies, cells, strict=True):
+            counts.add(texts, owners)
+    if not rows:
+        raise InputError(
+            f"{path} has a header and no rows to draft from. Give a sample with rows, or describe "
+            "the columns in a data dictionary and add --dictionary."
+        )
+
+    units = len(people) or rows
+    columns = [counts.summary() for counts in tallies]
+    outcomes = [judge_target(column, units) for column in columns[: len(targets)]]
+    entries = [
+        judge_feature(column, units, chosen=features is not None)
+        for column in columns[len(roles) : judged]
+    ]
+    warnings = _repeating_persons(columns[len(roles) :]) if person is None else []
+    kept = {
+        bare(name): (texts, table.form.decimal_of(name))
+        for name, texts in zip(names[:judged], excerpt.columns, strict=False)
+    }
+    for outcome in outcomes:
+        entries, more = beside_the_target(outcome, entries, kept, excerpt.share == 1)
+        warnings += more
+    remark = (
+        "Drafted from a sample. A job file is public: the coordinator and every site see it, and "
+        "no privacy guarantee covers it. Ranges are rounded, and categories of fewer than "
+        f"{rare_below(units)} {'rows' if person is None else 'people'} are left out, but the "
+        "sample must still be fit to publish. Check every line before you submit."
+    )
+    return outcomes, [*entries, *unusable], [remark, *warnings, *table.notes]
+
+
+def _repeating_persons(columns: Sequence[ColumnProfile]) -> list[str]:
+    found = [it for it in columns if looks_like_repeating_persons(it.name, it.texts)]
+    return [
+        f"Warning: {quoted(column.name)} looks like a person's ID, and people have several rows. "
+        "This job protects each row, and so protects people less than it says. Draft it again "
+        f"with --person {shlex.quote(column.name)}"
+        for column in sorted(found, key=lambda it: not names_a_person(it.name))[:1]
+    ]
+
+
+def _other_columns(header: Sequence[str], taken: Sequence[int]) -> tuple[list[int], list[LeftOut]]:
+    """The positions of the remaining columns that a job could name, and the rest."""
+    uses = Counter(map(cell_key, header))
+    last_named = max(position for position, name in enumerate(header) if cell_key(name))
+    positions, unusable = [], []
+    for position, name in enumerate(header[: last_named + 1]):
+        if not cell_key(name):
+            unusable.append(LeftOut(f"column {position + 1}", "no name"))
+        elif uses[cell_key(name)] > 1:
+            unusable.append(LeftOut(bare(name), "the name is used more than once"))
+        elif position not in taken:
+            positions.append(position)
+    return positions, unusable

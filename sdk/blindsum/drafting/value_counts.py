@@ -1,0 +1,102 @@
+"""Counting the values in a column of a sample.
+
+Unlike a site's data, a sample is public, so here a column may be judged as a whole.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from blindsum.drafting.bounds import LARGEST
+from blindsum.drafting.entries import Code, as_code, tidy
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, cell_key
+from blindsum_common.tabular.reading.form import Mark
+from blindsum_common.tabular.reading.numerals import read_number
+from blindsum_common.tasks.table import match_key
+
+_MAX_DISTINCT = 200_000
+_MAX_DISTINCT_BY_PERSON = 20_000
+
+
+@dataclass
+class SeenValue:
+    """One value, however it was spelled."""
+
+    code: Code
+    number: float | None
+    censored: bool = False  # The number is a limit, as in 90+.
+    rows: int = 0
+    people: set[str] = field(default_factory=set)
+
+    @property
+    def units(self) -> int:
+        """How many people have it, where that is known, and otherwise how many rows."""
+        return len(self.people) or self.rows
+
+
+@dataclass(frozen=True)
+class ColumnProfile:
+    name: str
+    values: list[SeenValue]  # the most frequent first
+    missing: int
+
+    @property
+    def texts(self) -> Counter[str]:
+        """Each value's rows, as a site counts them to judge whether a column names people."""
+        return Counter({str(value.code): value.rows for value in self.values})
+
+
+def rows_of(values: Sequence[SeenValue]) -> int:
+    return sum(value.rows for value in values)
+
+
+def share(part: Sequence[SeenValue], whole: Sequence[SeenValue]) -> float:
+    return rows_of(part) / rows_of(whole)
+
+
+class ValueCounts:
+    def __init__(self, name: str, decimal: Mark) -> None:
+        self._name = name
+        self._decimal = decimal
+        self._texts: Counter[str] = Counter()
+        self._pairs: set[tuple[str, str]] = set()
+
+    def add(self, cells: Sequence[str], people: Sequence[str] | None) -> None:
+        if len(self._texts) < _MAX_DISTINCT:
+            self._texts.update(cells)
+        if people is not None and len(self._texts) < _MAX_DISTINCT_BY_PERSON:
+            self._pairs.update(zip(cells, people, strict=True))
+
+    def summary(self) -> ColumnProfile:
+        read = {text: read_number(text, self._decimal) for text in self._texts}
+        # Under bounds of at most 1, a site reads 0.5% as 0.005. So must the draft that sets them.
+        percents = [abs(number.value) for number in read.values() if number and number.percent]
+        percent = 0.01 if max(percents, default=0) <= 1 else 1
+        values: dict[str, SeenValue] = {}
+        by_text: dict[str, SeenValue] = {}
+        missing = 0
+        for text, rows in self._texts.most_common():
+            numbers = []
+            if (number := read[text]) and abs(number.value) < LARGEST:
+                numbers.append(number.value * (percent if number.percent else 1))
+            code = as_code(text)
+            as_written = re.fullmatch(r"0[0-9]+|[0-9]{16,}", text.strip())
+            if numbers and not (as_written or (number and number.censored)):
+                code = tidy(numbers[0])
+            # "None" is as often an answer as the lack of one, so it may become a category.
+            elif not numbers and (key := cell_key(text)) in MISSING_MARKERS and key != "none":
+                missing += rows
+                continue
+            first = SeenValue(
+                code, numbers[0] if numbers else None, bool(number and number.censored)
+            )
+            seen = values.setdefault(match_key(code), first)
+            seen.rows += rows
+            by_text[text] = seen
+        for text, person in self._pairs:
+            if text in by_text:
+                by_text[text].people.add(person)
+        return ColumnProfile(
+            self._name, sorted(values.values(), key=lambda seen: -seen.rows), missing
+        )

@@ -1,0 +1,1 @@
+"""Planning, submitting, following and fetching a job."""

@@ -1,0 +1,149 @@
+"""A member's calls to the coordinator."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from blindsum.terminal import warn
+from blindsum_client.connection.channel import CALL_SECONDS, Dialler, UnreachableError
+from blindsum_client.folder import MemberFolder
+from blindsum_common.errors import BlindsumError
+from blindsum_common.membership.identity import seconds_to_renewal
+from blindsum_common.results.evidence import Evidence
+from blindsum_common.results.summary import Summary
+from blindsum_common.text import printable
+from blindsum_common.transport.network import CHUNK_BYTES
+from blindsum_common.v1 import coordinator_pb2 as pb
+from blindsum_common.v1.coordinator_pb2_grpc import CoordinatorServiceStub
+from blindsum_common.v1.site_pb2 import DatasetListing, LedgerCopy
+
+if TYPE_CHECKING:
+    from blindsum.jobs.submission import Submission
+
+_RETRY_SECONDS = 1.0
+
+
+class Remote:
+    def __init__(self, folder: Path) -> None:
+        self._folder = MemberFolder(folder)
+        self._folder.credentials()
+
+    def _calls(self) -> AbstractContextManager[CoordinatorServiceStub]:
+        if seconds_to_renewal(self._folder.membership.parsed_certificate) <= 0:
+            from blindsum_client.connection.joining import renew_if_due
+
+            try:
+                renew_if_due(self._folder)
+            except UnreachableError:
+                raise
+            except (BlindsumError, OSError) as error:
+                warn(f"The certificate is due for renewal, which failed: {error}")
+        return Dialler.of(self._folder).calls()
+
+    def time(self) -> float:
+        with self._calls() as stub:
+            return float(stub.ListSites(pb.ListSitesRequest(), timeout=CALL_SECONDS).time)
+
+    def sites(self, among: Sequence[str] = (), epsilon: float = 0.0) -> list[dict[str, Any]]:
+        """All sites, and if an `epsilon` is given, how many jobs of it fit each dataset.
+
+        Only the sites `among`, if given, count as a site's unconfirmed peers.
+        """
+        with self._calls() as stub:
+            response = stub.ListSites(pb.ListSitesRequest(among=among), timeout=CALL_SECONDS)
+        return [
+            {
+                "name": site.name,
+                "online": site.online,
+                "fingerprint": site.fingerprint,
+                "unconfirmed_peers": (
+                    site.unconfirmed_peers if site.HasField("unconfirmed_peers") else None
+                ),
+                "trusts_coordinator": site.trusts_coordinator,
+                "datasets": [
+                    {
+                        "name": dataset.name,
+                        "unit": dataset.unit,
+                        "epsilon_left": (
+                            dataset.epsilon_left if dataset.HasField("epsilon_left") else None
+                        ),
+                        **({"jobs_left": _jobs_left(dataset, epsilon)} if epsilon else {}),
+                    }
+                    for dataset in site.catalogue.datasets
+                ],
+            }
+            for site in response.sites
+        ]
+
+    def ledger_copy(self) -> LedgerCopy:
+        with self._calls() as stub:
+            response = stub.GetLedgerCopy(pb.GetLedgerCopyRequest(), timeout=CALL_SECONDS)
+        copy: LedgerCopy = response.ledger
+        return copy
+
+    def submit(self, submission: "Submission") -> str:
+        def parts() -> Iterator[pb.SubmitJobRequest]:
+            yield pb.SubmitJobRequest(package=submission.package)
+            for start in range(0, len(submission.weights), CHUNK_BYTES):
+                yield pb.SubmitJobRequest(weights=submission.weights[start : start + CHUNK_BYTES])
+
+        with self._calls() as stub:
+            return printable(stub.SubmitJob(parts()).job_id)
+
+    def jobs(self) -> list[Summary]:
+        with self._calls() as stub:
+            return [*map(_summary, stub.ListJobs(pb.ListJobsRequest(), timeout=CALL_SECONDS).jobs)]
+
+    def status(self, job_id: str) -> Summary:
+        with self._calls() as stub:
+            request = pb.GetJobRequest(job_id=printable(job_id))
+            return _summary(stub.GetJob(request, timeout=CALL_SECONDS).status)
+
+    def cancel(self, job_id: str) -> Summary:
+        with self._calls() as stub:
+            request = pb.CancelJobRequest(job_id=printable(job_id))
+            return _summary(stub.CancelJob(request, timeout=CALL_SECONDS).status)
+
+    def watch(self, job_id: str, *, persist: bool = True) -> Iterator[tuple[list[str], Summary]]:
+        """Until the job ends. With `persist`, that outlasts a restart of the coordinator."""
+        seen, summary, lost = 0, None, False
+        while summary is None or not summary.ended or seen < summary.rounds:
+            try:
+                with self._calls() as stub:
+                    request = pb.WatchJobRequest(job_id=printable(job_id), after_round=seen)
+                    for news in stub.WatchJob(request):
+                        seen, summary, lost = seen + len(news.rounds), _summary(news.status), False
+                        yield list(news.rounds), summary
+            except UnreachableError:
+                if summary is None or not persist:
+                    raise
+                if not lost:
+                    warn("Lost the coordinator. Trying again; Ctrl-C stops watching, not the job.")
+                lost = True
+                time.sleep(_RETRY_SECONDS)
+
+    def evidence(self, job_id: str) -> Evidence:
+        with self._calls() as stub:
+            request = pb.GetEvidenceRequest(job_id=printable(job_id))
+            response = stub.GetEvidence(request, timeout=CALL_SECONDS)
+        return Evidence.model_validate_json(response.evidence)
+
+    def fetch(self, job_id: str) -> Iterator[tuple[str, bytes]]:
+        with self._calls() as stub:
+            for part in stub.FetchJob(pb.FetchJobRequest(job_id=printable(job_id))):
+                yield part.path, part.data
+
+
+def _jobs_left(listing: DatasetListing, epsilon: float) -> int | None:
+    from blindsum_common.job.capacity import Capacity
+
+    if not listing.HasField("epsilon_left"):
+        return None
+    left = listing.epsilon_left, listing.divergence_left, listing.renyi_order
+    return Capacity(*left, listing.order_is_fixed, listing.delta).jobs_that_fit(epsilon)
+
+
+def _summary(status: pb.JobStatus) -> Summary:
+    return Summary.model_validate_json(status.summary)

@@ -1,0 +1,54 @@
+"""Telling a study lead which sites have not confirmed their peers, and what that costs a job."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from blindsum_common.job.pairings import roster_size
+from blindsum_common.job.spec import Job, default_job
+from blindsum_common.results.summary import unconfirmed_text
+from blindsum_common.secagg import layout
+from blindsum_common.text import listing
+
+
+def unconfirmed_sites(listed: Sequence[dict[str, Any]], job: Job | None = None) -> list[str]:
+    """The names of those in `Remote.sites` whose daemons have said that they lack a peer."""
+    named = job.sites if job else None
+    return [
+        site["name"]
+        for site in listed
+        if site["unconfirmed_peers"] and (named is None or site["name"] in named)
+    ]
+
+
+def extra_noise(job: Job, sites: int, unconfirmed: int) -> float:
+    """The noise in a job's totals, over what it would be with every site confirmed."""
+    sites, roster = max(sites, job.quorum), roster_size(job, sites)
+    least = layout.noise_factor(job, roster, sites, 0)
+    return layout.noise_factor(job, roster, sites, min(unconfirmed, sites)) / least
+
+
+def job_warnings(job: Job, listed: Sequence[dict[str, Any]]) -> list[str]:
+    names = unconfirmed_sites(listed, job)
+    if names and job.vertical:
+        return [
+            f"Unconfirmed: {listing(names, 30)}. A vertical job waits until each party has "
+            "confirmed the others, with `blindsum client trust DIR`."
+        ]
+    if names and job.shares_noise:
+        return [unconfirmed_text(names, extra_noise(job, len(job.sites or listed), len(names)))]
+    return []
+
+
+def trust_text(site: dict[str, Any]) -> str:
+    """One site's entry in the table of `blindsum sites`."""
+    if site["trusts_coordinator"]:
+        return "trusts the coordinator"
+    count = site["unconfirmed_peers"]
+    return "unknown" if count is None else f"{count:,} unconfirmed" if count else "confirmed"
+
+
+def federation_lines(listed: Sequence[dict[str, Any]]) -> list[str]:
+    """What the unconfirmed sites would cost a job with the default settings, at all sites."""
+    if not (names := unconfirmed_sites(listed)):
+        return []
+    return [unconfirmed_text(names, extra_noise(default_job(), len(listed), len(names)))]

@@ -1,0 +1,61 @@
+"""From guesses at canaries to a lower bound on epsilon, by one-run auditing (Steinke et al. 2023).
+
+Each canary is in or out by a fair coin. Under (epsilon, delta)-DP the number of right guesses is
+little more than that of a coin that is right with probability e^epsilon / (1 + e^epsilon).
+"""
+
+import numpy as np
+
+from blindsum.leakage.report import Audit
+from blindsum_common.arrays import Array, Floats
+
+CONFIDENCE = 0.95
+# The shares of canaries guessed in, from the top score, and out, from the bottom. The best is
+# picked afterwards, so they divide the chance of error. A member that was never sampled looks like
+# an outsider, which makes "in" the safer guess.
+_STRATEGIES = ((0.05, 0.0), (0.2, 0.0), (0.4, 0.0), (0.15, 0.15), (0.45, 0.45))
+_LARGEST_EPSILON = 20.0
+
+
+def audit(scores: Floats, included: Array, epsilon: float | None, delta: float) -> Audit:
+    """A higher score means more likely included. Their order must not depend on `included`."""
+    count, error = len(scores), (1 - CONFIDENCE) / len(_STRATEGIES)
+    ranked = included[np.argsort(-scores, kind="stable")]
+    results, ceiling = [], 0.0
+    for top, bottom in ((int(a * count), int(b * count)) for a, b in _STRATEGIES):
+        guesses = top + bottom
+        correct = int(ranked[:top].sum() + (~ranked[count - bottom :]).sum())
+        results.append((lower_bound(count, guesses, correct, delta, error), guesses, correct))
+        ceiling = max(ceiling, lower_bound(count, guesses, guesses, delta, error))
+    bound, guesses, correct = max(results)
+    return Audit(
+        epsilon_bound=bound,
+        confidence=CONFIDENCE,
+        ceiling=ceiling,
+        canaries=count,
+        guesses=guesses,
+        correct=correct,
+        reported_epsilon=epsilon,
+        delta=delta,
+    )
+
+
+def lower_bound(canaries: int, guesses: int, correct: int, delta: float, error: float) -> float:
+    """The largest epsilon that this many right guesses rule out, but for a chance of `error`."""
+    low, high = 0.0, _LARGEST_EPSILON
+    while correct and high - low > 1e-5:
+        middle = (low + high) / 2
+        if _p_value(canaries, guesses, correct, middle, delta) < error:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+def _p_value(canaries: int, guesses: int, correct: int, epsilon: float, delta: float) -> float:
+    right = np.arange(guesses + 1)
+    factorials = np.concatenate([[0.0], np.cumsum(np.log(right[1:]))])
+    ways = factorials[-1] - factorials - factorials[::-1]
+    binomial = np.exp(ways + right * epsilon - guesses * np.logaddexp(0, epsilon))
+    below = np.cumsum(binomial[:correct][::-1]) / np.arange(1, correct + 1)
+    return float(binomial[correct:].sum() + 2 * canaries * delta * below.max())

@@ -1,0 +1,29 @@
+"""The jobs that the check runs in place of the one that was written."""
+
+from typing import Any
+
+from blindsum_common.job.spec import Job
+
+_STANDSTILL = 1e-9
+
+
+def unprotected(job: Job) -> Job:
+    """With no noise, clipping, masks or compression."""
+    raw = job.model_dump(exclude={"compression"})
+    if job.privacy.per_example and not job.training.is_local:
+        # A step that was tuned for clipped gradients can diverge on whole ones.
+        del raw["training"]["server_optimizer"], raw["training"]["server_learning_rate"]
+    bare = {"privacy": {"unit": "none"}, "aggregation": {"protocol": "none", "min_sites": 1}}
+    return Job.model_validate(raw | bare)
+
+
+def observed(job: Job, **training: Any) -> Job:
+    """With the same clipping and noise, but a model that stands still, so no test can wreck it.
+
+    Where uploads are not hidden, each site is a group of its own, and so a total is one upload.
+    """
+    raw = job.model_dump()
+    raw["training"] |= {"server_learning_rate": _STANDSTILL, "patience": None, **training}
+    if not (job.masked or job.own_topk):
+        raw["aggregation"] |= {"group_size": 1, "suspend_after": None}
+    return Job.model_validate(raw)

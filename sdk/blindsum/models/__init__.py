@@ -1,0 +1,1 @@
+"""Building a job's first model, and using a trained one."""

@@ -1,0 +1,276 @@
+"""Using a trained table model on a local table. Nothing here touches the network."""
+
+import csv
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from blindsum_common.arrays import Array, Floats, Singles
+from blindsum_common.errors import InputError
+from blindsum_common.results.summary import MODEL_FILE, PREPROCESSING_FILE
+from blindsum_common.settings.toml import validate
+from blindsum_common.tabular.network import forward, initial_tensors
+from blindsum_common.tabular.preprocessing import Preprocessing
+from blindsum_common.tabular.reading import limits
+from blindsum_common.tabular.reading.cells import Rounded, spreadsheet_safe
+from blindsum_common.tabular.reading.form import NO_OPTIONS, FormOptions
+from blindsum_common.tabular.reading.header import locate
+from blindsum_common.tabular.reading.report import describe_fit
+from blindsum_common.tabular.reading.rows import Rows, read_rows
+from blindsum_common.tabular.reading.table import Table
+from blindsum_common.tabular.settling.settle import load_rows, settle_for
+from blindsum_common.text import count_of, printable
+
+_WEIGHTS = Path(MODEL_FILE).name
+_PREPROCESSING = Path(PREPROCESSING_FILE).name
+_CALIBRATION_GROUPS = 10
+_LEAST_GROUP = 20
+_VALUES_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class CalibrationGroup:
+    """Rows with similar predictions: how many, their mean prediction and their mean outcome."""
+
+    rows: int
+    predicted: float
+    observed: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Exact metrics on the rows that have a usable target. None stands for undefined."""
+
+    rows: int
+    skipped: int
+    classes: dict[str, int]
+    metrics: dict[str, float | None]
+    calibration_of: str
+    calibration: list[CalibrationGroup]
+    warnings: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def lines(self) -> list[str]:
+        head = f"Scored {count_of(self.rows, 'row')}"
+        if self.classes:
+            head += " (" + ", ".join(f"{name}: {n:,}" for name, n in self.classes.items()) + ")"
+        if self.skipped:
+            head += f"; skipped {self.skipped:,} without a usable target"
+        show = "{:.3f}".format if self.classes else "{:,.6g}".format
+        lines = [head + "."]
+        for name, value in self.metrics.items():
+            lines.append(f"  {name:<19}{'undefined' if value is None else show(value)}")
+        lines += ["", f"Calibration of {self.calibration_of}:"]
+        lines.append(f"{'rows':>10}{'predicted':>14}{'observed':>14}")
+        for group in self.calibration:
+            lines.append(f"{group.rows:>10,}{show(group.predicted):>14}{show(group.observed):>14}")
+        if self.warnings:
+            lines += ["", *(f"Warning: {warning}" for warning in self.warnings)]
+        return [printable(line) for line in lines]
+
+
+def predict(
+    model_dir: Path,
+    table: Path,
+    out: Path,
+    options: FormOptions = NO_OPTIONS,
+    id: str | None = None,
+) -> list[str]:
+    """Write a line for each row below the header of `table`, and return any warnings.
+
+    The line for a row that is nobody's record is empty. The column `id` is copied to the front.
+    """
+    model = _load_model(model_dir)
+    task = model.preprocessing.task
+    opened = settle_for(table, [*task.columns, task.target], options)
+    ids = [] if id is None else _column_as_stored(table, opened, id)
+    rows = read_rows(table, opened, task, need_target=False, max_values=limits.MAX_VALUES)
+    lines = _prediction_rows(model, rows)
+    if ids:
+        lines = ([spreadsheet_safe(it), *line] for it, line in zip(ids, lines, strict=True))
+    for source in (table, *model.files):
+        if out.exists() and out.samefile(source):
+            raise InputError(f"--out would overwrite {source}. Name another file.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(_aligned(lines, opened))
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    # The target plays no part in predicting, so what is wrong with it is not worth a warning.
+    fits = {name: fit for name, fit in rows.fits.items() if name != task.target}
+    warnings = describe_fit(dataclasses.replace(rows, fits=fits), task)[1]
+    if rounded := next((text for text in ids if isinstance(text, Rounded)), None):
+        warnings.append(
+            f"IDs such as {rounded} are stored as numbers too long to be exact, so their last "
+            "digits may be wrong. Export them as text."
+        )
+    return warnings
+
+
+def _column_as_stored(path: Path, table: Table, name: str) -> list[str]:
+    """The column's name, and then its cell in each data row."""
+    (position,) = locate(path, table, [name])
+    batches = (table.as_stored(position, cells) for (cells,) in table.read([position]))
+    return [table.header[position], *chain.from_iterable(batches)]
+
+
+def _aligned(lines: Iterator[list[str]], table: Table) -> Iterator[list[str]]:
+    """A header and a line for each data row, with empty ones where the table has other rows."""
+    yield (header := next(lines))
+    empty, gaps, emptied = [""] * len(header), Counter(table.gaps), {*table.emptied}
+    for row, line in enumerate(lines):
+        yield from repeat(empty, gaps.pop(row, 0))
+        yield empty if row in emptied else line
+    yield from repeat(empty, gaps.total())
+
+
+def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) -> Evaluation:
+    model = _load_model(model_dir)
+    task = model.preprocessing.task
+    rows = load_rows(table, task, options=options)
+    warnings = describe_fit(rows, task)[1]
+    usable = np.isfinite(rows.target)
+    if not usable.any():
+        raise InputError(
+            " ".join([f"No row of {table} has a usable {task.target!r} to score.", *warnings])
+        )
+    outputs, target = model.outputs(rows.values[usable]), rows.target[usable]
+    labels = list(task.outcome.groups)
+    if not labels:
+        classes, subject = {}, task.target
+        predicted, observed = model.preprocessing.numbers(outputs), target
+        metrics = _regression_metrics(predicted, observed)
+    else:
+        truth = target.astype(np.int64)
+        counts = np.bincount(truth, minlength=len(labels))
+        classes = dict(zip(labels, counts.tolist(), strict=True))
+        logs = model.preprocessing.log_probabilities(outputs)
+        correct = logs.argmax(axis=1) == truth
+        metrics = {
+            "loss": float(-logs[np.arange(len(truth)), truth].mean()),
+            "accuracy": float(correct.mean()),
+            "majority_accuracy": float(counts.max() / len(truth)),
+        }
+        if len(labels) == 2:
+            subject, predicted, observed = f"p_{labels[1]}", np.exp(logs[:, 1]), target
+            metrics["auc"] = _auc(outputs[:, 0], truth == 1)
+            metrics["brier"] = float(np.mean((predicted - observed) ** 2))
+        else:
+            subject = "the predicted class's probability"
+            predicted, observed = np.exp(logs.max(axis=1)), correct.astype(np.float64)
+    calibration = _calibration(predicted, observed)
+    if labels:
+        gaps = sum(group.rows * abs(group.predicted - group.observed) for group in calibration)
+        metrics["calibration_error"] = gaps / len(target)
+    return Evaluation(
+        rows=len(target),
+        skipped=len(rows) - len(target),
+        classes=classes,
+        metrics=metrics,
+        calibration_of=subject,
+        calibration=calibration,
+        warnings=warnings,
+    )
+
+
+@dataclass(frozen=True)
+class _Model:
+    files: tuple[Path, Path]
+    preprocessing: Preprocessing
+    tensors: dict[str, Singles]
+
+    def outputs(self, values: Floats) -> Floats:
+        widest = max(max(tensor.shape) for tensor in self.tensors.values())
+        parts = np.array_split(values, 1 + len(values) * widest // _VALUES_AT_ONCE)
+        return np.vstack([forward(self.tensors, self.preprocessing.features(p)) for p in parts])
+
+
+def _load_model(model_dir: Path) -> _Model:
+    """From a results folder, the model's folder in it, or one file of weights in that."""
+    places = [model_dir / MODEL_FILE, model_dir / _WEIGHTS]
+    places += [model_dir] * (model_dir.suffix == ".safetensors")
+    weights = next(filter(Path.is_file, places), None)
+    if weights is None:
+        raise InputError(
+            f"{model_dir} is not a folder with {MODEL_FILE}. "
+            "Name the folder that `simulate`, `demo` or `job fetch` wrote. A vertical job "
+            "has none: submit it again with --set task.score=ID."
+        )
+    folder, description = weights.parent, weights.with_name(_PREPROCESSING)
+    if not description.is_file():
+        raise InputError(
+            f"{folder} has no {_PREPROCESSING}, so this is not a table model. For a python task, "
+            f"build the task's own model and load {_WEIGHTS} into it."
+        )
+    try:
+        raw = json.loads(description.read_bytes())
+        tensors = safetensors.numpy.load_file(weights)
+    except (OSError, ValueError, TypeError, RecursionError, SafetensorError) as error:
+        raise InputError(f"Cannot read the model in {folder}: {error}. Fetch it again.") from None
+    preprocessing = validate(Preprocessing, raw, description)
+    expected = {name: t.shape for name, t in initial_tensors(preprocessing.task, 0).items()}
+    if {name: tensor.shape for name, tensor in tensors.items()} != expected:
+        raise InputError(f"{weights} does not fit {description}. Are they from the same job?")
+    if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+        raise InputError(f"{weights} holds weights that are not finite. Fetch it again.")
+    return _Model((weights, description), preprocessing, tensors)
+
+
+def _prediction_rows(model: _Model, rows: Rows) -> Iterator[list[str]]:
+    outputs = model.outputs(rows.values)
+    labels = list(model.preprocessing.task.outcome.groups)
+    yield ["prediction", *(f"p_{label}" for label in labels)]
+    if not labels:
+        yield from ([f"{number:.10g}"] for number in model.preprocessing.numbers(outputs))
+        return
+    cells = [spreadsheet_safe(label) for label in labels]
+    for shares in np.exp(model.preprocessing.log_probabilities(outputs)):
+        yield [cells[shares.argmax()], *(f"{share:.10g}" for share in shares)]
+
+
+def _regression_metrics(predicted: Floats, observed: Floats) -> dict[str, float | None]:
+    # A target is scored as written, so a wild one can overflow; such a metric is undefined.
+    with np.errstate(all="ignore"):
+        squared = np.mean((predicted - observed) ** 2)
+        metrics = {
+            "loss": squared,
+            "rmse": np.sqrt(squared),
+            "mae": np.abs(predicted - observed).mean(),
+            "r2": 1 - squared / observed.var() if np.ptp(observed) else np.nan,
+        }
+    return {name: float(value) if np.isfinite(value) else None for name, value in metrics.items()}
+
+
+def _auc(scores: Floats, positive: Array) -> float | None:
+    """The chance that a positive row outranks a negative one, ties counting half."""
+    positives, negatives = scores[positive], np.sort(scores[~positive])
+    if not len(positives) or not len(negatives):
+        return None
+    below = np.searchsorted(negatives, positives, "left")
+    not_above = np.searchsorted(negatives, positives, "right")
+    return float((below + not_above).mean() / 2 / len(negatives))
+
+
+def _calibration(predicted: Floats, observed: Floats) -> list[CalibrationGroup]:
+    """Groups of about equal size by rising prediction. Equal predictions share a group."""
+    wanted = min(max(len(predicted) // _LEAST_GROUP, 1), _CALIBRATION_GROUPS)
+    groups = np.searchsorted(np.sort(predicted), predicted) * wanted // len(predicted)
+    return [
+        CalibrationGroup(
+            count, float(predicted[members].mean()), float((observed[members] / count).sum())
+        )
+        for members in (groups == group for group in range(wanted))
+        if (count := int(members.sum()))
+    ]

@@ -1,0 +1,52 @@
+"""What a job really did, from the coordinator or from a results folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from blindsum.jobs.remote import Remote
+from blindsum_common.errors import InputError
+from blindsum_common.job.spec import Job
+from blindsum_common.results.evidence import Evidence
+from blindsum_common.results.summary import (
+    EVIDENCE_FILE,
+    ROUNDS_FILE,
+    SUMMARY_FILE,
+    RoundRecord,
+    Summary,
+)
+from blindsum_common.settings.toml import validate
+
+
+@dataclass(frozen=True)
+class History:
+    summary: Summary
+    rounds: list[RoundRecord]
+    evidence: Evidence
+
+    @classmethod
+    def ask(cls, remote: Remote, job_id: str) -> Self:
+        """As far as the job has come."""
+        lines: list[str] = []
+        for more, summary in remote.watch(job_id, persist=False):
+            if len(lines := lines + more) >= summary.rounds:
+                break
+        return cls(summary, [*map(RoundRecord.model_validate_json, lines)], remote.evidence(job_id))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            lines = (folder / ROUNDS_FILE).read_bytes().splitlines()
+            return cls(
+                Summary.model_validate_json((folder / SUMMARY_FILE).read_bytes()),
+                [*map(RoundRecord.model_validate_json, lines)],
+                Evidence.model_validate_json((folder / EVIDENCE_FILE).read_bytes()),
+            )
+        except (OSError, ValueError):
+            raise InputError(
+                f"{folder} is not a whole results folder. Name one, or a job's id with --as DIR."
+            ) from None
+
+    @property
+    def job(self) -> Job:
+        return validate(Job, self.evidence.job, "The job")

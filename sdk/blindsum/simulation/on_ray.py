@@ -1,0 +1,134 @@
+"""The engine `ray`: sites' data and training are on a Ray cluster, and their daemons stay here.
+
+There is an actor for each of the cluster's processors, and each site stays with one of them.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from blindsum.simulation import inline
+from blindsum.simulation.federation import Show, SimulatedFederation
+from blindsum.simulation.misbehaviour import Misbehaviour
+from blindsum.simulation.split import Split
+from blindsum_client.executors.interface import Prepared, Request, Setup, WorkError
+from blindsum_common.arrays import Array, Floats
+from blindsum_common.errors import BlindsumError, missing_extra
+from blindsum_common.results.summary import Summary
+from blindsum_common.storage.files import private_folder
+from blindsum_common.tasks.bundle import write_bundle
+
+
+class Host:
+    """An actor, with the workers of many sites."""
+
+    def __init__(self, code: Mapping[str, bytes], split: Split | None) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="blindsum-")
+        self._root, self._split = Path(self._scratch.name), split
+        self._workers: dict[str, inline.InlineWorker] = {}
+        write_bundle(code, private_folder(self._root / "code"))
+
+    async def open(self, setup: Setup, content: bytes | None) -> None:
+        """A site's own file comes as `content`. Anything else must be at its path on this node."""
+        folder = private_folder(self._root / setup.site.encode().hex())
+        places = {"code": self._root / "code", "state": private_folder(folder / "state")}
+        if content is not None:
+            places["data"] = private_folder(folder / "data") / setup.data.name
+            places["data"].write_bytes(content)
+        moved = setup.model_copy(update=places)
+        self._workers[setup.site] = inline.InlineWorker(moved, split=self._split)
+
+    async def call(self, site: str, method: str, *arguments: Any) -> Any:
+        """The result, and the parts of any WorkError."""
+        try:
+            return await getattr(self._workers[site], method)(*arguments), None
+        except WorkError as error:
+            return None, (error.kind, str(error), error.trace)
+
+    async def leave(self, site: str) -> None:
+        if worker := self._workers.pop(site, None):
+            await worker.close()
+
+    async def clean(self) -> None:
+        self._scratch.cleanup()
+
+
+class RayWorker:
+    def __init__(self, setup: Setup, hosts: Sequence[Any], sends_data: bool) -> None:
+        self._setup, self._sends_data = setup, sends_data
+        self._host = hosts[zlib.crc32(setup.site.encode()) % len(hosts)]
+
+    async def prepare(self) -> Prepared:
+        data = self._setup.data
+        content = data.read_bytes() if self._sends_data and data.is_file() else None
+        with _losing():
+            await self._host.open.remote(self._setup, content)
+        prepared: Prepared = await self._call("prepare")
+        return prepared
+
+    async def compute(self, inputs: Mapping[str, Array], request: Request, length: int) -> Floats:
+        vector: Floats = await self._call("compute", inputs, request, length)
+        return vector
+
+    async def commit(self) -> None:
+        await self._call("commit")
+
+    async def close(self) -> None:
+        with contextlib.suppress(WorkError), _losing():
+            await self._host.leave.remote(self._setup.site)
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        with _losing():
+            result, failure = await self._host.call.remote(self._setup.site, method, *arguments)
+        if failure:
+            raise WorkError(*failure)
+        return result
+
+
+def run(
+    simulated: SimulatedFederation, out: Path, show: Show, bad: Misbehaviour, address: str | None
+) -> tuple[Summary, str]:
+    # Ray reads these as it is imported. The second keeps a local cluster on loopback.
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address is None:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    try:
+        import ray
+    except ImportError:
+        raise missing_extra("The engine ray needs an extra", "ray") from None
+    own = not ray.is_initialized()
+    try:
+        if own:
+            ray.init(address or "local", include_dashboard=False, logging_level=logging.ERROR)
+    except (OSError, ValueError) as error:
+        raise BlindsumError(f"Cannot start or reach Ray: {error}") from None
+    data, job = simulated.data, simulated.submission.job
+    split = data if isinstance(data, Split) and job.task.kind != "table" else None
+    actor = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Host)
+    count = max(min(int(ray.available_resources().get("CPU", 1)), len(data)), 1)
+    hosts = [actor.remote(dict(simulated.submission.package.files), split) for _ in range(count)]
+    try:
+        workers = functools.partial(RayWorker, hosts=hosts, sends_data=split is None)
+        return inline.run(simulated, out, show, bad, workers=workers)
+    finally:
+        ray.wait([host.clean.remote() for host in hosts], num_returns=count, timeout=10)
+        for host in hosts:
+            ray.kill(host)
+        if own:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _losing() -> Iterator[None]:
+    from ray.exceptions import RayError
+
+    try:
+        yield
+    except RayError as error:
+        raise WorkError("crash", f"Ray lost the site's worker: {error}") from None

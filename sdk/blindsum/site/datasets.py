@@ -1,0 +1,117 @@
+"""Offering a file at a site, and showing its administrator what was settled about it."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from blindsum.terminal import say, warn
+from blindsum_client.admin.registering import fingerprint_key, register, settle_registered
+from blindsum_client.datasets.examining import Choices, Examined, examine
+from blindsum_client.datasets.registration import Registration
+from blindsum_client.folder import MemberFolder
+from blindsum_client.privacy.ledger import Budget, Dataset, Ledger
+from blindsum_common.errors import InputError
+from blindsum_common.tabular.reading.cells import cell_key
+from blindsum_common.tabular.reading.form import SEPARATOR_NAMES, Form, FormOptions
+from blindsum_common.tabular.reading.header import quoted
+from blindsum_common.text import count_of, listing
+
+_SHOWN = 200
+
+
+class SiteDatasets:
+    def __init__(self, folder: Path) -> None:
+        self.folder = MemberFolder(folder).require_site()
+        self.ledger = Ledger(self.folder.ledger)
+        settle_registered(self.folder, self.ledger, warn)
+
+    def registered(self, name: str) -> Budget:
+        if budget := self.ledger.budget(name):
+            return budget
+        known = ", ".join(budget.dataset.name for budget in self.ledger.budgets()) or "none"
+        raise InputError(f"This site has no dataset {name!r}. It has: {known}.")
+
+    def enter(
+        self, dataset: Dataset, choices: Choices, *, other_people: bool
+    ) -> tuple[Budget, Examined]:
+        """Examine the dataset's file and register it, or raise InputError and change nothing."""
+        if choices.person is not None and not cell_key(choices.person):
+            raise InputError("--person is empty. Name a column, or leave the option out.")
+        if choices.person is not None and choices.one_row_each:
+            raise InputError("Give --person or --one-row-each, not both.")
+        path, known = Path(dataset.path or ""), self.ledger.budget(dataset.name)
+        path.stat()
+        if known and cell_key(known.dataset.person or "") == cell_key(dataset.person or ""):
+            dataset = dataclasses.replace(dataset, person=known.dataset.person)
+        before = known.dataset.registration if known else None
+        examined = examine(path, choices, before, fingerprint_key(self.folder))
+        if examined.repeating_persons:
+            raise InputError(
+                f"{examined.repeating_persons} Give --person with that column, or --one-row-each "
+                "if it is something else and nobody has two rows."
+            )
+        register(self.ledger, dataset, examined, other_people=other_people)
+        return self.registered(dataset.name), examined
+
+    def show(self, budget: Budget, examined: Examined) -> None:
+        if budget.twins:
+            names = ", ".join(f'"{twin.name}"' for twin in budget.twins)
+            warn(
+                f"{names} is the same file, or has some of the same rows. They share one budget, "
+                f"which has epsilon {budget.epsilon_left:.4g} left."
+            )
+        registration = examined.registration
+        if registration.form is None:
+            say("Only Python and YOLO tasks can read it. No table job can, for this reason:")
+            warn(registration.problem)
+            return
+        size = count_of(examined.rows, "row")
+        if examined.persons is not None:
+            size += f" of {count_of(examined.persons, 'person')}"
+        say(f"It has {size}. {' '.join(_form_lines(registration.form))}")
+        if flags := " ".join(_flags(registration.options)):
+            say(f"Settled with {flags}, which `client update` keeps for a file like this.")
+        is_unicode = registration.form.encoding.startswith("utf")
+        if examined.accented and (not is_unicode or "\ufffd" in examined.accented):
+            say(f"One text reads {quoted(examined.accented)}. If that is garbled, give --encoding.")
+        for line in _column_lines(registration):
+            say(line)
+        for note in filter(None, [*examined.notes, examined.alike_ids]):
+            warn(note)
+
+
+def _form_lines(form: Form) -> Iterator[str]:
+    if form.format == "parquet":
+        yield "Form: Parquet,"
+    elif form.format == "workbook":
+        yield f"Form: the sheet {quoted(form.sheet)},"
+    else:
+        separator = SEPARATOR_NAMES.get(form.separator, repr(form.separator))
+        lines = "cells can span lines" if form.multiline else "one row a line"
+        yield f"Form: {form.encoding}, separator {separator}, {lines},"
+    if form.format != "parquet":
+        place = f"header on line {form.lines_above + 1}" if form.header_lines else "no header"
+        yield f"{place}{', with row names' * form.row_names},"
+    others = f" except in {listing([*map(quoted, form.decimal_exceptions)], 10)}"
+    mark = "point" if form.decimal == "." else "comma"
+    yield f"decimal {mark}{others * bool(form.decimal_exceptions)}."
+
+
+def _flags(options: FormOptions) -> Iterator[str]:
+    for name, value in vars(options).items():
+        flag = "--" + name.replace("_", "-")
+        if value is True:
+            yield flag
+        elif name == "multiline" and value is False:
+            yield "--no-multiline"
+        elif value and name != "columns":
+            yield f"{flag} {shlex.quote(str(value))}"
+
+
+def _column_lines(registration: Registration) -> Iterator[str]:
+    yield f"Offered to jobs: {listing([*map(quoted, registration.offered)], _SHOWN) or 'none'}."
+    if kept := [f"{quoted(name)} ({why})" for name, why in registration.kept_back.items()]:
+        yield f"Kept back: {listing(kept, _SHOWN)}."
+    yield "Column names are not private. If these are data, give the names with --columns."
+    yield "To change which are offered, run `client update` with --offer or --keep-back."

@@ -1,0 +1,1 @@
+"""Choosing sites, and running secure aggregation with them until a total is opened."""

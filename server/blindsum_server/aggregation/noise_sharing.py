@@ -1,0 +1,33 @@
+"""What a job's summary says of the sites that had not confirmed their peers."""
+
+import math
+
+from blindsum_common.results.summary import NoiseSharing
+from blindsum_common.secagg import layout
+from blindsum_server.aggregation.cohort import Cohort
+from blindsum_server.aggregation.collector import Aggregate
+
+
+def with_tally(
+    before: NoiseSharing | None, aggregate: Aggregate, cohort: Cohort
+) -> NoiseSharing | None:
+    """The record of a job's sums so far, brought up to date with one more."""
+    job = cohort.study.job
+    totals = [total for total in aggregate.totals if total.plan.noise_shares]
+    if not (job.shares_noise and totals):
+        return before
+    before = before or NoiseSharing()
+    unconfirmed, variance, least_variance = set(), 0.0, 0.0
+    for total in totals:
+        whole = set(total.survivors).intersection(total.plan.unconfirmed)
+        roster, sites = len(total.plan.roster), len(total.survivors)
+        variance += layout.noise_factor(job, roster, sites, len(whole)) ** 2
+        least_variance += layout.noise_factor(job, roster, sites, 0) ** 2
+        unconfirmed |= whole
+    trusting = {site for site in aggregate.survivors if cohort.seats[site].confirmed.everyone}
+    extra_noise = round(math.sqrt(variance / least_variance), 3)
+    return NoiseSharing(
+        unconfirmed=sorted(unconfirmed.union(before.unconfirmed)),
+        trusting=sorted(trusting.union(before.trusting)),
+        extra_noise=extra_noise if unconfirmed else before.extra_noise,
+    )

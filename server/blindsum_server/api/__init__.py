@@ -1,0 +1,1 @@
+"""The coordinator's gRPC services, and who may call them."""

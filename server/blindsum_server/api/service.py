@@ -1,0 +1,166 @@
+"""The gRPC edge: each call checks its caller, then hands over to the coordinator."""
+
+import asyncio
+import contextlib
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from blindsum_common.errors import InputError
+from blindsum_common.job.study import MAX_PACKAGE_BYTES
+from blindsum_common.membership.identity import fingerprint
+from blindsum_common.results.summary import Summary
+from blindsum_common.runtime.log import Log
+from blindsum_common.storage.files import private_folder, storing
+from blindsum_common.transport.network import CHUNK_BYTES
+from blindsum_common.v1 import coordinator_pb2 as pb
+from blindsum_common.v1.coordinator_pb2_grpc import CoordinatorServiceServicer
+from blindsum_common.v1.site_pb2 import ConnectRequest
+from blindsum_server.api.access import MEMBERS, Access, Context
+from blindsum_server.coordinator import Coordinator, unknown_job
+from blindsum_server.membership.registry import Credential, DeniedError
+
+_LISTED_JOBS = 200
+
+
+class Service(CoordinatorServiceServicer):
+    def __init__(self, coordinator: Coordinator, access: Access, log: Log) -> None:
+        self._coordinator = coordinator
+        self._access = access
+        self._call = access.call
+        self._log = log
+
+    async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.EnrolResponse:
+        async with self._call(context, ["invite"]) as invite:
+            self._access.count_issue(invite)
+            response = self._coordinator.registry.enrol(invite.serial, request)
+            self._log.info(f"{response.role} {response.name} enrolled", member=response.name)
+            return response
+
+    async def Renew(self, request: pb.RenewRequest, context: Context) -> pb.RenewResponse:
+        async with self._call(context, MEMBERS) as member:
+            self._access.count_issue(member)
+            certificate = self._coordinator.registry.renew(member, request)
+            self._log.info(f"{member.name} renewed its certificate", member=member.name)
+            return pb.RenewResponse(certificate=certificate)
+
+    async def Connect(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[ConnectRequest], context: Context
+    ) -> None:
+        async with self._call(context, ["site"]) as site:
+            frames = self._coordinator.sessions.converse(site.name, request_iterator)
+            async with contextlib.aclosing(frames):
+                async for frame in frames:
+                    await context.write(frame)
+
+    async def ListSites(
+        self, request: pb.ListSitesRequest, context: Context
+    ) -> pb.ListSitesResponse:
+        async with self._call(context, MEMBERS):
+            sessions = self._coordinator.sessions
+            sites = {it.name: fingerprint(it.identity) for it in self._coordinator.registry.sites()}
+            named = set(request.among or sites)
+            among = frozenset(site for site in sites.items() if site[0] in named)
+            response = pb.ListSitesResponse(time=time.time())
+            for name, key in sites.items():
+                listing = response.sites.add(
+                    name=name,
+                    online=sessions.is_online(name),
+                    fingerprint=key,
+                    catalogue=sessions.catalogues.get(name),
+                )
+                if confirmed := sessions.confirmed.get(name):
+                    listing.unconfirmed_peers = confirmed.count_strangers((name, key), among)
+                    listing.trusts_coordinator = confirmed.everyone
+            return response
+
+    async def GetLedgerCopy(
+        self, request: pb.GetLedgerCopyRequest, context: Context
+    ) -> pb.GetLedgerCopyResponse:
+        async with self._call(context, ["site"]) as site:
+            return pb.GetLedgerCopyResponse(ledger=self._coordinator.ledger_copies.get(site.name))
+
+    async def SubmitJob(
+        self, request_iterator: AsyncIterator[pb.SubmitJobRequest], context: Context
+    ) -> pb.SubmitJobResponse:
+        async with self._call(context, ["analyst"]) as analyst:
+            first = await anext(request_iterator, pb.SubmitJobRequest())
+            study = self._coordinator.parse(analyst.name, first.package)
+            most = 8 * sum(tensor.size for tensor in study.manifest.tensors) + MAX_PACKAGE_BYTES
+            jobs = private_folder(self._coordinator.folder.jobs)
+            with storing(jobs), tempfile.TemporaryDirectory(prefix=".part-", dir=jobs) as scratch:
+                weights = Path(scratch, "weights")
+                with weights.open("wb") as file:
+                    async for part in request_iterator:
+                        if file.tell() + len(part.weights) > most:
+                            raise InputError("The weights are larger than the manifest says.")
+                        file.write(part.weights)
+                await self._coordinator.submit(study, weights)
+            return pb.SubmitJobResponse(job_id=study.id)
+
+    async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
+        async with self._call(context, MEMBERS) as caller:
+            jobs = self._coordinator.store.newest(_LISTED_JOBS)
+            return pb.ListJobsResponse(jobs=[_status(job) for job in jobs if _sees(caller, job)])
+
+    async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
+        async with self._call(context, MEMBERS) as caller:
+            return pb.GetJobResponse(status=_status(self._visible(caller, request.job_id)))
+
+    async def WatchJob(  # type: ignore[override]
+        self, request: pb.WatchJobRequest, context: Context
+    ) -> None:
+        async with self._call(context, MEMBERS) as caller:
+            self._visible(caller, request.job_id)
+            after = min(request.after_round, 2**31 - 1)
+            async for lines, summary in self._coordinator.watch(request.job_id, after):
+                await context.write(pb.WatchJobResponse(rounds=lines, status=_status(summary)))
+
+    async def CancelJob(
+        self, request: pb.CancelJobRequest, context: Context
+    ) -> pb.CancelJobResponse:
+        async with self._call(context, ["analyst"]) as analyst:
+            await self._coordinator.cancel(request.job_id, analyst.name)
+            return pb.CancelJobResponse(status=_status(self._coordinator.summary(request.job_id)))
+
+    async def FetchJob(  # type: ignore[override]
+        self, request: pb.FetchJobRequest, context: Context
+    ) -> None:
+        async with self._call(context, ["analyst", "site"]) as caller:
+            summary = self._coordinator.summary(request.job_id)
+            if caller.role == "site" and caller.name not in summary.sites:
+                raise DeniedError(f"{caller.name} took no part in this job, so cannot fetch it.")
+            fetchers = self._coordinator.store.study(summary.id).job.fetchers
+            if fetchers is not None and caller.name not in (*fetchers, summary.submitter):
+                raise DeniedError(f"{caller.name} is not among this job's `fetchers`.")
+            audit = self._coordinator.audit
+            audit.record("download", job=summary.id, member=caller.name, rounds=summary.rounds)
+            files = self._coordinator.export(request.job_id).files()
+            while file := await asyncio.to_thread(next, files, None):
+                path, data = file
+                for start in range(0, max(len(data), 1), CHUNK_BYTES):
+                    piece = data[start : start + CHUNK_BYTES]
+                    await context.write(pb.FetchJobResponse(path=path, data=piece))
+
+    async def GetEvidence(
+        self, request: pb.GetEvidenceRequest, context: Context
+    ) -> pb.GetEvidenceResponse:
+        async with self._call(context, MEMBERS) as caller:
+            study = self._coordinator.store.study(self._visible(caller, request.job_id).id)
+            evidence = self._coordinator.evidence(study)
+            return pb.GetEvidenceResponse(evidence=evidence.model_dump_json())
+
+    def _visible(self, caller: Credential, job_id: str) -> Summary:
+        summary = self._coordinator.summary(job_id)
+        if not _sees(caller, summary):
+            raise unknown_job(job_id)
+        return summary
+
+
+def _sees(caller: Credential, job: Summary) -> bool:
+    return caller.role != "site" or caller.name in job.accepted
+
+
+def _status(summary: Summary) -> pb.JobStatus:
+    return pb.JobStatus(job_id=summary.id, state=summary.state, summary=summary.model_dump_json())

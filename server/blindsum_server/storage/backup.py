@@ -1,0 +1,90 @@
+"""Backing a coordinator up while it runs, and restoring it to either kind of database."""
+
+import contextlib
+import shutil
+import zipfile
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from blindsum_common.errors import BlindsumError, InputError
+from blindsum_common.results.summary import RoundRecord, Summary
+from blindsum_common.storage.backup import restoring, writing_backup
+from blindsum_common.storage.database import open_database
+from blindsum_server.folder import ServerFolder
+from blindsum_server.storage.checkpoint import JobFolder
+from blindsum_server.storage.store import MIGRATIONS, JobStore, open_store
+
+_KIND = "coordinator"
+_TRIES = 1000
+
+
+def back_up(folder: ServerFolder, out: Path) -> int:
+    """Returns the number of jobs."""
+    source = open_store(folder)
+    with writing_backup(out, _KIND) as (archive, scratch):
+        for path in (folder.settings_file, folder.authority_file):
+            archive.write(path, path.name)
+        copy = open_database(scratch / folder.database.name, MIGRATIONS)
+        _copy(source, copy, ["members", "credentials", "ledger_copies"])
+        live, saved = JobStore(source), JobStore(copy)
+        jobs = live.newest(None)[::-1]
+        for job in jobs:
+            study = live.study(job.id)
+            summary = _save_files(
+                live, job, JobFolder(folder.jobs / job.id, study.manifest), archive
+            )
+            saved.add(study, summary)
+            lines = live.rounds(job.id, 0, summary.rounds)
+            saved.save(summary, *map(RoundRecord.model_validate_json, lines))
+        _copy(source, copy, ["audit"])
+        copy.dispose()
+        archive.write(scratch / folder.database.name, folder.database.name)
+    source.dispose()
+    return len(jobs)
+
+
+def restore(backup: Path, folder: ServerFolder, database: str | None) -> None:
+    """To SQLite, or to the empty PostgreSQL database at the URL `database`."""
+    with restoring(backup, folder.path, _KIND) as unpacked:
+        staged = ServerFolder(unpacked)
+        staged.use_database(database)
+        if database:
+            source, target = open_database(staged.database, MIGRATIONS), open_store(staged)
+            tables = ["members", "credentials", "ledger_copies", "jobs", "rounds", "audit"]
+            _copy(source, target, tables)
+            source.dispose()
+            target.dispose()
+            staged.database.unlink()
+
+
+def _save_files(
+    live: JobStore, job: Summary, files: JobFolder, archive: zipfile.ZipFile
+) -> Summary:
+    """A running job deletes its old checkpoints, but not from under one that is open."""
+    for _ in range(_TRIES):
+        job = live.summary(job.id) or job
+        with contextlib.ExitStack() as stack:
+            try:
+                paths = files.needed(job.rounds, job.kept_round)
+                opened = {path.name: stack.enter_context(path.open("rb")) for path in paths}
+            except FileNotFoundError:
+                continue
+            for name, file in opened.items():
+                with archive.open(f"jobs/{job.id}/{name}", "w", force_zip64=True) as member:
+                    shutil.copyfileobj(file, member)
+            return job
+    raise BlindsumError(f"A checkpoint is missing from {files.path}. Restore it, then try again.")
+
+
+def _copy(source: sa.Engine, target: sa.Engine, names: list[str]) -> None:
+    with source.begin() as old, target.begin() as new:
+        for name in names:
+            given, table = (sa.Table(name, sa.MetaData(), autoload_with=db) for db in (old, new))
+            if new.execute(table.select().limit(1)).first():
+                raise InputError("That database already holds a federation. Name an empty one.")
+            # The new database numbers the jobs itself, in the same order.
+            columns = [column for column in given.c if column.name != "position"]
+            rows = old.execute(sa.select(*columns).order_by(*given.primary_key))
+            for some in rows.mappings().partitions(100):
+                new.execute(table.insert(), [*map(dict, some)])

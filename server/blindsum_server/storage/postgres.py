@@ -1,0 +1,54 @@
+"""PostgreSQL, where a lock decides which of several coordinators runs."""
+
+import math
+from typing import Any
+
+import sqlalchemy as sa
+
+from blindsum_common.errors import InputError, StorageError, missing_extra
+from blindsum_common.storage.database import LEADER_LOCK, explain_failures
+
+_LEAST_PATIENCE_SECONDS = 2
+
+
+class LockHeldError(StorageError):
+    """Another coordinator runs on this database."""
+
+
+def connect(url: str, **options: Any) -> sa.Engine:
+    try:
+        parsed = sa.make_url(url).set(drivername="postgresql+psycopg")
+        patience = {"connect_timeout": 10, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
+        engine = sa.create_engine(parsed, connect_args=patience, client_encoding="utf8", **options)
+    except (ValueError, sa.exc.ArgumentError):
+        raise InputError("The database's URL is not like postgresql://user@host/name.") from None
+    except ImportError:
+        raise missing_extra("PostgreSQL needs an extra", "postgres") from None
+    name = parsed.set(drivername="postgresql", query={}).render_as_string()
+    explain_failures(engine, name, "Check that its server runs, has space, and admits this user.")
+    return engine
+
+
+def lead(url: str, silent_seconds: float) -> sa.Engine:
+    """An engine of one connection, which holds the lock and is never replaced.
+
+    So a coordinator that has lost the lock can write nothing more. The server ends the connection,
+    and frees the lock, if it is silent for `silent_seconds`.
+    """
+    engine = connect(url, poolclass=sa.StaticPool)
+    milliseconds = str(math.ceil(1000 * max(silent_seconds, _LEAST_PATIENCE_SECONDS)))
+    try:
+        with engine.begin() as db:
+            if not db.scalar(sa.select(sa.func.pg_try_advisory_lock(LEADER_LOCK))):
+                raise LockHeldError("Another coordinator holds the database's lock.")
+            for limit in ("idle_session_timeout", "idle_in_transaction_session_timeout"):
+                db.execute(sa.select(sa.func.set_config(limit, milliseconds, False)))
+    except StorageError:
+        engine.dispose()
+        raise
+    sa.event.listen(engine, "do_connect", _refuse)
+    return engine
+
+
+def _refuse(*_: object) -> None:
+    raise StorageError("The connection that held the database's lock is gone.")

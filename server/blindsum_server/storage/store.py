@@ -1,0 +1,94 @@
+"""The coordinator's database, and its record of jobs and rounds."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from blindsum_common.job.study import Study
+from blindsum_common.results.summary import RoundRecord, Summary
+from blindsum_common.storage.audit import AuditLog
+from blindsum_common.storage.database import open_database, upgraded
+from blindsum_common.v1.site_pb2 import JobPackage
+from blindsum_server.folder import ServerFolder
+from blindsum_server.storage import postgres
+
+MIGRATIONS = Path(__file__).with_name("migrations")
+
+
+def open_store(folder: ServerFolder, *, lead: bool = False) -> sa.Engine:
+    """With `lead`, as the one coordinator that may run jobs from a shared database."""
+    settings = folder.settings
+    if (url := settings.database) is None:
+        return open_database(folder.database, MIGRATIONS)
+    engine = postgres.lead(url, settings.phase_seconds) if lead else postgres.connect(url)
+    return upgraded(engine, MIGRATIONS)
+
+
+class JobStore:
+    def __init__(self, engine: sa.Engine, audit: AuditLog | None = None) -> None:
+        """Only a copy, which takes its audit log as it is, goes without `audit`."""
+        self._engine = engine
+        self._audit = audit
+        self._jobs, self._rounds = (
+            sa.Table(name, sa.MetaData(), autoload_with=engine) for name in ("jobs", "rounds")
+        )
+        # Built once, since every round runs both.
+        self._update = self._jobs.update().where(self._jobs.c.id == sa.bindparam("job"))
+        self._append = self._rounds.insert()
+
+    def add(self, study: Study, summary: Summary) -> None:
+        row = {"id": study.id, "package": study.package.SerializeToString(), **_row(summary)}
+        with self._engine.begin() as db:
+            db.execute(self._jobs.insert(), row)
+            terms = summary.model_dump(include={"name", "submitter", "protocol", "unit"})
+            self._log(db, "job", summary, digest=study.digest.hex(), code=study.code_hash, **terms)
+
+    def save(self, summary: Summary, *records: RoundRecord) -> None:
+        """A round counts as finished once this has returned."""
+        with self._engine.begin() as db:
+            db.execute(self._update, {"job": summary.id, **_row(summary)})
+            for record in records:
+                row = {"job_id": summary.id, "round": record.round}
+                db.execute(self._append, row | {"record": record.model_dump_json()})
+                facts = {"round", "participants", "dropped", "epsilon", "bytes_up", "bytes_down"}
+                self._log(db, "round", summary, **record.model_dump(include=facts))
+            if summary.ended:
+                facts = {"state", "detail", "rounds", "epsilon"}
+                self._log(db, "end", summary, **summary.model_dump(include=facts))
+
+    def _log(self, db: sa.Connection, event: str, summary: Summary, /, **facts: object) -> None:
+        if self._audit:
+            self._audit.append(db, event, job=summary.id, **facts)
+
+    def summary(self, job_id: str) -> Summary | None:
+        found = self._summaries(sa.select(self._jobs.c.summary).where(self._jobs.c.id == job_id))
+        return found[0] if found else None
+
+    def newest(self, limit: int | None) -> list[Summary]:
+        query = sa.select(self._jobs.c.summary).order_by(self._jobs.c.position.desc())
+        return self._summaries(query.limit(limit))
+
+    def unfinished(self) -> list[Summary]:
+        """In the order of submission."""
+        query = sa.select(self._jobs.c.summary).where(~self._jobs.c.ended)
+        return self._summaries(query.order_by(self._jobs.c.position))
+
+    def study(self, job_id: str) -> Study:
+        with self._engine.begin() as db:
+            query = sa.select(self._jobs.c.package).where(self._jobs.c.id == job_id)
+            return Study.parse(job_id, JobPackage.FromString(db.execute(query).scalar_one()))
+
+    def rounds(self, job_id: str, after: int = 0, limit: int | None = None) -> list[str]:
+        """Lines of rounds.jsonl."""
+        columns = self._rounds.c
+        query = sa.select(columns.record).where(columns.job_id == job_id, columns.round > after)
+        with self._engine.begin() as db:
+            return list(db.scalars(query.order_by(columns.round).limit(limit)))
+
+    def _summaries(self, query: sa.Select[str]) -> list[Summary]:
+        with self._engine.begin() as db:
+            return [Summary.model_validate_json(text) for text in db.scalars(query)]
+
+
+def _row(summary: Summary) -> dict[str, object]:
+    return {"ended": summary.ended, "summary": summary.model_dump_json()}

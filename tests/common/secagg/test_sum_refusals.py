@@ -1,0 +1,397 @@
+"""Under a coordinator that misbehaves, sites refuse."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from blindsum_common.errors import ProtocolError
+from blindsum_common.secagg import keys as sum_keys
+from blindsum_common.secagg import layout
+from blindsum_common.secagg.keys import (
+    SumKeys,
+    check_keys,
+    plan_hash,
+    seed_commitment,
+    survivors_statement,
+)
+from blindsum_common.secagg.kinds import EVALUATION, STATISTICS
+from blindsum_common.secagg.protocols import shamir
+from blindsum_common.secagg.protocols.masking_client import MaskingClient
+from blindsum_common.v1.sum_pb2 import Agreements, Instruction, Shares, Signal, SiteList
+from support.in_memory_sum import NO_PRIVACY, Authority, Consortium, make_study
+
+
+@pytest.fixture
+def consortium():
+    """Seven sites, so a threshold of five."""
+    return Consortium(make_study(), 7)
+
+
+def refuses(consortium, plan, why):
+    with pytest.raises(ProtocolError, match=why):
+        consortium.sites["s0"].join(plan.SerializeToString())
+
+
+def scale(message, name, factor):
+    value = getattr(message, name)
+    setattr(message, name, type(value)(value * factor))
+
+
+ALTERATIONS = {
+    "lower threshold": (lambda p: setattr(p, "threshold", 4), "threshold"),
+    "higher threshold": (lambda p: setattr(p, "threshold", 7), "threshold"),
+    "no colluders": (lambda p: setattr(p, "colluders", 0), "colluders"),
+    "another job": (lambda p: setattr(p, "job_digest", bytes(32)), "job_digest"),
+    "narrow ring": (lambda p: setattr(p, "bits", 8), "bits"),
+    "wider clip": (lambda p: scale(p, "clip", 2), "clip"),
+    "less noise": (lambda p: scale(p.segments[0], "noise", 0.999), "segments"),
+    "coarser step": (lambda p: scale(p.segments[0], "step", 2), "segments"),
+    "wider bound": (lambda p: scale(p.segments[0], "bound", 2), "segments"),
+    "longer segment": (lambda p: scale(p.segments[0], "length", 2), "segments"),
+    "extra segment": (lambda p: p.segments.add(name="more", length=1), "segments"),
+    "no segment": (lambda p: p.segments.pop(), "segments"),
+    "ranges beside noise": (lambda p: p.ranges.append(1.0), "ranges"),
+    "multiplier only on paper": (lambda p: scale(p, "noise_multiplier", 2), "segments"),
+    "no multiplier": (lambda p: scale(p, "noise_multiplier", 0), "multiplier"),
+    "NaN multiplier": (lambda p: scale(p, "noise_multiplier", float("nan")), "multiplier"),
+    "unnamed model": (lambda p: p.inputs.pop(), "inputs"),
+    "unknown kind": (lambda p: setattr(p, "kind", 9), "no such sum"),
+    "round past the end": (lambda p: setattr(p, "round", 301), "no such sum"),
+    "another number": (lambda p: setattr(p, "number", 2), "no unused keys"),
+}
+
+
+@pytest.mark.parametrize("name", ALTERATIONS)
+def test_altered_terms(consortium, name):
+    alter, why = ALTERATIONS[name]
+    plan = consortium.plan()
+    alter(plan)
+    refuses(consortium, plan, why)
+
+
+def test_a_kind_of_sum_that_the_job_lacks():
+    consortium = Consortium(make_study(training={"validation": 0}), 3)
+    refuses(consortium, consortium.plan(EVALUATION), "no such sum")
+
+
+def test_a_roster_below_the_jobs_minimum(consortium):
+    plan = consortium.plan()
+    del plan.roster[2:]
+    plan.threshold = 2
+    refuses(consortium, plan, "below its threshold")
+
+
+def test_masking_itself_refuses_a_threshold_that_allows_two_majorities(consortium):
+    plan, identity = consortium.plan(), consortium.identities["s0"]
+    plan.threshold = 4
+    keys = SumKeys(identity, consortium.authority.federation, consortium.study.digest, 1, 100)
+    with pytest.raises(ProtocolError, match="threshold is too low"):
+        MaskingClient(plan, bytes(32), keys, identity)
+
+
+def test_bytes_that_are_no_plan(consortium):
+    with pytest.raises(ProtocolError, match="malformed"):
+        consortium.sites["s0"].join(b"\xff\xff")
+
+
+def keys_of(consortium, identity, *, federation=None, job=None, number=1):
+    federation = federation or consortium.authority.federation
+    return SumKeys(identity, federation, job or consortium.study.digest, number, 100).public
+
+
+def own_key(keys, name):
+    keys = copy.deepcopy(keys)
+    setattr(keys, name, X25519PrivateKey.generate().public_key().public_bytes_raw())
+    return keys
+
+
+def edited(keys, **fields):
+    keys = copy.deepcopy(keys)
+    for name, value in fields.items():
+        setattr(keys, name, value)
+    return keys
+
+
+# What stands in for the keys of s1, given the consortium and the honest roster.
+IMPOSTORS = {
+    "another sum": (lambda c, r: keys_of(c, c.identities["s1"], number=2), "bad signature"),
+    "another job": (
+        lambda c, r: keys_of(c, c.identities["s1"], job=make_study(job_id="other").digest),
+        "bad signature",
+    ),
+    "another federation": (
+        lambda c, r: keys_of(c, c.identities["s1"], federation=Authority().federation),
+        "bad signature",
+    ),
+    "coordinator's mask key": (lambda c, r: own_key(r[1], "mask_key"), "bad signature"),
+    "coordinator's seal key": (lambda c, r: own_key(r[1], "seal_key"), "bad signature"),
+    "keys swapped": (
+        lambda c, r: edited(r[1], mask_key=r[1].seal_key, seal_key=r[1].mask_key),
+        "bad signature",
+    ),
+    "a peer's keys": (
+        lambda c, r: edited(
+            r[1], mask_key=r[2].mask_key, seal_key=r[2].seal_key, signature=r[2].signature
+        ),
+        "bad signature",
+    ),
+    "another size": (lambda c, r: edited(r[1], units=101), "bad signature"),
+    "unendorsed": (lambda c, r: keys_of(c, Authority().enrol("s1")), "not endorsed"),
+    "renamed": (lambda c, r: edited(r[1], site="other"), "not endorsed"),
+    "a site twice": (lambda c, r: keys_of(c, c.identities["s2"]), "twice"),
+    "a name twice": (lambda c, r: keys_of(c, c.authority.enrol("s2")), "twice"),
+    "an identity twice": (
+        lambda c, r: keys_of(c, c.authority.enrol("s1", c.identities["s2"].key)),
+        "twice",
+    ),
+    "our own key reflected": (lambda c, r: edited(r[1], mask_key=r[0].mask_key), "exactly once"),
+}
+
+
+@pytest.mark.parametrize("name", IMPOSTORS)
+def test_false_keys_on_the_roster(consortium, name):
+    forge, why = IMPOSTORS[name]
+    plan = consortium.plan()
+    plan.roster[1].CopyFrom(forge(consortium, plan.roster))
+    refuses(consortium, layout.complete(consortium.study, plan), why)
+
+
+def test_keys_replayed_from_the_last_sum(consortium):
+    earlier, plan = consortium.plan(), consortium.plan()
+    plan.roster[1].CopyFrom(earlier.roster[1])
+    refuses(consortium, plan, "bad signature on the keys of s1")
+
+
+def test_a_roster_without_our_own_keys(consortium):
+    plan = consortium.plan()
+    plan.roster[0].CopyFrom(keys_of(consortium, consortium.identities["s0"]))
+    refuses(consortium, plan, "exactly once")
+
+
+def test_a_site_that_the_job_does_not_name():
+    consortium = Consortium(make_study(sites=["s0", "s1", "s2"]), 4)
+    refuses(consortium, consortium.plan(), "does not name")
+
+
+SMALL_ORDER = [*sum_keys._SMALL_ORDER, 2**255 - 19, 2**255 - 18, 2**255]
+
+
+@pytest.mark.parametrize("name", ["mask_key", "seal_key"])
+@pytest.mark.parametrize("key", [b"short", *(u.to_bytes(32, "little") for u in SMALL_ORDER)])
+def test_a_signed_key_that_would_fail_its_peers_is_refused_on_arrival(consortium, name, key):
+    with pytest.raises(ProtocolError):
+        sum_keys.exchange(X25519PrivateKey.generate(), key)
+    identity = consortium.identities["s1"]
+    context = consortium.authority.federation, consortium.study.digest, 1
+    keys = edited(keys_of(consortium, identity), **{name: key})
+    keys.signature = identity.key.sign(sum_keys._statement(keys, *context))
+    with pytest.raises(ProtocolError, match="key of s1 is not usable"):
+        check_keys(keys, *context)
+
+
+def test_padded_keys_are_refused_on_arrival(consortium):
+    keys = keys_of(consortium, consortium.identities["s1"])
+    keys.MergeFromString(b"\x7a\x80\x10" + bytes(2048))  # A field that SiteKeys does not have.
+    with pytest.raises(ProtocolError, match="impossible"):
+        check_keys(keys, consortium.authority.federation, consortium.study.digest, 1)
+
+
+def test_keys_serve_only_the_first_plan(consortium):
+    plan = consortium.plan()
+    consortium.sites["s0"].join(plan.SerializeToString())
+    refuses(consortium, plan, "no unused keys")
+    del plan.roster[-1]
+    refuses(consortium, layout.complete(consortium.study, plan), "no unused keys")
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("number", [0, 1, 2, 2**62])
+def test_a_sum_number_is_never_answered_twice(consortium, number, restart):
+    consortium.plan()
+    consortium.begin().run()
+    site = consortium.restarted("s0") if restart else consortium.sites["s0"]
+    with pytest.raises(ProtocolError, match="only rise"):
+        site.offer_keys(number, 100)
+
+
+def test_keys_asked_for_again_are_the_same_keys(consortium):
+    site = consortium.sites["s0"]
+    assert site.offer_keys(5, 100) == site.offer_keys(5, 100)
+    assert consortium.claimed["s0"] == [5]
+
+
+@pytest.mark.parametrize(
+    ("privacy", "change"),
+    [
+        ({}, lambda p: setattr(p.inputs[-1], "digest", b"\1" * 32)),
+        ({}, lambda p: setattr(p.inputs[0], "digest", b"\1" * 32)),
+        ({}, lambda p: setattr(p, "round", 2)),
+        ({}, lambda p: scale(p, "noise_multiplier", 2)),
+        ({}, lambda p: (setattr(p, "kind", STATISTICS), p.ClearField("inputs"))),
+        (NO_PRIVACY, lambda p: p.ranges.__setitem__(0, 2.0)),
+        ({"unit": "site", "clip_quantile": 0.5}, lambda p: scale(p, "clip", 2)),
+    ],
+    ids=["model", "statistics", "round", "noise", "kind", "range", "clip"],
+)
+def test_nobody_uploads_if_one_site_was_shown_another_valid_plan(privacy, change):
+    consortium = Consortium(make_study(privacy=privacy), 4)
+    run = consortium.begin(consortium.plan(clip=1.0))
+    other = copy.deepcopy(run.plan)
+    change(other)
+    shown = layout.complete(consortium.study, other).SerializeToString()
+    run.instructions["s0"] = Instruction(number=1, plan=shown)
+    run.run(until="upload").deliver()
+    answers = {site: list(message.complaint.sites) for site, message in run.received[4:]}
+    assert answers == {"s0": ["s1", "s2", "s3"], "s1": ["s0"], "s2": ["s0"], "s3": ["s0"]}
+    assert not any(site.may_upload for site in run.clients.values())
+
+
+def tell(run, site, **step):
+    return run.clients[site].receive(Instruction(number=run.plan.number, **step))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda s: s.pop("s3"), lambda s: s.update(stranger=s["s1"]), lambda s: s.update(s1=b"")],
+    ids=["missing", "extra", "empty"],
+)
+def test_no_upload_without_shares_from_the_whole_roster(consortium, edit):
+    run = consortium.begin().run(until="upload")
+    sealed = dict(run.instructions["s0"].shares.sealed)
+    edit(sealed)
+    with pytest.raises(ProtocolError, match=r"whole roster|wrong length"):
+        tell(run, "s0", shares=Shares(sealed=sealed))
+    with pytest.raises(RuntimeError, match="not the time"):
+        run.clients["s0"].upload(np.zeros(1, np.uint32))
+
+
+def test_no_upload_before_the_shares(consortium):
+    run = consortium.begin().run(until="upload")
+    with pytest.raises(RuntimeError, match="not the time"):
+        run.clients["s0"].upload(np.zeros(1, np.uint32))
+
+
+@pytest.mark.parametrize(("sender", "recipient"), [("s0", "s1"), ("s1", "s2"), ("s2", "s0")])
+def test_a_share_reflected_or_redirected_is_not_accepted(consortium, sender, recipient):
+    run = consortium.begin().run(until="upload")
+    sealed = dict(run.instructions["s0"].shares.sealed)
+    sealed["s1"] = run.instructions[recipient].shares.sealed[sender]
+    assert tell(run, "s0", shares=Shares(sealed=sealed)).complaint.sites == ["s1"]
+    assert not run.clients["s0"].may_upload
+
+
+@pytest.fixture
+def uploaded(consortium):
+    """A sum in which every site has uploaded, and waits to hear who survived."""
+    return consortium.begin().run(until="opening")
+
+
+def names(digits):
+    return [f"s{digit}" for digit in digits]
+
+
+def sign(run, survivors, signers):
+    listed = SiteList(sites=names(survivors))
+    return {site: tell(run, site, survivors=listed).agreement for site in names(signers)}
+
+
+@pytest.mark.parametrize(
+    ("survivors", "why"),
+    [
+        ("0123", "fewer than the threshold"),
+        ("0123333", "in its order"),
+        ("0123459", "in its order"),
+        ("1023456", "in its order"),
+        ("123456", "not a survivor"),
+    ],
+)
+def test_a_false_list_of_survivors(uploaded, survivors, why):
+    with pytest.raises(ProtocolError, match=why):
+        sign(uploaded, survivors, "0")
+    with pytest.raises(ProtocolError, match="out of turn"):
+        sign(uploaded, "0123456", "0")
+
+
+def test_a_site_that_has_not_uploaded_is_no_survivor(consortium):
+    run = consortium.begin().run(until="upload")
+    run.clients["s0"].receive(run.instructions["s0"])
+    with pytest.raises(ProtocolError, match="not a survivor"):
+        sign(run, "0123456", "0")
+
+
+def test_different_lists_to_different_sites_open_nothing(uploaded):
+    signatures = sign(uploaded, "012345", "0123") | sign(uploaded, "012456", "456")
+    with pytest.raises(ProtocolError, match="too few"):
+        tell(uploaded, "s0", agreements=Agreements(signatures=dict(list(signatures.items())[:4])))
+    with pytest.raises(ProtocolError, match="bad signature"):
+        tell(uploaded, "s1", agreements=Agreements(signatures=dict(list(signatures.items())[:5])))
+
+
+@pytest.mark.parametrize(("signer", "same_plan"), [("s6", True), ("s5", False)])
+def test_only_survivors_signatures_for_this_plan_count(consortium, uploaded, signer, same_plan):
+    signatures = sign(uploaded, "012345", "0123")
+    plan = plan_hash(uploaded.aggregator.serialised_plan if same_plan else b"another")
+    statement = survivors_statement(plan, names("012345"))
+    signatures[signer] = consortium.identities[signer].key.sign(statement)
+    with pytest.raises(ProtocolError, match="too few" if same_plan else "bad signature"):
+        tell(uploaded, "s0", agreements=Agreements(signatures=signatures))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("0123456", "012345"), ("012345", "0123456"), ("012345", "012346")]
+)
+def test_a_site_answers_one_list_so_never_gives_both_kinds_of_share(uploaded, first, second):
+    sign(uploaded, first, "0")
+    with pytest.raises(ProtocolError, match="out of turn"):
+        sign(uploaded, second, "0")
+
+
+def test_a_site_opens_once(uploaded):
+    agreements = Agreements(signatures=sign(uploaded, "012345", "01234"))
+    assert tell(uploaded, "s0", agreements=agreements).HasField("opening")
+    for step in ({"agreements": agreements}, {"survivors": SiteList(sites=names("0123456"))}):
+        with pytest.raises(ProtocolError, match="out of turn"):
+            tell(uploaded, "s0", **step)
+
+
+@pytest.mark.parametrize("told_all", range(6))
+def test_no_split_of_the_sites_yields_both_secrets_of_one(consortium, uploaded, told_all):
+    """Some hear that s6 survived and the rest that it dropped, while s0 colludes."""
+    plan = plan_hash(uploaded.aggregator.serialised_plan)
+    victim, held = uploaded.plan.roster[6], uploaded.clients["s0"]._held["s6"]
+    seeds, keys = {0: held[: shamir.SHARE_BYTES]}, {0: held[shamir.SHARE_BYTES :]}
+    everyone = SiteList(sites=consortium.names)
+    for index in [6, *range(1, told_all + 1)]:
+        seeds[index] = tell(uploaded, f"s{index}", survivors=everyone).opening.shares[6]
+    rest = [0, *range(told_all + 1, 6)]
+    agreements = Agreements(signatures=sign(uploaded, "012345", rest))
+    for index in rest[1:]:
+        try:
+            keys[index] = tell(uploaded, f"s{index}", agreements=agreements).opening.shares[6]
+        except ProtocolError:
+            continue
+
+    commitment = dict(itertools.islice(uploaded.received, 7))["s6"].shares.commitment
+    has_seed = seed_commitment(plan, victim, shamir.combine(seeds)) == commitment
+    key = X25519PrivateKey.from_private_bytes(shamir.combine(keys))
+    has_key = key.public_key().public_bytes_raw() == victim.mask_key
+    assert (has_seed, has_key) == (told_all >= 3, told_all <= 1)
+
+
+@pytest.mark.parametrize(
+    "instruction",
+    [
+        Instruction(number=1, abort=Signal()),
+        Instruction(number=1, agreements=Agreements()),
+        Instruction(number=1),
+        Instruction(number=2, survivors=SiteList(sites=names("0123456"))),
+    ],
+    ids=["abort", "skipped step", "no step", "another sum"],
+)
+def test_an_instruction_out_of_turn_ends_the_sum(uploaded, instruction):
+    for each in (instruction, uploaded.instructions["s0"]):
+        with pytest.raises(ProtocolError, match="out of turn"):
+            uploaded.clients["s0"].receive(each)

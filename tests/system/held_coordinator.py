@@ -1,0 +1,56 @@
+"""The real `blindsum` command, whose coordinator can be held at a step and notes each upload.
+
+While the file `hold` beside its folder names a step, it writes `held` there and stands still.
+"""
+
+import contextlib
+import sys
+import time
+from pathlib import Path
+
+from blindsum.cli.main import main
+from blindsum_common.secagg.protocols.aggregator import Aggregator
+from blindsum_common.secagg.protocols.masking_aggregator import MaskingAggregator
+from blindsum_server.aggregation.secagg_round import SecAggRound
+from blindsum_server.storage.checkpoint import JobFolder
+from blindsum_server.storage.store import JobStore
+
+ROOT = Path(sys.argv[3]).parent
+
+
+def reach(step):
+    with contextlib.suppress(FileNotFoundError):
+        if (order := (ROOT / "hold").read_text()).startswith(f"{step}:"):
+            (ROOT / "held").touch()
+            while (ROOT / "hold").read_text() == order:
+                time.sleep(0.01)
+
+
+def before(owner, method, action):
+    original = getattr(owner, method)
+
+    def wrapped(*arguments):
+        action(*arguments)
+        return original(*arguments)
+
+    setattr(owner, method, wrapped)
+
+
+def note_upload(aggregator, site, contribution):
+    plan = aggregator.plan
+    if contribution.HasField("upload") and contribution.number == plan.number:
+        if contribution.upload.offset:
+            reach("mid-upload")
+        else:
+            with (ROOT / "uploads").open("a") as file:
+                file.write(f"{site} {plan.number} {plan.kind} {plan.noise_multiplier!r}\n")
+
+
+before(SecAggRound, "_gather_keys", lambda _: reach("keys"))
+before(SecAggRound, "_close_phase", lambda _, aggregator: reach(aggregator.phase))
+before(MaskingAggregator, "_shares_for", lambda it, _: len(it.present) == 4 and reach("all dealt"))
+before(Aggregator, "receive", note_upload)
+before(JobFolder, "save", lambda _, checkpoint: checkpoint.progress.round and reach("checkpoint"))
+before(JobStore, "save", lambda _, summary, *rounds: rounds and reach("record"))
+before(JobFolder, "prune", lambda *_: reach("prune"))
+main()
