@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 import blindsum
 from blindsum_client.executors.interface import Request, Step
-from blindsum_client.executors.pytorch.split.engine import SplitEngine
+from blindsum_client.executors.pytorch.split.executor import SplitExecutor
 from blindsum_common.arrays import Floats
 
 sys.path.append(str(EXAMPLES.parent / "tests"))
@@ -61,16 +61,16 @@ def guessed(sites: dict[str, Path], folder: Path, epsilon: float | None) -> None
     side for the defaults.
     """
     seen: list[tuple[list[str], Floats]] = []
-    compute, rounds = SplitEngine.compute, 3
+    compute, rounds = SplitExecutor.compute, 3
 
-    def watching(engine: SplitEngine, request: Request, out: Floats) -> None:
+    def watching(engine: SplitExecutor, request: Request, out: Floats) -> None:
         if (engine._setup.site, request.kind, request.round) == ("insurer", Step.UPDATE, rounds):
             ids = [engine._rows.ids[at] for at in engine._inputs["rows"].view(np.int64)]
             seen.append((ids, engine._given("gradient").numpy()))
         compute(engine, request, out)
 
     settings = {"training.rounds": rounds, "privacy.label_epsilon": epsilon}
-    with mock.patch.object(SplitEngine, "compute", watching):
+    with mock.patch.object(SplitExecutor, "compute", watching):
         blindsum.simulate(JOB, sites, folder, overrides=settings, quiet=True)
     labels = {it["ID"]: it[TARGET] == "1" for it in read(sites["bank"])}
     truth = np.array([labels[name] for ids, _ in seen for name in ids])

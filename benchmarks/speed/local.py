@@ -19,10 +19,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from blindsum.jobs.submission import Submission
 from blindsum_client.executors.interface import LocalNoise, Request, Setup
-from blindsum_client.executors.pytorch.engine import TorchEngine
+from blindsum_client.executors.pytorch.executor import TorchExecutor
+from blindsum_common.algorithms.training.queries import TRAINING
 from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import FlatModel, Manifest
-from blindsum_common.secagg.kinds import TRAINING
 
 HERE = Path(__file__).parent
 BATCH, STEPS, TURNS = 256, 10, 5
@@ -61,7 +61,7 @@ def _ours(network: str, count: int, folder: Path) -> Callable[[], None]:
     )
     package = Submission.build(job, HERE).package
     places = {"code": HERE, "state": folder, "data": folder, "person": None, "data_key": "00" * 16}
-    engine = TorchEngine(
+    engine = TorchExecutor(
         Setup(site="a", job=package.job, manifest=package.manifest, split_key="00" * 16, **places)
     )
     engine.prepare()

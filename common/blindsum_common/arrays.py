@@ -28,3 +28,12 @@ def squared_norm(values: Floats) -> float:
 def all_finite(values: Floats) -> bool:
     """One pass and no temporary, unless the values are large enough to overflow it."""
     return math.isfinite(squared_norm(values)) or bool(np.isfinite(values).all())
+
+
+def without_tiny(values: Floats) -> Floats:
+    """Replace values below 1e-60 by zero, so that no product of a few is subnormal.
+
+    Arithmetic on subnormal numbers is many times slower, and a model's weights can be chosen so
+    that only one row gives any.
+    """
+    return np.where(np.abs(values) < 1e-60, 0.0, values)

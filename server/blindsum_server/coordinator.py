@@ -9,13 +9,17 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
+from typing import Any, TypeAlias
 
+from blindsum_common.algorithms.base import Algorithm
 from blindsum_common.errors import BlindsumError, InputError, StorageError
-from blindsum_common.job.pairings import require_working_rule
+from blindsum_common.job.checks import require_working_rule
+from blindsum_common.job.kinds import algorithm_of
 from blindsum_common.job.study import JOB_ID, Study
 from blindsum_common.membership.identity import Federation
+from blindsum_common.model.manifest import FlatModel
 from blindsum_common.model.state_dict import read_initial
 from blindsum_common.results.evidence import Download, Evidence
 from blindsum_common.results.summary import VERTICAL, Organisation, RoundRecord, State, Summary
@@ -32,6 +36,7 @@ from blindsum_server.aggregation.spools import Spools
 from blindsum_server.authority import pem
 from blindsum_server.folder import ServerFolder
 from blindsum_server.jobs.active_job import ActiveJob
+from blindsum_server.jobs.base import RunnerSetup
 from blindsum_server.jobs.export import Export
 from blindsum_server.jobs.runner import Runner
 from blindsum_server.jobs.vertical import VerticalRunner
@@ -39,15 +44,26 @@ from blindsum_server.membership.ledger_copies import LedgerCopies
 from blindsum_server.membership.registry import Registry
 from blindsum_server.membership.sessions import Session, Sessions
 from blindsum_server.prometheus import Metrics
-from blindsum_server.storage.checkpoint import Checkpoint, JobFolder, Progress
+from blindsum_server.storage.checkpoint import Checkpoint, JobFolder
 from blindsum_server.storage.store import JobStore, open_store
 
 MAX_UNFINISHED_JOBS = 100
 _ROUNDS_AT_ONCE = 200
 
+AlgorithmFactory: TypeAlias = Callable[[Study], Algorithm[Any] | None]
+
+
+def registered_algorithm(study: Study) -> Algorithm[Any] | None:
+    """The algorithm that a job's kind has. A vertical job has none."""
+    return algorithm_of(study.job, study.manifest, study.digest)
+
 
 class Coordinator:
-    """Turn `timers` off where sites take turns in one process, and time means nothing."""
+    """Keeps the queue of jobs, and gives each active one a runner and the connected sites.
+
+    The keyword arguments are for simulations. Turn `timers` off where sites take turns in one
+    process, and time means nothing. `algorithms` lets a leakage check watch the opened totals.
+    """
 
     def __init__(
         self,
@@ -56,6 +72,7 @@ class Coordinator:
         *,
         timers: bool = True,
         connect_cohort: ConnectCohort | None = None,
+        algorithms: AlgorithmFactory = registered_algorithm,
     ) -> None:
         self.folder = folder
         self._engine = open_store(folder, lead=True)
@@ -66,6 +83,7 @@ class Coordinator:
         self.ledger_copies = LedgerCopies(self._engine)
         self.sessions = Sessions(self, self.ledger_copies, folder.settings.reconnect_seconds, log)
         self._log = log
+        self._algorithms = algorithms
         self._connect_cohort = connect_cohort
         self._federation = Federation(pem(folder.authority.certificate))
         self._phase_seconds = folder.settings.phase_seconds if timers else math.inf
@@ -130,9 +148,9 @@ class Coordinator:
             raise InputError(f"{job_id} is {state}. Only a finished job's model can score.")
 
     async def submit(self, study: Study, weights: Path) -> None:
-        job, folder = study.job, self._job_folder(study)
+        job, folder, algorithm = study.job, self._job_folder(study), self._algorithms(study)
         try:
-            await asyncio.to_thread(_lay_out, study, weights, folder)
+            await asyncio.to_thread(_lay_out, algorithm, weights, folder)
         except BaseException:
             shutil.rmtree(folder.path, ignore_errors=True)
             raise
@@ -143,8 +161,8 @@ class Coordinator:
             submitted=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             detail="queued",
             site_protocol=PROTOCOL_VERSION,
-            rounds_planned=job.training.rounds * job.trains,
-            algorithm=VERTICAL if job.vertical else job.training.algorithm,
+            rounds_planned=algorithm.rounds if algorithm else job.training.rounds,
+            algorithm=algorithm.name if algorithm else VERTICAL,
             label_epsilon=job.privacy.label_epsilon
             if job.vertical and not job.vertical.score
             else None,
@@ -213,7 +231,7 @@ class Coordinator:
                 job.review(expiring)
 
     def expel_if_revoked(self, name: str) -> None:
-        """Such a site will not be back, so no sum should wait for it."""
+        """Close a revoked site's session at once, so that no sum waits for it."""
         session = self.sessions.by_site.get(name)
         if session and all(site.name != name for site in self.registry.sites()):
             self.sessions.close(session, "it was revoked")
@@ -229,7 +247,7 @@ class Coordinator:
         return Evidence(
             job=json.loads(study.package.job),
             code_hash=study.code_hash,
-            weights=study.plain_bytes // 4,
+            weights=study.compressor.plain_bytes // 4,
             coordinator=Organisation(name=settings.organisation, country=settings.country),
             downloads=[Download.model_validate(entry) for entry in fetched],
             audit_head=self.audit.head().model_dump(),
@@ -265,8 +283,9 @@ class Coordinator:
             self._phase_seconds,
             self._connect_cohort,
         )
-        kind = VerticalRunner if study.job.vertical else Runner
-        runner = kind(context, self.registry, folder, summary, self._save, log)
+        setup = RunnerSetup(context, self.registry, folder, summary, self._save, log)
+        algorithm = self._algorithms(study)
+        runner = Runner(setup, algorithm) if algorithm else VerticalRunner(setup)
         self.metrics.note_job(summary)
         self._active[study.id] = job = ActiveJob(runner, folder, self._announce, log)
         job.task.add_done_callback(lambda _: self._release(job))
@@ -296,18 +315,21 @@ class Coordinator:
         self._saved = asyncio.Event()
 
     def _job_folder(self, study: Study) -> JobFolder:
-        return JobFolder(self.folder.jobs / study.id, study.manifest)
+        return JobFolder(self.folder.jobs / study.id, study)
 
 
 def unknown_job(job_id: str) -> InputError:
     return InputError(f"There is no job {job_id[:80]!r}. `blindsum job list` shows the ids.")
 
 
-def _lay_out(study: Study, weights: Path, folder: JobFolder) -> None:
+def _lay_out(algorithm: Algorithm[Any] | None, weights: Path, folder: JobFolder) -> None:
+    """Make a new job's folder, with the checkpoint that it starts from."""
     private_folder(folder.path)
-    if study.job.vertical:  # Its model is at its parties.
+    if algorithm is None:  # A vertical job's model is at its parties.
         return
-    model, frozen = read_initial(study.manifest, weights)
+    model, frozen = FlatModel(algorithm.manifest), None
+    if algorithm.manifest.tensors:
+        model, frozen = read_initial(algorithm.manifest, weights)
     if frozen:
         write_file(folder.frozen, frozen)
-    folder.save(Checkpoint(Progress(clip=study.job.privacy.clip or 0.0), model))
+    folder.save(0, Checkpoint(algorithm.save(algorithm.start(model))))

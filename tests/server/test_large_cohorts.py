@@ -7,7 +7,7 @@ import pytest
 from blindsum_client.policy.availability import Availability
 from blindsum_client.policy.rules import Policy
 from blindsum_client.privacy.ledger import Ledger
-from blindsum_common.secagg.kinds import STATISTICS, TRAINING
+from blindsum_common.algorithms.training.queries import STATISTICS, TRAINING
 from blindsum_common.v1.sum_pb2 import Plan
 from support.in_process import Federation
 from support.real import blindsum

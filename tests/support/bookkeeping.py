@@ -12,8 +12,8 @@ from blindsum.simulation.federation import enrol
 from blindsum_client.daemon.admission import Terms, new_account
 from blindsum_client.privacy.gate import Gate
 from blindsum_client.privacy.ledger import Ledger
+from blindsum_common.algorithms.training.queries import EVALUATION, TRAINING
 from blindsum_common.job.spec import Job
-from blindsum_common.secagg.kinds import EVALUATION, TRAINING
 from blindsum_common.v1.sum_pb2 import Plan
 from blindsum_server.folder import ServerFolder
 from blindsum_server.membership.registry import Registry

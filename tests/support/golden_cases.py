@@ -12,8 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blindsum_common.privacy.calibration import calibrate
-from blindsum_common.secagg.kinds import KIND_NAMES, kinds_of
+from blindsum_common.job.kinds import calibration_of
 from support.in_memory_sum import TABLE, Consortium, make_study
 from support.in_process import Federation
 from support.studies import classifier_study, table_study
@@ -84,15 +83,15 @@ def noise(case):
     study = make_study(weights=1000, **PLANNED[case])
     if not study.job.privacy.enabled:
         return None
-    found = calibrate(study.job)
+    found = calibration_of(study.job)
     return {
         "epsilon": found.epsilon,
         "order": found.order,
-        "rdp_budget": found.cap,
-        "training_epsilon": found.training_epsilon if study.job.trains else None,
+        "rdp_budget": found.rdp_budget,
+        "training_epsilon": found.main_epsilon if study.job.trains else None,
         "ledger_epsilon": found.ledger_epsilon,
         "count": found.count_noise,
-        "queries": {KIND_NAMES[kind]: found.noise[kind] for kind in kinds_of(study)},
+        "queries": found.noise,
     }
 
 
@@ -100,8 +99,8 @@ def plans(case):
     study = make_study(weights=1000, **PLANNED[case])
     consortium = Consortium(study, [100, 2000, 30_000, 400, 50])
     return {
-        KIND_NAMES[kind]: _described(consortium.plan(kind, clip=0.5, expected_norm=3.0))
-        for kind in kinds_of(study)
+        name: _described(consortium.plan(name, clip=0.5, expected_norm=3.0))
+        for name in study.queries
     }
 
 
@@ -110,10 +109,14 @@ def _described(plan):
         "ring": [plan.threshold, plan.noise_shares, plan.bits, plan.packing, plan.packed_bits],
         "inputs": [item.name for item in plan.inputs],
         "segments": [
-            [it.length, it.bound if it.bound < math.inf else None, it.noise, it.step, it.limit]
+            [it.length, _finite(it.l2_sensitivity), it.noise, it.step, it.limit]
             for it in plan.segments
         ],
     }
+
+
+def _finite(value):
+    return value if value < math.inf else None
 
 
 def model(case, folder):

@@ -12,14 +12,15 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from blindsum_common.algorithms.training.queries import TRAINING
 from blindsum_common.arrays import Array
 from blindsum_common.errors import ProtocolError
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
 from blindsum_common.membership.identity import AUTHORITY_SIGNATURE, Federation, Identity, endorsed
 from blindsum_common.model.manifest import Manifest, TensorInfo
+from blindsum_common.privacy.query import Parameters
 from blindsum_common.secagg import fixed_point, layout
-from blindsum_common.secagg.kinds import TRAINING, Kind, input_names
 from blindsum_common.secagg.protocols.client import SecAggClient
 from blindsum_common.secagg.protocols.registry import protocol_of
 from blindsum_common.secagg.protocols.relaying import RelayingClient
@@ -87,19 +88,22 @@ class Consortium:
             identity, federation, self.study, max(claimed, default=0), claimed.append
         )
 
-    def plan(self, kind: Kind = TRAINING, **choices: Any) -> Plan:
-        """An honest plan for the next sum, over fresh keys from every site."""
+    def plan(self, *names: str, noise_multiplier: float = 2.0, **choices: Any) -> Plan:
+        """An honest plan for the next sum, of these queries or of training, over fresh keys."""
         self.number += 1
+        queries = [self.study.queries[name] for name in names or [TRAINING]]
         draft = Plan(
-            **{"number": self.number, "kind": kind, "round": 1, "noise_multiplier": 2.0} | choices,
-            inputs=[Input(name=name, digest=bytes(32)) for name in input_names(self.study, kind)],
+            **{"number": self.number, "round": 1} | choices,
+            queries=[query.name for query in queries],
+            noise_multipliers=[noise_multiplier] * len(queries),
+            inputs=[Input(name=name, digest=bytes(32)) for name in layout.input_names(queries)],
             roster=[
                 site.offer_keys(self.number, self.units[name]).keys
                 for name, site in self.sites.items()
             ],
         )
-        if not draft.ranges and not layout.is_noised(self.study.job, kind):
-            draft.ranges.extend([1.0] * len(layout.parts(self.study, draft)))
+        if not draft.ranges and not queries[0].noised_by_gate(self.study.job.privacy):
+            draft.ranges.extend(1.0 for it in queries for _ in it.segments(Parameters(draft.round)))
         return layout.complete(self.study, draft)
 
     def begin(self, plan: Plan | None = None, **options: Any) -> "Sum":

@@ -13,11 +13,11 @@ import torch
 from blindsum.models.initial import initial_model
 from blindsum_client.datasets.registration import Registration
 from blindsum_client.executors.interface import Request, Setup
-from blindsum_client.executors.pytorch.engine import TorchEngine
+from blindsum_client.executors.pytorch.executor import TorchExecutor
+from blindsum_common.algorithms.training.queries import EVALUATION, TRAINING
 from blindsum_common.job.spec import Job
 from blindsum_common.metrics import Scorecard
 from blindsum_common.model.manifest import FlatModel, Manifest
-from blindsum_common.secagg.kinds import EVALUATION, TRAINING
 from blindsum_common.tabular.settling.settle import settle
 
 PRELUDE = """\
@@ -73,7 +73,7 @@ class Site:
     setup: Setup
 
     def start(self):
-        self.engine = TorchEngine(self.setup)
+        self.engine = TorchExecutor(self.setup)
         self.prepared = self.engine.prepare()
         if sent := self.manifest.of("frozen", "local"):
             frozen = {info.name: self.tensors[info.name] for info in sent}

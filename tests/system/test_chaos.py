@@ -16,10 +16,10 @@ from opacus.accountants.analysis.rdp import compute_rdp
 
 import blindsum
 from blindsum.jobs.remote import Remote
+from blindsum_common.algorithms.training.queries import TRAINING
+from blindsum_common.job.kinds import calibration_of
 from blindsum_common.job.load import load_job
-from blindsum_common.privacy.calibration import calibrate
 from blindsum_common.results.summary import MODEL_FILE
-from blindsum_common.secagg.kinds import TRAINING
 from support.real import NO_PRIVACY, RealFederation, eventually
 from support.real import blindsum as run
 from support.relay import Relay
@@ -160,7 +160,7 @@ def test_with_privacy_no_ledger_shows_less_than_the_coordinator_received(tmp_pat
         cost = compute_rdp(
             q=0.1, noise_multiplier=max(sent), steps=len(sent), orders=account.renyi_order
         )
-        count = calibrate(load_job(job)).count_noise
+        count = calibration_of(load_job(job)).count_noise
         least = cost + account.renyi_order / 2 / count**2
         print(f"{name}: {len(sent)} uploads cost {least:.6f}, ledger {account.training:.6f}")
         assert least * (1 - 1e-6) <= account.training <= account.cap

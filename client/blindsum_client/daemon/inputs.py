@@ -10,40 +10,27 @@ from blake3 import blake3
 from blindsum_common.arrays import Array
 from blindsum_common.compression.patch import apply_patch
 from blindsum_common.errors import ProtocolError
-from blindsum_common.job.study import MAX_PACKAGE_BYTES, Study
+from blindsum_common.job.study import Study
 from blindsum_common.model.manifest import FlatModel
-from blindsum_common.tabular.histograms import Histograms
-from blindsum_common.tabular.statistics import statistics_shape
-from blindsum_common.tasks.table import TableTask
 from blindsum_common.transport.public_input import PublicInput
 from blindsum_common.v1.site_pb2 import InputChunk
 from blindsum_common.v1.sum_pb2 import Input
 
 
 class Inputs:
+    """Receives a job's public inputs, and refuses any that none of its queries could use."""
+
     def __init__(self, study: Study) -> None:
-        manifest, task = study.manifest, study.job.task
-        fixed = 8 * sum(tensor.size for tensor in manifest.of("frozen", "local"))
-        self._sizes = {
-            "model": range(size := FlatModel.size(manifest), size + 1),
-            "frozen": range(1, fixed + MAX_PACKAGE_BYTES),
-        }
-        if isinstance(task, TableTask):
-            self._sizes["statistics"] = range(size := 8 + 8 * statistics_shape(task)[0], size + 1)
-        if study.job.compression.method == "submodel":
-            self._sizes["submodel"] = range(size := FlatModel.size(study.trained), size + 1)
-        if study.job.assesses:
-            self._sizes["histograms"] = range(size := 8 * Histograms(study.job).length, size + 1)
-        if study.job.projects:
-            self._sizes["projection"] = range(1, FlatModel.size(manifest) + 64)
-        self._manifest = manifest
+        queries = study.queries.values()
+        self._sizes = {name: sizes for it in queries for name, sizes in it.inputs.items()}
+        self._manifest = study.manifest
         self._patch_failed = False
         self._held: dict[str, PublicInput] = {}
         self._arriving: dict[str, tuple[Array, int, blake3]] = {}
         self._changed = asyncio.Event()
 
     def receive(self, chunk: InputChunk) -> None:
-        sizes = {"model": range(1, self._sizes["model"].start)} if chunk.base else self._sizes
+        sizes = {"model": range(1, FlatModel.size(self._manifest))} if chunk.base else self._sizes
         if chunk.size not in sizes.get(chunk.name, ()):
             raise ProtocolError("an input does not fit the job")
         if chunk.offset == 0:

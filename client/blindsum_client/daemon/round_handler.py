@@ -1,11 +1,13 @@
-"""A site's part in the sums of a job that it has accepted."""
+"""A site's part in secure aggregation, for a job that it has accepted."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
+import numpy as np
+
 from blindsum_client.context import SiteContext
-from blindsum_client.daemon.compressing import Compressor
+from blindsum_client.daemon.compressing import SiteCompression
 from blindsum_client.daemon.inputs import Inputs
 from blindsum_client.executors.interface import Failure, Request, WorkError
 from blindsum_client.policy.rules import Policy, RefusalError
@@ -19,7 +21,6 @@ from blindsum_common.results.summary import epsilon_text
 from blindsum_common.runtime.log import Log
 from blindsum_common.runtime.threads import off_loop
 from blindsum_common.secagg import fixed_point
-from blindsum_common.secagg.kinds import KIND_NAMES, TRAINING, Kind
 from blindsum_common.secagg.protocols.client import SecAggClient
 from blindsum_common.secagg.verifier import PlanVerifier
 from blindsum_common.transport.public_input import PublicInput
@@ -42,7 +43,10 @@ _HIDDEN = {
 
 
 class RoundHandler:
-    """`broken` is what a probe of the task found. `give_up` is called when the site must leave."""
+    """Follows the coordinator's instructions in each of a job's sums, and reports its status.
+
+    `broken` is what a probe of the task found. `give_up` is called when the site must leave.
+    """
 
     def __init__(
         self,
@@ -61,14 +65,14 @@ class RoundHandler:
         self._context = context
         self._study = study
         self._gate = gate
-        self._compressor = Compressor(context.identity.name, study)
+        self._compression = SiteCompression(context.identity.name, study.compressor)
         self._worker = worker
         self._units = units
         self._broken = broken
         self._has_declared = False
-        self._resting = partial(context.availability.resting, policy)
+        self._resting = partial(context.availability.resting, policy, study.queries.values())
         self._take_round = partial(context.availability.take_round, policy)
-        self._said_resting: list[Kind] = []
+        self._said_resting: list[str] = []
         self._log = log
         self._give_up = give_up
         self._last_number = self._leased = last_number
@@ -88,7 +92,7 @@ class RoundHandler:
             resting=self._said_resting,
             decision=DECISION_ACCEPTED,
             epsilon=self._gate.epsilon,
-            noise_multipliers=dict(self._gate.allowed().items()),
+            noise_multipliers=self._gate.allowed(),
             last_number=self._last_number,
         )
 
@@ -117,12 +121,12 @@ class RoundHandler:
             self.leave_sum()
             self._client = client = self._verifier.join(instruction.plan)
             self._context.trust.check_plan(client.plan)
-            if client.plan.kind in self._resting():
+            if set(client.plan.queries).intersection(self._resting()):
                 raise RefusalError("availability", "this site is resting")
-            request = self._gate.admit(client.plan)
+            requests = self._gate.admit(client.plan)
             self._post(client.start())
             self._cleared = asyncio.Event()
-            self._sending = asyncio.create_task(self._send(client, request))
+            self._sending = asyncio.create_task(self._send(client, requests))
         elif client is None or instruction.number != client.plan.number:
             return  # Of a sum that this site has left.
         elif step == "abort":
@@ -134,20 +138,20 @@ class RoundHandler:
         if self._client and self._client.may_upload:
             self._cleared.set()
 
-    async def _send(self, client: SecAggClient, request: Request) -> None:
+    async def _send(self, client: SecAggClient, requests: list[Request]) -> None:
         plan, link, cleared = client.plan, self._context.link, self._cleared
         try:
             inputs = {item.name: item for item in await self.inputs.named(plan.inputs)}
-            projection = inputs.pop("projection", None)
-            vector = await self._compute(plan, request, [*inputs.values()])
+            vector = await self._compute(requests, inputs)
             await cleared.wait()
             self._draft = None
-            if plan.kind == TRAINING:
+            is_update = self._study.queries[requests[0].query].update is not None
+            if is_update:
                 self._take_round()
-            pieces = await off_loop(len(vector), self._release, plan, vector, projection)
+            pieces = await off_loop(len(vector), self._release, plan, vector, inputs, is_update)
             chunks = fixed_point.chunks(pieces, client.stride)
             training = self._study.job.training
-            if plan.kind == TRAINING and (training.keep_local or training.keep_optimizer_state):
+            if is_update and (training.keep_local or training.keep_optimizer_state):
                 await asyncio.shield(self._worker.commit())
             self._post_status()
             while not client.uploaded:
@@ -166,33 +170,43 @@ class RoundHandler:
                 else "no DP"
             )
             self._log.info(
-                f"round {plan.round} | sent {KIND_NAMES[plan.kind]}, "
+                f"round {plan.round} | sent {' and '.join(plan.queries)}, "
                 f"{_HIDDEN[self._study.job.aggregation.protocol]}, "
                 f"{len(plan.roster)} sites | {spent}"
             )
 
     def _release(
-        self, plan: Plan, vector: Floats, projection: PublicInput | None
+        self, plan: Plan, vector: Floats, inputs: Mapping[str, PublicInput], is_update: bool
     ) -> Iterator[Array]:
-        compressed = self._compressor.before_gate(plan, vector, projection)
-        return self._compressor.after_gate(plan, self._gate.release(plan, compressed))
+        if is_update:
+            arrays = {name: item.data for name, item in inputs.items()}
+            vector = self._compression.before_gate(plan, vector, arrays)
+        return self._compression.after_gate(plan, self._gate.release(plan, vector))
 
-    async def _compute(self, plan: Plan, request: Request, inputs: list[PublicInput]) -> Floats:
-        source = request, [item.digest for item in inputs]
+    async def _compute(self, requests: list[Request], inputs: Mapping[str, PublicInput]) -> Floats:
+        """The answers to a plan's queries, end to end."""
+        if len(requests) == 1:
+            return await self._answer(requests[0], inputs)
+        # The worker's result is only borrowed, until its next call.
+        return np.concatenate([(await self._answer(it, inputs)).copy() for it in requests])
+
+    async def _answer(self, request: Request, inputs: Mapping[str, PublicInput]) -> Floats:
+        query = self._study.queries[request.query]
+        own = query.update.compressor.inputs if query.update else {}  # The daemon uses these.
+        needed = [inputs[name] for name in query.inputs if name not in own]
+        source = request, [item.digest for item in needed]
         if self._draft and self._draft[0] != source:
             # One piece of work at a time, however many plans come meanwhile.
             await asyncio.wait([self._draft[1]])
             self._draft = None
         if self._draft is None:
-            trained, length = self._study.trained, plan.segments[0].length
-            if plan.kind == TRAINING:
-                length = trained.weight_count + trained.buffer_count
-            self._draft = source, self._worker.compute(inputs, request, length)
+            length = query.computed_length(request.parameters({}))
+            self._draft = source, self._worker.compute(needed, request, length)
         return await asyncio.shield(self._draft[1])
 
     def _draw_ahead(self, plan: Plan) -> None:
-        """While the coordinator opens the sum and steps the model, this site has nothing to do."""
-        if plan.noise_multiplier and (length := fixed_point.length(plan)) > STRIDE:
+        """Draw the next sum's noise while the coordinator unmasks this one and steps the model."""
+        if plan.noise_multipliers and (length := fixed_point.length(plan)) > STRIDE:
             asyncio.get_running_loop().run_in_executor(None, self._gate.noise.draw_ahead, length)
 
     def _offer_keys(self, number: int) -> None:

@@ -21,7 +21,6 @@ from blindsum_common.hashing import digest
 from blindsum_common.job.study import Study
 from blindsum_common.storage.files import private_folder
 from blindsum_common.tasks.bundle import write_bundle
-from blindsum_common.tasks.table import TableTask
 from blindsum_common.text import listing
 from blindsum_common.v1 import site_pb2
 from blindsum_common.v1.site_pb2 import ConnectRequest, SiteStatus
@@ -31,6 +30,8 @@ POLL_SECONDS = 0.5
 
 
 class SiteJob:
+    """Decides on an offered job, starts its worker, and hands its sums to a handler."""
+
     def __init__(self, context: SiteContext, study: Study) -> None:
         self.study = study
         self.handler: RoundHandler | PartyHandler | None = None
@@ -43,7 +44,7 @@ class SiteJob:
         self._withdrawal: asyncio.Future[Reason] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
-        """Returns if the site refuses or withdraws. Otherwise it is cancelled when the job ends."""
+        """Take part until cancelled at the job's end. It returns if the site refuses or leaves."""
         try:
             try:
                 await self._accept()
@@ -64,7 +65,7 @@ class SiteJob:
                 await self._worker.close()
 
     def repeat_status(self) -> None:
-        """For a coordinator that has forgotten it."""
+        """Send the site's status again, for a coordinator that has forgotten it."""
         if status := self.handler.status() if self.handler else self._status:
             self._context.link.post(ConnectRequest(job_id=self.study.id, status=status))
 
@@ -178,9 +179,9 @@ class SiteJob:
         if account and begun and account.fingerprint != prepared.fingerprint:
             raise RefusalError("data changed", "the site's dataset changed during the job")
         if not prepared.units and not self.study.job.privacy.enabled:
-            task, why = self.study.job.task, "the dataset has no usable rows to train on"
-            if isinstance(task, TableTask):
-                why += f": check that {task.target[:100]!r} has the values that the job describes"
+            why = "the dataset has no usable rows to train on"
+            if (schema := self.study.job.task.schema_at("")) and schema.target:
+                why += f": check that {schema.target[:100]!r} has the values that the job describes"
             raise RefusalError("data", why)
         if self._units is None:
             for warning in prepared.warnings:
@@ -197,7 +198,7 @@ class SiteJob:
             self._withdrawal.set_result(reason)
 
     def _report(self, status: SiteStatus) -> bool:
-        """Tell the coordinator of a new position. False if it is the old one."""
+        """Tell the coordinator of a new status. False if it is the old one."""
         if status == self._status:
             return False
         self._status = status

@@ -4,23 +4,23 @@ from pathlib import Path
 
 from blindsum_client.datasets.registration import Registration
 from blindsum_common.errors import InputError
+from blindsum_common.settings.columns import Schema
 from blindsum_common.tabular.reading.formats import open_table, reading
 from blindsum_common.tabular.reading.header import locate
 from blindsum_common.tabular.reading.rows import Rows, read_rows
-from blindsum_common.tasks.table import TableTask
 
 
 def read_registered(
     path: Path,
     registration: Registration | None,
-    task: TableTask,
+    schema: Schema,
     *,
     person: str | None,
     need_target: bool = True,
     keep_ids: bool = False,
     content_key: bytes | None = None,
 ) -> Rows:
-    """The file may have changed since. Whether it can still be read is the same for all jobs."""
+    """Read a registered table. If its file has changed, that fails alike for all jobs."""
     if registration is None or registration.form is None:
         raise InputError(f"{path} is not registered as a table. Run `blindsum client update`.")
     with reading(path):
@@ -35,7 +35,7 @@ def read_registered(
         return read_rows(
             path,
             table,
-            task,
+            schema,
             person=person,
             loose_ids=registration.loose_ids,
             need_target=need_target,

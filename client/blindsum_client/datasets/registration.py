@@ -10,10 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from blindsum_client.policy.rules import RefusalError
 from blindsum_common.job.spec import Job
+from blindsum_common.settings.columns import MAX_COLUMNS
 from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.column import shorten
 from blindsum_common.tabular.reading.form import NO_OPTIONS, Form, FormOptions
-from blindsum_common.tasks.table import MAX_COLUMNS, TableTask
 from blindsum_common.text import listing, nearest
 
 _SHOWN = 10
@@ -48,12 +48,8 @@ def columns_read(job: Job, site: str) -> tuple[list[str], list[str]] | None:
 
     None if the job has its own way to read a dataset.
     """
-    if isinstance(job.task, TableTask):
-        return [*job.task.columns, job.task.target], []
-    if (task := job.vertical) and site in task.parties:
-        labelled = site == task.label_holder and not task.score
-        return [*task.parties[site].columns, *[task.target] * labelled], [task.id]
-    return None
+    schema = job.task.schema_at(site)
+    return None if schema is None else ([*schema.described], job.task.id_columns)
 
 
 def require_columns(job: Job, site: str, registration: Registration | None) -> None:

@@ -5,8 +5,6 @@ import logging
 import traceback
 from collections.abc import Iterator
 
-import torch
-
 from blindsum_client.executors.interface import FailureKind, WorkError
 from blindsum_common.errors import BlindsumError
 from blindsum_common.text import count_of, printable
@@ -17,7 +15,7 @@ _ALLOCATOR_WORDS = ("out of memory", "can't allocate memory", "not enough memory
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # Torch's.
         return True
     return isinstance(error, RuntimeError) and any(
         words in str(error).lower() for words in _ALLOCATOR_WORDS
@@ -36,7 +34,7 @@ def trace_of(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def failing(kind: FailureKind, context: str) -> Iterator[None]:
-    """Whatever goes wrong inside is a WorkError: of this kind, unless it has one of its own."""
+    """Turn whatever goes wrong inside into a WorkError of this kind, unless it is one already."""
     try:
         yield
     except WorkError:
@@ -69,7 +67,7 @@ class Skipped:
         self.count, self.first = 0, None
 
     def log(self, site: str) -> None:
-        """One line, and the traceback the first time."""
+        """Log one line about the examples that were left out, with a traceback the first time."""
         if self.first is None:
             return
         line = (

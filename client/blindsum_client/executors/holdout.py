@@ -4,17 +4,14 @@ A unit's coin follows from the site's secret and from the unit's own ID or conte
 other unit. So each unit is in one part only, whatever else the dataset has.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from datetime import date
 from enum import Enum
 from numbers import Number
-from typing import Any
 from uuid import UUID
 
 import numpy as np
-import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from torch.utils.data import TensorDataset
 
 from blindsum_common.arrays import Array, Floats
 from blindsum_common.hashing import digest, keyed_hashes
@@ -37,25 +34,8 @@ def coins_by_content(key: bytes, hashes: Array) -> Floats:
 
 
 def coins_by_place(key: bytes, count: int) -> Floats:
-    """For units that have no ID, and that are too dear to read. The key must fix their order."""
+    """A number for each unit that has no ID and is slow to read. The key must fix their order."""
     return keyed_generator(key[:KEY_BYTES]).random(count)
-
-
-def tensor_hashes(key: bytes, dataset: Any) -> Array | None:
-    """A hash of each example, if the dataset holds them all as plain tensors."""
-    if type(dataset) is not TensorDataset:
-        return None
-    columns: Sequence[torch.Tensor] = dataset.tensors
-    if any(it.layout != torch.strided or it.is_nested or it.is_quantized for it in columns):
-        return None
-    parts = [keyed_hashes(key, map(bytes, _as_bytes(column))) for column in columns]
-    return keyed_hashes(key, map(bytes, np.column_stack(parts)))
-
-
-def _as_bytes(column: torch.Tensor) -> Array:
-    flat = column.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-    data: Array = flat.view(torch.uint8).numpy()
-    return data.reshape(len(column), data.size // max(len(column), 1))
 
 
 def spelling(person: Hashable) -> str | None:

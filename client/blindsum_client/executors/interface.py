@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, Protocol, Self, TypeAlias
 
@@ -11,6 +12,7 @@ from blindsum_client.datasets.registration import Registration
 from blindsum_client.policy.ranks import Ranks
 from blindsum_common.arrays import Array, Floats
 from blindsum_common.errors import BlindsumError
+from blindsum_common.privacy.query import Parameters
 
 _REPORT_LINES, _WARNINGS, _LINE_LENGTH = 2010, 100, 500
 
@@ -44,6 +46,8 @@ class WorkError(BlindsumError):
 
 
 class Message(BaseModel):
+    """A value that crosses between the daemon and its worker, as JSON."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
 
@@ -68,7 +72,7 @@ class Failure(Message):
 
 
 class Setup(Message):
-    """One site's part in one job."""
+    """All that a worker is told about its site's part in one job."""
 
     site: str
     job: str  # As JSON.
@@ -97,7 +101,7 @@ class Prepared(Message):
     broken: Failure | None = None  # Why the task failed on every example that was tried.
 
     def bounded(self) -> Self:
-        """Cut to a size far below any limit, since its length depends on the job and the rows."""
+        """Cut the text far below any limit, since its length depends on the job and the rows."""
         report = [_cut(line, _LINE_LENGTH) for line in self.report[:_REPORT_LINES]]
         warnings = [_cut(line, _LINE_LENGTH) for line in self.warnings[:_WARNINGS]]
         return self.model_copy(update={"report": report, "warnings": warnings})
@@ -112,7 +116,7 @@ class LocalNoise(Message):
     expected_units: float  # In a sample, by the declared size: what a noisy sum is divided by.
 
 
-class Step(enum.IntEnum):
+class SplitStep(enum.IntEnum):
     """What a party's worker can be asked. Rows are places in the party's own table."""
 
     # For each row: its ID's digest in four places, its spelling's, its first key's, and its label.
@@ -130,19 +134,22 @@ class Step(enum.IntEnum):
 
 
 class Request(Message):
-    """One vector to compute, from the inputs loaded last."""
+    """One query to answer, from the inputs loaded last."""
 
-    kind: int  # A SumKind, or in a vertical job a Step.
+    query: str  # Its name, or in a vertical job that of a SplitStep.
     round: int
-    bound: float = math.inf  # The norm to which each record's or person's contribution is clipped.
-    resolution: float = 0.0  # For a Scorecard.
+    clip: float = math.inf  # These two are as in `Parameters`.
+    resolution: float = math.inf
     local_noise: LocalNoise | None = None
     examples_per_second: float | None = None  # As the administrator declared it.
     padded_units: int = 0  # Work as if the part that is read had so many units, if it has fewer.
 
+    def parameters(self, inputs: Mapping[str, Array]) -> Parameters:
+        return Parameters(self.round, self.clip, self.resolution, inputs)
 
-class Engine(Protocol):
-    """The side that holds torch, the data and the user's code. Each method raises WorkError."""
+
+class Executor(Protocol):
+    """Answers one job's queries from one site's data. Each method raises WorkError."""
 
     def prepare(self) -> Prepared:
         """Build the task and its model, then open the data and split them."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.privacy.padding import most_sampled
+from blindsum_common.privacy.query import Split
 from blindsum_common.privacy.randomness import secret_generator
 
 # In place of an example's index: one that is computed on like any other, and counts for nothing.
@@ -30,7 +31,7 @@ NO_PADDING = Padding()
 
 @dataclass(frozen=True, eq=False)
 class Units:
-    """Unit k owns `examples[starts[k] : starts[k + 1]]`."""
+    """Examples, grouped by unit of privacy. Unit k owns `examples[starts[k] : starts[k + 1]]`."""
 
     examples: Indices
     starts: Indices
@@ -82,21 +83,21 @@ class Units:
             return self.select(chosen)
         return self._padded(chosen, padding.of_sample(rate))
 
-    def padded(self, padding: Padding) -> Self:
-        """The same units and some blank ones, in a secret order, each with equally many examples.
-
-        A unit that has more gives an evenly spaced sample of its own, from a secret start, with
-        weights that keep its sum and its mean unbiased.
-        """
-        return self._padded(np.arange(len(self)), padding) if padding.units else self
-
     def _padded(self, chosen: Indices, padding: Padding) -> Self:
-        """It touches only the examples that it keeps, so a large unit takes no longer."""
+        """The chosen units and some blank ones, in a secret order, each with equally many examples.
+
+        The order is a uniformly random injection into a public number of places, so the others'
+        places have the same law whether one unit or a blank is there. A batched kernel rounds a
+        row by its place, and that cannot then tie one unit's vector to another's presence.
+
+        A unit with more examples gives an evenly spaced sample of its own, from a secret start,
+        with weights that keep its sum and its mean unbiased. So a large unit takes no longer.
+        """
         count, each = max(padding.units, len(chosen)), padding.examples_each
         sizes, starts = np.zeros((2, count, 1), np.int64)
-        seats = secret_generator().permutation(count)[: len(chosen)]
-        starts[seats, 0] = self.starts[chosen]
-        sizes[seats, 0] = self.starts[chosen + 1] - self.starts[chosen]
+        slots = secret_generator().permutation(count)[: len(chosen)]
+        starts[slots, 0] = self.starts[chosen]
+        sizes[slots, 0] = self.starts[chosen + 1] - self.starts[chosen]
         span, steps = np.maximum(sizes, each), np.arange(each)
         places = (secret_generator().integers(span) + steps * span // each) % span
         real = places < sizes
@@ -116,6 +117,23 @@ class Units:
             weights = None if self.weights is None else self.weights[own]
             yield type(self)(self.examples[own], starts - starts[0], weights)
             first = last
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """A site's units, split between training and validation."""
+
+    whole: Units
+    training: Units
+    validation: Units
+
+    @classmethod
+    def by_coins(cls, units: Units, coins: Floats, held_out: float) -> Self:
+        return cls(units, units.where(coins >= held_out), units.where(coins < held_out))
+
+    def of(self, split: Split) -> Units:
+        """The units that a query of this split reads."""
+        return {"training": self.training, "validation": self.validation, "all": self.whole}[split]
 
 
 def _starts(sizes: Indices) -> Indices:

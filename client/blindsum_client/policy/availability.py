@@ -3,16 +3,18 @@
 import datetime
 import time
 from collections import deque
+from collections.abc import Collection
 
 from blindsum_client.policy.rules import Policy, RefusalError
-from blindsum_common.secagg.kinds import KIND_NAMES, TRAINING, Kind
+from blindsum_common.algorithms.training.queries import TRAINING
+from blindsum_common.privacy.query import Query
 from blindsum_common.storage.audit import AuditLog
 
 _DAY = 86400
 
 
 class Availability:
-    """Over all jobs. It is read from the audit log, so a restart does not reset the count."""
+    """Counts rounds over all jobs, from the audit log, so that a restart does not reset that."""
 
     def __init__(self, audit: AuditLog) -> None:
         self._audit = audit
@@ -25,18 +27,19 @@ class Availability:
         if self._rounds is not None:
             self._rounds.append(time.time())
 
-    def resting(self, policy: Policy) -> list[Kind]:
+    def resting(self, policy: Policy, queries: Collection[Query]) -> list[str]:
+        """The names of those queries that the site will not answer just now."""
         now = f"{datetime.datetime.now():%H:%M}"
         if policy.hours and not any(_within(now, *span.split("-")) for span in policy.hours):
-            return [*KIND_NAMES]
-        return [TRAINING] if self._spent(policy) else []
+            return [query.name for query in queries]
+        return [query.name for query in queries if query.update and self._spent(policy)]
 
     def _spent(self, policy: Policy) -> bool:
         return policy.max_rounds_a_day is not None and self._recent() >= policy.max_rounds_a_day
 
     def _recent(self) -> int:
         if self._rounds is None:
-            times = (it["time"] for it in self._audit.entries(kind=KIND_NAMES[TRAINING]))
+            times = (it["time"] for it in self._audit.entries(kind=TRAINING))
             self._rounds = deque(datetime.datetime.fromisoformat(it).timestamp() for it in times)
         while self._rounds and self._rounds[0] <= time.time() - _DAY:
             self._rounds.popleft()

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from blindsum_client.policy.ranks import Ranks
+from blindsum_common.compression.methods import compressor_for
 from blindsum_common.errors import BlindsumError
 from blindsum_common.job.spec import Job
 from blindsum_common.settings.aggregation import DEFAULT_ROSTER
@@ -107,9 +108,10 @@ show_budgets = true
 
 
 class RefusalError(BlindsumError):
-    """The rule and the message go to the submitter: neither may depend on the rows.
+    """A site will not do something, because of a rule.
 
-    The `remedy` is for the site's own log.
+    The rule and the message go to the submitter, so neither may depend on the rows. The `remedy`
+    is for the site's own log.
     """
 
     def __init__(self, rule: str, message: str, remedy: str = "") -> None:
@@ -126,6 +128,8 @@ def _check_hours(text: str) -> str:
 
 
 class Policy(Section):
+    """A site's `policy.toml`. `DEFAULT_POLICY` explains each key."""
+
     version: Literal[1] = 1
     min_sites: int = Field(3, ge=1)
     min_colluders: int = Field(1, ge=0)
@@ -189,7 +193,7 @@ class Policy(Section):
             (
                 "allow_regrouping",
                 job.masked
-                and (regroups or (job.projects and not privacy.per_example))
+                and (regroups or (compressor_for(job).projects and not privacy.per_example))
                 and not (protects(job, unit) or self.allow_regrouping),
                 "this site needs differential privacy in a job with groups or error feedback",
             ),

@@ -4,34 +4,27 @@
 
 The integers are then masked and streamed. Under record and person privacy the worker has clipped
 each unit already, since only it sees them apart; with local steps it has added the noise too.
-Before the gate, `compressing.py` may apply a linear map that makes nothing longer.
+Before the gate, a `Compressor` may apply a linear map that makes nothing longer.
 """
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from blindsum_client.executors.interface import LocalNoise, Request, WorkError
 from blindsum_client.policy.rules import RefusalError
-from blindsum_client.privacy.ledger import Account, Cost, Ledger, Part
+from blindsum_client.privacy.ledger import Account, Cost, Ledger
 from blindsum_client.privacy.noise import NoiseStock
 from blindsum_common.arrays import Array, Floats, all_finite, squared_norm, strides
 from blindsum_common.job.study import Study
 from blindsum_common.privacy import accounting, padding
 from blindsum_common.privacy.accounting import Gaussian
 from blindsum_common.privacy.calibration import Calibration, local_training
+from blindsum_common.privacy.query import UNCLIPPED, Part, Query
 from blindsum_common.privacy.randomness import secret_generator
 from blindsum_common.secagg import fixed_point, layout, overflow
-from blindsum_common.secagg.kinds import (
-    EVALUATION,
-    FINAL_EVALUATION,
-    KIND_NAMES,
-    TRAINING,
-    Kind,
-    kinds_of,
-)
 from blindsum_common.secagg.noise_shares import shares_added
 from blindsum_common.secagg.quantization import RING, VOTES
 from blindsum_common.v1.sum_pb2 import Plan
@@ -46,7 +39,7 @@ class Clipped:
     bound: float = math.inf
 
     def pieces(self) -> Iterator[Floats]:
-        """Copies, measured again, since the worker can still write to the values."""
+        """Yield copies, and measure them again, since the worker can still write to the values."""
         squares = 0.0
         for span in strides(len(self.values)):
             piece = self.values[span] * self.factor
@@ -58,6 +51,8 @@ class Clipped:
 
 
 class Gate:
+    """Decides whether a job may release a vector at this site, and pays for each that it does."""
+
     def __init__(
         self,
         site: str,
@@ -86,36 +81,23 @@ class Gate:
                 return 0
             if self._calibration:
                 sigma = self._calibration.count_noise
-                self._charge("training", Gaussian(sigma), None)
+                self._charge("training", Gaussian(sigma), "size", None)
                 units = max(round(units + secret_generator().normal(0, sigma)), math.ceil(sigma))
             else:
-                self._charge("training", None, None)
+                self._charge("training", None, "size", None)
             self._declared = min(units, layout.MAX_UNITS)
             self._ledger.note(self._study.id, declared=self._declared)
         return self._declared
 
-    def admit(self, plan: Plan) -> Request:
+    def admit(self, plan: Plan) -> list[Request]:
         """What the worker must compute for a plan, if its noise and the budget allow it."""
-        least = self.allowed().get(plan.kind)
-        if least is None:
+        queries = layout.queries_in(self._study, plan)
+        if not self._affords(queries):
             raise RefusalError("budget", "the job's epsilon is spent at this site")
-        if not plan.noise_multiplier >= least:
-            raise RefusalError("noise", "the plan has less noise than this site calibrated")
-        noise = None
-        if plan.kind == TRAINING and (local := self._local_training()) and self._declared:
-            noise = LocalNoise(
-                **dataclasses.asdict(local), expected_units=local.rate * self._declared
-            )
-        scores = plan.kind in (EVALUATION, FINAL_EVALUATION)
-        return Request(
-            kind=plan.kind,
-            round=plan.round,
-            bound=plan.clip if noise else plan.segments[0].bound,
-            resolution=layout.resolution(self._job, plan) if scores else 0.0,
-            local_noise=noise,
-            examples_per_second=self._speed,
-            padded_units=self._padded_units(scores),
-        )
+        for query, sigma in zip(queries, _multipliers(plan), strict=True):
+            if not sigma >= self._least_noise(query):
+                raise RefusalError("noise", "the plan has less noise than this site calibrated")
+        return [self._request(plan, query) for query in queries]
 
     def surely_has(self, units: int) -> bool:
         """Whether the declared size shows, beyond its noise, that the site has so many units."""
@@ -125,59 +107,83 @@ class Gate:
 
     def release(self, plan: Plan, vector: Floats) -> Iterator[Array]:
         """The integers to hide and send, in pieces. They are paid for before the first is made."""
-        segments = self._clipped(plan, vector)
-        self._charge(self._part(plan.kind), self._mechanism(plan.kind, plan.noise_multiplier), plan)
-        if layout.is_noised(self._job, plan.kind):
+        queries, segments = layout.queries_in(self._study, plan), self._clipped(plan, vector)
+        for query, sigma in zip(queries, _multipliers(plan), strict=True):
+            for part in query.parts_charged(self._job.privacy):
+                self._charge(part, self._mechanism(query, sigma), query.name, plan)
+        if plan.noise_multipliers:
             pieces = _noised(plan, segments, self.noise, shares_added(plan, [self._site]))
         else:
-            pieces = _weighted(plan, segments, layout.weights(self._job, plan)[self._site])
+            weight = layout.weights(self._job, plan)[self._site] if queries[0].update else 1.0
+            pieces = _weighted(plan, segments, weight)
         return overflow.with_checksums(pieces, plan) if plan.packing == RING else pieces
 
-    def allowed(self) -> dict[Kind, float]:
-        """The kinds of sum that the cap still allows, with the least noise that a plan may give."""
-        allowed = {}
-        for kind in kinds_of(self._study):
-            mechanisms = [self._mechanism(kind, self._least_noise(kind))]
-            # The final model's evaluation is never given up for anything earlier.
-            last = FINAL_EVALUATION
-            if (
-                kind != last
-                and self._job.training.validation
-                and self._part(kind) == self._part(last)
-            ):
-                mechanisms.append(self._mechanism(last, self._least_noise(last)))
-            if self._ledger.affords(self._account, self._part(kind), self._cost(*mechanisms)):
-                allowed[kind] = self._least_noise(kind)
-        return allowed
+    def allowed(self) -> dict[str, float]:
+        """The queries that the job's budget still allows, with the least noise for each."""
+        queries = self._study.queries.values()
+        return {it.name: self._least_noise(it) for it in queries if self._affords([it])}
 
     @property
     def epsilon(self) -> float:
-        """Spent on this job. Each unit is in one part only, so that is the larger of the two."""
+        """What the job has spent: the larger of the two parts, since a unit is in only one."""
         spent = max(self._account.training, self._account.validation)
         if not self._calibration or not spent:
             return 0.0
         return accounting.epsilon(spent, self._calibration.order, self._job.privacy.delta)
 
+    def _request(self, plan: Plan, query: Query) -> Request:
+        given, noise = layout.parameters(self._job, plan, query), None
+        if query.update and (local := self._local_training()) and self._declared:
+            noise = LocalNoise(
+                **dataclasses.asdict(local), expected_units=local.rate * self._declared
+            )
+        return Request(
+            query=query.name,
+            round=given.round,
+            clip=given.clip,
+            resolution=given.resolution,
+            local_noise=noise,
+            examples_per_second=self._speed,
+            padded_units=self._padded_units(query),
+        )
+
+    def _affords(self, queries: Sequence[Query]) -> bool:
+        """Whether one run of each fits the budget, beside the queries that it keeps room for."""
+        privacy, names = self._job.privacy, {query.name for query in queries}
+        reserved = [
+            it for it in self._study.queries.values() if it.reserved and it.name not in names
+        ]
+        for part in {part for query in queries for part in query.parts_charged(privacy)}:
+            charged = (it for it in [*queries, *reserved] if part in it.parts_charged(privacy))
+            cost = self._cost(*(self._mechanism(it, self._least_noise(it)) for it in charged))
+            if not self._ledger.affords(self._account, part, cost):
+                return False
+        return True
+
     def _clipped(self, plan: Plan, vector: Floats) -> list[Clipped]:
-        """The vector's segments. Only the first can have a bound that is the gate's to enforce."""
-        first = plan.segments[0]
+        """The vector's segments, clipped here unless the worker has clipped each unit."""
+        privacy, first = self._job.privacy, plan.segments[0]
         norm = math.sqrt(squared_norm(vector[: first.length]))
         if not (math.isfinite(norm) and len(vector) == first.length) and not all_finite(vector):
             # Zero is within a site's bound, and may follow local noise. In a sum over units it
             # would stand for them all, so there the worker leaves out each bad unit itself.
-            if self._job.privacy.unit != "site" and (first.noise or not self._calibration):
+            if privacy.unit != "site" and (first.noise or not self._calibration):
                 raise WorkError("not finite", "The update is not finite. Lower the learning rate.")
             vector, norm = np.zeros(len(vector)), 0.0
-        segments = [Clipped(vector[span]) for _, span in fixed_point.spans(plan)]
-        if not self._job.privacy.per_example and first.bound < math.inf:
-            factor = first.bound / max(norm, first.bound)
-            segments[0] = Clipped(vector[: first.length], factor, first.bound)
-            if plan.segments[-1].name == layout.UNCLIPPED:
-                segments[-1] = Clipped(np.array([0.5 if norm <= first.bound else -0.5]))
+        segments = []
+        for segment, span in fixed_point.spans(plan):
+            values, bound = vector[span], segment.l2_sensitivity
+            if segment.name == UNCLIPPED:
+                segments.append(Clipped(np.array([0.5 if norm <= first.l2_sensitivity else -0.5])))
+            elif privacy.per_example or bound == math.inf:
+                segments.append(Clipped(values))
+            else:
+                own = math.sqrt(squared_norm(values)) if span.start else norm
+                segments.append(Clipped(values, bound / max(own, bound), bound))
         return segments
 
-    def _charge(self, part: Part, mechanism: Gaussian | None, plan: Plan | None) -> None:
-        """With an entry in the audit log. Only the declared size has no plan."""
+    def _charge(self, part: Part, mechanism: Gaussian | None, what: str, plan: Plan | None) -> None:
+        """Charge the ledger, with an entry in the audit log. Only the declared size has no plan."""
         cost, terms = self._cost(mechanism), None
         if mechanism:
             terms = {
@@ -194,7 +200,7 @@ class Gate:
             self._study.id,
             part,
             cost,
-            kind=KIND_NAMES[plan.kind] if plan else "size",
+            kind=what,
             round=plan.round if plan else 0,
             values=fixed_point.length(plan) if plan else 1,
             protocol=self._job.aggregation.protocol if plan else "none",
@@ -202,31 +208,29 @@ class Gate:
             cost=terms,
         )
 
-    def _padded_units(self, held_out: bool) -> int:
+    def _padded_units(self, query: Query) -> int:
+        """A public bound on the number of units that a query reads, or zero for no padding."""
         if not (self._job.pads_work and self._calibration and self._declared):
             return 0
-        units = padding.most_training_units(self._declared, self._calibration.count_noise)
+        training = padding.most_training_units(self._declared, self._calibration.count_noise)
         share = self._job.training.validation
-        return padding.most_validation_units(units, share) if held_out else units
+        validation = padding.most_validation_units(training, share) if share else 0
+        return {"training": training, "validation": validation, "all": training + validation}[
+            query.split
+        ]
 
-    def _part(self, kind: Kind) -> Part:
-        held_out = kind in (EVALUATION, FINAL_EVALUATION) and self._job.privacy.per_example
-        return "validation" if held_out else "training"
-
-    def _least_noise(self, kind: Kind) -> float:
-        if self._calibration and layout.is_noised(self._job, kind):
-            return self._calibration.noise[kind]
+    def _least_noise(self, query: Query) -> float:
+        if self._calibration and query.noised_by_gate(self._job.privacy):
+            return self._calibration.noise[query.name]
         return 0.0
 
-    def _mechanism(self, kind: Kind, sigma: float) -> Gaussian | None:
-        """What one sum of this kind is accounted as. None without differential privacy."""
+    def _mechanism(self, query: Query, sigma: float) -> Gaussian | None:
+        """What one run of a query is accounted as. None without differential privacy."""
         if not self._calibration:
             return None
-        if not layout.is_noised(self._job, kind):
+        if not query.noised_by_gate(self._job.privacy):
             return self._local_training()
-        sampled = kind == TRAINING and self._job.privacy.per_example
-        rate = self._job.privacy.sample_rate if sampled else None
-        return Gaussian(sigma, rate or 1.0)
+        return Gaussian(sigma, query.sample_rate or 1.0)
 
     def _cost(self, *mechanisms: Gaussian | None) -> Cost:
         if not self._calibration:
@@ -250,8 +254,13 @@ class Gate:
         return local
 
 
+def _multipliers(plan: Plan) -> Sequence[float]:
+    """Each query's noise multiplier in a plan, which is zero where the gate adds no noise."""
+    return plan.noise_multipliers or [0.0] * len(plan.queries)
+
+
 def _noised(plan: Plan, segments: list[Clipped], noise: NoiseStock, shares: int) -> Iterator[Array]:
-    """Noise first, then rounding. Nothing is weighted or clamped."""
+    """Add noise, and then round. Nothing is weighted or clamped."""
     for segment, clipped in zip(plan.segments, segments, strict=True):
         voted = plan.packing == VOTES and clipped is segments[0]
         for values in clipped.pieces():
@@ -260,7 +269,7 @@ def _noised(plan: Plan, segments: list[Clipped], noise: NoiseStock, shares: int)
 
 
 def _weighted(plan: Plan, segments: list[Clipped], weight: float) -> Iterator[Array]:
-    """A segment that does not fit its range is counted, and filled with randomness."""
+    """Weight and round. A segment that overflows is counted, and filled with randomness."""
     overflows = []
     for segment, clipped, most in zip(plan.segments, segments, plan.ranges, strict=False):
         packing = plan.packing if clipped is segments[0] else None

@@ -15,7 +15,6 @@ from blindsum_client.vertical.split_learning import (
 )
 from blindsum_common.errors import ProtocolError
 from blindsum_common.secagg.keys import SumKeys, plan_hash
-from blindsum_common.secagg.kinds import TRAINING
 from blindsum_common.secagg.protocols.masks import pair_mask
 from blindsum_common.secagg.verifier import check_roster, parse_plan
 from blindsum_common.v1.site_pb2 import DECISION_ACCEPTED, ConnectRequest, SiteStatus
@@ -25,14 +24,15 @@ from blindsum_common.vertical.channel import Channel
 
 
 class PartyHandler:
-    """Every attempt has fresh keys, which serve one plan. So nothing of one fits into another."""
+    """Follows the coordinator's instructions in a vertical job.
+
+    Every attempt has fresh keys, which serve one plan, so no message of one fits into another.
+    """
 
     def __init__(self, party_context: PartyContext, give_up: Callable[[Reason], None]) -> None:
-        self._party_context, self._context, self._study = (
-            party_context,
-            party_context.context,
-            party_context.study,
-        )
+        self._party_context = party_context
+        self._context = party_context.context
+        self._study = party_context.study
         self._give_up = give_up
         self._number = 0
         self._keys: SumKeys | None = None
@@ -41,7 +41,7 @@ class PartyHandler:
         self._cued = asyncio.Event()
 
     def status(self) -> SiteStatus:
-        return SiteStatus(decision=DECISION_ACCEPTED, noise_multipliers={TRAINING: 0.0})
+        return SiteStatus(decision=DECISION_ACCEPTED)
 
     def receive(self, instruction: Instruction) -> None:
         try:
@@ -75,12 +75,8 @@ class PartyHandler:
             raise ProtocolError("an instruction came out of turn")
 
     def _join(self, serialised: bytes) -> None:
-        keys, self._keys, plan, task = (
-            self._keys,
-            None,
-            parse_plan(serialised),
-            self._party_context.task,
-        )
+        keys, self._keys = self._keys, None
+        plan, task = parse_plan(serialised), self._party_context.task
         if keys is None or keys.number != plan.number:
             raise ProtocolError("this site has no unused keys for the plan")
         check_roster(plan, keys, self._study, self._context.federation)
@@ -98,18 +94,18 @@ class PartyHandler:
         masks = [pair_mask(context, own, keys.mask, peer) for peer in others]
         role: type[SplitLearningParty] = LabelHolder if holds else FeatureParty
         self._cued = asyncio.Event()
-        course = role(self._party_context, context, self._channels, masks)
-        self._attempt = asyncio.create_task(self._take(course, plan.round))
+        party = role(self._party_context, context, self._channels, masks)
+        self._attempt = asyncio.create_task(self._train(party, plan.round))
 
-    async def _take(self, course: SplitLearningParty, recorded: int) -> None:
+    async def _train(self, party: SplitLearningParty, recorded: int) -> None:
         try:
-            await course.open(recorded)
+            await party.open(recorded)
             for round in range(recorded + 1, self._study.job.training.rounds + 1):
                 await self._cued.wait()
                 self._cued.clear()
-                self._post(Contribution(report=await course.run(round)))
+                self._post(Contribution(report=await party.run(round)))
                 self._party_context.log.info(
-                    f"round {round} | sent {course.SENDS} | no DP for records"
+                    f"round {round} | sent {party.SENDS} | no DP for records"
                 )
         except Exception as error:
             self._fail(error)

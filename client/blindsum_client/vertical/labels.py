@@ -17,8 +17,8 @@ from blindsum_client.privacy.ledger import Budget
 from blindsum_common.arrays import Array, Floats
 from blindsum_common.job.spec import Job
 from blindsum_common.privacy.randomness import secret_generator
+from blindsum_common.settings.columns import match_key
 from blindsum_common.storage.files import private_folder, replacing
-from blindsum_common.tasks.table import match_key
 from blindsum_common.tasks.vertical import VerticalTask
 
 

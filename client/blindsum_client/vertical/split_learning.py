@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 from blindsum_client.context import SiteContext
-from blindsum_client.executors.interface import Request, Step, WorkError
+from blindsum_client.executors.interface import Request, SplitStep, WorkError
 from blindsum_client.policy.rules import RefusalError
 from blindsum_client.privacy.ledger import Cost
 from blindsum_client.vertical.labels import LabelStore
@@ -78,19 +78,19 @@ class SplitLearningParty(ABC):
             round,
             2 if round else self._party_context.rows,
         )
-        table = (await self._ask(Step.IDS, 0, 7 * self._party_context.rows)).reshape(-1, 7)
+        table = (await self._ask(SplitStep.IDS, 0, 7 * self._party_context.rows)).reshape(-1, 7)
         self._first_keys = table[:, 5].copy().view("<u8")
         ids = table[:, :4].copy().view(intersection.POINT)[:, 0]
         labels, path, stamp = table[:, 6].copy(), self._state / "rows.safetensors", bytes(32)
         if trained := self._task.score:  # It waives `min_overlap`, so it must be what it says.
             if (self._party_context.context.folder.withdrawn / trained).exists():
                 raise RefusalError("withdrawn", "this site withdrew from the job that trained")
-            stamp = (await self._ask(Step.RESTORE, 0, 4)).tobytes()
+            stamp = (await self._ask(SplitStep.RESTORE, 0, 4)).tobytes()
         if round and not path.exists():
             raise WorkError("checkpoint", f"{path} is missing. Restore it, or train again.")
         if round:
             self._shared: Indices = safetensors.numpy.load_file(path)["rows"]
-            stamp = (await self._ask(Step.RESTORE, round, 4)).tobytes()
+            stamp = (await self._ask(SplitStep.RESTORE, round, 4)).tobytes()
         else:
             self._shared = await self._align(ids, labels)
             write_file(path, safetensors.numpy.save({"rows": self._shared}, {"format": "1"}))
@@ -98,7 +98,7 @@ class SplitLearningParty(ABC):
         if not trained:
             await self._take_labels(ids, labels)
             if not round:
-                await self._ask(Step.BEGIN, 0, 0, rows=self._training, **self._labels)
+                await self._ask(SplitStep.BEGIN, 0, 0, rows=self._training, **self._labels)
         spelling = digest("spelling", self._context, table[self._shared, 4].tobytes())
         await self._compare(stamp, spelling)
 
@@ -113,7 +113,7 @@ class SplitLearningParty(ABC):
         for rows in schedule.batches(self._job, self._validation):
             await self._predict(round, rows)
         stamp = np.frombuffer(digest("round", self._context, round), np.uint8)
-        await self._ask(Step.SAVE, round, stamp=stamp)
+        await self._ask(SplitStep.SAVE, round, stamp=stamp)
         return await self._report(round)
 
     @abstractmethod
@@ -158,9 +158,13 @@ class SplitLearningParty(ABC):
                 f"that {self._task.id!r} means the same at all, and that the classes are right",
             )
 
-    async def _ask(self, step: Step, round: int, length: int = 0, /, **inputs: Array) -> Floats:
+    async def _ask(
+        self, step: SplitStep, round: int, length: int = 0, /, **inputs: Array
+    ) -> Floats:
         given = [PublicInput.of(name, np.ravel(array)) for name, array in inputs.items()]
-        call = self._party_context.worker.compute(given, Request(kind=step, round=round), length)
+        call = self._party_context.worker.compute(
+            given, Request(query=step.name, round=round), length
+        )
         return (await asyncio.shield(call)).copy()
 
 
@@ -180,18 +184,18 @@ class FeatureParty(SplitLearningParty):
         self._channels[0].send(np.frombuffer(stamp + spelling, np.uint8))
 
     async def _learn(self, round: int, rows: Indices) -> None:
-        await self._embed(Step.EMBED, round, rows)
+        await self._embed(SplitStep.EMBED, round, rows)
         gradient = await self._channels[0].receive("<f4", len(rows) * self._task.width)
-        await self._ask(Step.UPDATE, round, gradient=gradient)
+        await self._ask(SplitStep.UPDATE, round, gradient=gradient)
 
     async def _predict(self, round: int, rows: Indices) -> None:
-        await self._embed(Step.EMBED_FIXED, round, rows)
+        await self._embed(SplitStep.EMBED_FIXED, round, rows)
         await self._channels[0].receive("u1", 0)
 
     async def _report(self, round: int) -> Report:
         return Report(round=round)
 
-    async def _embed(self, step: Step, round: int, rows: Indices) -> None:
+    async def _embed(self, step: SplitStep, round: int, rows: Indices) -> None:
         embedding = await self._ask(step, round, len(rows) * self._task.width, rows=rows)
         if not np.abs(embedding).max() < _LARGEST:
             raise WorkError("not finite", "Training has diverged. Lower the learning rate.")
@@ -239,7 +243,7 @@ class LabelHolder(SplitLearningParty):
     async def _learn(self, round: int, rows: Indices) -> None:
         others = await self._sum(rows)
         gradient = await self._ask(
-            Step.LEARN, round, len(others), rows=rows, others=others, **self._labels
+            SplitStep.LEARN, round, len(others), rows=rows, others=others, **self._labels
         )
         for channel in self._channels:
             channel.send(gradient.astype("<f4"))
@@ -248,19 +252,21 @@ class LabelHolder(SplitLearningParty):
         others = await self._sum(rows)
         for channel in self._channels:
             channel.send(np.empty(0))  # They may go on.
-        await self._ask(Step.PREDICT, round, rows=rows, others=others)
+        await self._ask(SplitStep.PREDICT, round, rows=rows, others=others)
 
     async def _report(self, round: int) -> Report:
         report = Report(round=round, shared_ids=len(self._shared), respelling=self._respelling)
         if self._task.score:
-            await self._ask(Step.WRITE_SCORES, round, lacking=self._lacking)
+            await self._ask(SplitStep.WRITE_SCORES, round, lacking=self._lacking)
             self._party_context.log.info(f"wrote {self._state / SCORES_FILE}")
             for channel, lacks in zip(self._channels, self._lacking.sum(axis=1), strict=True):
                 if lacks:
                     self._party_context.log.warning(f"{channel.peer} lacks {count_of(lacks, 'ID')}")
         elif len(rows := self._validation) >= self._party_context.min_overlap // 2:
-            names = self._job.metric_names
-            values = await self._ask(Step.MEASURE, round, 3 * len(names), rows=rows, **self._labels)
+            names = self._job.task.metric_names
+            values = await self._ask(
+                SplitStep.MEASURE, round, 3 * len(names), rows=rows, **self._labels
+            )
             for name, (value, low, high) in zip(names, values.reshape(-1, 3).tolist(), strict=True):
                 if math.isfinite(value):
                     report.metrics[name], report.lows[name], report.highs[name] = value, low, high

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from blindsum_client.executors.interface import Engine, Failure, WorkError
+from blindsum_client.executors.interface import Executor, Failure, WorkError
 from blindsum_client.worker.mapping import MappedFile
 from blindsum_client.worker.wire import Call, Reply
 
@@ -22,15 +22,14 @@ def main() -> None:
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(calls, lines), daemon=True).start()
 
-    from blindsum_client.executors.pytorch.engine import flush_subnormals, make_engine
+    from blindsum_client.executors.factory import make_executor
 
     call = Call.model_validate_json(lines.get())
     if call.setup is None:
         raise ValueError("the first call brings the setup")
-    flush_subnormals(call.setup)
-    engine, files = make_engine(call.setup), [*map(MappedFile, call.files)]
+    executor, files = make_executor(call.setup), [*map(MappedFile, call.files)]
     while True:
-        replies.write(_answer(engine, call, *files).model_dump_json().encode() + b"\n")
+        replies.write(_answer(executor, call, *files).model_dump_json().encode() + b"\n")
         replies.flush()
         call = Call.model_validate_json(lines.get())
 
@@ -41,18 +40,18 @@ def _listen(calls: BinaryIO, lines: queue.SimpleQueue[bytes]) -> None:
     os._exit(0)  # Even in the middle of training: nobody is left to take the result.
 
 
-def _answer(engine: Engine, call: Call, inputs: MappedFile, result: MappedFile) -> Reply:
+def _answer(executor: Executor, call: Call, inputs: MappedFile, result: MappedFile) -> Reply:
     try:
         if call.method == "prepare":
-            return Reply(prepared=engine.prepare().bounded())
+            return Reply(prepared=executor.prepare().bounded())
         if call.method == "commit":
-            engine.commit()
+            executor.commit()
         elif call.request:
             data = inputs.first(sum(call.inputs.values()))
             for name, size in call.inputs.items():
-                engine.load(name, data[:size])
+                executor.load(name, data[:size])
                 data = data[size:]
-            engine.compute(call.request, result.first(8 * call.length).view(np.float64))
+            executor.compute(call.request, result.first(8 * call.length).view(np.float64))
     except WorkError as error:
         return Reply(failure=Failure.of(error))
     return Reply()

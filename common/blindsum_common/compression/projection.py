@@ -6,7 +6,7 @@ what one unit can change, and the noise that follows it is enough.
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -15,38 +15,13 @@ from blindsum_common.compression.streams import Reader, deflate
 from blindsum_common.errors import ProtocolError
 from blindsum_common.model.manifest import Manifest
 
-if TYPE_CHECKING:
-    from blindsum_common.job.spec import Job
-
 
 class Projection(Protocol):
+    """A linear map from a model's weights to fewer values."""
+
     def compress(self, weights: Floats) -> Floats: ...
     def expand(self, compressed: Floats) -> Floats:
         """The transpose of `compress`."""
-
-
-def kept(job: "Job", manifest: Manifest) -> int:
-    """How many weights `topk` sends."""
-    return math.ceil(manifest.weight_count / job.compression.factor)
-
-
-def projected_length(job: "Job", manifest: Manifest, round: int) -> int:
-    if not job.projects:
-        return manifest.weight_count
-    if job.compression.method == "topk":
-        return kept(job, manifest)
-    rank = job.compression.rank
-    return sum(
-        rank * sides(shape, round)[0] if shape else span.stop - span.start
-        for _, span, shape in matrices(manifest, rank)
-    )
-
-
-def read_projection(job: "Job", manifest: Manifest, round: int, data: Array) -> Projection:
-    """Raises ProtocolError unless `data` is a projection of the length that the job allows."""
-    if job.compression.method == "topk":
-        return Support(data, manifest.weight_count, kept(job, manifest))
-    return Factors(data, manifest, job.compression.rank, round)
 
 
 class Support:

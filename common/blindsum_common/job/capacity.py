@@ -4,9 +4,9 @@ import functools
 import math
 from dataclasses import dataclass
 
+from blindsum_common.job.kinds import calibration_of
 from blindsum_common.job.spec import default_job
 from blindsum_common.privacy.accounting import ORDERS
-from blindsum_common.privacy.calibration import calibrate
 from blindsum_common.text import count_of
 
 
@@ -42,7 +42,7 @@ def _default_cost(epsilon: float, delta: float | None, order: float) -> float:
     job = default_job(epsilon)
     if delta is not None:
         job = job.model_copy(update={"privacy": job.privacy.model_copy(update={"delta": delta})})
-    return calibrate(job).ledger_divergence(order)
+    return calibration_of(job).ledger_divergence(order)
 
 
 def jobs_text(count: int, epsilon: float) -> str:

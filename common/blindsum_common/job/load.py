@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from blindsum_common.compression.methods import compressor_for
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
+from blindsum_common.secagg.quantization import VOTES
+from blindsum_common.settings.compression import Compression
 from blindsum_common.settings.toml import parse_toml, read_toml, validate
-from blindsum_common.tasks.table import TableTask
 
 # Setting one of a pair from the command line replaces the other in the file.
 _ALTERNATIVES = (
@@ -62,9 +64,10 @@ def idle_settings(job: Job) -> list[str]:
     local_keys = "local_epochs local_steps learning_rate keep_optimizer_state"
     sampled = privacy.per_example and privacy.sample_rate is not None
     # A Python task's batch size also bounds how much is computed at once.
-    table = isinstance(job.task, TableTask)
-    method = job.compression.method
-    by_method = f'with compression.method = "{method}"'
+    table = job.task.executor == "tabular"
+    compressor = compressor_for(job)
+    by_method = f'with compression.method = "{job.compression.method}"'
+    other_methods = Compression.model_fields.keys() - {"method", *compressor.settings}
     unused = "patience select evaluate_every server_optimizer server_learning_rate average"
     if job.vertical:
         keys = {*unused.split(), *local_keys.split(), "mu"} - {"learning_rate"}
@@ -88,11 +91,8 @@ def idle_settings(job: Job) -> list[str]:
         ("training", "timeout", training.timeout < job.timeout, f"below {job.timeout:g} under DP"),
         ("aggregation", "tolerate", not job.aggregation.grouped, "without a rule or groups"),
         ("aggregation", "max_weight", privacy.enabled and not job.noises_locally, unit),
-        ("aggregation", "max_weight", method == "sign", by_method),
-        ("compression", "ratio", method not in ("topk", "submodel"), by_method),
-        ("compression", "rank", method != "lowrank", by_method),
-        ("compression", "bits", method == "sign", by_method),
-        ("compression", "public student_epochs", method != "distill", by_method),
+        ("aggregation", "max_weight", compressor.packing == VOTES, by_method),
+        ("compression", " ".join(other_methods), True, by_method),
     ]
     whys = {
         f"{section}.{key}": why

@@ -8,12 +8,14 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from blindsum_common.compression import soft_labels, submodel
+from blindsum_common.compression.base import Compressor
+from blindsum_common.compression.methods import compressor_for
 from blindsum_common.errors import InputError
 from blindsum_common.hashing import digest
-from blindsum_common.job.pairings import require_model
+from blindsum_common.job.kinds import queries_of
 from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import Manifest
+from blindsum_common.privacy.query import Query
 from blindsum_common.settings.toml import validate
 from blindsum_common.tasks.bundle import check_bundle, code_hash
 from blindsum_common.v1.site_pb2 import JobPackage
@@ -24,6 +26,8 @@ JOB_ID = re.compile(r"[a-z0-9][a-z0-9-]{0,63}")
 
 @dataclass(frozen=True)
 class Study:
+    """A submitted job, as the coordinator and each site parse it from the same bytes."""
+
     id: str
     package: JobPackage
     job: Job
@@ -45,7 +49,7 @@ class Study:
         except (ValueError, RecursionError):
             raise InputError("The job is not valid JSON.") from None
         code = None
-        if bool(manifest.tensors) == bool(job.vertical):
+        if bool(manifest.tensors) != (job.task.has_model and not job.vertical):
             raise InputError("The model has no trainable weights to share, or must share none.")
         if job.code:
             check_bundle(job.code, package.files)
@@ -54,20 +58,15 @@ class Study:
             raise InputError("A built-in task takes no code.")
         if job.privacy.per_example and manifest.of("buffer"):
             raise InputError("Buffers cannot leave a site under record or person privacy.")
-        require_model(job, manifest)
+        compressor_for(job, manifest).require_model()
         whole = digest("job", job_id, package.submitter, package.job, package.manifest, code or "")
         return cls(job_id, package, job, manifest, code, whole)
 
     @functools.cached_property
-    def trained(self) -> Manifest:
-        """The model that sites are given to train."""
-        if self.job.compression.method == "submodel":
-            return submodel.narrowed(self.manifest, self.job.compression.factor)
-        return self.manifest
+    def queries(self) -> dict[str, Query]:
+        """All that the job may ask of a site, by name."""
+        return queries_of(self.job, self.manifest, self.digest)
 
-    @property
-    def plain_bytes(self) -> int:
-        """The network as float32: what would travel each way in a round without compression."""
-        if self.job.compression.method == "distill":
-            return 4 * soft_labels.network_size(self.manifest)
-        return 4 * (self.manifest.weight_count + self.manifest.buffer_count)
+    @functools.cached_property
+    def compressor(self) -> Compressor:
+        return compressor_for(self.job, self.manifest, self.digest)

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from blindsum_common.arrays import Array, Floats, Indices
-from blindsum_common.job.spec import Job
 from blindsum_common.metrics.auc import ScoreDistributions
 from blindsum_common.metrics.errors import SquaredErrors, in_the_targets_units
 from blindsum_common.metrics.estimates import TOO_NOISY, Estimate, Sample
 from blindsum_common.metrics.means import BoundedMean, DeclaredMean, ExactMean, between_bounds
+from blindsum_common.settings.job import JobSettings
 from blindsum_common.tasks.python import PythonTask
+from blindsum_common.tasks.table import Target
 from blindsum_common.tasks.yolo import YoloTask
 
 _PYTHON_LOSS_BOUNDS = (0.0, 10.0)
@@ -22,7 +23,7 @@ _LEAST_COUNT = 1e-6
 _COUNT, _CORRECT, _AUC, _PAIRS = "the count", "if correct", "the scores", "the pairs"
 
 
-def higher_is_better(job: Job, name: str) -> bool:
+def higher_is_better(job: JobSettings, name: str) -> bool:
     if isinstance(job.task, PythonTask) and name in job.task.metrics:
         bounds = job.task.metrics[name]
         if name != "loss" or "better" in bounds.model_fields_set:
@@ -37,7 +38,7 @@ class Scorecard:
     vector of norm 1. It is public, and trades the bias of bins and bounds against that noise.
     """
 
-    def __init__(self, job: Job, resolution: float) -> None:
+    def __init__(self, job: JobSettings, resolution: float) -> None:
         task, private, resolution = job.task, job.privacy.enabled, max(resolution, 1.0)
         self._means: dict[str, BoundedMean | DeclaredMean | ExactMean | SquaredErrors] = {}
         self._scores: ScoreDistributions | None = None
@@ -50,6 +51,8 @@ class Scorecard:
                 exact = ExactMean(None if name == "loss" else bounds)
                 self._means[name] = DeclaredMean(name, BoundedMean(*bounds)) if private else exact
             shares = dict.fromkeys([*self._means, _COUNT], 1.0)
+        elif not isinstance(task, Target):
+            raise TypeError("this kind of task has no validation scores")
         elif task.classes is None:
             low, high = task.outcome.bounds
             self._target_range = high - low
@@ -84,9 +87,10 @@ class Scorecard:
     def rows(self, values: Mapping[str, Array]) -> Floats:
         """One vector for each example. That of an example with a non-finite value is zero."""
         names = ["loss", *self._means]
-        names += ["correct"] * (_CORRECT in self._spans) + ["score", "positive"] * bool(
-            self._scores
-        )
+        if _CORRECT in self._spans:
+            names.append("correct")
+        if self._scores:
+            names += ["score", "positive"]
         given = {name: np.asarray(values[name], np.float64).reshape(-1) for name in names}
         usable = np.asarray(np.isfinite(np.stack(list(given.values()))).all(axis=0))
         given = {name: np.where(usable, column, 0.0) for name, column in given.items()}
@@ -149,7 +153,7 @@ class Scorecard:
         return self._named(found)
 
     def _named(self, found: Mapping[str, Estimate]) -> dict[str, Estimate]:
-        """By the names of `Job.metric_names`."""
+        """Give the estimates the names that the task reports them by."""
         if self._target_range:
             return in_the_targets_units(found["squared_error"], self._target_range)
         if _CORRECT in self._spans:

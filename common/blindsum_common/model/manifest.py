@@ -157,3 +157,6 @@ class FlatModel:
             yield info, self.weights[span].reshape(info.shape)
         for info, span in self.manifest.spans("buffer"):
             yield info, self.buffers[span].reshape(info.shape)
+
+
+NO_MODEL = Manifest(tensors=())

@@ -1,14 +1,16 @@
-"""From a job's epsilon to the noise of each of its releases, or the other way round.
+"""From a job's epsilon to the noise of each of its queries, or the other way round.
 
 Every site works this out for itself. Nothing here depends on data, except through a declared size.
+A job's epsilon is turned into a budget of Renyi divergence (RDP) at one order, and each query gets
+its share of that. The main query, which has no share of its own, takes the rest.
 """
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context, Decimal
 
-from blindsum_common.job.spec import MAX_LOCAL_STEPS, Job
 from blindsum_common.privacy.accounting import (
     ORDERS,
     Gaussian,
@@ -18,129 +20,131 @@ from blindsum_common.privacy.accounting import (
     least_noise,
     max_rdp,
 )
-from blindsum_common.secagg.kinds import (
-    DISTANCES,
-    EVALUATION,
-    FINAL_EVALUATION,
-    HISTOGRAMS,
-    STATISTICS,
-    TRAINING,
-    Kind,
-)
-from blindsum_common.tasks.table import TableTask
+from blindsum_common.privacy.query import Part, Query
+from blindsum_common.settings.job import JobSettings
+from blindsum_common.settings.privacy import Privacy
+from blindsum_common.settings.training import DEFAULT_BATCH_SIZE, MAX_LOCAL_STEPS
 
-DEFAULT_BATCH_SIZE = 32
-
-# Parts of the divergence allowed for the training units. Training itself gets the rest.
 _COUNT_SHARE = 0.01
-_SHARES = {STATISTICS: 0.10, HISTOGRAMS: 0.018, DISTANCES: 0.007}
-# A site is in both parts of its own split, so under site privacy evaluation is paid from it too.
-_SITE_EVALUATION_SHARE = 0.10
-# The part of all evaluation's allowance that goes to the final model.
-_FINAL_SHARE = 0.7
-# However little its training costs, a job is allowed this much, so its other releases can fit.
+# However little its main query costs, a job is allowed this much, so that its others can fit.
 _LEAST_BUDGET = Gaussian(1e4)
 
 
 @dataclass(frozen=True)
 class Calibration:
-    epsilon: float  # Of the whole job: a hard cap.
+    """A job's privacy cost, and the least noise multiplier for each of its releases."""
+
+    epsilon: float  # Of the whole job. No site goes beyond it.
     order: float
-    cap: float  # The same cap, as a divergence at `order`.
-    training_cap: float
-    training_epsilon: float  # What the training rounds would cost alone.
+    rdp_budget: float  # The same limit, as a divergence at `order`.
+    main_budget: float  # The part of that which is left for the main query.
+    main_epsilon: float  # What the main query would cost alone.
+    main: Gaussian | None  # All its runs at one site, unless they depend on that site's size.
     ledger_epsilon: float  # The job's cost for one record or person.
-    count_noise: float
-    noise: dict[Kind, float]  # Zero for training whose noise depends on a site's declared size.
-    training: Gaussian | None  # All its rounds at one site, unless they depend on that size.
+    count_noise: float  # Of a site's declared size.
+    noise: dict[str, float]  # By query. Zero where it depends on a site's declared size.
     sensitivity: int  # How many clip norms one record or person can move a release by.
 
     def ledger_divergence(self, order: float) -> float:
         """What the whole job costs one record or person, at a ledger's order.
 
         A plain Gaussian's divergence is proportional to the order, and so is all of the job's
-        but that of sampled training.
+        but that of a sampled main query.
         """
-        divergence = self.cap * order / self.order
-        if self.training and self.training.rate < 1:
-            others = (self.cap - self.training_cap) * order / self.order
-            divergence = max(divergence, others + self.training.divergence(order))
+        divergence = self.rdp_budget * order / self.order
+        if self.main and self.main.rate < 1:
+            others = (self.rdp_budget - self.main_budget) * order / self.order
+            divergence = max(divergence, others + self.main.divergence(order))
         return divergence * self.sensitivity**2
 
 
-def calibrate(job: Job) -> Calibration:
-    privacy, delta = job.privacy, job.privacy.delta
-    by_site = privacy.unit == "site"
-    count_share = 0.0 if by_site else _COUNT_SHARE
-    kinds = [STATISTICS] * isinstance(job.task, TableTask) + [HISTOGRAMS, DISTANCES] * job.assesses
-    shares = {kind: _SHARES[kind] for kind in kinds}
-    evaluation_share = _SITE_EVALUATION_SHARE if by_site and job.training.validation else 0.0
-    share = 1 - count_share - sum(shares.values()) - evaluation_share
+def free_share(privacy: Privacy) -> float:
+    """The share of the training part's budget that is left once a site has declared its size."""
+    return 1.0 if privacy.unit == "site" else 1 - _COUNT_SHARE
 
-    rate = 1.0 if by_site else privacy.sample_rate
-    steps = job.rounds_per_site * (_local_steps(job, rate) if job.noises_locally and rate else 1)
-    if privacy.epsilon is not None and not job.trains:
-        total, share, sigma, rate = privacy.epsilon, 0.0, 0.0, None
-        order = _best_order(total, delta, 1.0, 1.0, 1)
-        cap = max_rdp(total, order, delta)
-        # One part is kept back, so that any one of these sums can be repeated.
-        shares = dict.fromkeys(kinds, (1 - count_share) / (len(kinds) + 1))
-    elif privacy.epsilon is not None:
+
+def calibrate(job: JobSettings, queries: Sequence[Query]) -> Calibration:
+    """Find each query's noise. Raises ValueError if the queries' shares cannot all be met."""
+    privacy, delta = job.privacy, job.privacy.delta
+    main = _main_query(privacy, queries)
+    share = _share_left(privacy, queries, "training") if main else 0.0
+    rate = main.sample_rate if main else None
+    steps = main.runs if main else 1
+    if main and main.update and main.update.noised_locally and rate:
+        steps *= _local_steps(job, rate)
+
+    if privacy.epsilon is not None:
         total = privacy.epsilon
-        order = _best_order(total, delta, share, rate or 1.0, steps)
-        cap = max_rdp(total, order, delta)
-        sigma = _noise(share * cap, order, rate, steps) if rate else 0.0
+        order = _best_order(total, delta, share or 1.0, rate or 1.0, steps)
+        budget = max_rdp(total, order, delta)
+        sigma = _noise(share * budget, order, rate, steps) if rate else 0.0
     elif privacy.noise_multiplier is not None and rate is not None:
         sigma = privacy.noise_multiplier
         run = Gaussian(sigma, rate, steps)
         needs = {a: max(run.divergence(a) / share, _LEAST_BUDGET.divergence(a)) for a in ORDERS}
         order = min(ORDERS, key=lambda a: epsilon(needs[a], a, delta))
-        cap = needs[order] * (1 + 1e-9)
-        total = epsilon(cap, order, delta)
+        budget = needs[order] * (1 + 1e-9)
+        total = epsilon(budget, order, delta)
     else:
         raise ValueError("the job asks for no differential privacy")
 
-    noise = {TRAINING: sigma} | {kind: _noise(part * cap, order) for kind, part in shares.items()}
-    if job.training.validation:
-        for_evaluation = cap * evaluation_share if by_site else cap
-        interim = len(job.evaluation_rounds)
-        noise[FINAL_EVALUATION] = _noise(for_evaluation * (_FINAL_SHARE if interim else 1), order)
-        if interim:
-            noise[EVALUATION] = _noise(for_evaluation * (1 - _FINAL_SHARE), order, steps=interim)
+    noise = {main.name: sigma} if main else {}
+    for query in queries:
+        if query.budget_share is not None:
+            noise[query.name] = _noise(query.budget_share * budget, order, steps=query.runs)
+    mechanism = Gaussian(sigma, rate, steps) if rate else None
+    ledger_epsilon, count_noise = total, 0.0
+    if privacy.unit == "site":
+        # One record can turn a site's whole vector round: twice the sensitivity. All releases of
+        # a site job are plain Gaussians, so together they are one, of this multiplier.
+        ledger_epsilon = best_epsilon(Gaussian(math.sqrt(order / (2 * budget)) / 2), delta)
+    else:
+        count_noise = _noise(_COUNT_SHARE * budget, order)
     return Calibration(
         epsilon=total,
         order=order,
-        cap=cap,
-        training_cap=share * cap,
-        training_epsilon=(
-            best_epsilon(Gaussian(sigma, rate, steps), delta)
-            if rate
-            else epsilon(share * cap, order, delta)
+        rdp_budget=budget,
+        main_budget=share * budget,
+        main_epsilon=(
+            best_epsilon(mechanism, delta) if mechanism else epsilon(share * budget, order, delta)
         ),
-        # One record can turn a site's whole update round: twice the sensitivity. All releases of
-        # a site job are plain Gaussians, so together they are one, of this multiplier.
-        ledger_epsilon=(
-            best_epsilon(Gaussian(math.sqrt(order / (2 * cap)) / 2), delta) if by_site else total
-        ),
-        count_noise=_noise(count_share * cap, order) if count_share else 0.0,
+        main=mechanism,
+        ledger_epsilon=ledger_epsilon,
+        count_noise=count_noise,
         noise=noise,
-        training=Gaussian(sigma, rate, steps) if rate else None,
-        sensitivity=2 if by_site else 1,
+        sensitivity=2 if privacy.unit == "site" else 1,
     )
 
 
-def local_training(job: Job, calibration: Calibration, declared_units: int) -> Gaussian:
+def local_training(job: JobSettings, calibration: Calibration, declared_units: int) -> Gaussian:
     """One round of DP-SGD at a site of this declared size."""
     batch_size = job.training.batch_size or DEFAULT_BATCH_SIZE
     rate = job.privacy.sample_rate or min(1.0, batch_size / declared_units)
     steps = _local_steps(job, rate)
-    sigma = calibration.noise[TRAINING] or _noise(
-        calibration.training_cap, calibration.order, rate, steps * job.rounds_per_site
-    )
+    if calibration.main:
+        return Gaussian(calibration.main.sigma, rate, steps)
+    sigma = _noise(calibration.main_budget, calibration.order, rate, steps * job.rounds_per_site)
     return Gaussian(sigma, rate, steps)
 
 
-def _local_steps(job: Job, rate: float) -> int:
+def _main_query(privacy: Privacy, queries: Sequence[Query]) -> Query | None:
+    mains = [query for query in queries if query.budget_share is None]
+    if len(mains) > 1 or any(it.parts_charged(privacy) != ("training",) for it in mains):
+        raise ValueError("only one query can take the rest of the budget, of the training part")
+    if any(query.sample_rate != 1 for query in queries if query not in mains):
+        raise ValueError("only the main query can be sampled")
+    if min(_share_left(privacy, queries, part) for part in ("training", "validation")) < -1e-9:
+        raise ValueError("the queries' shares add up to more than the budget")
+    return mains[0] if mains else None
+
+
+def _share_left(privacy: Privacy, queries: Sequence[Query], part: Part) -> float:
+    charged = (query for query in queries if part in query.parts_charged(privacy))
+    whole = free_share(privacy) if part == "training" else 1.0
+    return whole - sum(query.budget_share or 0.0 for query in charged)
+
+
+def _local_steps(job: JobSettings, rate: float) -> int:
     by_epochs = min(MAX_LOCAL_STEPS, max(1, round(job.training.local_epochs / rate)))
     return job.training.local_steps or by_epochs
 
@@ -160,6 +164,6 @@ def _best_order(target: float, delta: float, share: float, rate: float, steps: i
 
 
 def _noise(divergence: float, order: float, rate: float = 1.0, steps: int = 1) -> float:
-    """Rounded up to four digits, so that sites whose arithmetic differs in the last place agree."""
+    """The least noise multiplier, rounded up to four digits so that all machines agree on it."""
     sigma = Decimal(least_noise(divergence, order, rate, steps))
     return float(Context(prec=4, rounding=ROUND_CEILING).plus(sigma))

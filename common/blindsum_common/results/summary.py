@@ -12,7 +12,7 @@ ENDED: tuple[State, ...] = ("finished", "failed", "cancelled")
 # Beyond this, e^epsilon bounds the odds by a factor that rules out almost nothing.
 MEANINGFUL_EPSILON = 10
 
-# All that a coordinator sends for a results folder. Whoever fetches one writes no other path.
+# Paths in a results folder.
 MODEL_FILE = "model/model.safetensors"
 BEST_FILE = "model/best.safetensors"
 SOFT_LABELS_FILE = "model/soft-labels.safetensors"
@@ -21,15 +21,6 @@ SUMMARY_FILE = "summary.json"
 ROUNDS_FILE = "rounds.jsonl"
 EVIDENCE_FILE = "evidence.json"
 SCORES_FILE = "scores.csv"  # In a scoring job's folder at the label holder, and nowhere else.
-RESULT_FILES = (
-    MODEL_FILE,
-    BEST_FILE,
-    SOFT_LABELS_FILE,
-    PREPROCESSING_FILE,
-    SUMMARY_FILE,
-    ROUNDS_FILE,
-    EVIDENCE_FILE,
-)
 
 
 class Scores(BaseModel):

@@ -1,4 +1,4 @@
-"""Between real numbers and integers modulo 2^bits."""
+"""Fixed-point arithmetic: between real numbers and integers modulo 2^bits."""
 
 import math
 import secrets
@@ -12,7 +12,7 @@ from blindsum_common.errors import BlindsumError
 from blindsum_common.secagg.layout import OVERFLOW
 from blindsum_common.secagg.noise_shares import shares_added
 from blindsum_common.secagg.quantization import CHECKSUMS, LEVELS, RING, SPARSE, VOTES
-from blindsum_common.v1.sum_pb2 import Plan, Segment
+from blindsum_common.v1.sum_pb2 import Plan, SegmentLayout
 
 
 class ImplausibleTotalError(BlindsumError):
@@ -35,7 +35,7 @@ def length(plan: Plan) -> int:
     return sum(segment.length for segment in plan.segments) + CHECKSUMS * (plan.packing == RING)
 
 
-def spans(plan: Plan) -> Iterator[tuple[Segment, slice]]:
+def spans(plan: Plan) -> Iterator[tuple[SegmentLayout, slice]]:
     start = 0
     for segment in plan.segments:
         yield segment, slice(start, start + segment.length)
@@ -98,12 +98,12 @@ def check(total: Array, plan: Plan) -> None:
             raise ImplausibleTotalError(f"its {segment.name} are larger than clipping allows")
 
 
-def _too_long(part: Array, segment: Segment, plan: Plan, slack: float) -> bool:
+def _too_long(part: Array, segment: SegmentLayout, plan: Plan, slack: float) -> bool:
     """Whether its norm is more than clipped vectors, their noise and their rounding can give."""
-    if segment.bound == math.inf:
+    if segment.l2_sensitivity == math.inf:
         return False
     # With noise, the limit is the bound times the most units, and ten deviations.
-    most = segment.limit if segment.noise else segment.bound * (1 + 1e-6)
+    most = segment.limit if segment.noise else segment.l2_sensitivity * (1 + 1e-6)
     noise = segment.noise * math.sqrt(shares_added(plan))
     most += math.sqrt(len(part)) * (noise + len(plan.roster) * segment.step)
     squares = sum(squared_norm(part[piece].astype(np.float64)) for piece in strides(len(part)))

@@ -5,9 +5,10 @@ Sites compare these numbers exactly, so they use only arithmetic that is the sam
 
 import math
 
-from blindsum_common.job.spec import Job
+from blindsum_common.compression.base import Packing
 from blindsum_common.secagg.noise_shares import shares_added
 from blindsum_common.settings.compression import FULL_WIDTH, MIN_NOISE_STEPS, bits_for, least_reach
+from blindsum_common.settings.job import JobSettings
 from blindsum_common.v1 import sum_pb2
 from blindsum_common.v1.sum_pb2 import Plan
 
@@ -26,22 +27,18 @@ _LEAST_LOADING = 3.2
 _NOISED_LOADING = 8
 
 
-def tracks_scale(job: Job) -> bool:
-    """Whether training's scale must be the same at all sites, and so comes from earlier totals."""
-    return job.rotates and job.masked
-
-
-def narrow(job: Job, plan: Plan) -> None:
-    """Pack a plan of training that is otherwise complete."""
+def narrow(job: JobSettings, plan: Plan, packing: Packing) -> None:
+    """Pack the model update of a plan that is otherwise complete."""
     width = job.compression.width
-    if job.compression.method == "sign":
+    if packing == VOTES:
         plan.packing, plan.packed_bits = VOTES, len(plan.roster).bit_length() if job.masked else 1
-    elif job.own_topk:
+    elif packing == SPARSE:
         plan.packing, plan.packed_bits = SPARSE, min(width, _MOST_SPARSE_BITS)
-    elif job.rotates and not job.masked:
+    elif packing == LEVELS:
         plan.packing, plan.packed_bits = LEVELS, width
-    # Without DP, a first sum on the finest grid finds the scale. With it, none can be wasted.
-    elif job.rotates and (plan.expected_norm or not job.privacy.enabled):
+    # Masked sites need one scale, which comes from earlier totals. Under DP a first sum on the
+    # finest grid finds it, since none can be wasted. Without DP a sum that wraps is repeated.
+    elif packing == RING and (plan.expected_norm or not job.privacy.enabled):
         _narrow_ring(plan, width)
 
 

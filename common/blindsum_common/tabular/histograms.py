@@ -1,16 +1,15 @@
 """The histograms by which skew is assessed, and a site's distance from the federation's."""
 
 import math
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import numpy as np
 
 from blindsum_common.arrays import Floats, Indices
+from blindsum_common.settings.columns import Column
+from blindsum_common.settings.job import TaskSection
 from blindsum_common.tasks.python import PythonTask
-from blindsum_common.tasks.table import Column, TableTask
-
-if TYPE_CHECKING:
-    from blindsum_common.job.spec import Job
+from blindsum_common.tasks.table import TableTask
 
 NUMBER_BINS: Final = 8
 LABEL: Final = "label"
@@ -18,15 +17,16 @@ LABEL: Final = "label"
 DISTANCES_BOUND: Final = math.sqrt(2)
 
 
-def histogram_sizes(job: "Job") -> dict[str, int]:
+def histogram_sizes(task: TaskSection) -> dict[str, int]:
     """The bins of each histogram, by name. A table's column has one more, for missing."""
-    if isinstance(task := job.task, TableTask):
+    if isinstance(task, TableTask):
         columns = {task.target: task.outcome, **task.columns}
         return {name: (len(it.groups) or NUMBER_BINS) + 1 for name, it in columns.items()}
     return dict(task.histograms) if isinstance(task, PythonTask) else {}
 
 
 def table_bins(column: Column, values: Floats) -> Indices:
+    """Each value's bin in its column's histogram. The last bin is for missing values."""
     count = len(column.groups) or NUMBER_BINS
     if not column.groups:
         low, high = column.bounds
@@ -35,11 +35,11 @@ def table_bins(column: Column, values: Floats) -> Indices:
 
 
 class Histograms:
-    """All of a job's, end to end along the last axis."""
+    """All of a task's histograms, laid end to end along the last axis."""
 
-    def __init__(self, job: "Job") -> None:
-        sizes = histogram_sizes(job)
-        label = job.task.target if isinstance(job.task, TableTask) else LABEL
+    def __init__(self, task: TaskSection) -> None:
+        sizes = histogram_sizes(task)
+        label = task.target if isinstance(task, TableTask) else LABEL
         self.names, self.sizes = [*sizes], np.array([*sizes.values()])
         self.starts, self.length = np.cumsum(self.sizes) - self.sizes, int(self.sizes.sum())
         self.bound = math.sqrt(len(sizes))
@@ -61,7 +61,7 @@ class Histograms:
         return counts / self.totals(counts)
 
     def totals(self, counts: Floats) -> Floats:
-        """Each histogram's, in the place of each of its bins."""
+        """Each histogram's total, repeated in the place of each of its bins."""
         return np.repeat(np.add.reduceat(counts, self.starts, axis=-1), self.sizes, axis=-1)
 
     def distances(self, counts: Floats, shares: Floats) -> Floats:

@@ -8,6 +8,7 @@ from typing import Final
 import numpy as np
 
 from blindsum_common.arrays import Floats, Singles
+from blindsum_common.model.manifest import Manifest, TensorInfo
 from blindsum_common.tasks.table import TableTask
 
 ACTIVATION: Final = "relu"
@@ -29,8 +30,18 @@ def layer_widths(task: TableTask) -> list[int]:
     return [input_width(task), *(task.hidden if task.model == "mlp" else []), output_width(task)]
 
 
+def table_manifest(task: TableTask) -> Manifest:
+    """The tensors of an `nn.Sequential` of linear layers with a ReLU between each two."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for layer, (inputs, outputs) in enumerate(pairwise(layer_widths(task))):
+        shapes[f"{2 * layer}.weight"] = outputs, inputs
+        shapes[f"{2 * layer}.bias"] = (outputs,)
+    infos = (TensorInfo(name=k, shape=v, dtype="float32", role="weight") for k, v in shapes.items())
+    return Manifest(tensors=tuple(infos))
+
+
 def initial_tensors(task: TableTask, seed: int) -> dict[str, Singles]:
-    """The state dict of an `nn.Sequential` of linear layers with a ReLU between each two.
+    """The network's first weights.
 
     A linear model starts at zero. An MLP starts near zero in its first layer and large in its
     last, so that most of a clipped gradient goes to learning features and few are left to chance.

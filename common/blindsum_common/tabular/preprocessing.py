@@ -9,10 +9,11 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from blindsum_common.arrays import Array, Floats, Indices, Singles
+from blindsum_common.settings.columns import Column
 from blindsum_common.settings.toml import Section
 from blindsum_common.tabular.network import ACTIVATION, input_width, output_width
 from blindsum_common.tabular.statistics import category_slots, emphasis, mean_blocks, noise_in_means
-from blindsum_common.tasks.table import Column, TableTask
+from blindsum_common.tasks.table import TableTask
 
 # A typical row's inputs have this norm however many columns there are, so that one learning rate
 # suits every table, and the bias takes only a small part of a clipped gradient.

@@ -13,7 +13,8 @@ from typing import Self
 import numpy as np
 
 from blindsum_common.arrays import Array, Floats, Indices
-from blindsum_common.tasks.table import Column, TableTask
+from blindsum_common.settings.columns import Column
+from blindsum_common.tasks.table import TableTask
 
 # The noise in a mean of which nothing is known.
 UNKNOWN = 1e6

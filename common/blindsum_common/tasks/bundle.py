@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from blindsum_common.errors import InputError
 from blindsum_common.hashing import digest
-from blindsum_common.tasks.python import PythonTask
+from blindsum_common.settings.job import Code
 
 MAX_BUNDLE_BYTES = 2 * 1024 * 1024
 MAX_BUNDLE_FILES = 200
@@ -20,7 +20,7 @@ _PATH = re.compile(f"{_PART}(/{_PART}){{0,9}}")
 _COMPILED = (".pyc", ".pyo", ".pyd", ".so", ".dll", ".dylib")
 
 
-def read_bundle(task: PythonTask, folder: Path) -> dict[str, bytes]:
+def read_bundle(task: Code, folder: Path) -> dict[str, bytes]:
     """The entry file and the others that the job lists, from beside the job file."""
     files = {}
     for name in (task.entry_file, *task.files):
@@ -36,7 +36,7 @@ def read_bundle(task: PythonTask, folder: Path) -> dict[str, bytes]:
     return files
 
 
-def check_bundle(task: PythonTask, files: Mapping[str, bytes]) -> None:
+def check_bundle(task: Code, files: Mapping[str, bytes]) -> None:
     if set(files) != {task.entry_file, *task.files}:
         raise InputError("The job's files are not those that task.entry and task.files name.")
     for name, data in files.items():
@@ -76,7 +76,7 @@ def _check_name(name: str) -> None:
         )
 
 
-def code_hash(task: PythonTask, files: Mapping[str, bytes]) -> str:
+def code_hash(task: Code, files: Mapping[str, bytes]) -> str:
     """What a site's administrator approves."""
     contents = [part for name in sorted(files) for part in (name, files[name])]
     return digest("code", task.entry, json.dumps(task.options, sort_keys=True), *contents).hex()

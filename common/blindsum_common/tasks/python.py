@@ -1,11 +1,12 @@
 """The `[task]` table of a job of kind `python`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from blindsum_common.settings.columns import Bound
+from blindsum_common.settings.job import Code, ExecutorName, TaskSection
 from blindsum_common.settings.toml import AnyCase, Name, Section
-from blindsum_common.tasks.table import Bound
 
 
 class MetricBounds(Section):
@@ -22,7 +23,11 @@ class MetricBounds(Section):
         return self
 
 
-class PythonTask(Section):
+class PythonTask(TaskSection):
+    """A PyTorch model, loss and dataset, given as a subclass of `blindsum.Task`."""
+
+    executor: ClassVar[ExecutorName] = "pytorch"
+
     kind: Annotated[Literal["python"], AnyCase]
     entry: str
     files: list[str] = Field(default_factory=list)
@@ -46,3 +51,11 @@ class PythonTask(Section):
     @property
     def entry_class(self) -> str:
         return self.entry.rpartition(":")[2]
+
+    @property
+    def code(self) -> Code:
+        return self
+
+    @property
+    def metric_names(self) -> list[str]:
+        return list(dict.fromkeys(["loss", *self.metrics]))

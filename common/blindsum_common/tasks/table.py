@@ -1,113 +1,28 @@
 """The `[task]` table of a job of kind `table`."""
 
-import math
-import unicodedata
-from decimal import Decimal, InvalidOperation
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, PlainValidator, Tag, model_validator
+from pydantic import Field, model_validator
 
-from blindsum_common.settings.toml import AnyCase, Section
+from blindsum_common.settings.columns import (
+    MAX_CATEGORIES,
+    MAX_COLUMNS,
+    Bound,
+    Column,
+    Groups,
+    Schema,
+    Value,
+    check_either,
+    match_key,
+)
+from blindsum_common.settings.job import ExecutorName, JobSettings, TaskSection
+from blindsum_common.settings.toml import AnyCase
 
-MAX_COLUMNS = 2_000
-MAX_CATEGORIES = 20_000
 MAX_CLASSES = 1_000
-_MAX_BOUND = 1e30
 
 
-def _check_value(value: object) -> str | int | float | bool:
-    if isinstance(value, int) and abs(value) > _MAX_BOUND:
-        raise ValueError("is too large for a number; put it in quotes")
-    if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    raise ValueError("should be a number, or text in quotes")
-
-
-Value = Annotated[str | int | float | bool, PlainValidator(_check_value)]
-
-
-def match_key(value: object) -> str:
-    """The form in which names and categories are compared.
-
-    Letter case and stray spaces do not count, and `1`, `01` and `1.0` are one value.
-    """
-    text = " ".join(unicodedata.normalize("NFKC", str(value)).split()).casefold()
-    try:
-        number = Decimal(text)
-    except InvalidOperation:
-        return text
-    if not number.is_finite() or abs(number.adjusted()) > 100:
-        return text
-    digits = f"{number:f}" if number else "0"
-    return digits.rstrip("0").rstrip(".") if "." in digits else digits
-
-
-def labelled(groups: list[Value] | dict[str, list[Value]]) -> dict[str, list[Value]]:
-    """Each label with the values that it stands for. In a plain list a value is its own label."""
-    return groups if isinstance(groups, dict) else {str(value): [value] for value in groups}
-
-
-def _check_groups(
-    groups: list[Value] | dict[str, list[Value]],
-) -> list[Value] | dict[str, list[Value]]:
-    members = list(groups.values()) if isinstance(groups, dict) else [[v] for v in groups]
-    if not members or not all(members):
-        raise ValueError("an empty list matches nothing; list the values")
-    seen: set[str] = set()
-    for value in (value for group in members for value in group):
-        if match_key(value) in seen:
-            raise ValueError(
-                f"{value!r} is listed twice (case, spaces and 1 against 1.0 do not count); "
-                "remove one"
-            )
-        seen.add(match_key(value))
-    return groups
-
-
-Groups = Annotated[
-    Annotated[list[Value], Tag("<list>")] | Annotated[dict[str, list[Value]], Tag("<table>")],
-    Discriminator(lambda value: "<table>" if isinstance(value, dict) else "<list>"),
-    AfterValidator(_check_groups),
-]
-Bound = Annotated[float, Field(ge=-_MAX_BOUND, le=_MAX_BOUND)]
-
-
-def _check_either(groups: object, key: str, low: float | None, high: float | None) -> None:
-    if groups is not None:
-        if low is not None or high is not None:
-            raise ValueError(f"give either {key}, or min and max, not both")
-    elif low is None or high is None:
-        raise ValueError(f"give {key} = [...], or both min and max for a number")
-    elif not high - low > 1 / _MAX_BOUND:
-        raise ValueError(f"min ({low:g}) must be below max ({high:g})")
-
-
-class Column(Section):
-    """A number between public bounds, or one of some public categories."""
-
-    min: Bound | None = None
-    max: Bound | None = None
-    categories: Groups | None = None
-    missing: list[Value] = Field(default_factory=list)
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        _check_either(self.categories, "categories", self.min, self.max)
-        return self
-
-    @property
-    def groups(self) -> dict[str, list[Value]]:
-        """Each category's label and values; empty for a number."""
-        return labelled(self.categories or [])
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        if self.min is None or self.max is None:
-            raise TypeError("a categorical column has no bounds")
-        return self.min, self.max
-
-
-class Target(Section):
+class Target(TaskSection):
     """What is predicted from a table, and the hidden layers of an MLP that predicts it."""
 
     target: str = Field(min_length=1)
@@ -121,7 +36,7 @@ class Target(Section):
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
-        _check_either(self.classes, "classes", self.min, self.max)
+        check_either(self.classes, "classes", self.min, self.max)
         if self.classes is not None and not 2 <= len(self.classes) <= MAX_CLASSES:
             raise ValueError(f"classes must list from 2 to {MAX_CLASSES:,} classes")
         return self
@@ -144,8 +59,18 @@ class Target(Section):
         """The target, described like any other column."""
         return Column(min=self.min, max=self.max, categories=self.classes, missing=self.missing)
 
+    @property
+    def metric_names(self) -> list[str]:
+        if self.classes is None:
+            return ["loss", "rmse"]
+        return ["loss", "accuracy", "auc"] if len(self.classes) == 2 else ["loss", "accuracy"]
+
 
 class TableTask(Target):
+    """A linear model or a small network that predicts one column of a table from others."""
+
+    executor: ClassVar[ExecutorName] = "tabular"
+
     kind: Annotated[Literal["table"], AnyCase] = "table"
     model: Annotated[Literal["linear", "mlp"], AnyCase] = "linear"
     columns: dict[str, Column] = Field(min_length=1, max_length=MAX_COLUMNS)
@@ -156,3 +81,15 @@ class TableTask(Target):
     def _check(self) -> Self:
         self.check_columns(self.columns)
         return self
+
+    @property
+    def described(self) -> Mapping[str, Column]:
+        return {**self.columns, self.target: self.outcome}
+
+    def schema_at(self, site: str) -> Schema:
+        return self
+
+    def problem(self, job: JobSettings) -> str | None:
+        if job.training.keep_local:
+            return 'training.keep_local needs task.kind = "python"; or remove it'
+        return None

@@ -1,15 +1,14 @@
 """The `[task]` table of a job of kind `vertical`, and the settings that such a job can have."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from blindsum_common.settings.columns import MAX_COLUMNS, Column, PlainSchema, Schema, match_key
+from blindsum_common.settings.job import Code, ExecutorName, JobSettings
 from blindsum_common.settings.toml import AnyCase, Name, Section
 from blindsum_common.tasks.python import PythonTask
-from blindsum_common.tasks.table import MAX_COLUMNS, Column, TableTask, Target, match_key
-
-if TYPE_CHECKING:
-    from blindsum_common.job.spec import Job
+from blindsum_common.tasks.table import TableTask, Target
 
 MAX_PARTIES = 20
 # Of embeddings in one batch, which a party holds and sends at once.
@@ -17,10 +16,16 @@ _MAX_BATCH_VALUES = 2**22
 
 
 class Party(Section):
+    """The columns that one party holds."""
+
     columns: dict[str, Column] = Field(default_factory=dict, max_length=MAX_COLUMNS)
 
 
 class VerticalTask(Target):
+    """Split learning, for parties that hold different columns about the same people."""
+
+    executor: ClassVar[ExecutorName] = "split"
+
     kind: Annotated[Literal["vertical"], AnyCase]
     id: str = Field(min_length=1)
     label_holder: Name
@@ -46,7 +51,7 @@ class VerticalTask(Target):
         return self
 
     @property
-    def code(self) -> PythonTask | None:
+    def code(self) -> Code | None:
         """The custom modules, as the bundle that sites approve."""
         if self.entry is None:
             return None
@@ -63,7 +68,7 @@ class VerticalTask(Target):
 
     @property
     def width(self) -> int:
-        """Of an embedding."""
+        """The length of an embedding."""
         return self.outputs if self.model == "linear" else self.hidden[0]
 
     def table_of(self, party: str) -> TableTask:
@@ -75,39 +80,52 @@ class VerticalTask(Target):
         """All that a scoring job must have in common with the job that trained its model."""
         return self.model_dump_json(exclude={"score"})
 
+    def schema_at(self, site: str) -> Schema | None:
+        if site not in self.parties:
+            return None
+        if site == self.label_holder and not self.score:
+            return self.table_of(site)
+        return PlainSchema(self.parties[site].columns)
 
-def vertical_defaults(raw: dict[str, Any]) -> dict[str, Any]:
-    parties = raw["task"].get("parties")
-    names = sorted(parties) if isinstance(parties, dict) and parties else None
-    defaults: dict[str, dict[str, Any]] = {
-        "training": {"rounds": 10, "batch_size": 256, "learning_rate": 0.003},
-        "privacy": {"unit": "none", "colluders": 0},
-        "aggregation": {"min_sites": len(names or [0])},
-    }
-    filled = {"sites": names} | raw
-    for section, values in defaults.items():
-        if isinstance(given := raw.get(section, {}), dict):
-            filled[section] = values | given
-    if raw["task"].get("score") and isinstance(filled["training"], dict):
-        filled["training"]["rounds"] = 1
-    return filled
+    @property
+    def id_columns(self) -> list[str]:
+        return [self.id]
 
+    @classmethod
+    def defaults(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        parties = raw["task"].get("parties")
+        names = sorted(parties) if isinstance(parties, dict) and parties else None
+        defaults: dict[str, dict[str, Any]] = {
+            "training": {"rounds": 10, "batch_size": 256, "learning_rate": 0.003},
+            "privacy": {"unit": "none", "colluders": 0},
+            "aggregation": {"min_sites": len(names or [0])},
+        }
+        filled = {"sites": names} | raw
+        for section, values in defaults.items():
+            if isinstance(given := raw.get(section, {}), dict):
+                filled[section] = values | given
+        if raw["task"].get("score") and isinstance(filled["training"], dict):
+            filled["training"]["rounds"] = 1
+        return filled
 
-def vertical_problem(job: "Job", task: VerticalTask) -> str | None:
-    privacy, given = job.privacy, job.aggregation
-    if privacy.enabled or privacy.epsilon or privacy.noise_multiplier:
-        return (
-            "a vertical job gives no differential privacy for records, persons or sites. Remove "
-            "privacy.unit, epsilon and noise_multiplier; privacy.label_epsilon protects the labels"
-        )
-    if privacy.label_epsilon is not None and task.classes is None:
-        return "privacy.label_epsilon needs classes. Cut the target into some, or remove it"
-    if sorted(job.sites or []) != sorted(task.parties) or job.min_sites != len(task.parties):
-        return "a vertical job runs at all its parties. Remove sites, min_sites and colluders"
-    if given.protocol != "masking" or given.grouped or job.compression.active:
-        return "a vertical job has a protocol of its own. Remove [aggregation] and [compression]"
-    if job.training.participation < 1 or job.training.is_local:
-        return "parties take every step together. Remove training.participation and algorithm"
-    if (job.training.batch_size or _MAX_BATCH_VALUES) * task.width > _MAX_BATCH_VALUES:
-        return f"set training.batch_size to at most {_MAX_BATCH_VALUES // task.width}"
-    return None
+    def problem(self, job: JobSettings) -> str | None:
+        privacy, given = job.privacy, job.aggregation
+        if privacy.enabled or privacy.epsilon or privacy.noise_multiplier:
+            return (
+                "a vertical job gives no differential privacy for records, persons or sites. "
+                "Remove privacy.unit, epsilon and noise_multiplier; privacy.label_epsilon "
+                "protects the labels"
+            )
+        if privacy.label_epsilon is not None and self.classes is None:
+            return "privacy.label_epsilon needs classes. Cut the target into some, or remove it"
+        if sorted(job.sites or []) != sorted(self.parties) or job.min_sites != len(self.parties):
+            return "a vertical job runs at all its parties. Remove sites, min_sites and colluders"
+        if given.protocol != "masking" or given.grouped or job.compression.active:
+            return (
+                "a vertical job has a protocol of its own. Remove [aggregation] and [compression]"
+            )
+        if job.training.participation < 1 or job.training.is_local:
+            return "parties take every step together. Remove training.participation and algorithm"
+        if (job.training.batch_size or _MAX_BATCH_VALUES) * self.width > _MAX_BATCH_VALUES:
+            return f"set training.batch_size to at most {_MAX_BATCH_VALUES // self.width}"
+        return None

@@ -1,14 +1,12 @@
 """The `[task]` table of a job of kind `yolo`, its defaults, and what it cannot be paired with."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from blindsum_common.settings.job import ExecutorName, JobSettings, TaskSection
 from blindsum_common.settings.toml import AnyCase, Section
 from blindsum_common.tasks.python import MetricBounds
-
-if TYPE_CHECKING:
-    from blindsum_common.job.spec import Job
 
 STRIDE = 32  # Of the coarsest feature map.
 # In one batch. No site approves this code, so a job may not ask for any amount of memory.
@@ -30,7 +28,11 @@ class Augment(Section):
     flip_vertical: bool = False
 
 
-class YoloTask(Section):
+class YoloTask(TaskSection):
+    """Object detection by Ultralytics' YOLO, on folders in its format."""
+
+    executor: ClassVar[ExecutorName] = "pytorch"
+
     kind: Annotated[Literal["yolo"], AnyCase]
     classes: list[ClassName] = Field(min_length=1, max_length=1000)
     ignore: list[ClassName] = Field(default_factory=list, max_length=1000)
@@ -56,32 +58,33 @@ class YoloTask(Section):
     def metrics(self) -> dict[str, MetricBounds]:
         return {"loss": MetricBounds(max=30.0, better="lower"), "f1": MetricBounds()}
 
+    @property
+    def metric_names(self) -> list[str]:
+        return [*self.metrics]
 
-def yolo_defaults(raw: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(training := raw.get("training", {}), dict):
-        return raw
-    defaults = {
-        "algorithm": "fedavg",
-        "batch_size": 8,
-        "learning_rate": 0.002,
-        "keep_optimizer_state": True,
-    }
-    return raw | {"training": defaults | training}
+    @classmethod
+    def defaults(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(training := raw.get("training", {}), dict):
+            return raw
+        defaults = {
+            "algorithm": "fedavg",
+            "batch_size": 8,
+            "learning_rate": 0.002,
+            "keep_optimizer_state": True,
+        }
+        return raw | {"training": defaults | training}
 
-
-def yolo_problem(job: "Job") -> str | None:
-    if not isinstance(job.task, YoloTask):
+    def problem(self, job: JobSettings) -> str | None:
+        if job.privacy.per_example:
+            return (
+                "YOLO's BatchNorm mixes the images of a batch, which rules out privacy for each "
+                f'{job.privacy.unit}. Set privacy.unit = "site" or "none"; sites must consent to '
+                "either in their policy"
+            )
+        if not job.training.is_local:
+            return 'YOLO trains by local steps: set training.algorithm = "fedavg" or "fedprox"'
+        if (job.training.batch_size or 1) > (most := _MOST_PIXELS // self.image_size**2):
+            return f"at this task.image_size, set training.batch_size to at most {most}"
+        if (method := job.compression.method) in ("submodel", "distill"):
+            return f'{method} does not fit a detector. Use compression.method = "quantize"'
         return None
-    if job.privacy.per_example:
-        return (
-            "YOLO's BatchNorm mixes the images of a batch, which rules out privacy for each "
-            f'{job.privacy.unit}. Set privacy.unit = "site" or "none"; sites must consent to '
-            "either in their policy"
-        )
-    if not job.training.is_local:
-        return 'YOLO trains by local steps: set training.algorithm = "fedavg" or "fedprox"'
-    if (job.training.batch_size or 1) > (most := _MOST_PIXELS // job.task.image_size**2):
-        return f"at this task.image_size, set training.batch_size to at most {most}"
-    if (method := job.compression.method) in ("submodel", "distill"):
-        return f'{method} does not fit a detector. Use compression.method = "quantize"'
-    return None

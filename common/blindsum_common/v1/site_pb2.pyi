@@ -38,7 +38,7 @@ class _DecisionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Decision.Val
     """Has agreed, and is loading its data."""
 
 class Decision(_Decision, metaclass=_DecisionEnumTypeWrapper):
-    """A site's position on a job."""
+    """What a site has decided about a job."""
 
 DECISION_UNSPECIFIED: Decision.ValueType  # 0
 DECISION_ACCEPTED: Decision.ValueType  # 1
@@ -327,7 +327,7 @@ Global___ConfirmedPeers: _TypeAlias = ConfirmedPeers  # noqa: Y015
 
 @_typing.final
 class SiteStatus(_message.Message):
-    """Sent in answer to an offer, before each upload, and whenever the position changes. All of it
+    """Sent in answer to an offer, before each upload, and whenever the decision changes. All of it
     follows from the job, the policy and the sums so far.
     """
 
@@ -339,12 +339,12 @@ class SiteStatus(_message.Message):
 
         KEY_FIELD_NUMBER: _builtins.int
         VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.int
+        key: _builtins.str
         value: _builtins.float
         def __init__(
             self,
             *,
-            key: _builtins.int = ...,
+            key: _builtins.str = ...,
             value: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
@@ -367,12 +367,12 @@ class SiteStatus(_message.Message):
     @_builtins.property
     def reason(self) -> _sum_pb2.Reason: ...
     @_builtins.property
-    def noise_multipliers(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
-        """The kinds of sum that the job's budget still allows, with the noise multiplier for each."""
+    def noise_multipliers(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The queries that the job's budget still allows, with the noise multiplier for each."""
 
     @_builtins.property
-    def resting(self) -> _containers.RepeatedScalarFieldContainer[_sum_pb2.SumKind.ValueType]:
-        """The kinds of sum for which it is not available just now, by its own hours and limits."""
+    def resting(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The queries for which it is not available just now, by its own hours and limits."""
 
     def __init__(
         self,
@@ -380,9 +380,9 @@ class SiteStatus(_message.Message):
         decision: Global___Decision.ValueType = ...,
         reason: _sum_pb2.Reason | None = ...,
         epsilon: _builtins.float = ...,
-        noise_multipliers: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        noise_multipliers: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         last_number: _builtins.int = ...,
-        resting: _abc.Iterable[_sum_pb2.SumKind.ValueType] | None = ...,
+        resting: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

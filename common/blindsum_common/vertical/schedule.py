@@ -3,19 +3,19 @@
 import numpy as np
 
 from blindsum_common.arrays import Indices, strides
-from blindsum_common.job.spec import Job
+from blindsum_common.settings.job import JobSettings
 
 
-def split(job: Job, rows: Indices) -> tuple[Indices, Indices]:
+def split(job: JobSettings, rows: Indices) -> tuple[Indices, Indices]:
     """Rows to train on, and rows to validate on. No label has a say in it."""
     shuffled = np.random.default_rng([job.seed, 0]).permutation(rows)
     held_out = int(len(rows) * job.training.validation)
     return shuffled[held_out:], shuffled[:held_out]
 
 
-def shuffled_batches(job: Job, rows: Indices, round: int) -> list[Indices]:
+def shuffled_batches(job: JobSettings, rows: Indices, round: int) -> list[Indices]:
     return batches(job, np.random.default_rng([job.seed, round]).permutation(rows))
 
 
-def batches(job: Job, rows: Indices) -> list[Indices]:
+def batches(job: JobSettings, rows: Indices) -> list[Indices]:
     return [rows[piece] for piece in strides(len(rows), size=job.training.batch_size or 1)]

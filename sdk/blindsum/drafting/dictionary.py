@@ -11,12 +11,12 @@ from blindsum.drafting.codes import parse_codes, parse_range
 from blindsum.drafting.entries import Code, Described, Draft, LeftOut, distinct
 from blindsum.drafting.sentinels import means_no_answer
 from blindsum_common.errors import InputError
+from blindsum_common.settings.columns import MAX_COLUMNS, match_key
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
 from blindsum_common.tabular.reading.form import FormOptions
 from blindsum_common.tabular.reading.header import quoted
 from blindsum_common.tabular.reading.numerals import read_number
 from blindsum_common.tabular.settling.settle import settle
-from blindsum_common.tasks.table import MAX_COLUMNS, match_key
 from blindsum_common.text import nearest
 
 # The headings that each field may have, the most telling first. Underscores may stand for spaces.

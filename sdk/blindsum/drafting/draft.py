@@ -10,11 +10,11 @@ from blindsum.drafting.render import render
 from blindsum.drafting.sample import draft_from_sample
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
+from blindsum_common.settings.columns import MAX_CATEGORIES, MAX_COLUMNS
 from blindsum_common.settings.toml import MAX_FILE_BYTES, validate
 from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.form import NO_OPTIONS, FormOptions
 from blindsum_common.tabular.reading.header import quoted
-from blindsum_common.tasks.table import MAX_CATEGORIES, MAX_COLUMNS
 from blindsum_common.text import listing, printable, require_name
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from blindsum_common.settings.columns import match_key
 from blindsum_common.tabular.reading.cells import bare
-from blindsum_common.tasks.table import match_key
 
 Code: TypeAlias = str | int | float
 

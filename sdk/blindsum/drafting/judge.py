@@ -21,8 +21,9 @@ from blindsum_client.datasets.identifiers import (
     reason_to_keep_back,
 )
 from blindsum_common.errors import InputError
+from blindsum_common.settings.columns import match_key
 from blindsum_common.tabular.reading.header import quoted
-from blindsum_common.tasks.table import MAX_CLASSES, match_key
+from blindsum_common.tasks.table import MAX_CLASSES
 
 MAX_CATEGORIES_A_COLUMN = 50
 _MAX_CODES = 12

@@ -8,11 +8,11 @@ import numpy as np
 
 from blindsum.drafting.entries import Described, LeftOut
 from blindsum_common.arrays import Array, Floats
+from blindsum_common.settings.columns import Column
 from blindsum_common.tabular.reading.column import ColumnReader
 from blindsum_common.tabular.reading.form import Mark
 from blindsum_common.tabular.reading.header import quoted
 from blindsum_common.tabular.reading.table import Batch
-from blindsum_common.tasks.table import Column
 from blindsum_common.text import count_of, listing
 
 _KEPT_ROWS, _KEPT_CELLS = 20_000, 500_000

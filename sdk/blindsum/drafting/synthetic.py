@@ -9,8 +9,9 @@ import numpy as np
 from blindsum_common.arrays import Array, Floats
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
+from blindsum_common.settings.columns import Column, match_key
 from blindsum_common.tabular.reading.cells import spreadsheet_safe
-from blindsum_common.tasks.table import Column, TableTask, match_key
+from blindsum_common.tasks.table import TableTask
 
 _BLOCK = 500
 _MISSING_SHARE = 0.05

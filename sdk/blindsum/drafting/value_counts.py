@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from blindsum.drafting.bounds import LARGEST
 from blindsum.drafting.entries import Code, as_code, tidy
+from blindsum_common.settings.columns import match_key
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, cell_key
 from blindsum_common.tabular.reading.form import Mark
 from blindsum_common.tabular.reading.numerals import read_number
-from blindsum_common.tasks.table import match_key
 
 _MAX_DISTINCT = 200_000
 _MAX_DISTINCT_BY_PERSON = 20_000

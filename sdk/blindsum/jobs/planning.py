@@ -10,14 +10,15 @@ from typing import Any
 from blindsum.jobs.submission import Submission, preview
 from blindsum.jobs.traffic import expected_traffic
 from blindsum.jobs.unconfirmed import extra_noise, job_warnings, unconfirmed_sites
+from blindsum_common.algorithms.training.queries import FINAL_EVALUATION, STATISTICS, TRAINING
 from blindsum_common.errors import InputError
-from blindsum_common.job.pairings import roster_size
-from blindsum_common.job.spec import MAX_ROUNDS, Job
+from blindsum_common.job.kinds import calibration_of
+from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
-from blindsum_common.privacy.calibration import DEFAULT_BATCH_SIZE, calibrate, local_training
+from blindsum_common.privacy.calibration import local_training
 from blindsum_common.results.summary import bytes_text, epsilon_text
 from blindsum_common.secagg import layout
-from blindsum_common.secagg.kinds import FINAL_EVALUATION, STATISTICS, TRAINING
+from blindsum_common.settings.training import DEFAULT_BATCH_SIZE, MAX_ROUNDS
 from blindsum_common.tasks.table import TableTask
 from blindsum_common.text import aligned
 
@@ -103,8 +104,8 @@ def plan_lines(
 
 def _least_share(job: Job, sizes: list[int], unconfirmed: int) -> float:
     """The share of rows that a class needs, for its cases to stand clear of the noise."""
-    noise, held_out = calibrate(job).noise, job.training.validation
-    factor = layout.noise_factor(job, roster_size(job, len(sizes)), len(sizes), unconfirmed)
+    noise, held_out = calibration_of(job).noise, job.training.validation
+    factor = layout.noise_factor(job, job.roster_size(len(sizes)), len(sizes), unconfirmed)
     if held_out:
         return (
             _CASES_FOR_EACH_DEVIATION * factor * noise[FINAL_EVALUATION] / (held_out * sum(sizes))
@@ -129,9 +130,9 @@ def _rare_outcomes(task: TableTask, least: float, rows: int) -> tuple[str, str]:
 
 
 def _trades(study: Study, given: Conditions, unconfirmed: int) -> list[list[str]]:
-    job, own = study.job, calibrate(study.job)
+    job, own = study.job, calibration_of(study.job)
     planned, seconds = job.training.rounds, _round_seconds(study, given)
-    up = expected_traffic(study, roster_size(job, len(given.sizes))).up * job.training.selected
+    up = expected_traffic(study, job.roster_size(len(given.sizes))).up * job.training.selected
     pairs = {(epsilon, planned) for epsilon in (0.5, 1.0, 3.0, 8.0, own.epsilon)}
     pairs |= {(own.epsilon, min(math.ceil(planned * times), MAX_ROUNDS)) for times in (1 / 3, 3)}
     rows = [["epsilon", "rounds", "noise multiplier", "noise", "upload", "time", ""]]
@@ -149,7 +150,7 @@ def _trades(study: Study, given: Conditions, unconfirmed: int) -> list[list[str]
 
 def _noise(job: Job, sizes: list[int], unconfirmed: int) -> tuple[float, float]:
     """The multiplier, at the median site where that differs, and the noise in a step's mean."""
-    calibration, roster = calibrate(job), roster_size(job, len(sizes))
+    calibration, roster = calibration_of(job), job.roster_size(len(sizes))
     cohort = max(len(sizes) * job.training.participation, job.quorum)
     units = [max(round(size * (1 - job.training.validation)), 1) for size in sizes]
     if job.noises_locally:
@@ -182,9 +183,9 @@ def _round_seconds(study: Study, given: Conditions) -> float:
         examples = training.local_steps * (training.batch_size or DEFAULT_BATCH_SIZE)
     else:
         examples *= training.local_epochs
-    roster = roster_size(job, len(given.sizes))
+    roster = job.roster_size(len(given.sizes))
     traffic = expected_traffic(study, roster)
-    protocol = roster * (_SITE_SECONDS + _WEIGHT_SECONDS * study.trained.weight_count)
+    protocol = roster * (_SITE_SECONDS + _WEIGHT_SECONDS * study.compressor.trained.weight_count)
     return protocol + given.seconds(_TRIPS, traffic.up + traffic.down, examples)
 
 

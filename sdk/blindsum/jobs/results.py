@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from blindsum_common.errors import InputError, ProtocolError
+from blindsum_common.job.kinds import output_files
 from blindsum_common.job.spec import Job
 from blindsum_common.results.evidence import Evidence
 from blindsum_common.results.summary import (
     BEST_FILE,
     EVIDENCE_FILE,
     MODEL_FILE,
-    RESULT_FILES,
+    ROUNDS_FILE,
     SOFT_LABELS_FILE,
     SUMMARY_FILE,
     VERTICAL,
@@ -20,6 +21,8 @@ from blindsum_common.results.summary import (
 from blindsum_common.storage.files import write_file
 from blindsum_common.tasks.yolo import YoloTask
 
+# All that a coordinator may send for a results folder. No other path is written for it.
+RESULT_FILES = SUMMARY_FILE, ROUNDS_FILE, EVIDENCE_FILE, *output_files()
 # Pickles, so they are made here from the tensors, and never taken from the coordinator.
 CHECKPOINTS = {MODEL_FILE: "model/model.pt", BEST_FILE: "model/best.pt"}
 
@@ -41,11 +44,11 @@ def write_results(out: Path, parts: Iterable[tuple[str, bytes]]) -> str:
             (new / name).parent.mkdir(exist_ok=True)
             with (new / name).open("ab") as file:
                 file.write(data)
-        has_model = _has_model(new)
+        has_output = _has_output(new)
         summary = Summary.model_validate_json((new / SUMMARY_FILE).read_bytes())
         at_parties = summary.algorithm == VERTICAL and summary.rounds
-        if not (has_model or at_parties) and _has_model(out):
-            return f"This job has no model, so the earlier results in {out} were kept."
+        if not (has_output or at_parties) and _has_output(out):
+            return f"This job has no model or estimates, so the earlier results in {out} were kept."
         for name in (*RESULT_FILES, *CHECKPOINTS.values()):
             if (new / name).exists():
                 (out / name).parent.mkdir(exist_ok=True)
@@ -54,7 +57,7 @@ def write_results(out: Path, parts: Iterable[tuple[str, bytes]]) -> str:
                 (out / name).unlink(missing_ok=True)
     if at_parties:
         return f"Wrote {out}. Each party keeps its own part of the model."
-    complete = has_model or not summary.rounds_planned
+    complete = has_output or not summary.rounds_planned
     return f"Wrote {out}." if complete else f"Wrote {out}, with no model: no round has finished."
 
 
@@ -87,5 +90,5 @@ def write_checkpoints(job: Job, out: Path) -> str:
     return f"Ultralytics loads {out / CHECKPOINTS[MODEL_FILE]}."
 
 
-def _has_model(folder: Path) -> bool:
-    return (folder / MODEL_FILE).exists() or (folder / SOFT_LABELS_FILE).exists()
+def _has_output(folder: Path) -> bool:
+    return any((folder / name).exists() for name in output_files())

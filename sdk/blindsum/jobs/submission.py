@@ -7,17 +7,17 @@ from typing import Self
 import safetensors.numpy
 
 from blindsum.jobs.traffic import expected_traffic, traffic_line
+from blindsum_common.job.checks import require_working_rule
+from blindsum_common.job.kinds import calibration_of
 from blindsum_common.job.load import idle_settings
-from blindsum_common.job.pairings import require_working_rule, roster_size
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
-from blindsum_common.model.manifest import Manifest, TensorInfo
-from blindsum_common.privacy.calibration import calibrate
+from blindsum_common.model.manifest import NO_MODEL, Manifest
 from blindsum_common.results.summary import MEANINGFUL_EPSILON, epsilon_text
-from blindsum_common.secagg.kinds import TRAINING
-from blindsum_common.tabular.network import initial_tensors
+from blindsum_common.tabular.network import initial_tensors, table_manifest
 from blindsum_common.tasks.bundle import read_bundle
 from blindsum_common.tasks.python import PythonTask
+from blindsum_common.tasks.table import TableTask
 from blindsum_common.tasks.vertical import VerticalTask
 from blindsum_common.tasks.yolo import YoloTask
 from blindsum_common.text import count_of
@@ -26,40 +26,42 @@ from blindsum_common.v1.site_pb2 import JobPackage
 
 @dataclass(frozen=True)
 class Submission:
+    """A job as it is sent to a coordinator, with its first model."""
+
     job: Job
     package: JobPackage
     weights: bytes  # A safetensors file.
 
     @classmethod
     def build(cls, job: Job, folder: Path) -> Self:
-        """`folder` holds the job file. A Python task's model is built here, by the submitter."""
+        """Package a job whose file is in `folder`. Its first model is built by the submitter."""
         require_working_rule(job)
         files = read_bundle(job.code, folder) if job.code else {}
-        if isinstance(job.task, VerticalTask):
-            manifest, weights = Manifest(tensors=()), b""
-            if job.code:
-                from blindsum.models.initial import check_split
-
-                check_split(job, job.task, folder)
-        elif isinstance(job.task, PythonTask):
-            from blindsum.models.initial import initial_model
-
-            manifest, weights = initial_model(job, folder)
-        elif isinstance(job.task, YoloTask):
-            from blindsum.models.yolo import initial_detector
-
-            manifest, weights = initial_detector(job, job.task, folder)
-        else:
-            tensors = initial_tensors(job.task, job.seed)
-            infos = (
-                TensorInfo(name=name, shape=tensor.shape, dtype="float32", role="weight")
-                for name, tensor in tensors.items()
-            )
-            manifest, weights = Manifest(tensors=tuple(infos)), safetensors.numpy.save(tensors)
+        manifest, weights = _first_model(job, folder)
         package = JobPackage(
             job=job.model_dump_json(), manifest=manifest.model_dump_json(), files=files
         )
         return cls(job, package, weights)
+
+
+def _first_model(job: Job, folder: Path) -> tuple[Manifest, bytes]:
+    """The model that a job starts from. Torch is imported only for the tasks that need it."""
+    match job.task:
+        case TableTask() as task:
+            return table_manifest(task), safetensors.numpy.save(initial_tensors(task, job.seed))
+        case PythonTask():
+            from blindsum.models.initial import initial_model
+
+            return initial_model(job, folder)
+        case YoloTask() as task:
+            from blindsum.models.yolo import initial_detector
+
+            return initial_detector(job, task, folder)
+        case VerticalTask() as task if job.code:
+            from blindsum.models.initial import check_split
+
+            check_split(job, task, folder)
+    return NO_MODEL, b""
 
 
 def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[str]]:
@@ -73,7 +75,7 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
         more, caveats = _vertical(job.vertical, privacy.label_epsilon)
         return lines + more, warnings + caveats
     if job.trains:
-        lines.append(traffic_line(study, expected_traffic(study, roster_size(job, enrolled))))
+        lines.append(traffic_line(study, expected_traffic(study, job.roster_size(enrolled))))
     if not job.masked:
         warnings.append("Without masking, the coordinator sees each site's own update.")
     if job.aggregation.protocol == "homomorphic":
@@ -88,10 +90,10 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
         )
         return lines, warnings
 
-    calibration = calibrate(job)
-    sigma = calibration.noise[TRAINING]
+    calibration = calibration_of(job)
+    sigma = calibration.main.sigma if calibration.main else None
     terms = [
-        f"epsilon {epsilon_text(calibration.training_epsilon)}",
+        f"epsilon {epsilon_text(calibration.main_epsilon)}",
         f"noise multiplier {sigma:g}" if sigma else "noise set by each site's declared size",
         f"sample rate {privacy.sample_rate:g}"
         if privacy.per_example and privacy.sample_rate
@@ -101,11 +103,12 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
         if job.shares_noise and not job.noises_locally
         else "full noise at each site",
     ]
-    lines += [
+    lines.append(
         f"Privacy: epsilon {epsilon_text(calibration.epsilon)} at delta {privacy.delta:g} for each "
-        f"{privacy.unit}, over all that the job releases.",
-        *[f"Training alone: {', '.join(filter(None, terms))}."] * job.trains,
-    ]
+        f"{privacy.unit}, over all that the job releases."
+    )
+    if job.trains:
+        lines.append(f"Training alone: {', '.join(filter(None, terms))}.")
     if privacy.unit == "site":
         lines.append(
             f"Sites' ledgers count it as epsilon {epsilon_text(calibration.ledger_epsilon)}."

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from blindsum_common.job.pairings import roster_size
 from blindsum_common.job.spec import Job, default_job
 from blindsum_common.results.summary import unconfirmed_text
 from blindsum_common.secagg import layout
@@ -22,7 +21,7 @@ def unconfirmed_sites(listed: Sequence[dict[str, Any]], job: Job | None = None) 
 
 def extra_noise(job: Job, sites: int, unconfirmed: int) -> float:
     """The noise in a job's totals, over what it would be with every site confirmed."""
-    sites, roster = max(sites, job.quorum), roster_size(job, sites)
+    sites, roster = max(sites, job.quorum), job.roster_size(sites)
     least = layout.noise_factor(job, roster, sites, 0)
     return layout.noise_factor(job, roster, sites, min(unconfirmed, sites)) / least
 

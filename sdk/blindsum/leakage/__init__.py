@@ -74,7 +74,7 @@ def _require_testable(job: Job, *, of_updates: bool) -> None:
             "learn from each other is not tested"
         )
     if not job.trains:
-        raise NotApplicableError('with assess = "only" there are no updates and no model')
+        raise NotApplicableError("the job trains nothing, so there are no updates and no model")
     if job.compression.method == "distill":
         raise NotApplicableError("a distill job sends soft labels, not updates to a shared model")
     if job.compression.method == "submodel" and of_updates:

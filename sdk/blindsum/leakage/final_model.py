@@ -5,22 +5,21 @@ import torch
 
 from blindsum.leakage import bound, model_inversion, pictures, variants
 from blindsum.leakage.canaries import CANARIES
-from blindsum.leakage.probe import Probe
+from blindsum.leakage.probe import Probe, Substitute
 from blindsum.leakage.report import Audit, Likeness, NotApplicableError, Pair, Report
 from blindsum.leakage.trial import Stage, Trial
 from blindsum_client.executors.failures import TASK_ERRORS
 from blindsum_client.executors.interface import Request, Setup
 from blindsum_client.executors.pytorch.model.batches import to_device
-from blindsum_client.executors.pytorch.opening import OpenedTask
 from blindsum_client.executors.units import Units
 from blindsum_common.arrays import Floats
+from blindsum_common.job.kinds import calibration_of
 from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import FlatModel
-from blindsum_common.privacy.calibration import calibrate
 
 
 class _Withholding(Probe):
-    """Up to half of its own units are canaries, and a coin leaves each in or takes it out."""
+    """A site at which up to half the units are canaries, each left in or taken out by a coin."""
 
     def __init__(self, setup: Setup, stage: Stage) -> None:
         super().__init__(setup)
@@ -40,20 +39,20 @@ class _Withholding(Probe):
         owners = np.repeat(np.arange(len(sizes)), sizes)
         return np.bincount(owners, np.nan_to_num(found, posinf=0, neginf=0), len(sizes)) / sizes
 
-    def _choose(self, opened: OpenedTask) -> Units:
-        units, sites = opened.training, self._stage.sites
+    def _choose(self, units: Units) -> Units:
+        sites = self._stage.sites
         random = np.random.default_rng([self._stage.job.seed, 2, sites.index(self.site)])
         chosen = random.permutation(len(units))[: min(CANARIES // len(sites), len(units) // 2)]
         self.canaries, self.included = units.select(chosen), random.random(len(chosen)) < 0.5
         return units.select(np.setdiff1d(np.arange(len(units)), chosen[~self.included]))
 
-    def _steer(self, request: Request, out: Floats) -> bool:
-        written, running = self._stage.job, self.opened.context.job
+    def _steer(self, request: Request, out: Floats) -> Substitute | None:
+        written, running = self._stage.job, self.job
         rate = written.privacy.sample_rate if written.privacy.per_example else None
         if rate and not (running.privacy.enabled or running.training.is_local):
             # Without DP a gradient would be over all rows. Sampling keeps the two runs alike.
-            self._trainer.use(self.opened.training.sample(rate))
-        return False
+            return Substitute(self.training.sample(rate))
+        return Substitute(self.training)
 
 
 def run(stage: Stage, report: Report) -> pictures.Sheet:
@@ -84,5 +83,5 @@ def _membership(job: Job, trial: Trial[_Withholding], probes: list[_Withholding]
     scores = np.concatenate([probe.losses(first) - probe.losses(final) for probe in probes])
     included = np.concatenate([probe.included for probe in probes])
     # These canaries are records, for which a site job claims what it costs in the ledger.
-    epsilon = calibrate(job).ledger_epsilon if job.privacy.unit == "site" else trial.epsilon
+    epsilon = calibration_of(job).ledger_epsilon if job.privacy.unit == "site" else trial.epsilon
     return bound.audit(scores, included, epsilon, job.privacy.delta if job.privacy.enabled else 0)

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 
 from blindsum.leakage import pictures, variants
-from blindsum.leakage.probe import Probe
+from blindsum.leakage.probe import Probe, Substitute
 from blindsum.leakage.report import NotApplicableError, Pair, Recovery
 from blindsum.leakage.specimens import Specimens, cosines, with_input
 from blindsum.leakage.trial import ObservedUpdate, Stage, Trial
 from blindsum_client.executors.interface import Request, Setup
-from blindsum_client.executors.pytorch.opening import OpenedTask
 from blindsum_client.executors.pytorch.training.context import TrainingContext
 from blindsum_client.executors.units import NO_PADDING, Padding, Units
 from blindsum_common.arrays import Floats
@@ -29,7 +28,7 @@ _SMOOTHING = 0.003
 
 @dataclass(frozen=True, eq=False)
 class _SampledOnce(Units):
-    """All in a round's first sample, and in none of its later ones."""
+    """Units that are all in a round's first sample, and in none of its later ones."""
 
     draws: list[float] = field(default_factory=list)
 
@@ -39,29 +38,29 @@ class _SampledOnce(Units):
 
 
 class _OneExample(Probe):
+    """A site that trains on one example in each round if it is the `holder`, and else on none."""
+
     def __init__(self, setup: Setup, holder: str) -> None:
         super().__init__(setup)
         self.candidates: list[int] = []
         self.by_round: dict[int, int] = {}
         self._holder = holder
 
-    def _choose(self, opened: OpenedTask) -> Units:
+    def _choose(self, training: Units) -> Units:
         if self.site == self._holder:  # From both parts, since the split differs between runs.
-            every = np.union1d(opened.training.examples, opened.validation.examples)
-            shuffled = np.random.default_rng(opened.context.job.seed).permutation(every)
+            shuffled = np.random.default_rng(self.job.seed).permutation(self.examples)
             self.candidates = shuffled[:CANDIDATES].tolist()
-        return opened.training
+        return training
 
-    def _steer(self, request: Request, out: Floats) -> bool:
+    def _steer(self, request: Request, out: Floats) -> Substitute | None:
         chosen = []
         if targets := self.candidates[:EXAMPLES]:
             turn = targets[len(self.by_round) % len(targets)]
             chosen = [self.by_round.setdefault(request.round, turn)]
-        elif not self.opened.context.job.privacy.per_example:
+        elif not self.job.privacy.per_example:
             out[:] = 0
-            return True
-        self._trainer.use(_SampledOnce(np.array(chosen, np.int64), np.arange(len(chosen) + 1)))
-        return False
+            return None
+        return Substitute(_SampledOnce(np.array(chosen, np.int64), np.arange(len(chosen) + 1)))
 
 
 def run(stage: Stage) -> tuple[Pair[Recovery], pictures.Sheet]:

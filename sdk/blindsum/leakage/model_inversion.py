@@ -10,7 +10,7 @@ import torch
 from blindsum.leakage.probe import Probe
 from blindsum.leakage.report import Likeness, NotApplicableError
 from blindsum.leakage.specimens import Specimens, cosines, tensors_of, with_input
-from blindsum_client.executors.pytorch.table import TableModel
+from blindsum.leakage.table_task import TorchTable
 from blindsum_client.executors.pytorch.training.context import TrainingContext
 from blindsum_common.model.manifest import FlatModel
 
@@ -26,12 +26,10 @@ class Inversion:
 
 
 def invert(probe: Probe, first: FlatModel, final: FlatModel) -> Inversion:
-    """Chance is what the same search finds in the model before training."""
-    opened = probe.opened
-    every = np.union1d(opened.training.examples, opened.validation.examples)
+    """Search the final model for each class. Chance is what that finds in the first model."""
     with probe.holding(first) as context:
         specimens = Specimens(
-            context, np.random.default_rng(0).permutation(every)[:_EXAMPLES].tolist()
+            context, np.random.default_rng(0).permutation(probe.examples)[:_EXAMPLES].tolist()
         )
         batches = list(specimens.batches.values())
         labels = [_label(batch) for batch in batches]
@@ -72,8 +70,8 @@ def _search(context: TrainingContext, batch: Any, specimens: Specimens) -> torch
     guess = specimens.flat()
     for _ in range(STEPS):
         given = with_input(batch, guess.requires_grad_())
-        if isinstance(context.task, TableModel):  # Its training loss also falls as inputs grow.
-            loss = context.task.metrics(context.model, given)["log_loss"]
+        if isinstance(context.task, TorchTable):  # Its training loss also falls as inputs grow.
+            loss = context.task.log_loss(context.model, given)
         else:
             loss = context.task.loss(context.model, given)
         slope = torch.autograd.grad(loss.sum(), guess)[0].nan_to_num(0, 0, 0)

@@ -1,32 +1,30 @@
 """One run of the inline simulator, with a view of each total that its coordinator opens."""
 
 import contextlib
-import dataclasses
 import functools
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
-from unittest import mock
 
 from blindsum.leakage.probe import Probe
 from blindsum.simulation import inline
 from blindsum.simulation.federation import SimulatedFederation
 from blindsum.simulation.misbehaviour import Misbehaviour
 from blindsum_client.executors.interface import Setup
-from blindsum_common.algorithms.training.coding import Coding
-from blindsum_common.algorithms.training.combining import Means
-from blindsum_common.algorithms.training.update import advance
+from blindsum_common.algorithms.base import Findings, Step
+from blindsum_common.algorithms.training.algorithm import FederatedTraining
+from blindsum_common.algorithms.training.combining import GroupMeans
+from blindsum_common.algorithms.training.state import TrainingState, TrainingStep
 from blindsum_common.arrays import Floats
 from blindsum_common.errors import BlindsumError, InputError
 from blindsum_common.job.spec import Job
+from blindsum_common.job.study import Study
 from blindsum_common.model.manifest import FlatModel
 from blindsum_common.results.summary import Summary
+from blindsum_common.secagg.aggregate import Aggregate
 from blindsum_common.tabular.reading.form import NO_OPTIONS, FormOptions
-from blindsum_server.aggregation.collector import Aggregate
-from blindsum_server.jobs import runner
-from blindsum_server.storage.checkpoint import Checkpoint
 
 AnyProbe = TypeVar("AnyProbe", bound=Probe)
 
@@ -60,8 +58,36 @@ class _EnoughError(Exception):
     pass
 
 
+class _WatchedTraining(FederatedTraining):
+    """Training as it always is, which also shows each round's updates and its new model."""
+
+    def __init__(
+        self, study: Study, show: Callable[[list[ObservedUpdate], FlatModel, FlatModel], None]
+    ) -> None:
+        super().__init__(study.job, study.manifest, study.digest)
+        self._show = show
+
+    def update(
+        self, state: TrainingState, step: Step, aggregate: Aggregate
+    ) -> tuple[TrainingState, Findings]:
+        after, findings = super().update(state, step, aggregate)
+        if isinstance(step, TrainingStep):
+            updates = []
+            for total in aggregate.totals:
+                means = GroupMeans(self.compressor, [total])
+                decoded, _ = means.decompressed(functools.partial(_row, means), step.codec)
+                change = decoded(slice(0, self.manifest.weight_count))
+                updates.append(
+                    ObservedUpdate(
+                        step.round, total.survivors, total.plan.clip, state.model, change
+                    )
+                )
+            self._show(updates, state.model, after.result())
+        return after, findings
+
+
 class Trial(Generic[AnyProbe]):
-    """`watch` is shown each total, and returns True to end the run there."""
+    """Runs a job on probes. `watch` is shown each total, and returns True to end the run there."""
 
     def __init__(
         self,
@@ -76,21 +102,25 @@ class Trial(Generic[AnyProbe]):
 
     @contextlib.contextmanager
     def run(self, stage: Stage, job: Job) -> Iterator[None]:
-        """The job has ended by the time of the block, which can still use its sites' engines."""
+        """Run the job to its end, and then the block, which can still use the sites' probes."""
         with tempfile.TemporaryDirectory(prefix="blindsum-") as scratch:
             root = Path(scratch)
             simulated = SimulatedFederation(root, job, stage.source, stage.data, stage.options)
-            # A real coordinator has no way to hand out its totals, and should not gain one.
-            tapped = mock.patch.object(runner, advance.__name__, self._advance)
-            with tapped, contextlib.suppress(_EnoughError):
-                honest = Misbehaviour({}, [])
-                summary, _ = inline.run(simulated, root / "out", self._show, honest, self._engine)
+            with contextlib.suppress(_EnoughError):
+                summary, _ = inline.run(
+                    simulated,
+                    root / "out",
+                    self._show,
+                    Misbehaviour({}, []),
+                    self._executor,
+                    algorithms=lambda study: _WatchedTraining(study, self._see),
+                )
                 if summary.state != "finished":
                     raise _failure(summary)
                 self.epsilon = summary.epsilon
             yield
 
-    def _engine(self, setup: Setup, alter: Callable[[Any], Any]) -> AnyProbe:
+    def _executor(self, setup: Setup, alter: Callable[[Any], Any]) -> AnyProbe:
         self.probes[setup.site] = self._make(setup)
         return self.probes[setup.site]
 
@@ -98,22 +128,11 @@ class Trial(Generic[AnyProbe]):
         if self._enough:
             raise _EnoughError
 
-    def _advance(
-        self, job: Job, before: Checkpoint, aggregate: Aggregate, coding: Coding
-    ) -> Checkpoint:
-        for total in aggregate.totals if self._watch else ():
-            mean = functools.partial(_row, Means(job, [total], coding.compared))
-            length = sum(segment.length for segment in total.plan.segments)
-            decoded = coding.decode(mean, length, dataclasses.replace(before))
-            update = decoded(slice(0, before.model.manifest.weight_count))
-            seen = ObservedUpdate(
-                total.plan.round, total.survivors, total.plan.clip, before.model, update
-            )
-            self._enough = self._enough or bool(self._watch and self._watch(seen))
-        after = advance(job, before, aggregate, coding)
-        self.participants.update(aggregate.survivors)
-        self.models = [self.models[0] if self.models else before.model, after.result()]
-        return after
+    def _see(self, updates: list[ObservedUpdate], before: FlatModel, after: FlatModel) -> None:
+        for update in updates:
+            self.participants.update(update.sites)
+            self._enough = self._enough or bool(self._watch and self._watch(update))
+        self.models = [self.models[0] if self.models else before, after]
 
 
 def require_data(stage: Stage) -> None:
@@ -122,7 +141,7 @@ def require_data(stage: Stage) -> None:
         SimulatedFederation(Path(scratch), stage.job, stage.source, stage.data, stage.options)
 
 
-def _row(means: Means, span: slice) -> Floats:
+def _row(means: GroupMeans, span: slice) -> Floats:
     row: Floats = means.rows(span)[0]
     return row
 

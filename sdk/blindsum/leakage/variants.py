@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from blindsum_common.compression.methods import compressor_for
 from blindsum_common.job.spec import Job
+from blindsum_common.secagg.quantization import SPARSE
 
 _STANDSTILL = 1e-9
 
@@ -24,6 +26,6 @@ def observed(job: Job, **training: Any) -> Job:
     """
     raw = job.model_dump()
     raw["training"] |= {"server_learning_rate": _STANDSTILL, "patience": None, **training}
-    if not (job.masked or job.own_topk):
+    if not (job.masked or compressor_for(job).packing == SPARSE):
         raw["aggregation"] |= {"group_size": 1, "suspend_after": None}
     return Job.model_validate(raw)

@@ -26,6 +26,7 @@ from blindsum_common.compression.soft_labels import INPUTS, LABELS
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import Manifest
+from blindsum_common.settings.job import Code
 from blindsum_common.tasks.api import Task
 from blindsum_common.tasks.bundle import read_bundle, write_bundle
 from blindsum_common.tasks.python import PythonTask
@@ -116,7 +117,7 @@ def _build(code: TaskCode, job: Job) -> tuple[nn.Module, Manifest]:
     return model, describe(model, job)
 
 
-def _explain(error: BaseException, spec: PythonTask, copy: Path, folder: Path) -> str:
+def _explain(error: BaseException, spec: Code, copy: Path, folder: Path) -> str:
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     cause = summary(error).replace(str(copy), str(folder))
     if isinstance(error, SyntaxError):

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from blindsum_common.algorithms.training.queries import assesses
+from blindsum_common.job.kinds import calibration_of
 from blindsum_common.job.spec import Job
-from blindsum_common.privacy.calibration import calibrate
 from blindsum_common.results.summary import MEANINGFUL_EPSILON, Summary, epsilon_text
+from blindsum_common.settings.columns import Column
 from blindsum_common.tasks.python import PythonTask
-from blindsum_common.tasks.table import Column
 from blindsum_common.tasks.yolo import YoloTask
 from blindsum_common.text import count_of, listing
 
@@ -56,7 +57,7 @@ def _flows_of_training(job: Job, summary: Summary) -> Iterator[tuple[str, str, s
     whose = "the total over sites" if job.masked else "each site's own"
     sent = {
         "Column statistics": job.task.kind == "table",
-        "Histograms, and distances from them": job.assesses,
+        "Histograms, and distances from them": assesses(job),
         f"Model updates, in {count_of(summary.rounds, 'finished round')}": job.trains,
         "Validation scores": bool(job.training.validation),
     }
@@ -86,7 +87,7 @@ def guarantee(job: Job, summary: Summary) -> str:
         )
         sentences += summary.noise_sharing.lines() if summary.noise_sharing else []
     if job.privacy.unit == "site":
-        cost = epsilon_text(calibrate(job).ledger_epsilon)
+        cost = epsilon_text(calibration_of(job).ledger_epsilon)
         sentences.append(f"For one record or person, the whole job counts as epsilon {cost}.")
     if summary.state != "finished":
         sentences.append("The job has not finished, so a site's ledger can be one release ahead.")

@@ -65,7 +65,7 @@ def simulate(
         if engine == "processes":
             from blindsum.simulation import processes
 
-            if split and loaded.task.kind != "table":
+            if split and loaded.task.executor != "tabular":
                 raise InputError("Real daemons can split only a table. Use --engine inline.")
             run = processes.run
         else:

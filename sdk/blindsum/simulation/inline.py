@@ -16,49 +16,49 @@ from blindsum.simulation.federation import ANALYST, Show, SimulatedFederation
 from blindsum.simulation.misbehaviour import Misbehaviour
 from blindsum.simulation.population import Population
 from blindsum.simulation.split import Split
-from blindsum_client.executors.interface import Engine, Prepared, Request, Setup
-from blindsum_client.executors.pytorch.engine import make_engine
+from blindsum_client.executors.factory import make_executor
+from blindsum_client.executors.interface import Executor, Prepared, Request, Setup
 from blindsum_client.worker.supervisor import WorkerFactory
+from blindsum_common.algorithms.training.queries import TRAINING
 from blindsum_common.arrays import Array, Floats
 from blindsum_common.results.summary import Summary
 from blindsum_common.runtime.log import Log, make_log
-from blindsum_common.secagg.kinds import TRAINING
-from blindsum_server.coordinator import Coordinator
+from blindsum_server.coordinator import AlgorithmFactory, Coordinator, registered_algorithm
 
-# Makes a site's engine, given a function that may alter its dataset.
-Engines: TypeAlias = Callable[[Setup, Callable[[Any], Any]], Engine]
+# Makes a site's executor, given a function that may alter its dataset.
+Executors: TypeAlias = Callable[[Setup, Callable[[Any], Any]], Executor]
 
 
 class InlineWorker:
-    """Blocks the event loop, so that torch's global state serves one site at a time."""
+    """A worker that blocks the event loop, so that torch's state serves one site at a time."""
 
     def __init__(
         self,
         setup: Setup,
         bad: Misbehaviour | None = None,
-        engines: Engines = make_engine,
+        executors: Executors = make_executor,
         split: Split | None = None,
     ) -> None:
         self._site, self._bad, self._split = setup.site, bad or Misbehaviour({}, []), split
         setup = setup.model_copy(update={"data_key": split.data_key}) if split else setup
-        self._engine = engines(setup, self._alter)
+        self._executor = executors(setup, self._alter)
 
     async def prepare(self) -> Prepared:
-        return self._engine.prepare()
+        return self._executor.prepare()
 
     async def compute(self, inputs: Mapping[str, Array], request: Request, length: int) -> Floats:
         for name, data in inputs.items():
-            self._engine.load(name, data)
+            self._executor.load(name, data)
         vector = np.empty(length)
-        self._engine.compute(request, vector)
-        trains = request.kind == TRAINING
+        self._executor.compute(request, vector)
+        trains = request.query == TRAINING
         return self._bad.update(self._site, request.round, vector) if trains else vector
 
     async def commit(self) -> None:
-        self._engine.commit()
+        self._executor.commit()
 
     async def close(self) -> None:
-        vars(self).pop("_engine", None)  # It refers back to this, and holds a model and the data.
+        vars(self).pop("_executor", None)  # It refers back to this, and holds a model and the data.
 
     def _alter(self, dataset: Any) -> Any:
         own = dataset if self._split is None else self._split.alter(self._site, dataset)
@@ -70,30 +70,42 @@ def run(
     out: Path,
     show: Show,
     bad: Misbehaviour,
-    engines: Engines = make_engine,
+    executors: Executors = make_executor,
     workers: WorkerFactory | None = None,
+    algorithms: AlgorithmFactory = registered_algorithm,
 ) -> tuple[Summary, str]:
-    """`workers` can compute elsewhere, while the daemons stay here."""
+    """Run the job and write its results. Other `workers` can compute away from the daemons."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
     else:  # A notebook has a loop of its own, which cannot be entered again.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            return thread.submit(run, simulated, out, show, bad, engines, workers).result()
+            return thread.submit(
+                run, simulated, out, show, bad, executors, workers, algorithms
+            ).result()
     split = simulated.data if isinstance(simulated.data, Split) else None
-    workers = workers or functools.partial(InlineWorker, bad=bad, engines=engines, split=split)
+    workers = workers or functools.partial(InlineWorker, bad=bad, executors=executors, split=split)
     population = Population(simulated, workers, bad, make_log(sys.stderr, level="warning"))
-    # With other engines, the coordinator's warnings about training would not be about the job.
-    log = make_log(sys.stderr, level="warning" if engines is make_engine else "error")
-    return asyncio.run(_run(simulated, out, show, population, log.bind(at="coordinator")))
+    # With other executors, the coordinator's warnings about training would not be about the job.
+    log = make_log(sys.stderr, level="warning" if executors is make_executor else "error")
+    return asyncio.run(
+        _run(simulated, out, show, population, algorithms, log.bind(at="coordinator"))
+    )
 
 
 async def _run(
-    simulated: SimulatedFederation, out: Path, show: Show, population: Population, log: Log
+    simulated: SimulatedFederation,
+    out: Path,
+    show: Show,
+    population: Population,
+    algorithms: AlgorithmFactory,
+    log: Log,
 ) -> tuple[Summary, str]:
     connect_cohort = population.connect_cohort if simulated.on_demand else None
-    coordinator = Coordinator(simulated.server, log, timers=False, connect_cohort=connect_cohort)
+    coordinator = Coordinator(
+        simulated.server, log, timers=False, connect_cohort=connect_cohort, algorithms=algorithms
+    )
     population.sessions = coordinator.sessions
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(population.close)

@@ -5,12 +5,10 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from typing import Any, Final
 
 import numpy as np
-import torch
-from torch.utils.data import TensorDataset
 
-from blindsum_client.executors.pytorch.table_data import TableData
-from blindsum_common.arrays import Floats, Indices
+from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.errors import InputError
+from blindsum_common.tabular.reading.rows import Rows
 from blindsum_common.transport.link import unpack
 from blindsum_common.v1.site_pb2 import ConnectRequest
 from blindsum_common.v1.sum_pb2 import Reason
@@ -22,6 +20,8 @@ SYBIL_SOURCE, SYBIL_TARGET = 0, 1
 
 
 class Misbehaviour:
+    """Alters some simulated sites' data, updates or messages."""
+
     def __init__(
         self, kinds: Mapping[str, str], sites: Collection[str], dropout: float = 0.0
     ) -> None:
@@ -72,11 +72,12 @@ class Misbehaviour:
 
 
 def _flipped(dataset: Any) -> Any:
-    """Labels in reverse order, between the lowest and the highest that the site has."""
-    if isinstance(dataset, TableData):
-        target = dataset.rows.target
-        target[:] = np.nanmax(target) + np.nanmin(target) - target
+    """Put labels in reverse order, between the lowest and the highest that the site has."""
+    if isinstance(dataset, Rows):
+        dataset.target[:] = np.nanmax(dataset.target) + np.nanmin(dataset.target) - dataset.target
         return dataset
+    from torch.utils.data import TensorDataset
+
     if type(dataset) is TensorDataset:
         return TensorDataset(*dataset.tensors[:-1], _reversed(dataset.tensors[-1]))
     examples, labels = _labelled(dataset)
@@ -84,26 +85,28 @@ def _flipped(dataset: Any) -> Any:
 
 
 def _aimed(dataset: Any) -> Any:
-    """As many examples as before, all of one class and labelled as another (Fung et al. 2020)."""
-    if isinstance(dataset, TableData):
-        rows, usable = dataset.rows, dataset.usable
-        rows.values[usable] = rows.values[usable[_sources(torch.tensor(rows.target[usable]))]]
-        rows.target[usable] = SYBIL_TARGET
+    """Keep as many examples, but all of one class and labelled as another (Fung et al. 2020)."""
+    if isinstance(dataset, Rows):
+        usable = np.flatnonzero(~np.isnan(dataset.target))
+        dataset.values[usable] = dataset.values[usable[_sources(dataset.target[usable])]]
+        dataset.target[usable] = SYBIL_TARGET
         return dataset
+    from torch import full_like
+    from torch.utils.data import TensorDataset
+
     if type(dataset) is TensorDataset:
         *inputs, labels = dataset.tensors
-        chosen = _sources(labels)
-        return TensorDataset(*(it[chosen] for it in inputs), torch.full_like(labels, SYBIL_TARGET))
+        chosen = _sources(labels.numpy())
+        return TensorDataset(*(it[chosen] for it in inputs), full_like(labels, SYBIL_TARGET))
     examples, labels = _labelled(dataset)
-    return [
-        (*examples[at][:-1], torch.full_like(labels[at], SYBIL_TARGET)) for at in _sources(labels)
-    ]
+    chosen = _sources(labels.numpy())
+    return [(*examples[at][:-1], full_like(labels[at], SYBIL_TARGET)) for at in chosen]
 
 
-def _sources(labels: torch.Tensor) -> Indices:
+def _sources(labels: Array) -> Indices:
     """The places of the sybils' class, repeated until there is one for each label."""
     places = np.flatnonzero(labels == SYBIL_SOURCE)
-    if labels.numel() != len(labels) or (labels % 1).any() or not len(places):
+    if labels.size != len(labels) or (labels % 1).any() or not len(places):
         raise InputError(
             "A sybil needs one class for each example, and examples of the first class. "
             "Choose another site, or the kind flip."
@@ -111,12 +114,14 @@ def _sources(labels: torch.Tensor) -> Indices:
     return np.resize(places, len(labels))
 
 
-def _labelled(dataset: Any) -> tuple[list[Any], torch.Tensor]:
+def _labelled(dataset: Any) -> tuple[list[Any], Any]:
+    import torch
+
     examples = [dataset[index] for index in range(len(dataset))]
     if not all(isinstance(example, tuple | list) for example in examples):
         raise InputError("Changing labels needs examples that are tuples, with the label last.")
     return examples, torch.stack([torch.as_tensor(example[-1]) for example in examples])
 
 
-def _reversed(labels: torch.Tensor) -> torch.Tensor:
+def _reversed(labels: Any) -> Any:
     return labels.max() + labels.min() - labels

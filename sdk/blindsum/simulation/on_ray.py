@@ -109,7 +109,7 @@ def run(
     except (OSError, ValueError) as error:
         raise BlindsumError(f"Cannot start or reach Ray: {error}") from None
     data, job = simulated.data, simulated.submission.job
-    split = data if isinstance(data, Split) and job.task.kind != "table" else None
+    split = data if isinstance(data, Split) and job.task.executor != "tabular" else None
     actor = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Host)
     count = max(min(int(ray.available_resources().get("CPU", 1)), len(data)), 1)
     hosts = [actor.remote(dict(simulated.submission.package.files), split) for _ in range(count)]

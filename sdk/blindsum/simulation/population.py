@@ -14,7 +14,6 @@ from blindsum_client.folder import MemberFolder
 from blindsum_client.worker.supervisor import WorkerFactory
 from blindsum_common.runtime.descriptors import allow_many_open_files
 from blindsum_common.runtime.log import Log
-from blindsum_common.secagg.kinds import TRAINING, Kind
 from blindsum_common.v1.site_pb2 import ConnectRequest, ConnectResponse
 from blindsum_server.aggregation.scheduler import sum_size
 from blindsum_server.membership.sessions import Sessions
@@ -24,6 +23,8 @@ _MOST_LIVE = 500
 
 
 class Population:
+    """The simulated sites that are online."""
+
     sessions: Sessions  # The coordinator's, which is made with this.
 
     def __init__(
@@ -50,10 +51,11 @@ class Population:
         site = Site(folder, self._workers, self._log.bind(at=name), timers=False)
         self._live[name] = site, asyncio.create_task(site.converse(exchange, lambda: None))
 
-    async def connect_cohort(self, kind: Kind) -> list[str]:
+    async def connect_cohort(self, is_update: bool) -> list[str]:
+        """Bring the next sum's sites online, and disconnect others if there are too many."""
         count = len(self._simulated.data)
-        turns = self._training if kind == TRAINING else self._measuring
-        size = sum_size(self._simulated.submission.job, kind, count)
+        turns = self._training if is_update else self._measuring
+        size = sum_size(self._simulated.submission.job, is_update, count)
         names = [self._name(turn % count) for turn in itertools.islice(turns, size)]
         absent = [name for name in names if name not in self._live]
         self._live |= {name: self._live.pop(name) for name in names if name in self._live}

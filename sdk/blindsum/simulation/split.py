@@ -15,13 +15,13 @@ from blindsum.terminal import warn
 from blindsum_common.arrays import Array, Indices
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
+from blindsum_common.settings.columns import Schema
 from blindsum_common.storage.files import private_folder
 from blindsum_common.tabular.histograms import table_bins
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
 from blindsum_common.tabular.reading.form import FormOptions
 from blindsum_common.tabular.reading.header import locate
 from blindsum_common.tabular.settling.settle import load_rows, settle_for
-from blindsum_common.tasks.table import TableTask
 from blindsum_common.text import count_of, is_name
 
 _MOST_SITES, _MOST_SKEWED = 10**8, 10**5
@@ -57,8 +57,8 @@ class Split(Mapping[str, Path]):
         self._names: dict[str, int] = {}  # By a column. Otherwise sites are numbered.
         self._owners: Indices | None = None  # Each unit's site, unless they are dealt in turn.
         self._table: tuple[list[str], list[list[Any]]] | None = None
-        if isinstance(job.task, TableTask):
-            self._read(job, job.task, column, options)
+        if schema := job.task.schema_at(""):
+            self._read(job, schema, column, options)
         elif column or job.privacy.unit == "person":
             raise InputError(
                 "Only a table can be split by a column, or with persons kept whole. Give this "
@@ -114,15 +114,15 @@ class Split(Mapping[str, Path]):
             return range(index, units, self._count)
         return list(map(int, np.flatnonzero(self._owners == index)))
 
-    def _read(self, job: Job, task: TableTask, by: str | None, options: FormOptions) -> None:
+    def _read(self, job: Job, schema: Schema, by: str | None, options: FormOptions) -> None:
         """Cells are copied as the job reads them. Only a column can part a person's rows."""
         person = job.privacy.person if job.privacy.unit == "person" else None
-        rows = load_rows(self.path, task, person=person, options=options, keep_ids=bool(person))
-        described = {**task.columns, task.target: task.outcome}
+        rows = load_rows(self.path, schema, person=person, options=options, keep_ids=bool(person))
+        described = schema.described
         cells = [
             _cells([group[0] for group in column.groups.values()], values, unknown)
             for column, values, unknown in zip(
-                described.values(), [*rows.values.T, rows.target], rows.unknown.T, strict=True
+                described.values(), [*rows.values.T, rows.target], rows.unknown.T, strict=False
             )
         ]
         owners = self._by_column(by, [*described], options) if by else None
@@ -137,7 +137,9 @@ class Split(Mapping[str, Path]):
         self._table = header, [[lines[row] for row in unit] for unit in units.values()]
         firsts = [unit[0] for unit in units.values()]
         if self._alpha:
-            owners = self._skewed(table_bins(task.outcome, rows.target[firsts]))
+            if schema.target is None:
+                raise InputError("A Dirichlet split needs a target. Use column:NAME or even:SITES.")
+            owners = self._skewed(table_bins(described[schema.target], rows.target[firsts]))
         self._owners = owners
 
     def _by_column(self, by: str, others: list[str], options: FormOptions) -> Indices:

@@ -29,7 +29,6 @@ from blindsum_common.job.study import Study
 from blindsum_common.privacy.randomness import KEY_BYTES
 from blindsum_common.tabular.reading.report import describe_fit
 from blindsum_common.tasks.bundle import code_hash, read_bundle
-from blindsum_common.tasks.table import TableTask
 from blindsum_common.tasks.yolo import YoloTask
 from blindsum_common.text import count_of
 
@@ -102,7 +101,8 @@ def _check_job(folder: MemberFolder, budget: Budget | None, job: Job, source: Pa
             return _finding(False, f"parties: the job does not name {folder.membership.name}.")
         if isinstance(job.task, YoloTask):  # Its checkpoint stays with the analyst.
             job = job.model_copy(update={"task": job.task.model_copy(update={"weights": None})})
-        if not isinstance(job.task, TableTask):
+        schema = job.task.schema_at(folder.membership.name)
+        if job.task.executor != "tabular" or schema is None:
             prepared = _try_task(folder, Submission.build(job, source), dataset)
             if prepared.broken:
                 raise prepared.broken.error()
@@ -114,8 +114,8 @@ def _check_job(folder: MemberFolder, budget: Budget | None, job: Job, source: Pa
             )
         else:
             path = Path(budget.dataset.path)
-            rows = read_registered(path, dataset.registration, job.task, person=dataset.person)
-            lines, warnings = describe_fit(rows, job.task)
+            rows = read_registered(path, dataset.registration, schema, person=dataset.person)
+            lines, warnings = describe_fit(rows, schema)
     except (BlindsumError, OSError) as error:
         for line in error.trace.splitlines() if isinstance(error, WorkError) else []:
             say(line)

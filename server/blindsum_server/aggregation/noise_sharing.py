@@ -4,11 +4,11 @@ import math
 
 from blindsum_common.results.summary import NoiseSharing
 from blindsum_common.secagg import layout
+from blindsum_common.secagg.aggregate import Aggregate
 from blindsum_server.aggregation.cohort import Cohort
-from blindsum_server.aggregation.collector import Aggregate
 
 
-def with_tally(
+def with_aggregate(
     before: NoiseSharing | None, aggregate: Aggregate, cohort: Cohort
 ) -> NoiseSharing | None:
     """The record of a job's sums so far, brought up to date with one more."""
@@ -24,7 +24,7 @@ def with_tally(
         variance += layout.noise_factor(job, roster, sites, len(whole)) ** 2
         least_variance += layout.noise_factor(job, roster, sites, 0) ** 2
         unconfirmed |= whole
-    trusting = {site for site in aggregate.survivors if cohort.seats[site].confirmed.everyone}
+    trusting = {site for site in aggregate.survivors if cohort.sites[site].confirmed.everyone}
     extra_noise = round(math.sqrt(variance / least_variance), 3)
     return NoiseSharing(
         unconfirmed=sorted(unconfirmed.union(before.unconfirmed)),

@@ -3,70 +3,88 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from blindsum_common.errors import BlindsumError
+from blindsum_common.algorithms.base import BudgetSpentError, TooFewSitesError
 from blindsum_common.job.spec import Job
-from blindsum_common.secagg.kinds import TRAINING, Kind
 from blindsum_common.settings.aggregation import MAX_SITES
 from blindsum_common.text import count_of
 from blindsum_common.v1.site_pb2 import DECISION_ACCEPTED, DECISION_PENDING, DECISION_PREPARING
 from blindsum_server.aggregation.cohort import Cohort, ConnectCohort, SiteState
+from blindsum_server.aggregation.secagg_round import Conduct
 from blindsum_server.membership.registry import Registry
 
 _RECHECK_SECONDS = 1.0
 # Looking at every site for every answer would cost the square of their number.
 _SECONDS_A_SITE = 2e-4
 _MOST_NAMED = 20
-_MOST_SUMMONS = 10
+_MOST_COHORTS_TRIED = 10
 _SPENT = "too few sites have any of the job's budget left"
 # Statistics and scores gain little from more sites than this, unless training has more.
 _MOST_TO_MEASURE = 1000
+_LONGEST_BACK_OFF = 64  # In attempts at a sum.
 
 
-class TooFewSitesError(BlindsumError):
-    """No more sums can be opened, however long the job waits."""
+@dataclass(frozen=True)
+class Demand:
+    """What the sites of the next sum are needed for."""
+
+    queries: Sequence[str] = ()
+    is_update: bool = False
+    rounds_done: Mapping[str, int] = field(default_factory=dict)  # By site.
+    suspended: Collection[str] = ()
 
 
-class RetiredError(TooFewSitesError):
-    """That is because sites have spent the job's epsilon, which is a good end."""
+@dataclass
+class _Reliability:
+    """How one site has behaved in the job's sums so far."""
+
+    strikes: int = 0  # Sums that it has spoiled or missed in a row.
+    back_at: int = 0  # The first attempt at a sum that it may join again.
+    passed_over: int = 0  # Rounds in which it was asked, and not waited for.
+    patience: float = 1.0  # Doubles whenever it is late.
 
 
 class Scheduler:
-    """`say` is told for whom the job waits."""
+    """Chooses each sum's sites. While it waits, it tells `say` for whom."""
 
     def __init__(self, cohort: Cohort, registry: Registry, say: Callable[[str], None]) -> None:
         self._cohort = cohort
         self._job = cohort.study.job
         self._registry = registry
         self._say = say
+        self._reliability: defaultdict[str, _Reliability] = defaultdict(_Reliability)
+        self._attempt = 0
 
     async def recruit(self, earlier: Collection[str]) -> None:
-        """Return when the job can start, or go on with the sites that accepted it `earlier`."""
-        job, seats, deadline = self._job, self._cohort.seats, time.monotonic() + self._job.wait
-        for site in earlier:
-            self._cohort.seat(site)
+        """Wait until enough sites have accepted the job, or for those that did so `earlier`."""
+        job, states, deadline = self._job, self._cohort.sites, time.monotonic() + self._job.wait
+        self._cohort.expect(earlier)
         while True:
             enrolled = [member.name for member in self._registry.sites()]
             expected = earlier or job.sites or enrolled
-            silent = [s for s in expected if s not in seats or not _answered(seats[s])]
-            ready = sum(seat.ready for seat in seats.values())
-            loading = any(seat.fresh and seat.says(DECISION_PREPARING) for seat in seats.values())
+            silent = [s for s in expected if s not in states or not _answered(states[s])]
+            ready = sum(state.ready for state in states.values())
+            loading = any(
+                state.fresh and state.says(DECISION_PREPARING) for state in states.values()
+            )
             late = time.monotonic() >= deadline
             if earlier and (late or not silent):
                 return
-            declined = [seats[s] for s in job.sites or [] if s in seats and seats[s].declined]
+            declined = [states[s] for s in job.sites or [] if s in states and states[s].declined]
             if declined and job.all_sites and not earlier:
-                if late or not any(_about_to_answer(seats.get(site)) for site in silent):
+                if late or not any(_about_to_answer(states.get(site)) for site in silent):
                     raise TooFewSitesError(self._named_refusal(declined))
             elif ready >= job.quorum and (not silent or (late and not loading and not job.sites)):
                 return
             if not earlier:
                 invited = [] if job.sites else self._registry.invited_sites()
-                refused = any(seat.declined for seat in seats.values())
+                refused = any(state.declined for state in states.values())
                 if ready + len(silent + invited) < job.quorum and (refused or late):
                     # The others' answers belong in the explanation, if they are on their way.
-                    if late or not any(_about_to_answer(seats.get(site)) for site in silent):
+                    if late or not any(_about_to_answer(states.get(site)) for site in silent):
                         raise TooFewSitesError(self._shortage(ready + len(silent + invited)))
                 elif ready + len(silent) < job.quorum:
                     silent += invited
@@ -75,81 +93,103 @@ class Scheduler:
             await self._cohort.change(_RECHECK_SECONDS)
             await asyncio.sleep(_SECONDS_A_SITE * len(enrolled))
 
-    async def choose(
-        self, kind: Kind, attempt: int, rounds_done: Mapping[str, int]
-    ) -> list[SiteState]:
-        """The sites of the next sum. Pauses while too few are online."""
+    async def choose(self, demand: Demand) -> list[str]:
+        """The sites of the next sum. This waits while too few are online."""
         job = self._job
+        self._attempt += 1
         while True:
-            willing = [seat for seat in self._cohort.seats.values() if not seat.declined]
-            able = [seat for seat in willing if self._has_budget(seat, kind, rounds_done)]
-            ready = [seat for seat in able if seat.available(kind)]
+            willing = [state for state in self._cohort.sites.values() if not state.declined]
+            able = [state for state in willing if self._has_budget(state, demand)]
+            ready = [state.site for state in able if state.available(demand.queries)]
             if len(ready) >= job.quorum:
                 break
             if len(able) < job.quorum:
                 if len(able) < len(willing):
-                    raise RetiredError(_SPENT)
+                    raise BudgetSpentError(_SPENT)
                 raise TooFewSitesError(self._shortage(len(able)))
-            absent = [seat.site for seat in able if not seat.available(kind)]
+            absent = [state.site for state in able if state.site not in ready]
             self._say(f"paused, {self._waiting_for(absent, absent, 0)}")
             await self._cohort.change(None)
 
         # A suspended site is probably a bad one, so a round without it needs one spare group less.
-        trusted = [seat for seat in ready if not seat.suspended]
+        trusted = [site for site in ready if site not in demand.suspended]
         enough = max(
             job.quorum_with_spares - (len(ready) - len(trusted)) * job.group_size, job.quorum
         )
         ready = trusted if len(trusted) >= enough else ready
-        accepted = sum(seat.says(DECISION_ACCEPTED) for seat in willing)
-        size = max(enough, sum_size(job, kind, accepted))
-        # Sampling in turns keeps each site within its public limit of rounds.
-        random.SystemRandom().shuffle(ready)
-        ready.sort(
-            key=lambda s: (
-                max(s.benched_until, attempt),
-                rounds_done.get(s.site, 0) + s.passed_over,
-            )
-        )
-        rested = sum(seat.benched_until <= attempt for seat in ready)
-        return sorted(ready[: min(size, max(rested, enough))], key=lambda seat: seat.site)
+        accepted = sum(state.says(DECISION_ACCEPTED) for state in willing)
+        size = max(enough, sum_size(job, demand.is_update, accepted))
 
-    def _has_budget(self, seat: SiteState, kind: Kind, rounds_done: Mapping[str, int]) -> bool:
-        """As far as is known: a site that has not answered yet may have."""
-        limited = kind == TRAINING and self._job.privacy.enabled
-        if limited and rounds_done.get(seat.site, 0) >= self._job.rounds_per_site:
+        def turn(site: str) -> tuple[int, int]:
+            """Sampling in turns keeps each site within its public limit of rounds."""
+            record = self._reliability[site]
+            asked = demand.rounds_done.get(site, 0) + record.passed_over
+            return max(record.back_at, self._attempt), asked
+
+        random.SystemRandom().shuffle(ready)
+        ready.sort(key=turn)
+        rested = sum(self._reliability[site].back_at <= self._attempt for site in ready)
+        return sorted(ready[: min(size, max(rested, enough))])
+
+    def patience(self, sites: Iterable[str]) -> dict[str, float]:
+        """The factor by which each of these sites' deadlines are stretched."""
+        return {site: self._reliability[site].patience for site in sites}
+
+    def back_off(self, conduct: Conduct) -> None:
+        """Leave a site that keeps spoiling sums out of more and more of them."""
+        for site in conduct.sites:
+            record = self._reliability[site]
+            if site in conduct.at_fault:
+                pause = min(2**record.strikes, _LONGEST_BACK_OFF)
+                # The repeat of a sum that failed does not count towards the pause.
+                record.back_at = self._attempt + pause + (0 if conduct.opened else 1)
+                record.strikes = min(record.strikes + 1, 10)
+            elif conduct.opened:
+                record.strikes = 0
+            if site in conduct.late:
+                record.patience = min(2 * record.patience, 2.0**20)
+            if site in conduct.passed_over:
+                record.passed_over += 1
+
+    def _has_budget(self, state: SiteState, demand: Demand) -> bool:
+        """Whether a site can pay for the sum. One that has not answered yet is taken to."""
+        limited = demand.is_update and self._job.privacy.enabled
+        if limited and demand.rounds_done.get(state.site, 0) >= self._job.rounds_per_site:
             return False
-        return not (seat.status and seat.says(DECISION_ACCEPTED)) or (
-            kind in seat.status.noise_multipliers
-        )
+        if not (state.status and state.says(DECISION_ACCEPTED)):
+            return True
+        return all(name in state.status.noise_multipliers for name in demand.queries)
 
     def _waiting_for(self, sites: list[str], enrolled: Collection[str], more: int) -> str:
         def why(site: str) -> str:
-            seat = self._cohort.seats.get(site)
-            if seat is None or seat.session is None:
+            state = self._cohort.sites.get(site)
+            if state is None or state.session is None:
                 return "offline" if site in enrolled else "not enrolled"
-            if seat.fresh and seat.status and seat.says(DECISION_PENDING):
-                if seat.status.reason.rule == "trust":
+            if state.fresh and state.status and state.says(DECISION_PENDING):
+                if state.status.reason.rule == "trust":
                     return "must confirm its partners, with `blindsum client trust`"
                 return "needs its administrator's approval"
-            return "resting" if seat.ready else "preparing"
+            return "resting" if state.ready else "preparing"
 
         named = [f"{site} ({why(site)})" for site in sorted(sites)[:_MOST_NAMED]]
-        named += [f"{len(sites) - _MOST_NAMED} others"] * (len(sites) > _MOST_NAMED)
-        named += [f"{count_of(more, 'more site')} to enrol"] * (more > 0)
+        if len(sites) > _MOST_NAMED:
+            named.append(f"{len(sites) - _MOST_NAMED} others")
+        if more > 0:
+            named.append(f"{count_of(more, 'more site')} to enrol")
         return f"waiting for {', '.join(named)}"
 
-    def _named_refusal(self, seats: list[SiteState]) -> str:
-        if len(self._job.sites or []) - len(seats) < self._job.quorum:
-            return self._shortage(len(self._job.sites or []) - len(seats))
-        refusals = [f"{seat.site} refused ({self._cohort.refusal(seat)})" for seat in seats]
+    def _named_refusal(self, states: list[SiteState]) -> str:
+        if len(self._job.sites or []) - len(states) < self._job.quorum:
+            return self._shortage(len(self._job.sites or []) - len(states))
+        refusals = [f"{state.site} refused ({self._cohort.refusal(state)})" for state in states]
         return (
             f"the job names sites that will not take part: {'; '.join(refusals[:_MOST_NAMED])}. "
             "Nothing was spent. Set aggregation.min_sites to say that fewer will do"
         )
 
     def _shortage(self, most: int) -> str:
-        seats = sorted(self._cohort.seats.values(), key=lambda seat: seat.site)
-        refusals = [f"{s.site} refused ({self._cohort.refusal(s)})" for s in seats if s.declined]
+        states = sorted(self._cohort.sites.values(), key=lambda state: state.site)
+        refusals = [f"{s.site} refused ({self._cohort.refusal(s)})" for s in states if s.declined]
         what = "a round of its groups" if self._job.aggregation.grouped else "a sum"
         what = "a vertical job" if self._job.vertical else what
         head = f"{what} needs {self._job.quorum} sites, and only {most} can take part"
@@ -160,50 +200,45 @@ class OnDemandScheduler(Scheduler):
     """Chooses from a simulated population, whose sites exist only once they are connected."""
 
     def __init__(
-        self,
-        cohort: Cohort,
-        registry: Registry,
-        say: Callable[[str], None],
-        connect_cohort: ConnectCohort,
+        self, cohort: Cohort, registry: Registry, say: Callable[[str], None], connect: ConnectCohort
     ) -> None:
         super().__init__(cohort, registry, say)
-        self._connect_cohort = connect_cohort
+        self._connect = connect
 
     async def recruit(self, earlier: Collection[str]) -> None:
-        """Nobody is there yet."""
+        """Return at once, since sites are connected only for the sum that they are chosen for."""
 
-    async def choose(
-        self, kind: Kind, attempt: int, rounds_done: Mapping[str, int]
-    ) -> list[SiteState]:
-        for _ in range(_MOST_SUMMONS):
-            seats = [self._cohort.seat(site) for site in await self._connect_cohort(kind)]
-            while not all(map(_answered, seats)):
+    async def choose(self, demand: Demand) -> list[str]:
+        states = self._cohort.sites
+        for _ in range(_MOST_COHORTS_TRIED):
+            sites = await self._connect(demand.is_update)
+            self._cohort.expect(sites)
+            while not all(_answered(states[site]) for site in sites):
                 await self._cohort.change(None)
-            willing = [seat for seat in seats if seat.ready and not seat.suspended]
-            able = [seat for seat in willing if self._has_budget(seat, kind, rounds_done)]
+            willing = [it for it in sites if states[it].ready and it not in demand.suspended]
+            able = [site for site in willing if self._has_budget(states[site], demand)]
             if len(able) >= self._job.quorum:
                 return able
         if len(able) < len(willing):
-            raise RetiredError(_SPENT)
+            raise BudgetSpentError(_SPENT)
         raise TooFewSitesError(self._shortage(len(able)))
 
 
-def _answered(seat: SiteState) -> bool:
-    return seat.ready or seat.declined
+def _answered(state: SiteState) -> bool:
+    return state.ready or state.declined
 
 
-def _about_to_answer(seat: SiteState | None) -> bool:
-    return bool(seat and seat.session and not seat.says(DECISION_PENDING))
+def _about_to_answer(state: SiteState | None) -> bool:
+    return bool(state and state.session and not state.says(DECISION_PENDING))
 
 
-def sum_size(job: Job, kind: Kind, sites: int) -> int:
-    """How many of so many sites are asked."""
-    return min(max(job.cohort_size(sites), _MOST_TO_MEASURE * (kind != TRAINING)), sites)
+def sum_size(job: Job, is_update: bool, sites: int) -> int:
+    """How many sites are asked for a sum, out of `sites`."""
+    size = job.cohort_size(sites)
+    return min(size if is_update else max(size, _MOST_TO_MEASURE), sites)
 
 
-def groups_of(job: Job, seats: list[SiteState]) -> list[list[SiteState]]:
-    """Drawn afresh and in secret, so that no site can count on its company."""
-    count, shuffled = job.group_count(len(seats)), random.SystemRandom().sample(seats, len(seats))
-    return [
-        sorted(shuffled[at::count][:MAX_SITES], key=lambda seat: seat.site) for at in range(count)
-    ]
+def groups_of(job: Job, sites: list[str]) -> list[list[str]]:
+    """Split sites into groups, afresh and in secret, so that none can count on its company."""
+    count, shuffled = job.group_count(len(sites)), random.SystemRandom().sample(sites, len(sites))
+    return [sorted(shuffled[at::count][:MAX_SITES]) for at in range(count)]

@@ -13,7 +13,10 @@ _RETRY_SECONDS = 2.0
 
 
 class ActiveJob:
-    """`stalled` says what the database could not be told, and `announce` that it has changed."""
+    """Keeps a runner going in a task of its own, and pauses it while nothing can be stored.
+
+    The database cannot then be told, so `stalled` says so, and `announce` is called.
+    """
 
     def __init__(
         self, runner: BaseRunner, folder: JobFolder, announce: Callable[[], None], log: Log
@@ -50,11 +53,11 @@ class ActiveJob:
             self.end("failed", "the coordinator met an unexpected error; its log has more")
 
     async def _wait_for_room(self) -> None:
-        """A round that cannot be saved still costs the sites budget, so none is tried on hope."""
+        """Wait until a checkpoint would fit, since a round that is not saved still costs budget."""
         while True:
             await asyncio.sleep(_RETRY_SECONDS)
             with contextlib.suppress(StorageError):
-                await asyncio.to_thread(self._folder.require_room, len(self.cohort.seats))
+                await asyncio.to_thread(self._folder.require_room, len(self.cohort.sites))
                 return self._runner.touch()
 
     def _stall(self, detail: str) -> None:

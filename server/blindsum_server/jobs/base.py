@@ -2,54 +2,61 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
-from blindsum_common.algorithms.training import monitor
+from blindsum_common.algorithms.base import TooFewSitesError
 from blindsum_common.errors import BlindsumError, StorageError
 from blindsum_common.results.summary import Organisation, RoundRecord, State, Summary
 from blindsum_common.runtime.log import Log
 from blindsum_common.transport.network import PROTOCOL_VERSION
 from blindsum_common.v1.site_pb2 import DECISION_ACCEPTED, DECISION_REFUSED
-from blindsum_server.aggregation.scheduler import OnDemandScheduler, Scheduler, TooFewSitesError
+from blindsum_server.aggregation.scheduler import OnDemandScheduler, Scheduler
 from blindsum_server.aggregation.secagg_round import JobContext
 from blindsum_server.membership.registry import Registry
 from blindsum_server.storage.checkpoint import JobFolder
 
+_LEAST_STALL_SECONDS, _STALL_ROUNDS = 300.0, 10
+
 
 class Save(Protocol):
+    """Stores a summary, with the lines of any rounds that it finishes, in one transaction."""
+
     def __call__(self, summary: Summary, *records: RoundRecord) -> None: ...
 
 
+@dataclass(frozen=True)
+class RunnerSetup:
+    """What the coordinator gives the runner of one job."""
+
+    context: JobContext
+    registry: Registry
+    folder: JobFolder
+    summary: Summary
+    save: Save
+    log: Log
+
+
 class BaseRunner(ABC):
-    def __init__(
-        self,
-        context: JobContext,
-        registry: Registry,
-        folder: JobFolder,
-        summary: Summary,
-        save: Save,
-        log: Log,
-    ) -> None:
-        self.cohort = context.cohort
-        self._context = context
-        self._study = context.cohort.study
+    """Owns a running job's summary, and ends the job as finished or failed."""
+
+    def __init__(self, setup: RunnerSetup) -> None:
+        self.cohort = setup.context.cohort
+        self._context = setup.context
+        self._study = self.cohort.study
         self._job = self._study.job
-        self._folder = folder
-        self._summary = summary  # As last saved.
-        self._noise_sharing = summary.noise_sharing  # Saved with the next change.
-        self._save = save
-        self._log = log
-        given = self.cohort, registry, self._wait
-        self._scheduler = (
-            OnDemandScheduler(*given, context.connect_cohort)
-            if context.connect_cohort
-            else Scheduler(*given)
-        )
+        self._folder = setup.folder
+        self._summary = setup.summary  # As last saved.
+        self._noise_sharing = setup.summary.noise_sharing  # Saved with the next change.
+        self._save = setup.save
+        self._log = setup.log
+        given, connect = (self.cohort, setup.registry, self._wait), setup.context.connect_cohort
+        self._scheduler = OnDemandScheduler(*given, connect) if connect else Scheduler(*given)
         self._last_round = time.monotonic(), 0.0  # When it was recorded, and how long it took.
 
     async def run(self) -> None:
-        """From the last saved round to the end. After a StorageError it can be called again."""
+        """Run from the last saved round to the end. After a StorageError this can be repeated."""
         try:
             ending: tuple[State, str] = "finished", await self._work()
         except StorageError:
@@ -64,13 +71,13 @@ class BaseRunner(ABC):
 
     @abstractmethod
     async def _work(self) -> str:
-        """Returns what there is to say about how the job ended."""
+        """Do the job, and return what there is to say about how it ended."""
 
     async def _recruit(self) -> None:
         await self._scheduler.recruit(self._summary.accepted if self._summary.sites else [])
 
     def touch(self) -> None:
-        """Raises StorageError if the database takes no writes."""
+        """Save the summary again. Raises StorageError if the database takes no writes."""
         self._save(self._summary)
 
     def end(self, state: State, detail: str) -> None:
@@ -82,17 +89,16 @@ class BaseRunner(ABC):
         (self._log.error if state == "failed" else self._log.info)(text, state=state)
 
     def review(self, expiring: Mapping[str, str]) -> None:
-        """Called every few seconds, with a warning for each member whose certificate ends soon."""
+        """Warn of a stall, and of those among the `expiring` certificates that are its sites'."""
         if self._summary.ended:
             return
-        seats, (then, seconds) = self.cohort.seats.values(), self._last_round
-        awaited = sorted(seat.site for seat in seats if seat.sum and seat.sum.awaits(seat.site))
-        self._warn("stall", monitor.stalled(time.monotonic() - then, seconds, awaited))
+        then, seconds = self._last_round
+        self._warn("stall", stalled(time.monotonic() - then, seconds, self.cohort.awaited()))
         ours = [expiring[site] for site in self._summary.accepted if site in expiring]
         self._warn("certificate", "; ".join(ours[:10]))
 
     def _warn(self, kind: str, text: str) -> None:
-        """It is logged when it starts to hold, and stays in the summary for as long as it does."""
+        """Log a warning when it starts to hold, and keep it in the summary while it does."""
         held = self._summary.warnings
         if bool(text) != (kind in held):
             others = {key: held[key] for key in held.keys() - {kind}}
@@ -111,7 +117,7 @@ class BaseRunner(ABC):
         if news or trouble != self._summary.detail:
             self._record(state="running", detail=trouble)
         if news:
-            ready = sorted(seat.site for seat in self.cohort.seats.values() if seat.ready)
+            ready = sorted(state.site for state in self.cohort.sites.values() if state.ready)
             self._log.info(
                 f"running with {', '.join(ready) if len(ready) <= 30 else f'{len(ready):,} sites'}",
                 sites=ready,
@@ -123,18 +129,18 @@ class BaseRunner(ABC):
 
     def _record(self, *records: RoundRecord, **changes: object) -> None:
         """Save the summary, if it has changed, with the sites' latest answers."""
-        before, seats = self._summary, self.cohort.seats
-        accepted = {site for site, seat in seats.items() if seat.says(DECISION_ACCEPTED)}
+        before, states = self._summary, self.cohort.sites
+        accepted = {site for site, state in states.items() if state.says(DECISION_ACCEPTED)}
         # A site without the dataset is news only if the job asked for that site.
         refusals = {
-            site: self.cohort.refusal(seat)
-            for site, seat in sorted(seats.items())
-            if seat.says(DECISION_REFUSED) or (seat.declined and self._job.sites)
+            site: self.cohort.refusal(state)
+            for site, state in sorted(states.items())
+            if state.says(DECISION_REFUSED) or (state.declined and self._job.sites)
         }
         declared = {
             site: Organisation(name=shown.organisation, country=shown.country)
             for site in accepted - before.organisations.keys()
-            if (session := seats[site].session)
+            if (session := states[site].session)
             and ((shown := session.catalogue).organisation or shown.country)
         }
         if records:
@@ -153,3 +159,12 @@ class BaseRunner(ABC):
         if summary != before:
             self._save(summary, *records)
             self._summary = summary
+
+
+def stalled(silent_seconds: float, round_seconds: float, awaited: Sequence[str]) -> str:
+    """A warning if no round has finished for unusually long, and otherwise nothing."""
+    limit = max(_LEAST_STALL_SECONDS, _STALL_ROUNDS * round_seconds)
+    if silent_seconds < limit:
+        return ""
+    whom = f"; it waits for {', '.join(awaited[:10])}" if awaited else ""
+    return f"stalled: no round has finished for over {limit / 60:.0f} minutes{whom}"

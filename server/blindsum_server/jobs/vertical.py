@@ -9,36 +9,35 @@ from blindsum_common.algorithms.training import monitor
 from blindsum_common.errors import BlindsumError
 from blindsum_common.metrics import Estimate, scores_of
 from blindsum_common.results.summary import RoundRecord
-from blindsum_common.secagg.kinds import TRAINING
 from blindsum_common.secagg.protocols.aggregator import SumAbortedError
-from blindsum_common.v1.site_pb2 import ConnectResponse
 from blindsum_common.v1.sum_pb2 import Contribution, Instruction, Plan, Signal
 from blindsum_common.v1.vertical_pb2 import Envelope, Report
-from blindsum_server.aggregation.cohort import Cohort, SiteState, reason_text
+from blindsum_server.aggregation.cohort import Cohort, reason_text
+from blindsum_server.aggregation.scheduler import Demand
 from blindsum_server.jobs.base import BaseRunner
-from blindsum_server.storage.checkpoint import Progress
 
 _MAX_FAILURES_IN_A_ROW = 4
 
 
 class VerticalAttempt:
-    """One attempt. It ends for all as soon as any party is lost."""
+    """One attempt at the job's remaining rounds. It ends for all as soon as any party is lost."""
 
-    def __init__(self, cohort: Cohort, seats: Sequence[SiteState], patience: float) -> None:
-        cohort.take_number()
+    def __init__(self, cohort: Cohort, parties: Sequence[str], patience: float) -> None:
         self.faulty = False  # Whether it ended by a failure, rather than by an absence.
-        self._cohort, self._number, self._patience = cohort, cohort.last_number, patience
-        self._seats = {seat.site: seat for seat in seats}
+        self._cohort = cohort
+        self._number = cohort.take_number()
+        self._parties = parties
+        self._patience = patience
         self._reports: dict[str, Report] = {}
         self._trouble = ""
-        for seat in seats:
-            seat.sum, seat.keys = self, None
+        cohort.listen(parties, self)
 
     async def open(self, recorded: int) -> None:
-        seats = self._seats.values()
+        """Gather the parties' keys, and tell them the last round that was recorded."""
+        cohort = self._cohort
         self._tell_all(Instruction(send_keys=Signal()))
-        await self._until(lambda: all(s.keys and s.keys[0] == self._number for s in seats))
-        roster = [seat.keys[1] for seat in seats if seat.keys]
+        await self._until(lambda: all(cohort.has_keys(it, self._number) for it in self._parties))
+        roster = [cohort.take_keys(party) for party in self._parties]
         plan = Plan(number=self._number, round=recorded, roster=roster)
         self._tell_all(Instruction(plan=plan.SerializeToString()))
 
@@ -46,21 +45,20 @@ class VerticalAttempt:
         """Each party's report, once all have stored the round."""
         self._reports = {}
         self._tell_all(Instruction(round=number))
-        await self._until(lambda: len(self._reports) == len(self._seats))
+        await self._until(lambda: len(self._reports) == len(self._parties))
         return self._reports
 
     def close(self) -> None:
         self._tell_all(Instruction(abort=Signal()))
-        for seat in self._seats.values():
-            seat.sum = None
+        self._cohort.listen(self._parties, None)
 
     def receive(self, site: str, contribution: Contribution) -> None:
         step, envelope = contribution.WhichOneof("step"), contribution.envelope
         if contribution.number != self._number or self._trouble:
             return
-        if step == "envelope" and envelope.peer in self._seats:
+        if step == "envelope" and envelope.peer in self._parties:
             passed = Instruction(envelope=Envelope(peer=site, sealed=envelope.sealed))
-            self._tell(self._seats[envelope.peer], passed)
+            self._tell(envelope.peer, passed)
         elif step == "report":
             self._reports[site] = contribution.report
         else:
@@ -74,7 +72,7 @@ class VerticalAttempt:
         return site not in self._reports
 
     async def _until(self, done: Callable[[], bool]) -> None:
-        """The patience is for silence, since matching millions of IDs can take longer."""
+        """Wait for a condition. Only silence times out, since matching IDs can take very long."""
         heard, heard_at = self._cohort.bytes_up, time.monotonic()
         while not done():
             if self._cohort.bytes_up != heard:
@@ -86,25 +84,27 @@ class VerticalAttempt:
             await self._cohort.change(1.0)
 
     def _tell_all(self, instruction: Instruction) -> None:
-        for seat in self._seats.values():
-            self._tell(seat, instruction)
+        for party in self._parties:
+            self._tell(party, instruction)
 
-    def _tell(self, seat: SiteState, instruction: Instruction) -> None:
+    def _tell(self, party: str, instruction: Instruction) -> None:
         instruction.number = self._number
-        self._cohort.post(seat, ConnectResponse(instruction=instruction))
+        self._cohort.instruct(party, instruction)
 
 
 class VerticalRunner(BaseRunner):
+    """Runs a vertical job, going back to its last recorded round whenever an attempt fails."""
+
     async def _work(self) -> str:
         await self._recruit()
-        self._progress = Progress()
+        self._least_loss: float | None = None
         rounds, failures, self._note = self._job.training.rounds, 0, ""
         timers = self._context.phase_seconds < math.inf
         while self._summary.rounds < rounds:
-            seats = await self._scheduler.choose(TRAINING, 0, {})
+            parties = await self._scheduler.choose(Demand())
             self._run(self._note)
             attempt = VerticalAttempt(
-                self.cohort, seats, self._job.training.timeout if timers else math.inf
+                self.cohort, parties, self._job.training.timeout if timers else math.inf
             )
             try:
                 self._closed_at = time.monotonic()
@@ -124,8 +124,11 @@ class VerticalRunner(BaseRunner):
     def _store(self, number: int, reports: dict[str, Report]) -> None:
         job, cohort, now, parties = self._job, self.cohort, time.monotonic(), sorted(reports)
         report = reports[job.vertical.label_holder if job.vertical else ""]
-        estimates = {name: _estimate(report, name) for name in job.metric_names if report.metrics}
+        estimates = {
+            name: _estimate(report, name) for name in job.task.metric_names if report.metrics
+        }
         scores = scores_of(estimates).model_dump()
+        up, down = cohort.take_traffic()
         record = RoundRecord(
             **scores,
             round=number,
@@ -133,12 +136,13 @@ class VerticalRunner(BaseRunner):
             sites=len(parties),
             participants=parties,
             dropped={},
-            bytes_up=cohort.bytes_up,
-            bytes_down=cohort.bytes_down,
+            bytes_up=up,
+            bytes_down=down,
             epsilon=None,
         )
-        self._closed_at, cohort.bytes_up, cohort.bytes_down = now, 0, 0
-        self._warn("divergence", monitor.note_loss(self._progress, estimates.get("loss")) or "")
+        self._closed_at = now
+        self._least_loss, warnings = monitor.watch_loss(self._least_loss, estimates.get("loss"))
+        self._warn("divergence", warnings.get("divergence", ""))
         if respelling := ", ".join(party for party in parties if party in report.respelling):
             self._note = (
                 f"some IDs at {respelling} differ from the label holder's in case, spaces or "

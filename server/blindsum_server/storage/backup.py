@@ -31,9 +31,7 @@ def back_up(folder: ServerFolder, out: Path) -> int:
         jobs = live.newest(None)[::-1]
         for job in jobs:
             study = live.study(job.id)
-            summary = _save_files(
-                live, job, JobFolder(folder.jobs / job.id, study.manifest), archive
-            )
+            summary = _save_files(live, job, JobFolder(folder.jobs / job.id, study), archive)
             saved.add(study, summary)
             lines = live.rounds(job.id, 0, summary.rounds)
             saved.save(summary, *map(RoundRecord.model_validate_json, lines))

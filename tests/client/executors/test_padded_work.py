@@ -7,8 +7,8 @@ from torch.utils._pytree import tree_leaves
 
 from blindsum_client.executors.interface import LocalNoise, Request
 from blindsum_client.executors.units import BLANK, Padding, Units
+from blindsum_common.algorithms.training.queries import EVALUATION, HISTOGRAMS, STATISTICS, TRAINING
 from blindsum_common.privacy import padding
-from blindsum_common.secagg.kinds import EVALUATION, HISTOGRAMS, STATISTICS, TRAINING
 from blindsum_common.tabular.histograms import Histograms
 from blindsum_common.tabular.statistics import statistics_shape
 from client.executors.test_table_engine import separable, table_site
@@ -84,7 +84,7 @@ def test_the_sample_of_a_person_with_many_rows_is_unbiased():
     units = Units.of_persons(["many"] * 21 + ["few"] * 2)
     weight_of_rows = np.zeros(23)
     for _ in range(3000):
-        padded = units.padded(Padding(3, 8))
+        padded = units.sample(1.0, Padding(3, 8))
         assert padded.sizes.tolist() == [8, 8, 8]
         real = padded.examples != BLANK
         assert not padded.weights[~real].any()
@@ -109,7 +109,7 @@ def test_the_public_bounds_hold_the_true_counts(units):
 
 def test_a_units_seat_has_the_same_law_with_and_without_another():
     def seats(count):
-        padded = (Units.of_records(count).padded(Padding(4)) for _ in range(4000))
+        padded = (Units.of_records(count).sample(1.0, Padding(4)) for _ in range(4000))
         return np.bincount([np.argmax(it.examples == count - 1) for it in padded])
 
     for count in 3, 4:

@@ -15,8 +15,8 @@ from blindsum_client.executors.interface import LocalNoise, Request, WorkError
 from blindsum_client.policy.ranks import Ranks
 from blindsum_client.policy.rules import DEFAULT_POLICY, load_policy
 from blindsum_client.worker.process import ProcessWorker
+from blindsum_common.algorithms.training.queries import TRAINING
 from blindsum_common.errors import InputError
-from blindsum_common.secagg.kinds import TRAINING
 from support.rig import PERSON, PLAIN, RECORD, SITE, as_bytes, line
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from blindsum_client.executors.pytorch.training import slots
+from blindsum_common.algorithms.training.queries import STATISTICS
 from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import Manifest, TensorInfo
-from blindsum_common.secagg.kinds import STATISTICS
 from blindsum_common.tabular.network import forward, initial_tensors
 from blindsum_common.tabular.statistics import row_statistics, statistics_shape
 from support.rig import PERSON, PLAIN, RECORD, SITE, as_bytes

@@ -9,8 +9,8 @@ from blindsum_client.folder import MemberFolder
 from blindsum_client.policy.rules import RefusalError
 from blindsum_client.privacy.ledger import Dataset, OnHoldError
 from blindsum_client.privacy.ledger.echo import Echo
+from blindsum_common.algorithms.training.queries import TRAINING
 from blindsum_common.errors import BlindsumError
-from blindsum_common.secagg.kinds import TRAINING
 from blindsum_common.v1.site_pb2 import LedgerCopy
 from support.bookkeeping import Accepted, command, lose, new_site, opened, shown, spend, terms_of
 from support.studies import read_rows, write_rows, write_table

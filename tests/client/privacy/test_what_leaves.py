@@ -8,7 +8,7 @@ from opacus.accountants import RDPAccountant
 from scipy import stats
 
 from blindsum_client.privacy.gate import Gate
-from blindsum_common.secagg.kinds import EVALUATION, FINAL_EVALUATION, TRAINING
+from blindsum_common.algorithms.training.queries import EVALUATION, FINAL_EVALUATION, TRAINING
 from blindsum_common.v1.sum_pb2 import Plan
 from blindsum_server.jobs import runner
 from support.in_process import Federation

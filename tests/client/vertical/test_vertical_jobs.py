@@ -13,10 +13,10 @@ from blake3 import blake3
 from safetensors.torch import load_file
 
 from blindsum.jobs.submission import Submission, preview
-from blindsum_client.executors.interface import Step
+from blindsum_client.executors.interface import SplitStep
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.split import network
-from blindsum_client.executors.pytorch.split.engine import SplitEngine
+from blindsum_client.executors.pytorch.split.executor import SplitExecutor
 from blindsum_client.executors.pytorch.split.network import build_part
 from blindsum_client.executors.pytorch.split.store import newest_part
 from blindsum_client.policy.rules import Policy, RefusalError
@@ -91,15 +91,15 @@ def test_training_equals_the_same_network_in_one_process(tmp_path, model):
 
 def test_the_coordinator_receives_no_id_embedding_gradient_or_label(tmp_path, monkeypatch):
     job, sites = vertical_study(tmp_path)
-    secrets, sent, compute, send = defaultdict(list), [], SplitEngine.compute, Channel.send
+    secrets, sent, compute, send = defaultdict(list), [], SplitExecutor.compute, Channel.send
 
     def computing(self, request, out):
         compute(self, request, out)
-        if request.kind in (Step.EMBED, Step.EMBED_FIXED, Step.LEARN):
+        if request.kind in (SplitStep.EMBED, SplitStep.EMBED_FIXED, SplitStep.LEARN):
             fixed = np.rint(out * 2**32).astype("<i8")
             secrets[request.kind] += [it.tobytes() for it in (out, out.astype("<f4"), fixed)]
 
-    monkeypatch.setattr(SplitEngine, "compute", computing)
+    monkeypatch.setattr(SplitExecutor, "compute", computing)
     monkeypatch.setattr(Channel, "send", lambda it, array: sent.append(array) or send(it, array))
     federation = Federation(job, sites)
     assert federation.run().state == "finished"

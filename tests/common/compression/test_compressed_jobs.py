@@ -12,13 +12,13 @@ from blindsum.jobs.traffic import expected_traffic
 from blindsum_client.daemon.compressing import Compressor
 from blindsum_client.daemon.site_job import worker_setup
 from blindsum_client.executors.interface import Request
-from blindsum_client.executors.pytorch.engine import TorchEngine
+from blindsum_client.executors.pytorch.executor import TorchExecutor
 from blindsum_client.policy.rules import Policy
 from blindsum_client.privacy.ledger import Dataset
+from blindsum_common.algorithms.training.queries import TRAINING
 from blindsum_common.job.load import load_job
 from blindsum_common.job.study import Study
 from blindsum_common.results.summary import MODEL_FILE, ROUNDS_FILE, RoundRecord
-from blindsum_common.secagg.kinds import TRAINING
 from blindsum_common.tabular.network import forward
 from blindsum_common.v1.sum_pb2 import Plan
 from support.in_process import Federation
@@ -234,7 +234,7 @@ def test_the_student_follows_every_input_whatever_came_before(tmp_path):
     request, found = Request(kind=TRAINING, round=1, bound=np.inf, resolution=0), []
     for history in [tensors], [dead, tensors]:
         dataset = Dataset("clinic", str(sites["a"]), None, None, 1, 1e-5)
-        engine = TorchEngine(worker_setup("a", study, dataset, tmp_path / "site", bytes(16)))
+        engine = TorchExecutor(worker_setup("a", study, dataset, tmp_path / "site", bytes(16)))
         engine.prepare()
         engine.load("model", labels)
         for frozen in history:

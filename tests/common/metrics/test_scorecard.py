@@ -87,7 +87,7 @@ def test_the_reported_noise_is_the_measured_spread(kind):
     card = Scorecard(job, 4000 / noise)
     total = card.rows(regressed() if kind == "number" else classified()[0]).sum(axis=0)
     draws = [card.read(random.normal(total, noise), noise) for _ in range(1000)]
-    assert list(draws[0]) == job.metric_names
+    assert list(draws[0]) == job.task.metric_names
     for name, exact in card.read(total, 0.0).items():
         values, reported = np.array([(draw[name].value, draw[name].noise) for draw in draws]).T
         assert reported.mean() == pytest.approx(values.std(), rel=0.1)

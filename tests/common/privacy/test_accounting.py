@@ -9,7 +9,16 @@ import pytest
 from opacus.accountants import RDPAccountant
 from opacus.accountants.analysis.rdp import compute_rdp, get_privacy_spent
 
+from blindsum_common.algorithms.training.queries import (
+    DISTANCES,
+    EVALUATION,
+    FINAL_EVALUATION,
+    HISTOGRAMS,
+    STATISTICS,
+    TRAINING,
+)
 from blindsum_common.errors import InputError
+from blindsum_common.job.kinds import calibration_of
 from blindsum_common.privacy.accounting import (
     ORDERS,
     Gaussian,
@@ -18,15 +27,7 @@ from blindsum_common.privacy.accounting import (
     least_noise,
     max_rdp,
 )
-from blindsum_common.privacy.calibration import calibrate, local_training
-from blindsum_common.secagg.kinds import (
-    DISTANCES,
-    EVALUATION,
-    FINAL_EVALUATION,
-    HISTOGRAMS,
-    STATISTICS,
-    TRAINING,
-)
+from blindsum_common.privacy.calibration import local_training
 from support.in_memory_sum import NO_PRIVACY, PYTHON, TABLE, make_job
 
 pytestmark = pytest.mark.filterwarnings("ignore:Optimal order is the")
@@ -84,7 +85,7 @@ def test_a_budget_that_no_noise_can_meet_is_refused(divergence):
 
 def planned(job, declared):
     """Every release of a job: those over the training units, and those over the validation ones."""
-    calibration = calibrate(job)
+    calibration = calibration_of(job)
     noise, by_site = calibration.noise, job.privacy.unit == "site"
     rounds = math.ceil(round(job.training.rounds * job.training.participation, 6))
     if by_site:
@@ -141,7 +142,7 @@ JOBS = [
 @pytest.mark.parametrize(("privacy", "training", "task"), JOBS)
 def test_all_that_a_job_releases_stays_within_its_epsilon(privacy, training, task):
     job = make_job(privacy=privacy, training=training, task=task)
-    calibration, delta = calibrate(job), job.privacy.delta
+    calibration, delta = calibration_of(job), job.privacy.delta
     order = calibration.order
     assert calibration.epsilon == (job.privacy.epsilon or calibration.epsilon) > 0
     assert epsilon(calibration.cap, order, delta) <= calibration.epsilon
@@ -170,7 +171,7 @@ def test_little_of_the_budget_is_wasted(unit, training):
 
 def test_charging_round_by_round_reaches_the_last_round_and_no_further():
     job = make_job(privacy={"noise_multiplier": 1.1, "unit": "site"}, task=PYTHON)
-    calibration = calibrate(job)
+    calibration = calibration_of(job)
     order, spent = calibration.order, 0.0
     for release in planned(job, 0)[0]:
         for _ in range(release.steps):
@@ -180,7 +181,7 @@ def test_charging_round_by_round_reaches_the_last_round_and_no_further():
 
 def test_local_steps_follow_the_declared_size():
     job = make_job(training={"algorithm": "fedavg", "batch_size": 2})
-    small, large = (local_training(job, calibrate(job), units) for units in (30, 100_000))
+    small, large = (local_training(job, calibration_of(job), units) for units in (30, 100_000))
     assert (small.rate, small.steps) == (2 / 30, 15)
     assert (large.rate, large.steps) == (2 / 100_000, 50_000)
     assert large.sigma < small.sigma
@@ -188,4 +189,4 @@ def test_local_steps_follow_the_declared_size():
 
 def test_a_job_without_privacy_has_no_calibration():
     with pytest.raises(ValueError, match="no differential privacy"):
-        calibrate(make_job(privacy=NO_PRIVACY))
+        calibration_of(make_job(privacy=NO_PRIVACY))

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from blindsum_common.algorithms.training.queries import STATISTICS, TRAINING
 from blindsum_common.errors import ProtocolError
 from blindsum_common.secagg import fixed_point
-from blindsum_common.secagg.kinds import STATISTICS, TRAINING
 from blindsum_common.secagg.protocols import field, homomorphic
 from blindsum_common.secagg.protocols.aggregator import SumAbortedError
 from blindsum_common.secagg.protocols.sharing import Scheme

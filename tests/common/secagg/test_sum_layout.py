@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 import pytest
+from blindsum_common.secagg.kinds import kinds_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from blindsum_common.algorithms.training.queries import FINAL_EVALUATION, STATISTICS, TRAINING
 from blindsum_common.errors import ProtocolError
 from blindsum_common.privacy.randomness import keyed_generator
 from blindsum_common.secagg import fixed_point, layout
-from blindsum_common.secagg.kinds import FINAL_EVALUATION, STATISTICS, TRAINING, kinds_of
 from blindsum_common.v1.sum_pb2 import Plan, SiteKeys
 from support.in_memory_sum import NO_PRIVACY, Consortium, make_job, make_study
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from blindsum_common.algorithms.training.queries import EVALUATION, STATISTICS
 from blindsum_common.errors import ProtocolError
 from blindsum_common.secagg import keys as sum_keys
 from blindsum_common.secagg import layout
@@ -17,7 +18,6 @@ from blindsum_common.secagg.keys import (
     seed_commitment,
     survivors_statement,
 )
-from blindsum_common.secagg.kinds import EVALUATION, STATISTICS
 from blindsum_common.secagg.protocols import shamir
 from blindsum_common.secagg.protocols.masking_client import MaskingClient
 from blindsum_common.v1.sum_pb2 import Agreements, Instruction, Shares, Signal, SiteList

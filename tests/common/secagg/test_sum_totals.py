@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from blindsum_common.algorithms.training.queries import STATISTICS, TRAINING
 from blindsum_common.secagg import fixed_point, layout
-from blindsum_common.secagg.kinds import STATISTICS, TRAINING
 from blindsum_common.secagg.protocols.aggregator import SumAbortedError
 from blindsum_common.transport.network import CHUNK_BYTES
 from blindsum_common.v1.sum_pb2 import Contribution, Reason, SiteList

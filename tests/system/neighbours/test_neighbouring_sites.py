@@ -16,8 +16,8 @@ import pytest
 from blindsum.cli.main import app
 from blindsum.jobs.remote import Remote
 from blindsum.jobs.submission import Submission
+from blindsum_common.algorithms.training.queries import STATISTICS
 from blindsum_common.secagg import fixed_point
-from blindsum_common.secagg.kinds import STATISTICS
 from blindsum_common.v1.site_pb2 import DECISION_REFUSED, ConnectRequest
 from blindsum_common.v1.sum_pb2 import Plan
 from support.real import RealFederation, eventually

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
-from blake3 import blake3
 from torch import nn
 
 from blindsum_client.executors.failures import Skipped, failing
@@ -22,32 +20,29 @@ from blindsum_client.executors.pytorch.model.roles import build_model, describe,
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.model.weights import Weights
 from blindsum_client.executors.pytorch.parting import part
-from blindsum_client.executors.pytorch.table import TableModel
-from blindsum_client.executors.pytorch.table_data import TableData
 from blindsum_client.executors.pytorch.training.context import TrainingContext
 from blindsum_client.executors.pytorch.training.examples import Examples, require_indexing
 from blindsum_client.executors.pytorch.training.probe import probe
 from blindsum_client.executors.pytorch.yolo.task import Detection
-from blindsum_client.executors.units import Units
-from blindsum_common.compression import soft_labels, submodel
+from blindsum_client.executors.units import Parts
+from blindsum_client.executors.versions import contents_of, fingerprint_of
+from blindsum_common.compression import soft_labels
+from blindsum_common.compression.methods import compressor_for
 from blindsum_common.errors import InputError
-from blindsum_common.hashing import digest
 from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import Manifest
-from blindsum_common.tabular.reading.report import describe_fit
 from blindsum_common.tasks.api import Task
-from blindsum_common.tasks.table import TableTask
 from blindsum_common.tasks.yolo import YoloTask
 from blindsum_common.text import count_of
 
 
 @dataclass(frozen=True, eq=False)
 class OpenedTask:
+    """A task with its model built and checked, and its data opened and split."""
+
     context: TrainingContext
     trained: TrainingContext  # The same, or under `submodel` one with the narrower model.
-    training: Units
-    validation: Units
-    rows: Units  # As in `Parts`.
+    parts: Parts
     prepared: Prepared
 
 
@@ -56,7 +51,7 @@ def open_site(
 ) -> OpenedTask:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with seeded(job.seed, device):
-        task = _build_task(setup, job, manifest, code)
+        task = _build_task(job, manifest, code)
     with seeded(job.seed, device):
         model, manifest = _checked_model(task, job, manifest)
         model = model.to(device)
@@ -70,31 +65,26 @@ def open_site(
             count = len(dataset)
         parts = part(task, dataset, setup, job, contents)
         units = parts.whole
-    if not (count or job.privacy.enabled or isinstance(dataset, TableData)):
+    if not (count or job.privacy.enabled):
         raise WorkError("data", f"{setup.data} holds no usable examples.")
 
     skipped = Skipped()
     examples = Examples(dataset, device, skipped, job.privacy.enabled)
     context = TrainingContext(job, task, model, Weights(model, manifest), examples, device, skipped)
     trained = context
-    if job.compression.method == "submodel":
-        with failing("model", "Cannot narrow the model"):
-            shapes = submodel.narrowed(manifest, job.compression.factor)
+    with failing("model", "Cannot narrow the model"):
+        if (shapes := compressor_for(job, manifest).trained) is not manifest:
             narrow = narrow_copy(model, shapes)
             trained = replace(context, model=narrow, weights=Weights(narrow, shapes))
-    broken = None
-    if isinstance(job.task, TableTask) and isinstance(dataset, TableData):
-        report, warnings = describe_fit(dataset.rows, job.task)
-    else:
-        with seeded(None, device), torch.enable_grad(), context.guarded():
-            broken = probe(context, units)
-        report, warnings = [count_of(count, "example")], []
-        if job.privacy.unit == "person":
-            report[0] += f" of {count_of(len(units), 'person')}"
-        if nameless := count - len(units.examples):
-            warnings.append(f"No person is named for {count_of(nameless, 'example')}, left out.")
-        if not count:
-            warnings.append("The dataset has no examples.")
+    with seeded(None, device), torch.enable_grad(), context.guarded():
+        broken = probe(context, units)
+    report, warnings = [count_of(count, "example")], []
+    if job.privacy.unit == "person":
+        report[0] += f" of {count_of(len(units), 'person')}"
+    if nameless := count - len(units.examples):
+        warnings.append(f"No person is named for {count_of(nameless, 'example')}, left out.")
+    if not count:
+        warnings.append("The dataset has no examples.")
     bound = [*filter(None, [secret])]
     if secret and not setup.split_by_place:  # A task's own generator could change who is held out.
         bound.append(parts.validation.examples.tobytes())
@@ -105,16 +95,10 @@ def open_site(
         warnings=warnings,
         broken=broken and Failure.of(broken),
     )
-    return OpenedTask(context, trained, parts.training, parts.validation, parts.rows, prepared)
+    return OpenedTask(context, trained, parts, prepared)
 
 
-def _build_task(setup: Setup, job: Job, manifest: Manifest, code: TaskCode | None) -> Task:
-    if isinstance(job.task, TableTask):
-        by_content = job.training.validation and job.privacy.unit != "person"
-        key = bytes.fromhex(setup.split_key) if by_content else None
-        return TableModel(
-            job.task, job, person=setup.person, registration=setup.registration, content_key=key
-        )
+def _build_task(job: Job, manifest: Manifest, code: TaskCode | None) -> Task:
     with failing("import", "Cannot load the task's code"):
         if isinstance(job.task, YoloTask):
             return Detection(job.task, {info.name: info.shape for info in manifest.tensors})
@@ -126,7 +110,7 @@ def _build_task(setup: Setup, job: Job, manifest: Manifest, code: TaskCode | Non
 
 
 def _checked_model(task: Task, job: Job, manifest: Manifest) -> tuple[nn.Module, Manifest]:
-    """With the network's own manifest, which under `distill` is not the job's."""
+    """Build and check the model, and give its manifest, which under `distill` is not the job's."""
     with failing("task", "Cannot build the model"):
         model = build_model(task)
     with failing("model", "The model is refused"):
@@ -142,26 +126,3 @@ def _checked_model(task: Task, job: Job, manifest: Manifest) -> tuple[nn.Module,
     with failing("persons", "The task does not fit the job"):
         require_persons(task, job)
     return model, network
-
-
-def fingerprint_of(setup: Setup, contents: bytes, count: int, *more: bytes) -> str:
-    """It changes whenever the examples, or their order, may have."""
-    registration = setup.registration
-    form = registration and registration.form
-    named = form.columns if form and not form.header_lines else []
-    loose = ["loose IDs"] if setup.person and registration and registration.loose_ids else []
-    return digest("dataset", contents, count, *named, *loose, *more).hex()
-
-
-def contents_of(path: Path) -> bytes:
-    """A hash of a file's bytes, or of the names, sizes and times of a folder's files."""
-    hasher = blake3()
-    if path.is_dir():
-        for file in sorted(filter(Path.is_file, path.rglob("*"))):
-            status, name = file.stat(), file.relative_to(path).as_posix()
-            hasher.update(ascii((name, status.st_size, status.st_mtime_ns)).encode())
-    else:
-        with path.open("rb") as stream:
-            while block := stream.read(2**20):
-                hasher.update(block)
-    return hasher.digest()

@@ -133,7 +133,7 @@ class Budget:
             return []
         best = gaussian_order(self._filter_epsilon, self.delta_left)
         # Above the job's own order, the cost of sampled training is known only from its plan.
-        known = calibration.training is not None or not calibration.training_cap
+        known = calibration.main is not None or not calibration.main_budget
         orders = [order for order in ORDERS if known or order <= calibration.order]
         return sorted(orders, key=lambda order: abs(math.log(order / best)))
 

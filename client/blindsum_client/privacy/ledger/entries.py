@@ -4,12 +4,12 @@ import dataclasses
 import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from blindsum_client.datasets.registration import Registration
+from blindsum_common.privacy.query import Part
 
 BY_HAND = "by-hand-"  # How the id of an account starts if an administrator entered its cost.
-Part: TypeAlias = Literal["training", "validation"]
 # Datasets, each with the epsilon and delta of a job, or with None for a job without DP.
 Spent: TypeAlias = Sequence[tuple[str, tuple[float, float] | None]]
 

@@ -15,20 +15,12 @@ from blindsum_client.folder import MemberFolder
 from blindsum_client.policy.rules import RefusalError
 from blindsum_client.privacy.ledger import recovery
 from blindsum_client.privacy.ledger.budget import Budget
-from blindsum_client.privacy.ledger.entries import (
-    BY_HAND,
-    Account,
-    Cost,
-    Dataset,
-    Gap,
-    Part,
-    Spent,
-    now,
-)
+from blindsum_client.privacy.ledger.entries import BY_HAND, Account, Cost, Dataset, Gap, Spent, now
 from blindsum_client.privacy.ledger.second_record import DamagedRecordError, SecondRecord, Spending
 from blindsum_client.privacy.ledger.tables import Tables
 from blindsum_common.errors import InputError
 from blindsum_common.privacy.calibration import Calibration
+from blindsum_common.privacy.query import Part
 from blindsum_common.storage.audit import AuditLog, Head
 from blindsum_common.storage.database import open_database
 

@@ -4,9 +4,9 @@ import statistics
 
 import numpy as np
 
+from blindsum_common.algorithms.training.state import ContributionScore, Progress
 from blindsum_common.arrays import Floats
-from blindsum_common.job.spec import Job
-from blindsum_server.storage.checkpoint import Contribution, Progress
+from blindsum_common.settings.job import JobSettings
 
 _REMEMBERED_ROUNDS = 30
 # Where the typical group agrees with the median less than this, a round counts against none.
@@ -28,24 +28,24 @@ def group_scores(gram: Floats) -> Floats:
     )
 
 
-def record(job: Job, progress: Progress, scored: list[tuple[list[str], float]]) -> None:
+def with_scores(
+    job: JobSettings, progress: Progress, scored: list[tuple[list[str], float]]
+) -> Progress:
     """Give each group's score to all its members. At most `tolerate` sites are ever suspended."""
-    known = progress.contributions
+    known, suspended = dict(progress.contributions), list(progress.suspended)
     for group, score in scored:
         for site in group:
-            own = known.setdefault(site, Contribution())
-            own.rounds += 1
-            own.score += (score - own.score) / min(own.rounds, _REMEMBERED_ROUNDS)
+            own = known.get(site, ContributionScore())
+            mean = own.score + (score - own.score) / min(own.rounds + 1, _REMEMBERED_ROUNDS)
+            known[site] = own.model_copy(update={"score": mean, "rounds": own.rounds + 1})
     sites = sorted((site for group, _ in scored for site in group), key=lambda s: known[s].score)
+    typical = statistics.median([known[site].score for site in sites] or [0.0])
     for site in sites:
-        low = known[site].score < _LOW * statistics.median(known[other].score for other in sites)
-        known[site].low_rounds = (known[site].low_rounds + 1) * low
-        overdue = known[site].low_rounds >= (job.aggregation.suspend_after or np.inf)
-        room = len(progress.suspended) < job.aggregation.tolerate
-        if (
-            overdue
-            and room
-            and known[site].rounds >= _LEAST_ROUNDS
-            and site not in progress.suspended
-        ):
-            progress.suspended.append(site)
+        own = known[site]
+        low_rounds = own.low_rounds + 1 if own.score < _LOW * typical else 0
+        known[site] = own.model_copy(update={"low_rounds": low_rounds})
+        overdue = low_rounds >= (job.aggregation.suspend_after or np.inf)
+        room = len(suspended) < job.aggregation.tolerate
+        if overdue and room and own.rounds >= _LEAST_ROUNDS and site not in suspended:
+            suspended.append(site)
+    return progress.but(contributions=known, suspended=tuple(suspended))

@@ -1,4 +1,4 @@
-"""What a job's operator should be warned of. Each function gives the words, or nothing."""
+"""Noticing that training goes badly: noise that drowns the signal, or a loss that diverges."""
 
 import math
 from collections.abc import Sequence
@@ -6,39 +6,42 @@ from collections.abc import Sequence
 import numpy as np
 
 from blindsum_common.arrays import squared_norm, strides
-from blindsum_common.job.spec import Job
 from blindsum_common.metrics import Estimate
 from blindsum_common.secagg import fixed_point
+from blindsum_common.secagg.aggregate import Aggregate
 from blindsum_common.secagg.noise_shares import shares_added
 from blindsum_common.secagg.quantization import RING
+from blindsum_common.settings.job import JobSettings
 from blindsum_common.tasks.table import TableTask
-from blindsum_server.aggregation.collector import Aggregate
-from blindsum_server.storage.checkpoint import Progress
 
 # Later on, a total that is all noise may only mean that training has converged.
 _FIRST_ROUNDS = 10
 # A numeric target leaves room in the clip for its rare large errors, so its signal shows later.
 _FIRST_ROUNDS_OF_A_NUMBER = 50
-_LEAST_STALL_SECONDS, _STALL_ROUNDS = 300.0, 10
 
 
-def note_signal(progress: Progress, aggregate: Aggregate) -> None:
-    """By how many standard deviations each early total is longer than its noise alone would be."""
-    for total in aggregate.totals[: _FIRST_ROUNDS_OF_A_NUMBER - len(progress.signal)][:1]:
-        first, values = total.plan.segments[0], fixed_point.signed(total.integers)
-        if first.noise and total.plan.packing in (0, RING):
-            energy = sum(
-                squared_norm(values[at].astype(np.float64)) for at in strides(first.length)
-            )
-            shares = shares_added(total.plan, total.survivors)
-            variance = shares * (first.noise / first.step) ** 2 + len(total.survivors) / 12
-            progress.signal.append((energy / variance - first.length) / math.sqrt(2 * first.length))
+def signal_in(aggregate: Aggregate, measured: int) -> tuple[float, ...]:
+    """By how many standard deviations a total is longer than its noise alone would be.
+
+    Gives nothing for a total without noise, or once enough rounds have been `measured`.
+    """
+    if measured >= _FIRST_ROUNDS_OF_A_NUMBER or not aggregate.totals:
+        return ()
+    total = aggregate.totals[0]
+    first, values = total.plan.segments[0], fixed_point.signed(total.integers)
+    if not first.noise or total.plan.packing not in (0, RING):
+        return ()
+    energy = sum(squared_norm(values[at].astype(np.float64)) for at in strides(first.length))
+    shares = shares_added(total.plan, total.survivors)
+    variance = shares * (first.noise / first.step) ** 2 + len(total.survivors) / 12
+    return ((energy / variance - first.length) / math.sqrt(2 * first.length),)
 
 
-def drowning(job: Job, progress: Progress) -> str:
+def drowning(job: JobSettings, signal: Sequence[float]) -> str:
+    """A warning if the first totals cannot be told from noise, and otherwise nothing."""
     numeric = isinstance(job.task, TableTask) and job.task.classes is None
     rounds = _FIRST_ROUNDS_OF_A_NUMBER if numeric else _FIRST_ROUNDS
-    sums = np.cumsum(progress.signal)
+    sums = np.cumsum(signal)
     if len(sums) < rounds or any(
         sums[it - 1] > 2 * math.sqrt(it) for it in (_FIRST_ROUNDS, rounds)
     ):
@@ -49,20 +52,11 @@ def drowning(job: Job, progress: Progress) -> str:
     )
 
 
-def note_loss(progress: Progress, estimate: Estimate | None) -> str | None:
-    """None if there is no loss to judge by."""
-    if estimate is None or (loss := estimate.value) is None:
-        return None
-    low, high, least = estimate.low, estimate.high, progress.least_loss
-    progress.least_loss = high if least is None else min(least, high)
-    if least is None or low <= least + abs(least) / 2:
-        return ""
-    return f"the loss is diverging: it has risen to {loss:.3g}. Lower the learning rate"
-
-
-def stalled(silent_seconds: float, round_seconds: float, awaited: Sequence[str]) -> str:
-    limit = max(_LEAST_STALL_SECONDS, _STALL_ROUNDS * round_seconds)
-    if silent_seconds < limit:
-        return ""
-    whom = f"; it waits for {', '.join(awaited[:10])}" if awaited else ""
-    return f"stalled: no round has finished for over {limit / 60:.0f} minutes{whom}"
+def watch_loss(least: float | None, loss: Estimate | None) -> tuple[float | None, dict[str, str]]:
+    """The least upper bound on the loss so far, and any change in the warning of divergence."""
+    if loss is None or loss.value is None:
+        return least, {}
+    text = ""
+    if least is not None and loss.low > least + abs(least) / 2:
+        text = f"the loss is diverging: it has risen to {loss.value:.3g}. Lower the learning rate"
+    return loss.high if least is None else min(least, loss.high), {"divergence": text}

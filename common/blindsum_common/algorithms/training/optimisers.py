@@ -3,7 +3,7 @@
 import numpy as np
 
 from blindsum_common.arrays import Array, Floats, Singles
-from blindsum_common.job.spec import Training
+from blindsum_common.settings.training import Training
 
 
 def step(

@@ -5,15 +5,16 @@ import math
 
 import numpy as np
 
+from blindsum_common.algorithms.training.queries import DISTANCES, HISTOGRAMS
 from blindsum_common.arrays import Floats
-from blindsum_common.job.spec import Job
 from blindsum_common.metrics.estimates import Sample, Z, score_interval
 from blindsum_common.results.summary import Assessment, ColumnSummary
+from blindsum_common.secagg.aggregate import Aggregate, NoisyTotal
+from blindsum_common.settings.job import JobSettings
 from blindsum_common.tabular.histograms import NUMBER_BINS, Histograms
 from blindsum_common.tabular.preprocessing import number_moments
 from blindsum_common.tabular.statistics import noise_in_means
 from blindsum_common.tasks.table import TableTask
-from blindsum_server.aggregation.collector import Aggregate
 
 # Skew counts once it is above this, and above twice its own uncertainty.
 _NOTABLE = 0.05
@@ -23,16 +24,17 @@ _MOST_DRAWS, _MOST_VALUES = 200, 2 * 10**7
 
 
 def assess(
-    job: Job, counts: Aggregate, distances: Aggregate, statistics: Floats | None
+    job: JobSettings, first: Aggregate, second: Aggregate, statistics: Floats | None
 ) -> Assessment:
-    layout, by_site = Histograms(job), job.privacy.unit == "site"
-    rosters = ((it.plan.roster, it.survivors) for it in distances.totals)
-    sizes = np.array([k.units or 1 for keys, alive in rosters for k in keys if k.site in alive])
+    """Measure skew from the sum of histograms and the sum of distances, and recommend a method."""
+    layout, by_site = Histograms(job.task), job.privacy.unit == "site"
+    counts, distances = first[HISTOGRAMS], second[DISTANCES]
+    sizes = np.array([size or 1 for total in second.totals for size in total.sizes])
     shares, doubt = layout.shares(counts.values), 0.0
     if job.privacy.per_example:  # Declared sizes have a floor, which overstates small sites.
         count, error = _count(layout, counts)
         count = max(count, error)
-        sizes, doubt = sizes / sizes.mean() * count / len(counts.survivors), error / count
+        sizes, doubt = sizes / sizes.mean() * count / len(first.survivors), error / count
     alike = _if_alike(layout, shares, sizes, counts.noise, sampled=not by_site)
     skews = (distances.values / sizes.sum() - alike.mean(axis=0)).clip(0, 1)
     noises = np.hypot(alike.std(axis=0), np.hypot(distances.noise / sizes.sum(), doubt * skews))
@@ -49,7 +51,7 @@ def assess(
     )
 
 
-def _count(layout: Histograms, counts: Aggregate) -> tuple[float, float]:
+def _count(layout: Histograms, counts: NoisyTotal) -> tuple[float, float]:
     """The number of units, and its noise. Each histogram adds up to it, a short one better."""
     precisions = 1 / layout.sizes
     count = np.average(np.add.reduceat(counts.values, layout.starts), weights=precisions)
@@ -72,7 +74,7 @@ def _if_alike(
 
 
 def _columns(
-    job: Job, layout: Histograms, counts: Aggregate, statistics: Floats | None
+    job: JobSettings, layout: Histograms, counts: NoisyTotal, statistics: Floats | None
 ) -> dict[str, ColumnSummary]:
     found, task = {}, job.task
     count, error = _count(layout, counts)

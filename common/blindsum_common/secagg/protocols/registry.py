@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from blindsum_common.errors import missing_extra
-from blindsum_common.job.spec import Job
 from blindsum_common.membership.identity import Identity
 from blindsum_common.secagg.keys import SumKeys
 from blindsum_common.secagg.protocols.aggregator import Aggregator, Spool
@@ -12,6 +11,7 @@ from blindsum_common.secagg.protocols.client import SecAggClient
 from blindsum_common.secagg.protocols.masking_aggregator import MaskingAggregator
 from blindsum_common.secagg.protocols.masking_client import MaskingClient
 from blindsum_common.secagg.protocols.sharing import SharingAggregator, SharingClient
+from blindsum_common.settings.job import JobSettings
 from blindsum_common.v1.sum_pb2 import Plan
 
 
@@ -21,7 +21,7 @@ class SumProtocol:
     client: Callable[[Plan, bytes, SumKeys, Identity], SecAggClient]
 
 
-def protocol_of(job: Job, where: str = "this machine") -> SumProtocol:
+def protocol_of(job: JobSettings, where: str = "this machine") -> SumProtocol:
     """Raises InputError if it needs an extra that is not installed."""
     name = job.aggregation.protocol
     if name == "masking":

@@ -2,7 +2,7 @@
 
 import re
 
-from blindsum_common.tasks.table import match_key
+from blindsum_common.settings.columns import match_key
 
 MISSING_MARKERS = frozenset(
     {"", "?", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "\\n"}

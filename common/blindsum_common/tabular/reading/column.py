@@ -10,10 +10,10 @@ from typing import Final
 import numpy as np
 
 from blindsum_common.arrays import Array, Floats, Indices
+from blindsum_common.settings.columns import Column, match_key
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
 from blindsum_common.tabular.reading.form import Mark
 from blindsum_common.tabular.reading.numerals import read_number
-from blindsum_common.tasks.table import Column, match_key
 
 _EXAMPLES = 3
 _EXAMPLE_LENGTH = 30

@@ -6,10 +6,10 @@ from itertools import compress
 
 import numpy as np
 
+from blindsum_common.settings.columns import Column, Schema
 from blindsum_common.tabular.reading.column import ColumnFit, shorten
 from blindsum_common.tabular.reading.header import quoted
 from blindsum_common.tabular.reading.rows import Rows
-from blindsum_common.tasks.table import Column, TableTask
 from blindsum_common.text import count_of, listing, printable
 
 # The share of rows from which a blemish is worth a warning.
@@ -18,19 +18,19 @@ _NAME_LENGTH = 80
 _HEADINGS = ("column", "expected", "usable", "missing", "unknown", "notes")
 
 
-def describe_fit(rows: Rows, task: TableTask) -> tuple[list[str], list[str]]:
+def describe_fit(rows: Rows, schema: Schema) -> tuple[list[str], list[str]]:
     """The lines of an aligned table, and warnings. Both quote the data: keep them at the site."""
     table: list[Sequence[str]] = [_HEADINGS]
     warnings = list(rows.notes) if len(rows) else [*rows.notes, "The table has no rows."]
     for name, fit in rows.fits.items():
-        is_target = name == task.target
-        column = task.outcome if is_target else task.columns[name]
+        is_target = name == schema.target
+        column = schema.described[name]
         label = printable(name[:_NAME_LENGTH]) + " (target)" * is_target
         counts = (f"{count:,}" for count in (fit.usable, fit.missing, fit.unknown))
         table.append((label, _expected(column, is_target), *counts, "; ".join(_notes(fit))))
         if len(rows):
             warnings += _warnings(name, column, fit, is_target)
-    warnings += _blank_in_training(rows, task)
+    warnings += _blank_in_training(rows, schema)
     if blank := int((np.isnan(rows.values).all(axis=1) & np.isnan(rows.target)).sum()):
         warnings.append(
             f"No cell is usable in {_share(blank, len(rows))}. Delete any rows of units or notes."
@@ -44,13 +44,16 @@ def describe_fit(rows: Rows, task: TableTask) -> tuple[list[str], list[str]]:
     return lines, warnings
 
 
-def _blank_in_training(rows: Rows, task: TableTask) -> Iterator[str]:
-    """As in an export with a row for each visit, where the outcome stands on the last."""
+def _blank_in_training(rows: Rows, schema: Schema) -> Iterator[str]:
+    """Warn of columns that are blank wherever there is a target.
+
+    That happens in an export with a row for each visit, where the outcome stands on the last.
+    """
     trains, usable = ~np.isnan(rows.target), ~np.isnan(rows.values)
-    if task.target not in rows.fits or not trains.any():
+    if schema.target not in rows.fits or not trains.any():
         return
     blank = [column.any() and not column[trains].any() for column in usable.T]
-    names = [quoted(name[:_NAME_LENGTH]) for name in compress(task.columns, blank)]
+    names = [quoted(name[:_NAME_LENGTH]) for name in compress(schema.columns, blank)]
     if names:
         yield (
             f"{listing(names, 10)} {'are' if len(names) > 1 else 'is'} blank in all "

@@ -10,12 +10,12 @@ import numpy as np
 from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.errors import InputError
 from blindsum_common.hashing import keyed_hashes
+from blindsum_common.settings.columns import Schema
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.column import ColumnFit, ColumnReader, PersonReader
 from blindsum_common.tabular.reading.header import locate, quoted
 from blindsum_common.tabular.reading.table import Table
-from blindsum_common.tasks.table import TableTask
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class Rows:
 
     # [rows, the job's columns]: a number, not yet clipped, or the index of a category.
     values: Floats
-    # The index of a class, or a number.
+    # The index of a class, or a number. Zero if the schema has no target.
     target: Floats
     # People numbered from 0, and -1 where a row names nobody.
     persons: Indices | None
@@ -48,7 +48,7 @@ class Rows:
 def read_rows(
     path: Path,
     table: Table,
-    task: TableTask,
+    schema: Schema,
     *,
     person: str | None = None,
     loose_ids: bool | None = None,
@@ -62,9 +62,13 @@ def read_rows(
     A job at a site gives no `max_values`: by its choice of columns it could count the rows.
     """
     people = [] if person is None else [person]
-    described = {**task.columns, task.target: task.outcome}
-    if not need_target and cell_key(task.target) not in map(cell_key, table.header):
-        del described[task.target]
+    described = dict(schema.described)
+    if (
+        schema.target
+        and not need_target
+        and cell_key(schema.target) not in map(cell_key, table.header)
+    ):
+        del described[schema.target]
     positions = locate(path, table, [*described, *people])
     if len(set(positions)) < len(positions):  # A label could pass as a feature.
         raise InputError("Two of the job's names stand for one column. Remove one.")
@@ -92,12 +96,16 @@ def read_rows(
         elif people:
             persons.add(cells[-1])
 
-    values, target, fits = np.empty((count, len(task.columns))), np.full(count, np.nan), {}
-    unknown = np.zeros((count, len(task.columns) + 1), bool)
-    for index, name in enumerate(task.columns):
+    values, target, fits = (
+        np.empty((count, len(schema.columns))),
+        np.full(count, np.nan if schema.target else 0.0),
+        {},
+    )
+    unknown = np.zeros((count, len(schema.columns) + 1), bool)
+    for index, name in enumerate(schema.columns):
         values[:, index], unknown[:, index], fits[name] = readers[name].finish()
-    if task.target in readers:
-        target, unknown[:, -1], fits[task.target] = readers[task.target].finish()
+    if schema.target and schema.target in readers:
+        target, unknown[:, -1], fits[schema.target] = readers[schema.target].finish()
     numbered = persons.finish() if people and not keep_ids else None
     notes = table.notes
     if persons.alike and loose_ids is None:

@@ -12,6 +12,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 from blindsum_common.errors import InputError
+from blindsum_common.settings.columns import Schema
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.delimited import DelimitedTable, decode_lines, lines_of
@@ -33,7 +34,6 @@ from blindsum_common.tabular.settling.text_form import (
     settle_separator,
 )
 from blindsum_common.tabular.settling.totals import FIRST_COLUMNS, Label, labels_in
-from blindsum_common.tasks.table import TableTask
 
 # A larger table is searched for totals and notes between its rows only if it has a label for them.
 _SEARCHED_CELLS = 200_000
@@ -85,7 +85,7 @@ def settle_for(path: Path, names: Collection[str], options: FormOptions = NO_OPT
 
 def load_rows(
     path: Path,
-    task: TableTask,
+    schema: Schema,
     *,
     options: FormOptions = NO_OPTIONS,
     person: str | None = None,
@@ -93,12 +93,12 @@ def load_rows(
     keep_ids: bool = False,
 ) -> Rows:
     """Settle the form of a file that the caller holds, and read it in a job's terms."""
-    names = [*task.columns, task.target, *filter(None, [person])]
+    names = [*schema.described, *filter(None, [person])]
     table = settle_for(path, names, options)
     return read_rows(
         path,
         table,
-        task,
+        schema,
         person=person,
         need_target=need_target,
         keep_ids=keep_ids,

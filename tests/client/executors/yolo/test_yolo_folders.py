@@ -6,10 +6,10 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
-from blindsum_client.executors.pytorch.opening import contents_of
 from blindsum_client.executors.pytorch.yolo.augmenting import augment
 from blindsum_client.executors.pytorch.yolo.images import NO_BOX, Images, network_input
 from blindsum_client.executors.pytorch.yolo.matching import f1
+from blindsum_client.executors.versions import contents_of
 from blindsum_common.errors import InputError
 from blindsum_common.tasks.yolo import Augment, YoloTask
 from support.drawn import CLASSES, draw_site, needs_ultralytics

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from blindsum_client.executors.pytorch.checks.behaviour import Behaviour, is_examined
 from blindsum_client.executors.pytorch.model.roles import describe
+from blindsum_common.algorithms.training.queries import assesses
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.tasks.api import Task
@@ -61,7 +62,7 @@ def uncovered(job: Job, problems: list[str]) -> str:
 def require_hooks(task: Task, job: Job) -> None:
     if _promises_a_stream(task):
         raise InputError(NEEDS_INDEXING)
-    if isinstance(job.task, PythonTask) and job.assesses and not overrides(task, "histograms"):
+    if isinstance(job.task, PythonTask) and assesses(job) and not overrides(task, "histograms"):
         raise InputError(
             "The job lists [task.histograms], but the task has no histograms method. Add one that "
             "returns each example's bin under each name."

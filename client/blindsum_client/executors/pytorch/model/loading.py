@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from blindsum_client.executors.failures import failing
 from blindsum_common.errors import InputError
-from blindsum_common.tasks.python import PythonTask
+from blindsum_common.settings.job import Code
 
 Base = TypeVar("Base")
 _RESERVED = sys.stdlib_module_names | {
@@ -29,7 +29,7 @@ class TaskCode:
     Plain names are what sibling imports use, and what a spawned loader worker looks up.
     """
 
-    def __init__(self, spec: PythonTask, folder: Path) -> None:
+    def __init__(self, spec: Code, folder: Path) -> None:
         self._spec = spec
         self._folder = str(folder.absolute())
         sources = [name for name in (spec.entry_file, *spec.files) if name.endswith(".py")]

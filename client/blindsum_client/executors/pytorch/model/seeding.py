@@ -13,10 +13,6 @@ from blindsum_common.hashing import digest
 from blindsum_common.privacy.randomness import KEY_BYTES
 
 
-def round_seed(seed: int, site: str, kind: int, round: int) -> int:
-    return int.from_bytes(digest("shuffling", seed, site, kind, round)[:8], "little") >> 1
-
-
 @contextlib.contextmanager
 def seeded(
     seed: int | bytes | None, device: torch.device, own: OwnGenerators | None = None

@@ -48,7 +48,7 @@ def data_digest(opened: OpenedTask, seed: int) -> str:
     `seed` is a secret of the ranks, since a dataset may keep what it draws on first being read.
     """
     context, hasher = opened.context, blake3()
-    indices = np.sort(np.concatenate([opened.training.examples, opened.validation.examples]))
+    indices = np.sort(opened.parts.whole.examples)
     hasher.update(len(indices).to_bytes(8, "little"))
     if not context.job.privacy.per_example:
         indices = indices[:: len(indices) // _SPOT_CHECKS + 1]

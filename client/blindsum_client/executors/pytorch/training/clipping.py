@@ -1,10 +1,9 @@
-"""The sum on which record and person privacy rest: no unit moves it by more than the bound."""
+"""Adding up examples' vectors in torch, so that no unit moves the sum by more than a bound."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from blindsum_client.executors.pytorch.training.ghost import Packing
@@ -32,8 +31,6 @@ class RowSource:
     rows: Callable[[Indices], Iterator[Piece]]
     width: int
     device: torch.device
-    # A faster way that is right only for the examples of padded units, if there is one.
-    padded_rows: Callable[[Indices], Iterator[Piece]] | None = None
 
     def zeros(self, *shape: int) -> torch.Tensor:
         return torch.zeros((*shape, self.width), dtype=torch.float64, device=self.device)
@@ -45,8 +42,7 @@ def clipped_sum(source: RowSource, units: Units, bound: float, *, mean: bool) ->
     for vectors, packing in _unit_vectors(source, units, mean):
         norms = (packing or whole).norms(vectors)
         usable = norms.isfinite()
-        # Padded work takes the same steps whether or not any unit is spoilt.
-        if units.weights is not None or not usable.all():
+        if not usable.all():
             vectors = vectors.nan_to_num_(0.0, 0.0, 0.0)
         limit = bound * _MARGIN
         scales = torch.where(usable, torch.where(norms > limit, limit / norms, 1.0), 0.0)
@@ -58,25 +54,12 @@ def _unit_vectors(
     source: RowSource, units: Units, mean: bool
 ) -> Iterator[tuple[torch.Tensor, Packing | None]]:
     if len(units.examples) == len(units):
-        yield from (piece[1:] for piece in _weighted_rows(source, units, mean))
+        yield from (piece[1:] for piece in source.rows(units.examples))
         return
     for chunk in units.chunks(max(_HELD_VALUES // source.width, 1)):
         sizes = torch.from_numpy(chunk.sizes).to(source.device)
         owners = torch.repeat_interleave(sizes)
         vectors = source.zeros(len(chunk))
-        for places, rows, _ in _weighted_rows(source, chunk, mean):
+        for places, rows, _ in source.rows(chunk.examples):
             vectors.index_add_(0, owners[places], rows)
-        yield vectors / sizes[:, None] if mean and chunk.weights is None else vectors, None
-
-
-def _weighted_rows(source: RowSource, units: Units, mean: bool) -> Iterator[Piece]:
-    """Rows of padded units are scaled, so that each unit's add up to its sum or its mean."""
-    if (weights := units.weights) is None:
-        yield from source.rows(units.examples)
-        return
-    if mean:
-        totals = np.add.reduceat(weights, units.starts[:-1])
-        weights = weights / np.repeat(np.maximum(totals, 1), units.sizes)
-    for places, rows, packing in (source.padded_rows or source.rows)(units.examples):
-        rows *= torch.from_numpy(weights[places, None]).to(source.device)
-        yield Piece(places, rows, packing)
+        yield vectors / sizes[:, None] if mean else vectors, None

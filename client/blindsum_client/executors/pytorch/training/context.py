@@ -1,4 +1,4 @@
-"""What every computation at a site works with."""
+"""What every computation on a torch task works with."""
 
 import contextlib
 import functools
@@ -8,26 +8,25 @@ import torch
 from torch import nn
 
 from blindsum_client.executors.failures import Skipped
-from blindsum_client.executors.interface import Request
 from blindsum_client.executors.pytorch.model.generators import OwnGenerators
 from blindsum_client.executors.pytorch.model.index_guard import IndexGuard
 from blindsum_client.executors.pytorch.model.weights import Weights
 from blindsum_client.executors.pytorch.training.examples import Examples
-from blindsum_client.executors.units import Padding
 from blindsum_common.job.spec import Job
-from blindsum_common.privacy.calibration import DEFAULT_BATCH_SIZE
+from blindsum_common.settings.training import DEFAULT_BATCH_SIZE
 from blindsum_common.tasks.api import Task
 
-_TABLE_CHUNK = 8192
 _LARGEST_CHUNK = 256
 # Each call has a fixed cost and each empty slot has another, so small models take more slots.
-_TABLE_SLOTS, _FEWEST_SLOTS, _VALUES_FOR_A_CALL = 512, 16, 2**18
+_FEWEST_SLOTS, _VALUES_FOR_A_CALL = 16, 2**18
 # How many values of gradients to hold at once.
 _CPU_VALUES, _GPU_VALUES = 2**21, 2**27
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingContext:
+    """One site's task, model and examples, on their device."""
+
     job: Job
     task: Task
     model: nn.Module
@@ -38,40 +37,30 @@ class TrainingContext:
 
     @functools.cached_property
     def generators(self) -> OwnGenerators:
-        """Those that the task's code keeps for itself. A table's task has none."""
-        roots = self.task, self.model, self.examples.dataset
-        return OwnGenerators(*roots if self.examples.table is None else ())
+        """The random generators that the task's code keeps for itself."""
+        return OwnGenerators(self.task, self.model, self.examples.dataset)
 
     @property
     def chunk(self) -> int:
         """How many examples to pass through the model at once, outside local steps."""
-        if self.examples.table is not None:
-            return _TABLE_CHUNK
         return min(self.job.training.batch_size or DEFAULT_BATCH_SIZE, _LARGEST_CHUNK)
 
     def slots(self, width: int) -> int:
         """The size of every batch under record or person privacy, for gradients this wide."""
-        most = self.chunk if self.examples.table is None else _TABLE_SLOTS
+        most = self.chunk
         if self.device.type != "cpu":
             return max(min(most, _GPU_VALUES // width), 1)
         worthwhile = max(_VALUES_FOR_A_CALL // width, _FEWEST_SLOTS)
         return max(min(most, worthwhile, _CPU_VALUES // width), 1)
 
-    def padding(self, request: Request) -> Padding:
-        privacy = self.job.privacy
-        return Padding(
-            request.padded_units, privacy.rows_per_person if privacy.unit == "person" else 1
-        )
-
     def guarded(self) -> contextlib.AbstractContextManager[object]:
         """Under privacy, keep one example from ending all work on a GPU."""
-        needed = self.job.privacy.enabled and self.examples.table is None
-        if needed and self.device.type == "cuda":
+        if self.job.privacy.enabled and self.device.type == "cuda":
             return IndexGuard()  # type: ignore[no-untyped-call]
         return contextlib.nullcontext()
 
     def tolerate(self, error: BaseException, count: int) -> None:
-        """Under privacy a failure that data may have caused is not an error."""
+        """Raise a task's error, or under privacy only count it, since data may have caused it."""
         if not self.job.privacy.enabled:
             raise error
         self.skipped.add(error, count)

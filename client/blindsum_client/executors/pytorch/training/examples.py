@@ -14,7 +14,6 @@ from blindsum_client.executors.pytorch.checks.coverage import NEEDS_INDEXING
 from blindsum_client.executors.pytorch.model.batches import form, to_device
 from blindsum_client.executors.pytorch.model.generators import OwnGenerators
 from blindsum_client.executors.pytorch.model.seeding import seeded
-from blindsum_client.executors.pytorch.table_data import TableData
 from blindsum_common.arrays import Indices
 from blindsum_common.errors import InputError
 
@@ -31,10 +30,10 @@ def require_indexing(dataset: object) -> None:
 
 
 def _at_once(dataset: Any) -> Callable[[Indices], Any] | None:
-    """For datasets that are known to give many examples at once as they would give each alone."""
+    """A function that reads many examples at once, if that is known to equal reading each."""
     if type(dataset) is TensorDataset:
         return lambda indices: [column[indices] for column in dataset.tensors]
-    return dataset.take if isinstance(dataset, TableData) else None
+    return None
 
 
 @dataclass
@@ -46,7 +45,7 @@ class _Read:
 
 
 class _Reader(Dataset[_Read]):
-    """Indexed by a seed and the examples of a whole batch. It may run in a loader's worker.
+    """Reads a whole batch, given a seed and its indices. It may run in a loader's worker.
 
     With a seed for each batch, augmentation does not depend on which worker reads it, if any.
     """
@@ -101,8 +100,9 @@ def _as_it_is(read: Any) -> Any:
 
 
 class Examples:
+    """A site's dataset, read in batches or one example at a time."""
+
     def __init__(self, dataset: Any, device: torch.device, skipped: Skipped, private: bool) -> None:
-        self.table = dataset if isinstance(dataset, TableData) else None
         self.whole = _at_once(dataset)
         self.dataset = dataset
         self._reader = _Reader(dataset, private)
@@ -122,7 +122,7 @@ class Examples:
         first = int(np.random.randint(2**62, dtype=np.int64))
         orders = enumerate(plan, first)
         reads: Iterable[_Read] = map(self._reader.__getitem__, orders)
-        if workers and self.table is None:
+        if workers:
             self.generators.groups()  # Once, rather than in every forked worker of every round.
             reads = DataLoader(
                 self._reader,
@@ -144,7 +144,7 @@ class Examples:
                 yield size, to_device(batch, self._device)
 
     def require_readable(self) -> None:
-        """For jobs without privacy only, since a single example can tip it."""
+        """Fail if too many examples were unreadable. One can tip that, so no private job asks."""
         if not self._unreadable:
             return
         tried = int(self._tried.sum())

@@ -9,7 +9,6 @@ import math
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -33,7 +32,7 @@ from blindsum_client.executors.pytorch.training import ghost
 from blindsum_client.executors.pytorch.training.clipping import Piece, RowSource
 from blindsum_client.executors.pytorch.training.context import TrainingContext
 from blindsum_client.executors.pytorch.training.ghost import Packing
-from blindsum_client.executors.pytorch.training.slots import deal, pack
+from blindsum_client.executors.pytorch.training.slots import deal
 from blindsum_common.arrays import Indices
 
 _MAX_FORMS = 10_000
@@ -93,13 +92,13 @@ class PerExampleGradients:
         self._run = ScratchModel(context.task, context.model, measure)
         self._by = by or {}
         self._methods: dict[Hashable, _Method] = {}
-        self.source = RowSource(self.rows, width, context.device, partial(self.rows, padded=True))
+        self.source = RowSource(self.rows, width, context.device)
 
-    def rows(self, indices: Indices, padded: bool = False) -> Iterator[Piece]:
+    def rows(self, indices: Indices) -> Iterator[Piece]:
         if (whole := self._context.examples.whole) and len(indices):
             first = whole(indices[:1])
             method = self._method(form(first), first)
-            for places, slots in (pack if padded else deal)(len(indices), method.slots):
+            for places, slots in deal(len(indices), method.slots):
                 yield Piece(
                     places, self._compute(method, whole(indices[places]), slots), method.packing
                 )

@@ -1,6 +1,5 @@
 """Training that clips no single example: for site privacy, or none."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,16 +10,16 @@ import torch
 from torch.optim import Optimizer
 
 from blindsum_client.executors.failures import TASK_ERRORS
+from blindsum_client.executors.local_steps import batch_cuts, shuffled_batches
 from blindsum_client.executors.pytorch.checks.coverage import has_batch_norm, overrides
 from blindsum_client.executors.pytorch.model.batches import per_example
 from blindsum_client.executors.pytorch.training.context import TrainingContext
 from blindsum_client.executors.pytorch.training.optimising import constrained, proximal
 from blindsum_common.arrays import Floats, Indices
-from blindsum_common.privacy.calibration import DEFAULT_BATCH_SIZE
 
 
 def even_chunks(indices: Indices, most: int) -> list[Indices]:
-    """Of about one size, since BatchNorm cannot train on a last chunk of one."""
+    """Cut into chunks of about one size, since BatchNorm cannot train on a last chunk of one."""
     return np.array_split(indices, math.ceil(len(indices) / most)) if len(indices) else []
 
 
@@ -44,16 +43,9 @@ def add_mean_gradient(context: TrainingContext, indices: Indices, out: Floats) -
     out /= max(used, 1)
 
 
-def planned_steps(context: TrainingContext, count: int) -> int:
-    training = context.job.training
-    by_epochs = math.ceil(training.local_epochs * (len(_cuts(context, count)) + 1) - 1e-9)
-    return (training.local_steps or max(by_epochs, 1)) if count else 0
-
-
-def _cuts(context: TrainingContext, count: int) -> range:
-    size = context.job.training.batch_size or DEFAULT_BATCH_SIZE
-    # BatchNorm cannot train on a last batch of one, so that example joins the batch before.
-    return range(size, count - (size > 1 and has_batch_norm(context.model)), size)
+def epoch_cuts(context: TrainingContext, count: int) -> range:
+    """Where an epoch is cut into batches. BatchNorm cannot train on a last batch of one."""
+    return batch_cuts(context.job.training, count, no_lone_example=has_batch_norm(context.model))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,11 +67,9 @@ class RoundBatches:
         return self.context.examples.batches(self.plan(), self.workers)
 
     def plan(self) -> Iterator[Indices]:
-        cuts = _cuts(self.context, len(self.indices))
-        # A generator of its own, so that a loader reading ahead does not change the order.
-        shuffler = np.random.default_rng(int(torch.randint(2**62, ())))
-        epochs = (np.split(shuffler.permutation(self.indices), cuts) for _ in itertools.count())
-        return itertools.islice(itertools.chain.from_iterable(epochs), self.steps)
+        cuts = epoch_cuts(self.context, len(self.indices))
+        # A seed of its own, so that a loader reading ahead does not change the order.
+        return shuffled_batches(self.indices, cuts, self.steps, int(torch.randint(2**62, ())))
 
 
 def descend(context: TrainingContext, batches: RoundBatches, optimizer: Optimizer) -> bool:

@@ -1,7 +1,6 @@
 """Finding a task that is broken, or that privacy would break, before it trains on silent zeros."""
 
 import contextlib
-import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -152,6 +151,6 @@ def _scoring(context: TrainingContext) -> Callable[[Indices], None]:
     scorer, card = Scorer(context), Scorecard(context.job, 1.0)
 
     def attempt(example: Indices) -> None:
-        scorer.score(Units(example, np.arange(2)), card, math.inf, np.zeros(card.length))
+        scorer.score(Units(example, np.arange(2)), card, np.zeros(card.length))
 
     return attempt

@@ -6,10 +6,6 @@ order, one added example shifts all that follow, and moves the sum by many times
 
 So every batch has one size, and each example draws its slot in it secretly and independently. With
 or without any one unit, the others' rows then have the same law. The price is the empty slots.
-
-Padded units need none of that. They stand in a secret random order among a public number of seats,
-so the others' places have the same law whether one unit or a blank is there. Their batches can
-therefore be full.
 """
 
 from collections.abc import Iterator
@@ -29,10 +25,3 @@ def deal(count: int, size: int) -> Iterator[tuple[Indices, Indices]]:
     for depth in range(loads.max()):
         taken = np.flatnonzero(loads > depth)
         yield by_slot[firsts[taken] + depth], taken
-
-
-def pack(count: int, size: int) -> Iterator[tuple[Indices, Indices]]:
-    """As `deal`, for the examples of padded units."""
-    for start in range(0, count, size):
-        places = np.arange(start, min(start + size, count))
-        yield places, places - start

@@ -8,14 +8,15 @@ import torch
 
 from blindsum_client.datasets.reading import read_registered
 from blindsum_client.executors.failures import failing
-from blindsum_client.executors.interface import Prepared, Request, Setup, Step, WorkError
+from blindsum_client.executors.interface import Prepared, Request, Setup, SplitStep, WorkError
+from blindsum_client.executors.local_steps import round_seed
 from blindsum_client.executors.pytorch.model.loading import TaskCode, running
-from blindsum_client.executors.pytorch.model.seeding import round_seed, seeded
-from blindsum_client.executors.pytorch.opening import contents_of, fingerprint_of
+from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.split.ids import digests
 from blindsum_client.executors.pytorch.split.network import build_part, split_loss
 from blindsum_client.executors.pytorch.split.scores import measure, write_scores
 from blindsum_client.executors.pytorch.split.store import load_part, save_part
+from blindsum_client.executors.versions import contents_of, fingerprint_of
 from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.job.spec import Job
 from blindsum_common.tabular.preprocessing import Preprocessing
@@ -27,8 +28,8 @@ from blindsum_common.vertical.schedule import batches
 _CPU = torch.device("cpu")
 
 
-class SplitEngine:
-    """Implements `work.Engine`. It trains only on the labels that the daemon gives it."""
+class SplitExecutor:
+    """Implements `work.Executor`. It trains only on the labels that the daemon gives it."""
 
     def __init__(self, setup: Setup, job: Job, task: VerticalTask) -> None:
         self._setup, self._job, self._task = setup, job, task
@@ -63,16 +64,16 @@ class SplitEngine:
         self._inputs[name] = data.copy()
 
     def compute(self, request: Request, out: Floats) -> None:
-        step, round = Step(request.kind), request.round
+        step, round = SplitStep[request.query], request.round
         rows = self._inputs.get("rows", np.empty(0)).view(np.int64)
         seed = round_seed(self._job.seed, self._setup.site, int(rows[:1].sum()), round)
         with running(self._code), seeded(seed, _CPU) if self._code else contextlib.nullcontext():
-            if step == Step.IDS:
+            if step == SplitStep.IDS:
                 table = out.reshape(-1, 7)
                 table[:, :6].view(np.uint8)[:], table[:, 6] = self._digests, self._rows.target
-            elif step == Step.BEGIN:
+            elif step == SplitStep.BEGIN:
                 self._begin(rows)
-            elif step == Step.RESTORE:
+            elif step == SplitStep.RESTORE:
                 out.view(np.uint8)[:] = self._restore(round)
             elif self._preprocessing is None:
                 raise WorkError("crash", "The worker was replaced in the middle of a round.")
@@ -80,19 +81,21 @@ class SplitEngine:
                 out[:] = np.ravel(result)
 
     def commit(self) -> None:
-        """Nothing waits for this: a round is kept by `Step.SAVE`."""
+        """Nothing waits for this: a round is kept by `SplitStep.SAVE`."""
 
-    def _step(self, step: Step, round: int, rows: Indices, scale: Preprocessing) -> Array | None:
-        training = step in (Step.EMBED, Step.UPDATE, Step.LEARN)
+    def _step(
+        self, step: SplitStep, round: int, rows: Indices, scale: Preprocessing
+    ) -> Array | None:
+        training = step in (SplitStep.EMBED, SplitStep.UPDATE, SplitStep.LEARN)
         self._part.train(training)
         with torch.set_grad_enabled(training):
-            if step in (Step.EMBED, Step.EMBED_FIXED):
+            if step in (SplitStep.EMBED, SplitStep.EMBED_FIXED):
                 self._embedding = self._embed(rows, scale)
                 return self._embedding.detach().numpy()
-            if step == Step.UPDATE:
+            if step == SplitStep.UPDATE:
                 self._embedding.backward(self._given("gradient"))
                 self._descend(round)
-            elif step in (Step.LEARN, Step.PREDICT):
+            elif step in (SplitStep.LEARN, SplitStep.PREDICT):
                 others = self._given("others").requires_grad_(training)
                 outputs = self._part["top"](others + self._embed(rows, scale))
                 if not training:
@@ -101,9 +104,9 @@ class SplitEngine:
                 split_loss(outputs, self._target(rows, scale), self._job).backward()
                 self._descend(round)
                 return np.asarray(others.grad)
-            elif step == Step.MEASURE:
+            elif step == SplitStep.MEASURE:
                 return measure(self._job, scale, self._outputs[rows], self._labels[rows])
-            elif step == Step.WRITE_SCORES:
+            elif step == SplitStep.WRITE_SCORES:
                 lacking = self._inputs["lacking"].view(bool).reshape(-1, len(self._rows))
                 ids, folder = self._rows.ids, self._setup.state
                 write_scores(folder, self._task, scale, ids, self._outputs, lacking)

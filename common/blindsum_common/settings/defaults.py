@@ -3,24 +3,17 @@
 from typing import Any
 
 from blindsum_common.settings.toml import fold
-from blindsum_common.tasks.vertical import vertical_defaults
-from blindsum_common.tasks.yolo import yolo_defaults
 
 
 def task_kind(task: object) -> str:
+    """The kind of a `[task]` table, whether or not it has been validated."""
     if not isinstance(task, dict):
-        return f"<{getattr(task, 'kind', 'table')}>"
-    return f"<{fold(task.get('kind', 'table'))}>"
+        return str(getattr(task, "kind", "table"))
+    return str(fold(task.get("kind", "table")))
 
 
-def with_defaults(raw: Any) -> Any:
-    """What is not even shaped like a job is returned as it is, for validation to explain."""
-    if not isinstance(raw, dict):
-        return raw
-    if isinstance(raw.get("task"), dict) and task_kind(raw["task"]) == "<vertical>":
-        raw = vertical_defaults(raw)
-    if task_kind(raw.get("task")) == "<yolo>":
-        raw = yolo_defaults(raw)
+def with_defaults(raw: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the defaults. A file that is not shaped like a job is left for validation."""
     task, training, privacy = (raw.get(key, {}) for key in ("task", "training", "privacy"))
     if not (isinstance(training, dict) and isinstance(privacy, dict)):
         return raw
@@ -49,11 +42,13 @@ def _training_defaults(
     algorithm = fold(given.get("algorithm", "fedavg" if distills else "fedsgd"))
     local = algorithm in ("fedavg", "fedprox")
     optimizer = fold(given.get("server_optimizer", "sgd" if local else "adam"))
-    table = task_kind(task) == "<table>"
+    table = task_kind(task) == "table"
     if optimizer not in ("adam", "yogi"):
         rate = 1.0 if local else 0.1
-        # Under `sign` each weight moves this far in each round. A submodel leaves most out.
-        rate = 0.001 if compression == "sign" else rate * (1 + (compression == "submodel"))
+        if compression == "sign":  # Each weight moves this far in each round.
+            rate = 0.001
+        elif compression == "submodel":  # Each round leaves most weights out.
+            rate *= 2
     else:
         rate = 0.03 if table and fold(task.get("model")) != "mlp" else 0.01
     return {

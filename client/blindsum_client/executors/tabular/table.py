@@ -1,0 +1,97 @@
+"""A site's table in memory: its rows by index, and its units for training and validation."""
+
+import numpy as np
+
+from blindsum_client.executors import holdout
+from blindsum_client.executors.interface import Setup, WorkError
+from blindsum_client.executors.units import BLANK, Parts, Units
+from blindsum_common.arrays import Array, Floats, Indices
+from blindsum_common.privacy.query import Batch, Query
+from blindsum_common.settings.job import JobSettings
+from blindsum_common.tabular.reading.rows import Rows
+
+
+class SiteTable:
+    """A table's rows, grouped into units. `parts` has only the rows with a usable target."""
+
+    def __init__(self, rows: Rows, setup: Setup, job: JobSettings) -> None:
+        self.rows = rows
+        self.usable: Indices = np.flatnonzero(~np.isnan(rows.target))
+        self._by_person = job.privacy.unit == "person"
+        if self._by_person and rows.persons is None:
+            raise WorkError(
+                "persons",
+                "Cannot tell who each example belongs to: The dataset was registered without a "
+                "person column.",
+            )
+        # A blank row is read from somewhere, so even an empty table needs one.
+        self._cells = Batch(
+            *(
+                it if len(rows) else np.zeros((1, *it.shape[1:]), it.dtype)
+                for it in (rows.values, rows.target, rows.unknown)
+            )
+        )
+        key, held_out = bytes.fromhex(setup.split_key), job.training.validation
+        units = self._units(self.usable)
+        if setup.split_by_place:
+            self.parts = Parts.by_coins(units, holdout.coins_by_place(key, len(units)), held_out)
+            self._with_untargeted = self.parts
+            return
+        coins = _coins(rows, key) if held_out else np.ones(len(rows))
+        self.parts = Parts.by_coins(units, coins[units.firsts], held_out)
+        counted = self._units(np.flatnonzero(self._counted(job, coins >= held_out)))
+        self._with_untargeted = Parts.by_coins(counted, coins[counted.firsts], held_out)
+
+    def units(self, query: Query) -> Units:
+        """The units that a query reads."""
+        return (self.parts if query.needs_target else self._with_untargeted).of(query.split)
+
+    def read(self, indices: Indices) -> Batch:
+        """These rows. A blank one costs the same steps as any other: it is read, then emptied."""
+        blank, cells = indices == BLANK, self._cells
+        return Batch(
+            np.where(blank[:, None], np.nan, cells.values[indices]),
+            np.where(blank, 0.0, cells.target[indices]),
+            cells.unknown[indices] & ~blank[:, None],
+        )
+
+    def rows_of_each_person(self, indices: Indices) -> Indices:
+        """How many of these rows each person has. A row that names nobody is a person."""
+        if self.rows.persons is None:
+            return np.ones(len(indices), np.int64)
+        persons = self.rows.persons[indices]
+        nameless = np.ones(np.count_nonzero(persons < 0), np.int64)
+        return np.concatenate([np.bincount(persons[persons >= 0]), nameless])
+
+    def _units(self, indices: Indices) -> Units:
+        """Group these rows into units. Under person privacy, one that names nobody is left out."""
+        units = Units.of_records(len(indices))
+        if self._by_person and self.rows.persons is not None:
+            persons = self.rows.persons[indices].tolist()
+            units = Units.of_persons(None if person < 0 else person for person in persons)
+        return Units(indices[units.examples], units.starts)
+
+    def _counted(self, job: JobSettings, training: Array) -> Array:
+        """Which rows are read by a query that also counts those without a target.
+
+        A person's or a site's vector is a mean, which its empty targets would dilute. So those
+        are counted only where it has no others.
+        """
+        rows = self.rows
+        filled: Array = ~np.isnan(rows.target) | rows.unknown[:, -1]
+        if self._by_person and rows.persons is not None:
+            filled |= ~np.isin(rows.persons, rows.persons[filled])
+        elif job.privacy.unit != "site" or not (filled & training).any():
+            filled[:] = True
+        return filled
+
+
+def _coins(rows: Rows, key: bytes) -> Floats:
+    """Each row's coin. A person's rows share one, even in a job that does not protect persons."""
+    coins = np.ones(len(rows))
+    if rows.contents is not None:
+        coins = holdout.coins_by_content(key, rows.contents)
+    if rows.persons is not None:
+        named = rows.persons >= 0
+        coins[named] = holdout.coins_by_id(key, rows.person_ids)[rows.persons[named]]
+    return coins

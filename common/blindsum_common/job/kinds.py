@@ -1,0 +1,74 @@
+"""The closed list of kinds of job: what each may say under `[task]`, and its algorithm.
+
+A site takes a job's queries from this list, and never from the coordinator.
+"""
+
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+from pydantic import Discriminator, Tag
+
+from blindsum_common.algorithms.base import Algorithm
+from blindsum_common.algorithms.training.algorithm import FederatedTraining
+from blindsum_common.model.manifest import NO_MODEL, Manifest
+from blindsum_common.privacy.calibration import Calibration, calibrate
+from blindsum_common.privacy.query import Query
+from blindsum_common.settings.defaults import task_kind
+from blindsum_common.settings.job import JobSettings, TaskSection
+from blindsum_common.tasks.python import PythonTask
+from blindsum_common.tasks.table import TableTask
+from blindsum_common.tasks.vertical import VerticalTask
+from blindsum_common.tasks.yolo import YoloTask
+
+
+class Kind(NamedTuple):
+    """A kind of job."""
+
+    section: type[TaskSection]
+    algorithm: type[Algorithm[Any]] | None
+
+
+KINDS = {
+    "table": Kind(TableTask, FederatedTraining),
+    "python": Kind(PythonTask, FederatedTraining),
+    "yolo": Kind(YoloTask, FederatedTraining),
+    "vertical": Kind(VerticalTask, None),  # Its parties exchange embeddings, and add no sums.
+}
+
+AnyTask: TypeAlias = Annotated[
+    Annotated[TableTask, Tag("<table>")]
+    | Annotated[PythonTask, Tag("<python>")]
+    | Annotated[YoloTask, Tag("<yolo>")]
+    | Annotated[VerticalTask, Tag("<vertical>")],
+    Discriminator(
+        lambda task: f"<{task_kind(task)}>",
+        custom_error_type="kind",
+        custom_error_message=f"kind should be one of {', '.join(map(repr, KINDS))}",
+    ),
+]
+
+
+def algorithm_of(
+    job: JobSettings, manifest: Manifest = NO_MODEL, digest: bytes = b""
+) -> Algorithm[Any] | None:
+    """A job's algorithm. Without the manifest, only its privacy cost and its names are right."""
+    make = KINDS[task_kind(job.task)].algorithm
+    return make(job, manifest, digest) if make else None
+
+
+def queries_of(
+    job: JobSettings, manifest: Manifest = NO_MODEL, digest: bytes = b""
+) -> dict[str, Query]:
+    """All that a job may ask of a site, by name."""
+    algorithm = algorithm_of(job, manifest, digest)
+    return {query.name: query for query in algorithm.queries()} if algorithm else {}
+
+
+def calibration_of(job: JobSettings) -> Calibration:
+    """The noise of each query of a job that has differential privacy."""
+    return calibrate(job, [*queries_of(job).values()])
+
+
+def output_files() -> list[str]:
+    """Every file that some algorithm can put in a results folder."""
+    algorithms = filter(None, (kind.algorithm for kind in KINDS.values()))
+    return list(dict.fromkeys(name for it in algorithms for name in it.result_files))

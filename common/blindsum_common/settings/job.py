@@ -1,0 +1,193 @@
+"""The settings that all jobs have, and the interface by which each kind of task adds its own."""
+
+import math
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeAlias
+
+from pydantic import AfterValidator, Field, JsonValue
+
+from blindsum_common.settings.aggregation import MAX_MEMBERS, Aggregation
+from blindsum_common.settings.columns import Schema
+from blindsum_common.settings.compression import Compression
+from blindsum_common.settings.privacy import Privacy
+from blindsum_common.settings.toml import AnyCase, Name, Section
+from blindsum_common.settings.training import Training
+
+LEAST_PRIVATE_TIMEOUT = 600.0
+
+# What computes at a site: NumPy on a table, torch on any dataset, or a party to split learning.
+ExecutorName: TypeAlias = Literal["tabular", "pytorch", "split"]
+
+
+class Code(Protocol):
+    """The Python code that a job brings, which sites must approve before it runs."""
+
+    @property
+    def entry(self) -> str: ...
+    @property
+    def entry_file(self) -> str: ...
+    @property
+    def entry_class(self) -> str: ...
+    @property
+    def files(self) -> list[str]: ...
+    @property
+    def options(self) -> dict[str, JsonValue]: ...
+
+
+class TaskSection(Section):
+    """The `[task]` table of a job file. Each kind of task is a subclass."""
+
+    executor: ClassVar[ExecutorName]
+    has_model: ClassVar[bool] = True
+
+    @classmethod
+    def defaults(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """Fill this kind's defaults into a job file that has not been validated yet."""
+        return raw
+
+    def problem(self, job: "JobSettings") -> str | None:
+        """Say why this task cannot go with the job's other settings, and what would do."""
+        return None
+
+    def schema_at(self, site: str) -> Schema | None:
+        """The columns that are read at a site, or None if the task has its own way to read data."""
+        return None
+
+    @property
+    def id_columns(self) -> list[str]:
+        """The columns by which rows are matched across sites."""
+        return []
+
+    @property
+    def code(self) -> Code | None:
+        return None
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The validation metrics that the job reports."""
+        return ["loss"]
+
+
+def _one_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("use one line of plain text")
+    return text
+
+
+class JobSettings(Section):
+    """A job file's keys, and the numbers that follow from them. `Job` reads and checks one."""
+
+    name: Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_one_line)]
+    dataset: Name
+    sites: list[Name] | None = Field(None, max_length=MAX_MEMBERS)
+    all_sites: bool = False
+    fetchers: list[Name] | None = Field(None, max_length=MAX_MEMBERS)
+    wait: float = Field(60.0, ge=0, le=365 * 86400)
+    assess: Annotated[Literal["first", "only", "never"], AnyCase] = "first"
+    seed: int = Field(0, ge=0, lt=2**63)
+    task: TaskSection
+    training: Training
+    privacy: Privacy
+    aggregation: Aggregation = Aggregation()
+    compression: Compression = Compression()
+
+    @property
+    def trains(self) -> bool:
+        return self.task.has_model and self.assess != "only"
+
+    @property
+    def code(self) -> Code | None:
+        return self.task.code
+
+    @property
+    def group_size(self) -> int:
+        """The fewest sites in a group, where there are groups."""
+        return self.aggregation.group_size or (self.min_sites if self.masked else 1)
+
+    def cohort_size(self, sites: int) -> int:
+        """How many sites a round of training asks, out of `sites`."""
+        return max(math.floor(sites * self.training.selected + 1e-9), self.quorum)
+
+    def group_count(self, cohort: int) -> int:
+        """Into how many sums a cohort is cut: for a rule, or to bound each site's cost."""
+        if self.aggregation.grouped:
+            return cohort // self.group_size
+        return max(
+            min(math.ceil(cohort / self.aggregation.max_roster), cohort // self.min_sites), 1
+        )
+
+    def roster_size(self, enrolled: int = 0) -> int:
+        """The sites in one sum of training, if all that are named, or else enrolled, take part."""
+        if self.aggregation.grouped:
+            return self.group_size
+        cohort = self.cohort_size(len(self.sites) if self.sites else enrolled)
+        return cohort // self.group_count(cohort)
+
+    @property
+    def quorum(self) -> int:
+        """The fewest sites with which a round can run."""
+        groups = self.aggregation.least_groups if self.aggregation.grouped else 0
+        return max(self.min_sites, groups * self.group_size)
+
+    @property
+    def quorum_with_spares(self) -> int:
+        """The fewest sites among which `tolerate` bad ones cannot make a round be skipped."""
+        if not self.aggregation.grouped:
+            return self.quorum
+        return self.quorum + self.aggregation.tolerate * self.group_size
+
+    @property
+    def masked(self) -> bool:
+        """Whether a site's own vector is hidden from the coordinator, by any protocol."""
+        return self.aggregation.protocol != "none"
+
+    @property
+    def min_sites(self) -> int:
+        """The fewest sites with which a sum can be opened."""
+        return max(self.aggregation.min_sites, self.privacy.colluders + 1 if self.masked else 1)
+
+    @property
+    def shares_noise(self) -> bool:
+        """Whether the sites of a sum add one noise between them, rather than one each."""
+        unopenable = self.aggregation.protocol in ("masking", "sharing")
+        return self.privacy.enabled and unopenable and self.privacy.noise_mode == "shared"
+
+    @property
+    def pads_work(self) -> bool:
+        """Whether a site's work follows from its declared size, so that its time tells nothing."""
+        return self.privacy.per_example and self.task.executor == "tabular"
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that a site has for one sum. No short limit may turn on a private row."""
+        if self.privacy.enabled and not self.code:
+            return max(self.training.timeout, LEAST_PRIVATE_TIMEOUT)
+        return self.training.timeout
+
+    @property
+    def noises_locally(self) -> bool:
+        """Whether training is DP-SGD in the worker, whose result needs no further noise."""
+        return self.privacy.per_example and self.training.is_local
+
+    @property
+    def rounds_per_site(self) -> int:
+        """The public limit on one site's rounds, to which noise is calibrated."""
+        return max(1, math.ceil(self.training.rounds * self.training.selected - 1e-9))
+
+    def too_few_for_groups(self, sites: int) -> str | None:
+        """Say why this many sites cannot form the job's groups, and what would do."""
+        given = self.aggregation
+        if not given.grouped or sites >= self.quorum:
+            return None
+        remedies = [f"Use {self.quorum} sites"]
+        extra = given.least_groups - 2 * given.tolerate
+        if given.rule != "mean" and (fewer := (sites // self.group_size - extra) // 2) > 0:
+            remedies.append(f"set aggregation.tolerate = {fewer}")
+        if self.masked:
+            remedies.append(
+                f'set aggregation.protocol = "none", which needs {given.least_groups} sites, and '
+                "their consent to show single updates with full noise"
+            )
+        return (
+            f"{given.rule} with tolerate = {given.tolerate} needs {given.least_groups} groups of "
+            f"{self.group_size}, and there are {sites} sites. {'; or '.join(remedies)}"
+        )
