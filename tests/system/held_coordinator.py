@@ -10,7 +10,7 @@ from pathlib import Path
 
 from blindsum.cli.main import main
 from blindsum_common.secagg.protocols.aggregator import Aggregator
-from blindsum_common.secagg.protocols.masking_aggregator import MaskingAggregator
+from blindsum_common.secagg.protocols.masking import MaskingAggregator
 from blindsum_server.aggregation.secagg_round import SecAggRound
 from blindsum_server.storage.checkpoint import JobFolder
 from blindsum_server.storage.store import JobStore

@@ -1,4 +1,4 @@
-"""A sum's keys: making them, checking them, and all that is derived from them."""
+"""The keys of one sum: how a site makes them, how others check them, and what they derive."""
 
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -11,10 +11,10 @@ from blindsum_common.secagg.layout import MAX_UNITS
 from blindsum_common.text import is_name
 from blindsum_common.v1.sum_pb2 import SiteKeys
 
-# Several times what honest keys take. Padding would be copied into everyone's plan.
+# Honest keys take a fraction of this. Without a limit, a site could pad everyone's plan.
 _MAX_KEYS_BYTES = 1024
 _FIELD = 2**255 - 19
-# The X25519 points of small order, with which every exchange fails.
+# These are the X25519 points of small order. Every key exchange with one of them fails.
 _SMALL_ORDER = {
     0,
     1,
@@ -25,7 +25,10 @@ _SMALL_ORDER = {
 
 
 class SumKeys:
-    """A site's fresh keys for one sum."""
+    """A site's fresh X25519 keys for one sum: one for pair masks and one for sealing shares.
+
+    `public` holds their public halves, signed with the site's long-lived identity.
+    """
 
     def __init__(
         self, identity: Identity, federation: Federation, job_digest: bytes, number: int, units: int
@@ -47,10 +50,10 @@ class SumKeys:
 
 
 def check_keys(keys: SiteKeys, federation: Federation, job_digest: bytes, number: int) -> None:
-    """Raise unless an endorsed site made these keys for this very sum."""
+    """Raise an error unless a site that the federation endorsed made these keys for this sum."""
     if not is_name(keys.site) or keys.units > MAX_UNITS or keys.ByteSize() > _MAX_KEYS_BYTES:
         raise ProtocolError("a site's name or size is impossible")
-    # Found only at the exchange, such a key would cost its peers the sum, and not its owner.
+    # If an unusable key got as far as the key exchange, its owner's peers would take the blame.
     if not (_is_usable(keys.mask_key) and _is_usable(keys.seal_key)):
         raise ProtocolError(f"a public key of {keys.site} is not usable")
     federation.check_endorsement(keys.site, keys.identity, keys.endorsement)
@@ -76,6 +79,7 @@ def _statement(keys: SiteKeys, federation: Federation, job_digest: bytes, number
 
 
 def exchange(own: X25519PrivateKey, peer: bytes) -> bytes:
+    """Return the X25519 secret that a private key shares with a peer's public key."""
     try:
         return own.exchange(X25519PublicKey.from_public_bytes(peer))
     except ValueError:
@@ -83,18 +87,21 @@ def exchange(own: X25519PrivateKey, peer: bytes) -> bytes:
 
 
 def derive(secret: bytes, purpose: str, plan: bytes, sender: SiteKeys, to: SiteKeys) -> bytes:
-    """A 256-bit key for one purpose, plan hash, pair of sites and direction."""
+    """Derive a 256-bit key that is bound to a purpose, a plan's hash, a sender and a recipient."""
     info = digest("derived key", purpose, plan, sender.identity, to.identity)
     return HKDF(hashes.SHA256(), length=32, salt=None, info=info).derive(secret)
 
 
 def plan_hash(serialised: bytes) -> bytes:
+    """Return the hash that binds keys, commitments and signatures to one plan."""
     return digest("plan", serialised)
 
 
 def seed_commitment(plan: bytes, owner: SiteKeys, seed: bytes) -> bytes:
+    """Return the digest against which the server checks a recovered self-mask seed."""
     return digest("seed commitment", plan, owner.identity, seed)
 
 
 def survivors_statement(plan: bytes, survivors: list[str]) -> bytes:
+    """Return what a site signs to agree on the list of survivors."""
     return digest("survivors", plan, *survivors)

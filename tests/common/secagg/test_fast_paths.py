@@ -114,7 +114,7 @@ def test_a_reused_spool_takes_back_only_what_this_sum_wrote(tmp_path):
     consortium, spools, per_chunk = Consortium(make_study(5 * STRIDE), 4), Spools(tmp_path), STRIDE
     for leaves in ({}, {"s1": "upload"}):
         run = consortium.begin(leaves=leaves, chunk=per_chunk)
-        run.aggregator._spool = lambda: spools.take(20 * STRIDE)
+        run.aggregator._uploads._spool = lambda: spools.take(20 * STRIDE)
         assert run.run().aggregator.total.tolist() == run.plain_sum(run.aggregator.survivors)
         assert len(spools._idle) == 4
     spools.close()

@@ -179,8 +179,8 @@ def test_interpolation_agrees_with_horners_rule():
 
 def test_the_coordinator_never_holds_a_key_that_decrypts():
     run = consortium_of("homomorphic", 3).begin().run()
-    assert not any(context.has_secret_key() for context in run.aggregator._contexts)
-    key = run.clients["s0"]._contexts[0].serialize(save_secret_key=True)
+    assert not any(context.has_secret_key() for context in run.aggregator._scheme._contexts)
+    key = run.clients["s0"]._scheme._contexts[0].serialize(save_secret_key=True)
     seen = b"".join(message.SerializeToString() for _, message in run.received)
     assert key[len(key) // 2 :][:32] not in seen
     upload = next(

@@ -19,7 +19,7 @@ from blindsum_common.secagg.keys import (
     survivors_statement,
 )
 from blindsum_common.secagg.protocols import shamir
-from blindsum_common.secagg.protocols.masking_client import MaskingClient
+from blindsum_common.secagg.protocols.masking import MaskingClient
 from blindsum_common.v1.sum_pb2 import Agreements, Instruction, Shares, Signal, SiteList
 from support.in_memory_sum import NO_PRIVACY, Authority, Consortium, make_study
 

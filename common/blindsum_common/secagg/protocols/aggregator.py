@@ -1,35 +1,31 @@
-"""The coordinator's side of one sum. This base class is the protocol `none`."""
+"""The interface of the server's side of secure aggregation."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import IO, Literal, TypeAlias
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
 
-import numpy as np
-
-from blindsum_common.arrays import strides
 from blindsum_common.errors import BlindsumError, ProtocolError
-from blindsum_common.secagg import fixed_point, packing
-from blindsum_common.v1.sum_pb2 import Contribution, Instruction, Plan, UploadChunk
+from blindsum_common.secagg.protocols.uploads import RunningTotal, Spool
+from blindsum_common.v1.sum_pb2 import Contribution, Instruction, Plan
 
+__all__ = ["Aggregator", "Phase", "Spool", "SumAbortedError"]
+
+# Each phase is named after the field of `Contribution` that it collects. "opening" is unmasking.
 Phase: TypeAlias = Literal["shares", "upload", "agreement", "opening", "done"]
-Spool: TypeAlias = Callable[[], IO[bytes]]
 
 
 class SumAbortedError(BlindsumError):
-    """The sum cannot be opened. Its sites must still count it as released."""
-
-
-def discard(files: dict[str, IO[bytes]]) -> None:
-    while files:
-        with contextlib.suppress(OSError):
-            files.popitem()[1].close()
+    """The sum cannot be unmasked. Its sites must still count it as released."""
 
 
 class Aggregator:
-    """Feed it with `receive` and `drop` until nobody is `waiting`, then call `advance`.
+    """The server's side of one sum.
 
-    Each upload is added as it arrives, and copied to a file from `spool`, so that it can be
-    taken out again if its site drops.
+    Send what `start` returns. Then call `receive` and `drop` until nobody is `waiting` or the sum
+    is `hopeless`, call `advance`, and send what that returns. Repeat until the phase is "done",
+    when `total` holds the sum of the vectors of the `survivors`.
+
+    Used as it is, this class is the protocol `none`, whose only phase is the upload. The other
+    protocols add phases by overriding `_take` and `_next_phase`.
     """
 
     # The phases in which whole vectors travel.
@@ -39,21 +35,21 @@ class Aggregator:
         self.plan = plan
         self.serialised_plan = plan.SerializeToString()
         self.phase: Phase = "upload"
-        self.present = [keys.site for keys in plan.roster]
-        self.waiting = set(self.present)
-        self.dropped: dict[str, str] = {}  # Why, by site.
-        self.survivors: list[str] = []  # Those whose vectors are in the total.
-        self.total = np.zeros(fixed_point.length(plan), fixed_point.dtype(plan))
-        self._spool = spool
-        self._uploads: dict[str, IO[bytes]] = {}
+        self.present = [keys.site for keys in plan.roster]  # The sites that have not dropped out.
+        self.waiting = set(self.present)  # The sites that still owe an answer in this phase.
+        self.dropped: dict[str, str] = {}  # Why each of the other sites dropped out.
+        self.survivors: list[str] = []  # The sites whose vectors are in the total.
+        self._uploads = RunningTotal(plan, spool)
+        self.total = self._uploads.total
 
     def start(self) -> dict[str, Instruction]:
+        """Return the first instruction for each site, which is the plan."""
         return self._tell_all(Instruction(number=self.plan.number, plan=self.serialised_plan))
 
     def receive(self, site: str, contribution: Contribution) -> None:
-        """Anything malformed or out of turn drops its sender, and does no other harm.
+        """Take a message from a site. One that is malformed or out of turn drops its sender.
 
-        A message for another sum is ignored: a slow site's may still be on their way.
+        A message for another sum is ignored, because a slow site's may still be on their way.
         """
         if site not in self.present or contribution.number != self.plan.number:
             return
@@ -66,31 +62,29 @@ class Aggregator:
             self.drop(site, str(error))
 
     def drop(self, site: str, why: str) -> None:
+        """Go on without a site. Its vector stays in the total only if it is already a survivor."""
         if site not in self.present or self.phase == "done":
             return
         self.present.remove(site)
         self.waiting.discard(site)
         self.dropped[site] = why
-        if upload := self._uploads.pop(site, None):
-            with upload:
-                count, width = upload.tell() // self.total.itemsize, self.total.itemsize
-                upload.seek(0)
-                for piece in strides(count):
-                    data = upload.read(width * (piece.stop - piece.start))
-                    self.total[piece] -= np.frombuffer(data, self.total.dtype)
+        self._uploads.subtract(site)
 
     @property
     def hopeless(self) -> bool:
-        """Whether `advance` will abort, whoever else answers."""
+        """This is true once `advance` is sure to abort, whoever else answers."""
         return len(self.present) < self.plan.threshold
 
     @property
     def at_fault(self) -> set[str]:
-        """Who should sit out the next attempt."""
+        """These sites should be left out of the next attempt."""
         return set(self.dropped)
 
     def advance(self) -> dict[str, Instruction]:
-        """Close the phase, and say what to send to whom. Raises SumAbortedError."""
+        """End the current phase, and return the next instruction for each site.
+
+        Raises SumAbortedError if too few sites are left, or if their answers give no total.
+        """
         if self.phase == "done":
             raise RuntimeError("the sum is already open")
         if self.hopeless:
@@ -103,41 +97,27 @@ class Aggregator:
             raise RuntimeError("drop the sites that have not answered first")
         if self.phase == "upload":
             self.survivors = list(self.present)
-            discard(self._uploads)
+            self._uploads.close()
         instructions = self._next_phase()
         self.waiting = set(instructions)
         return instructions
 
     def relay(self, site: str) -> Iterator[Instruction]:
-        """What to stream to a site after the opening phase's own instruction."""
+        """Yield what to stream to a site after the instruction that begins unmasking."""
         return iter(())
 
     def close(self) -> None:
-        """Discard what is spooled."""
-        discard(self._uploads)
+        """Discard the temporary files."""
+        self._uploads.close()
 
     def _take(self, site: str, contribution: Contribution) -> bool:
-        """Take a message of the current phase. True if it was the site's last in this phase."""
-        return self._add(site, contribution.upload)
+        """Take a message of the current phase, and return whether it is the site's last in it."""
+        return self._uploads.add(site, contribution.upload)
 
     def _next_phase(self) -> dict[str, Instruction]:
+        """Enter the next phase, and return the instructions that begin it."""
         self.phase = "done"
         return {}
 
     def _tell_all(self, instruction: Instruction) -> dict[str, Instruction]:
         return dict.fromkeys(self.present, instruction)
-
-    def _add(self, site: str, chunk: UploadChunk) -> bool:
-        if site not in self._uploads:
-            self._uploads[site] = self._spool()
-        upload, data, width = self._uploads[site], chunk.data, self.total.itemsize
-        if self.plan.packing:
-            data = packing.unpack(self.plan, chunk.offset // width, chunk.count, data).tobytes()
-        end = chunk.offset + len(data)
-        in_place = chunk.offset == upload.tell() and end <= self.total.nbytes
-        if not data or len(data) % width or not in_place:
-            raise ProtocolError("a chunk of the upload does not fit")
-        upload.write(data)
-        upload.flush()  # So that a full disk shows here, and nowhere later.
-        self.total[chunk.offset // width : end // width] += np.frombuffer(data, self.total.dtype)
-        return end == self.total.nbytes

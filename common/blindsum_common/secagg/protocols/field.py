@@ -1,7 +1,8 @@
-"""Carrying a ring's integers in prime fields, one for each 32 bits, for sharing and encryption.
+"""Arithmetic in prime fields, which secret sharing and homomorphic encryption need.
 
-Integers are taken with their sign. No plan lets a total come near half the ring, so the primes'
-product, which is just short of the ring's size, holds it too, and the same integers come out.
+An integer modulo 2^bits is read as signed, and carried as its residues modulo one prime for each 32
+bits. The primes' product is just short of 2^bits. No plan lets a total come near half of that, so
+the total comes out the same as it would modulo 2^bits.
 """
 
 import functools
@@ -19,15 +20,17 @@ WORD = np.dtype("<u4")
 
 
 def primes_for(plan: Plan, primes: Sequence[int]) -> Sequence[int]:
+    """Return as many of the primes as the plan's integers need."""
     return primes[: plan.bits // 32]
 
 
 def residues(integers: Array, prime: int) -> Array:
+    """Return the integers, read as signed, modulo a prime."""
     return (fixed_point.signed(integers).astype(np.int64) % prime).astype(np.uint64)
 
 
 def integers(parts: Sequence[Array], primes: Sequence[int], plan: Plan) -> Array:
-    """Back in the ring, by the Chinese remainder theorem."""
+    """Turn residues back into integers modulo 2^bits, by the Chinese remainder theorem."""
     value = parts[0].astype(np.uint64)
     if len(primes) == 2:
         first, second = primes
@@ -38,6 +41,7 @@ def integers(parts: Sequence[Array], primes: Sequence[int], plan: Plan) -> Array
 
 
 def uniform(count: int, prime: int) -> Array:
+    """Draw secret field elements uniformly, by rejection sampling."""
     words = np.frombuffer(secrets.token_bytes(WORD.itemsize * count), WORD).astype(np.uint64)
     if (over := np.flatnonzero(words >= prime)).size:
         words[over] = uniform(len(over), prime)
@@ -45,9 +49,9 @@ def uniform(count: int, prime: int) -> Array:
 
 
 def evaluate(known: tuple[int, ...], values: Array, wanted: tuple[int, ...], prime: int) -> Array:
-    """Polynomials at the points `wanted`, each given by a column of `values` at `known`."""
+    """Evaluate polynomials at `wanted`. Each is given by a column of its `values` at `known`."""
     factors = _lagrange(known, wanted, prime)
-    # In two halves, so that a sum of up to 2^16 products fits 64 bits.
+    # The factors are split into halves, so that a sum of up to 2^16 products fits in 64 bits.
     high = (factors >> 16) @ values % prime
     result: Array = ((high << 16) + (factors & 0xFFFF) @ values) % prime
     return result
@@ -55,7 +59,7 @@ def evaluate(known: tuple[int, ...], values: Array, wanted: tuple[int, ...], pri
 
 @functools.lru_cache(16)
 def _lagrange(known: tuple[int, ...], wanted: tuple[int, ...], prime: int) -> Array:
-    """The points must all differ."""
+    """Return the Lagrange coefficients, a row for each wanted point. All points must differ."""
 
     def product(at: int) -> int:
         return math.prod(at - other for other in known if other != at) % prime

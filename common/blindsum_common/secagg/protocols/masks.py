@@ -1,4 +1,4 @@
-"""Masks: AES-256-CTR streams, added to or taken from a vector chunk by chunk."""
+"""Masks are AES-256-CTR streams, which are added to a vector or subtracted from it in chunks."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,7 @@ _ZEROS = memoryview(bytes(4 * STRIDE))
 
 
 class Mask:
-    """One stream. Its counter runs on from one call to the next."""
+    """A stream of random integers with a sign. Each use goes on where the last one stopped."""
 
     def __init__(self, key: bytes, sign: int) -> None:
         self.sign = sign
@@ -23,11 +23,12 @@ class Mask:
 
 
 def self_mask(plan: bytes, owner: SiteKeys, seed: bytes, sign: int) -> Mask:
+    """Return the mask that a site's seed gives. The site adds it and the server subtracts it."""
     return Mask(derive(seed, "self mask", plan, owner, owner), sign)
 
 
 def pair_mask(plan: bytes, owner: SiteKeys, key: X25519PrivateKey, peer: SiteKeys) -> Mask:
-    """What `owner` applies for `peer`. The peer applies the same with the opposite sign."""
+    """Return the mask that `owner` applies for `peer`, who applies it with the opposite sign."""
     first, second = sorted((owner, peer), key=lambda keys: keys.identity)
     secret = exchange(key, peer.mask_key)
     return Mask(derive(secret, "pair mask", plan, first, second), 1 if first is owner else -1)

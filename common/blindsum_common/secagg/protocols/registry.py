@@ -1,7 +1,8 @@
-"""The two sides of each `aggregation.protocol`."""
+"""Finds the two sides of the protocol that a job's `aggregation.protocol` names."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from blindsum_common.errors import missing_extra
 from blindsum_common.membership.identity import Identity
@@ -17,6 +18,8 @@ from blindsum_common.v1.sum_pb2 import Plan
 
 @dataclass(frozen=True)
 class SumProtocol:
+    """A protocol of secure aggregation, as the constructors of its two sides."""
+
     aggregator: Callable[[Plan, Spool], Aggregator]
     client: Callable[[Plan, bytes, SumKeys, Identity], SecAggClient]
 
@@ -27,14 +30,20 @@ def protocol_of(job: JobSettings, where: str = "this machine") -> SumProtocol:
     if name == "masking":
         return SumProtocol(MaskingAggregator, MaskingClient)
     if name == "sharing":
-        return SumProtocol(SharingAggregator, SharingClient)
+        return SumProtocol(
+            partial(RelayingAggregator, SharingServerScheme),
+            partial(RelayingClient, SharingClientScheme),
+        )
     if name == "none":
         return SumProtocol(Aggregator, lambda plan, *_: SecAggClient(plan))
     try:
         from blindsum_common.secagg.protocols.homomorphic import (
-            HomomorphicAggregator,
-            HomomorphicClient,
+            HomomorphicClientScheme,
+            HomomorphicServerScheme,
         )
     except ImportError:
         raise missing_extra(f"Homomorphic sums need an extra on {where}", "homomorphic") from None
-    return SumProtocol(HomomorphicAggregator, HomomorphicClient)
+    return SumProtocol(
+        partial(RelayingAggregator, HomomorphicServerScheme),
+        partial(RelayingClient, HomomorphicClientScheme),
+    )

@@ -10,7 +10,7 @@ SHARE_BYTES = 33
 
 
 def split(secret: bytes, threshold: int, holders: int) -> list[bytes]:
-    """Any `threshold` of the shares give the secret, and fewer say nothing about it."""
+    """Return a share for each holder. Any `threshold` give the secret, and fewer reveal nothing."""
     coefficients = [secrets.randbelow(PRIME) for _ in range(threshold - 1)]
     coefficients.append(int.from_bytes(secret, "big"))
     shares = []
@@ -23,7 +23,10 @@ def split(secret: bytes, threshold: int, holders: int) -> list[bytes]:
 
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
-    """The secret, from shares by holder's index. Wrong shares give a wrong one: check it."""
+    """Recover a secret from shares, keyed by their holders' indices.
+
+    A wrong share silently gives a wrong secret, so the caller must check the result.
+    """
     factors = _lagrange_at_zero(tuple(index + 1 for index in shares))
     terms = zip(factors, shares.values(), strict=True)
     value = sum(factor * int.from_bytes(share, "big") for factor, share in terms) % PRIME
