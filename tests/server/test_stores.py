@@ -6,6 +6,7 @@ import shutil
 import signal
 import sqlite3
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -159,6 +160,16 @@ def test_a_migration_keeps_rows_and_an_older_release_keeps_out(tmp_path):
         assert db.execute("SELECT name, note FROM members").fetchall() == [("bern", None)]
     with pytest.raises(BlindsumError, match="newer Blindsum"):
         open_database(path, MIGRATIONS)
+
+
+def test_threads_migrate_their_own_databases_from_a_folder_with_any_name(tmp_path):
+    migrations = shutil.copytree(MIGRATIONS, tmp_path / "100% odd: a, b" / "migrations")
+    paths = [tmp_path / f"{number}.db" for number in range(8)]
+    with ThreadPoolExecutor(len(paths)) as pool:
+        list(pool.map(lambda path: open_database(path, migrations).dispose(), paths))
+    for path in paths:
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            assert db.execute("SELECT * FROM ledger_copies").fetchall() == []
 
 
 @contextlib.contextmanager

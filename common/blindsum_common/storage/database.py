@@ -1,6 +1,7 @@
 """Opening a versioned database, whose commits survive a power cut."""
 
 import sqlite3
+import threading
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -10,6 +11,10 @@ from blindsum_common.errors import BlindsumError, StorageError
 
 # PostgreSQL's advisory locks share one space of keys, so all of ours are here.
 _MIGRATION_LOCK, LEADER_LOCK, AUDIT_LOCK = (0x626C696E6473_00 + number for number in range(3))
+
+_ALEMBIC_ENVIRONMENT = Path(__file__).with_name("alembic_environment")
+# Alembic keeps the current connection in module globals, so only one thread may use it at a time.
+_ALEMBIC_IN_USE = threading.Lock()
 
 
 def open_database(path: Path, migrations: Path) -> sa.Engine:
@@ -24,6 +29,8 @@ def open_database(path: Path, migrations: Path) -> sa.Engine:
 
 
 def explain_failures(engine: sa.Engine, name: str, remedy: str) -> None:
+    """Make the engine raise StorageError, with a remedy, when the database itself fails."""
+
     def explain(context: ExceptionContext) -> None:
         error = context.sqlalchemy_exception
         if context.is_disconnect or type(error) in (sa.exc.OperationalError, sa.exc.DatabaseError):
@@ -36,7 +43,8 @@ def explain_failures(engine: sa.Engine, name: str, remedy: str) -> None:
 def upgraded(engine: sa.Engine, migrations: Path) -> sa.Engine:
     """Bring a database up to the newest of the Alembic `migrations`, in one transaction.
 
-    Their files are named `<revision>_<subject>.py`, and revisions sort in order.
+    Their files are named `<revision>_<subject>.py`, and revisions sort in order. That is
+    enough to tell that a database is up to date without importing Alembic, which is slow.
     """
     known = sorted(file.name.partition("_")[0] for file in migrations.glob("[0-9]*.py"))
     with engine.begin() as db:
@@ -60,13 +68,14 @@ def _configure(connection: sqlite3.Connection, _: object) -> None:
 
 
 def _migrate(db: sa.Connection, migrations: Path) -> None:
+    from alembic import command
     from alembic.config import Config
-    from alembic.runtime.environment import EnvironmentContext
-    from alembic.script import ScriptDirectory
 
-    scripts = ScriptDirectory(str(migrations), version_locations=[str(migrations)])
-    with EnvironmentContext(
-        Config(), scripts, fn=lambda revision, _: scripts._upgrade_revs("head", revision)
-    ) as context:
-        context.configure(connection=db)
-        context.run_migrations()
+    config = Config(attributes={"connection": db})
+    config.set_main_option("path_separator", "newline")  # A path may hold spaces and colons.
+    folders = {"script_location": _ALEMBIC_ENVIRONMENT, "version_locations": migrations}
+    for option, folder in folders.items():
+        # Alembic's options go through configparser, which gives a meaning to a single "%".
+        config.set_main_option(option, str(folder.absolute()).replace("%", "%%"))
+    with _ALEMBIC_IN_USE:
+        command.upgrade(config, "head")
