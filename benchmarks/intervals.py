@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from harness import header, row, scratch
 from safetensors.numpy import load_file
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import accuracy_score, roc_auc_score, root_mean_squared_error
 
 import blindsum
 from blindsum_common.arrays import Floats
@@ -50,9 +50,9 @@ def true_scores(results: Path, features: Floats, target: Floats) -> dict[str, fl
     scale = Preprocessing.model_validate(json.loads((results / PREPROCESSING_FILE).read_text()))
     outputs = forward(load_file(results / MODEL_FILE), scale.features(features))
     if scale.task.classes is None:
-        return {"rmse": float(np.sqrt(np.mean((scale.numbers(outputs) - target) ** 2)))}
+        return {"rmse": root_mean_squared_error(target, scale.numbers(outputs))}
     chance = np.exp(scale.log_probabilities(outputs)[:, 1])
-    return {"auc": roc_auc_score(target, chance), "accuracy": np.mean((chance > 0.5) == target)}
+    return {"auc": roc_auc_score(target, chance), "accuracy": accuracy_score(target, chance > 0.5)}
 
 
 def main() -> None:

@@ -1,4 +1,7 @@
-"""Using a trained table model on a local table. Nothing here touches the network."""
+"""Using a trained table model on a local table. Nothing here touches the network.
+
+scikit-learn is slow to import and only evaluation needs it, so it is imported on first use.
+"""
 
 import csv
 import dataclasses
@@ -59,9 +62,11 @@ class Evaluation:
     warnings: list[str]
 
     def as_json(self) -> dict[str, Any]:
+        """Return the evaluation as plain values that `json` can write."""
         return dataclasses.asdict(self)
 
     def lines(self) -> list[str]:
+        """Return the evaluation as text for a terminal."""
         head = f"Scored {count_of(self.rows, 'row')}"
         if self.classes:
             head += " (" + ", ".join(f"{name}: {n:,}" for name, n in self.classes.items()) + ")"
@@ -89,7 +94,8 @@ def predict(
 ) -> list[str]:
     """Write a line for each row below the header of `table`, and return any warnings.
 
-    The line for a row that is nobody's record is empty. The column `id` is copied to the front.
+    A row that holds no record, such as a total or a note, gets an empty line. The column `id` is
+    copied to the front.
     """
     model = _load_model(model_dir)
     task = model.preprocessing.task
@@ -120,14 +126,14 @@ def predict(
 
 
 def _column_as_stored(path: Path, table: Table, name: str) -> list[str]:
-    """The column's name, and then its cell in each data row."""
+    """Return the column's name, followed by its cell in each data row."""
     (position,) = locate(path, table, [name])
     batches = (table.as_stored(position, cells) for (cells,) in table.read([position]))
     return [table.header[position], *chain.from_iterable(batches)]
 
 
 def _aligned(lines: Iterator[list[str]], table: Table) -> Iterator[list[str]]:
-    """A header and a line for each data row, with empty ones where the table has other rows."""
+    """Yield the lines, with an empty one wherever the table has a row that holds no record."""
     yield (header := next(lines))
     empty, gaps, emptied = [""] * len(header), Counter(table.gaps), {*table.emptied}
     for row, line in enumerate(lines):
@@ -137,6 +143,7 @@ def _aligned(lines: Iterator[list[str]], table: Table) -> Iterator[list[str]]:
 
 
 def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) -> Evaluation:
+    """Score a model exactly, without noise, on the rows of `table` that have a usable target."""
     model = _load_model(model_dir)
     task = model.preprocessing.task
     rows = load_rows(table, task, options=options)
@@ -157,18 +164,13 @@ def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) ->
         counts = np.bincount(truth, minlength=len(labels))
         classes = dict(zip(labels, counts.tolist(), strict=True))
         logs = model.preprocessing.log_probabilities(outputs)
-        correct = logs.argmax(axis=1) == truth
-        metrics = {
-            "loss": float(-logs[np.arange(len(truth)), truth].mean()),
-            "accuracy": float(correct.mean()),
-            "majority_accuracy": float(counts.max() / len(truth)),
-        }
+        metrics = _classification_metrics(logs, truth)
         if len(labels) == 2:
             subject, predicted, observed = f"p_{labels[1]}", np.exp(logs[:, 1]), target
-            metrics["auc"] = _auc(outputs[:, 0], truth == 1)
-            metrics["brier"] = float(np.mean((predicted - observed) ** 2))
+            metrics |= _binary_metrics(outputs[:, 0], predicted, truth)
         else:
             subject = "the predicted class's probability"
+            correct = logs.argmax(axis=1) == truth
             predicted, observed = np.exp(logs.max(axis=1)), correct.astype(np.float64)
     calibration = _calibration(predicted, observed)
     if labels:
@@ -198,9 +200,10 @@ class _Model:
 
 
 def _load_model(model_dir: Path) -> _Model:
-    """From a results folder, the model's folder in it, or one file of weights in that."""
+    """Load a model, given a results folder, the model's folder in it, or a file of weights."""
     places = [model_dir / MODEL_FILE, model_dir / _WEIGHTS]
-    places += [model_dir] * (model_dir.suffix == ".safetensors")
+    if model_dir.suffix == ".safetensors":
+        places.append(model_dir)
     weights = next(filter(Path.is_file, places), None)
     if weights is None:
         raise InputError(
@@ -241,30 +244,45 @@ def _prediction_rows(model: _Model, rows: Rows) -> Iterator[list[str]]:
 
 
 def _regression_metrics(predicted: Floats, observed: Floats) -> dict[str, float | None]:
+    from sklearn import metrics
+
     # A target is scored as written, so a wild one can overflow; such a metric is undefined.
     with np.errstate(all="ignore"):
-        squared = np.mean((predicted - observed) ** 2)
-        metrics = {
-            "loss": squared,
-            "rmse": np.sqrt(squared),
-            "mae": np.abs(predicted - observed).mean(),
-            "r2": 1 - squared / observed.var() if np.ptp(observed) else np.nan,
+        found = {
+            "loss": metrics.mean_squared_error(observed, predicted),
+            "rmse": metrics.root_mean_squared_error(observed, predicted),
+            "mae": metrics.mean_absolute_error(observed, predicted),
+            "r2": np.nan,
         }
-    return {name: float(value) if np.isfinite(value) else None for name, value in metrics.items()}
+        if np.ptp(observed):
+            found["r2"] = metrics.r2_score(observed, predicted, force_finite=False)
+    return {name: float(value) if np.isfinite(value) else None for name, value in found.items()}
 
 
-def _auc(scores: Floats, positive: Array) -> float | None:
-    """The chance that a positive row outranks a negative one, ties counting half."""
-    positives, negatives = scores[positive], np.sort(scores[~positive])
-    if not len(positives) or not len(negatives):
-        return None
-    below = np.searchsorted(negatives, positives, "left")
-    not_above = np.searchsorted(negatives, positives, "right")
-    return float((below + not_above).mean() / 2 / len(negatives))
+def _classification_metrics(log_probabilities: Floats, truth: Array) -> dict[str, float | None]:
+    from sklearn.metrics import accuracy_score
+
+    return {
+        # scikit-learn's log_loss clips probabilities, which understates a confident mistake.
+        "loss": float(-log_probabilities[np.arange(len(truth)), truth].mean()),
+        "accuracy": float(accuracy_score(truth, log_probabilities.argmax(axis=1))),
+        "majority_accuracy": float(np.bincount(truth).max() / len(truth)),
+    }
+
+
+def _binary_metrics(logits: Floats, probabilities: Floats, truth: Array) -> dict[str, float | None]:
+    from sklearn.metrics import brier_score_loss, roc_auc_score
+
+    # The AUC ranks by logit, because probabilities near 0 or 1 are rounded into ties.
+    has_both_classes = truth.min() != truth.max()
+    return {
+        "auc": float(roc_auc_score(truth, logits)) if has_both_classes else None,
+        "brier": float(brier_score_loss(truth, probabilities, pos_label=1)),
+    }
 
 
 def _calibration(predicted: Floats, observed: Floats) -> list[CalibrationGroup]:
-    """Groups of about equal size by rising prediction. Equal predictions share a group."""
+    """Sort the rows by prediction into groups of about equal size, keeping ties together."""
     wanted = min(max(len(predicted) // _LEAST_GROUP, 1), _CALIBRATION_GROUPS)
     groups = np.searchsorted(np.sort(predicted), predicted) * wanted // len(predicted)
     return [

@@ -1,4 +1,4 @@
-"""What the label holder makes of a vertical model's outputs: metrics, or a table of scores."""
+"""The label holder turns a vertical model's outputs into metrics, or into a table of scores."""
 
 import csv
 import math
@@ -22,7 +22,11 @@ _ROWS_AT_ONCE = 8192
 
 
 def measure(job: Job, scale: Preprocessing, outputs: Floats, labels: Floats) -> Floats:
-    """The value, low and high of each of `Job.metric_names`, with NaN for one that is withheld."""
+    """Return each of `Job.metric_names` and the ends of its interval, or NaN if it is withheld.
+
+    The metrics come from a noiseless `Scorecard`, so they and their intervals are defined as in
+    every other job.
+    """
     if scale.task.classes is None:
         low, high = scale.task.outcome.bounds
         squared = ((scale.numbers(outputs) - labels.clip(low, high)) / (high - low)) ** 2
@@ -50,7 +54,10 @@ def write_scores(
     outputs: Floats,
     lacking: Array,
 ) -> None:
-    """A line for each of the holder's rows, in order. `lacking` is [feature party, row]."""
+    """Write a line for each of the label holder's rows, in order.
+
+    `lacking[party, row]` is true if that feature party does not have the row, which gets no score.
+    """
     classes, parties = [*task.outcome.groups], np.array(task.feature_parties)
     chances = torch.from_numpy(outputs).softmax(dim=1).numpy()
     numbers = None if classes else scale.numbers(outputs)
