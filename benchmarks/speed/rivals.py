@@ -12,6 +12,7 @@ import floor as floor_app
 from trial import HERE, Figures, Trial, free_port
 
 from blindsum_common.membership.identity import new_tls_key, private_pem
+from blindsum_common.settings.toml_writing import to_toml
 from blindsum_server.authority import Authority, pem
 
 PACKAGES = {"flower": ["flwr==1.42.0"], "flare": ["nvflare==2.9.0", "tenseal"]}
@@ -48,9 +49,8 @@ def flower_secagg(trial: Trial, programs: Path) -> Figures:
         'components = { serverapp = "flower_app:server_app", clientapp = "flower_app:site_app" }\n'
     )
     (folder / ".flwr").mkdir()
-    (folder / ".flwr" / "config.toml").write_text(
-        f'[superlink.speed]\naddress = "{address}"\nroot-certificates = "{authority}"\n'
-    )
+    superlink = {"address": address, "root-certificates": str(authority)}
+    (folder / ".flwr" / "config.toml").write_text(to_toml({"superlink": {"speed": superlink}}))
     link = [programs / "flower-superlink", "--host", "127.0.0.1", "--port", trial.port]
     link += ["--ssl-ca-certfile", authority, "--ssl-certfile", folder / "server.crt"]
     link += ["--ssl-keyfile", folder / "server.key", "--disable-runtime-dependency-installation"]

@@ -3,7 +3,6 @@
 import datetime
 import functools
 import ipaddress
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from pydantic import AfterValidator, Field
 
 from blindsum_common.errors import InputError
 from blindsum_common.settings.toml import Section, read_toml, validate
+from blindsum_common.settings.toml_writing import to_toml
 from blindsum_common.storage.files import private_folder, write_file
 from blindsum_common.text import decode
 from blindsum_common.transport.network import address, check_address, is_loopback
@@ -25,12 +25,9 @@ _TEMPLATE = """\
 version = 1
 
 # The names or addresses that its certificate is valid for. Invites carry the first, and the port.
-hosts = {hosts}
-port = {port}
-
+{hosts_and_port}
 # Where it listens, which may differ behind a firewall or a load balancer.
-bind = {bind}
-
+{bind}
 # Seconds after which a site that has not answered a step of a sum is dropped from that sum.
 # phase_seconds = 30.0
 
@@ -54,8 +51,7 @@ bind = {bind}
 # country = "FR"
 
 # By default the database is SQLite, in this folder. With PostgreSQL a standby can take over.
-{database}
-"""
+{database}"""
 
 
 def _check_host(host: str) -> str:
@@ -74,10 +70,14 @@ def _check_database(url: str) -> str:
 
 
 def _database_line(url: str | None) -> str:
-    return f"database = {json.dumps(url)}" if url else '# database = "postgresql://user@host/name"'
+    if url:
+        return to_toml({"database": url})
+    return '# database = "postgresql://user@host/name"\n'
 
 
 class Settings(Section):
+    """The contents of server.toml."""
+
     version: Literal[1] = 1
     hosts: list[Annotated[str, AfterValidator(_check_host)]] = Field(min_length=1)
     port: int = Field(ge=1, le=65535)
@@ -94,14 +94,18 @@ class Settings(Section):
 
     @property
     def certificate_life(self) -> datetime.timedelta:
+        """Each new certificate is valid for this long."""
         return datetime.timedelta(days=self.certificate_days)
 
     @property
     def address(self) -> str:
+        """Invites tell members to connect to this address."""
         return address(self.hosts[0], self.port)
 
 
 class ServerFolder:
+    """The folder in which a coordinator keeps its state."""
+
     def __init__(self, path: Path) -> None:
         self.path = path = path.absolute()
         self.settings_file = path / "server.toml"
@@ -112,6 +116,7 @@ class ServerFolder:
     def create(
         self, hosts: Sequence[str], port: int, bind: str | None = None, database: str | None = None
     ) -> None:
+        """Write the settings and a new certificate authority, unless the folder has one."""
         if self.authority_file.exists():
             raise InputError(
                 f"{self.path} already holds a federation's authority, which is never replaced. "
@@ -125,26 +130,28 @@ class ServerFolder:
         write_file(
             self.settings_file,
             _TEMPLATE.format(
-                hosts=json.dumps(settings.hosts),
-                port=port,
-                bind=json.dumps(bind),
+                hosts_and_port=to_toml({"hosts": settings.hosts, "port": port}),
+                bind=to_toml({"bind": bind}),
                 database=_database_line(database),
             ),
         )
         write_file(self.authority_file, Authority.create().to_pem())
 
     def use_database(self, url: str | None) -> None:
+        """Point the settings at a PostgreSQL database, or at SQLite if `url` is None."""
         text = decode(self.settings_file.read_bytes(), self.settings_file)
         others = re.sub(r"(?m)^[ #]*database *=.*\n?", "", text).rstrip()
-        write_file(self.settings_file, f"{others}\n{_database_line(url)}\n")
+        write_file(self.settings_file, f"{others}\n{_database_line(url)}")
 
     @functools.cached_property
     def settings(self) -> Settings:
+        """The settings are read and validated on first use."""
         self._require()
         return validate(Settings, read_toml(self.settings_file), self.settings_file)
 
     @functools.cached_property
     def authority(self) -> Authority:
+        """The federation's certificate authority is read on first use."""
         self._require()
         try:
             return Authority.from_pem(self.authority_file.read_bytes())

@@ -1,4 +1,4 @@
-"""`job draft --party`: a vertical job, from a sample of each party's table."""
+"""Drafts a vertical job from a sample of each party's table, for `job draft --party`."""
 
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -24,6 +24,7 @@ def draft_vertical(
     features: Sequence[str] | None,
     options: FormOptions = NO_OPTIONS,
 ) -> str:
+    """Return the text of a job file. `samples` gives each party's sample by its name."""
     require_name(dataset, "a dataset")
     if len(samples) < 2:
         raise InputError("A vertical job needs two parties or more. Give a --party for each.")
@@ -48,11 +49,11 @@ def draft_vertical(
     entries, remarks = {}, list[str]()
     for name, path in samples.items():
         chosen = features and [it for it in features if cell_key(it) in headers[name]]
-        outcomes, entries[name], more = describe_sample(
-            path, [target] * (name in holders), id, chosen, options
-        )
+        targets = [target] if name in holders else []
+        outcomes, entries[name], more = describe_sample(path, targets, id, chosen, options)
         if outcomes:
-            (outcome,), remarks[:0] = outcomes, more
+            (outcome,) = outcomes
+            remarks = more + remarks
         else:
             remarks += [f"{name}: {remark}" for remark in more[1:]]
     text = render_vertical(outcome, entries, remarks, dataset, id, holders[0])

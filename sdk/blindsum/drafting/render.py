@@ -1,14 +1,21 @@
-"""Writing a draft as commented TOML, in which users' text stays text."""
+"""Lays out a draft as a job file, with comments that guide whoever edits it.
 
-import json
-import re
+Users' text, such as column names and categories, enters the file in two ways only. In settings,
+tomlkit quotes it. In comments, `printable` keeps it from starting a new line.
+"""
+
 import textwrap
 from collections.abc import Iterator, Mapping
 
+import tomlkit
+from tomlkit.items import Array, InlineTable
+
 from blindsum.drafting.entries import Code, Described, Draft, LeftOut, tidy
+from blindsum_common.settings.toml_writing import to_toml
 from blindsum_common.text import printable
 
 _WIDTH = 100
+_INDENT = "    "
 
 _SITES = """\
 # sites = ["bern", "lyon", "oslo"]   # wait for these; by default, all that offer the dataset
@@ -33,11 +40,12 @@ _BUDGET = """\
 
 
 def render(draft: Draft, dataset: str, person: str | None) -> str:
+    """Return the job file of a table job."""
     return _joined(
         *_head(draft.remarks, draft.target, dataset, [_SITES]),
         [*_task("table", draft.target), *_shares(draft.target), '# model = "linear"   # or "mlp"'],
         _advice(),
-        *_columns("task", draft.features),
+        *_columns(["task"], draft.features),
         [_TRAINING],
         [*_privacy(person), _BUDGET],
     )
@@ -51,12 +59,13 @@ def render_vertical(
     id: str,
     holder: str,
 ) -> str:
-    task = [f"id = {_string(id)}", f"label_holder = {_string(holder)}"]
+    """Return the job file of a vertical job, in which `holder` is the party with the labels."""
+    task = [_setting("id", id), _setting("label_holder", holder)]
     return _joined(
         *_head(remarks, target, dataset, []),
         [*_task("vertical", target), *task, '# model = "mlp"   # or "linear"'],
         _advice(),
-        *(it for name in parties for it in _columns(f"task.parties.{_key(name)}", parties[name])),
+        *(it for name in parties for it in _columns(["task", "parties", name], parties[name])),
         [_VERTICAL],
         [_LABEL_PRIVACY if target.categories else _EXACT_LABELS],
     )
@@ -68,17 +77,18 @@ def _joined(*blocks: list[str]) -> str:
 
 def _head(remarks: list[str], target: Described, dataset: str, more: list[str]) -> list[list[str]]:
     name = f"{dataset}-{'-'.join(printable(target.name).split())}"[:100]
-    registered = f"dataset = {_string(dataset)}   # the name that each site registered"
-    return [["\n#\n".join(map(_comment, remarks))], [f"name = {_string(name)}", registered, *more]]
+    registered = _setting("dataset", dataset, "the name that each site registered")
+    return [["\n#\n".join(map(_comment, remarks))], [_setting("name", name), registered, *more]]
 
 
 def _task(kind: str, target: Described) -> Iterator[str]:
     yield "[task]"
-    yield f'kind = "{kind}"'
-    yield f"target = {_string(target.name)}"
+    yield _setting("kind", kind)
+    yield _setting("target", target.name)
     if target.note:
         yield _comment(target.note[0].upper() + target.note[1:])
-    yield from _settings(target, "classes")
+    for key, value in _description(target, "classes").items():
+        yield _setting(key, value)
     if len(target.categories) > 2:
         yield "# Remove any class that means unknown: its rows are then not trained on."
         yield "# To merge classes, name the groups, as in classes = { no = [0], yes = [1, 2] }"
@@ -86,11 +96,11 @@ def _task(kind: str, target: Described) -> Iterator[str]:
 
 def _shares(target: Described) -> Iterator[str]:
     if target.rarest_share is not None:
-        yield f"rarest_share = {target.rarest_share!r}   # in the sample; `job plan` uses it"
+        yield _setting("rarest_share", target.rarest_share, "in the sample; `job plan` uses it")
     if target.max_unknown is not None:
         yield "# A job stops if a larger share of targets is none of its values. This is twice the"
         yield "# share of the sample's rows whose rare values were left out."
-        yield f"max_unknown = {target.max_unknown!r}"
+        yield _setting("max_unknown", target.max_unknown)
 
 
 def _advice() -> list[str]:
@@ -104,66 +114,73 @@ def _advice() -> list[str]:
     ]
 
 
-def _columns(table: str, entries: list[Described | LeftOut]) -> list[list[str]]:
-    lines = [f"[{table}.columns]"]
+def _columns(table: list[str], entries: list[Described | LeftOut]) -> list[list[str]]:
+    lines = [f"[{tomlkit.key([*table, 'columns']).as_string()}]"]
     for entry in entries:
         if isinstance(entry, Described):
-            line = f"{_key(entry.name)} = {{ {', '.join(_settings(entry, 'categories'))} }}"
-            lines.append(f"{line}   # {printable(entry.note)}" if entry.note else line)
+            description = _inline_table(_description(entry, "categories"))
+            lines.append(_setting(entry.name, description, entry.note))
     return [lines, [*_left_out([entry for entry in entries if isinstance(entry, LeftOut)])]]
 
 
 def _left_out(entries: list[LeftOut]) -> Iterator[str]:
     names: dict[str, list[str]] = {}
     for entry in entries:
-        names.setdefault(entry.reason, []).append(_key(entry.name))
+        names.setdefault(entry.reason, []).append(tomlkit.key(entry.name).as_string())
     for reason, group in names.items():
         yield _comment(f"Left out ({reason}): {', '.join(group)}")
 
 
 def _privacy(person: str | None) -> list[str]:
     if person is not None:
-        return ["[privacy]", 'unit = "person"', f"person = {_string(person)}"]
+        return ["[privacy]", 'unit = "person"', _setting("person", person)]
     return [
         "# [privacy]",
         '# unit = "record"   # if people have several rows: unit = "person" and person = "COLUMN"',
     ]
 
 
-def _settings(entry: Described, categories: str) -> Iterator[str]:
+def _description(entry: Described, categories_key: str) -> dict[str, object]:
+    """Return a column's settings. A target has "classes" where a feature has "categories"."""
+    settings: dict[str, object] = {}
     if entry.bounds is not None:
-        yield f"min = {tidy(entry.bounds[0])!r}"
-        yield f"max = {tidy(entry.bounds[1])!r}"
+        settings["min"], settings["max"] = map(tidy, entry.bounds)
     elif isinstance(entry.categories, dict):
-        groups = (f"{_key(label)} = {_list(codes)}" for label, codes in entry.categories.items())
-        yield f"{categories} = {{ {', '.join(groups)} }}"
+        groups = {label: _array(codes) for label, codes in entry.categories.items()}
+        settings[categories_key] = _inline_table(groups)
     else:
-        yield f"{categories} = {_list(entry.categories)}"
+        settings[categories_key] = _array(entry.categories)
     if entry.missing:
-        yield f"missing = {_list(entry.missing)}"
+        settings["missing"] = _array(entry.missing)
+    return settings
 
 
-def _list(codes: list[Code]) -> str:
-    """An array, on several lines if it is long. TOML allows that even within braces."""
-    items = [_string(code) if isinstance(code, str) else repr(code) for code in codes]
-    if len(whole := f"[{', '.join(items)}]") <= _WIDTH:
-        return whole
-    lines = ["   "]
-    for item in items:
-        if len(lines[-1]) + len(item) + 2 > _WIDTH and lines[-1].strip():
-            lines.append("   ")
-        lines[-1] += f" {item},"
-    return "\n".join(["[", *lines, "]"])
+def _setting(key: str, value: object, note: str = "") -> str:
+    line = to_toml({key: value}).removesuffix("\n")
+    return f"{line}   # {printable(note)}" if note else line
 
 
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _string(name)
+def _inline_table(settings: Mapping[str, object]) -> InlineTable:
+    """Return an inline table with a space inside each brace, as the documentation writes them."""
+    table = tomlkit.inline_table()
+    table.append(None, tomlkit.ws(" "))
+    table.update(settings)
+    table.append(None, tomlkit.ws(" "))
+    return table
 
 
-def _string(text: str) -> str:
-    # JSON's escapes are TOML's, but JSON leaves DEL and invisible characters as they are.
-    literal = json.dumps(text, ensure_ascii=False)
-    return "".join(c if c.isprintable() else f"\\U{ord(c):08X}" for c in literal)
+def _array(codes: list[Code]) -> Array:
+    """Return an array, on several lines if it is long. TOML allows that even within braces."""
+    array = tomlkit.item(codes)
+    if len(array.as_string()) <= _WIDTH:
+        return array
+    lines = [_INDENT]
+    for item in array:
+        text = f"{item.as_string()},"
+        if len(lines[-1]) + len(text) > _WIDTH and lines[-1].strip():
+            lines.append(_INDENT)
+        lines[-1] += f"{text} "
+    return tomlkit.array("\n".join(["[", *map(str.rstrip, lines), "]"]))
 
 
 def _comment(text: str) -> str:
