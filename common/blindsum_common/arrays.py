@@ -12,21 +12,25 @@ Floats: TypeAlias = NDArray[np.float64]
 Singles: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.int64]
 
-# So many float64 values, and a few temporaries of that size, stay in the cache.
+# This many float64 values, and a few temporaries of that size, stay in the cache.
 STRIDE = 2**16
 
 
 def strides(stop: int, start: int = 0, size: int = STRIDE) -> Iterator[slice]:
+    """Cut the range from `start` to `stop` into consecutive slices of at most `size`."""
     return (slice(at, min(at + size, stop)) for at in range(start, stop, size))
 
 
 def squared_norm(values: Floats) -> float:
-    """Without BLAS, whose idle threads would spin."""
+    """Return the squared L2 norm. This avoids BLAS, whose idle threads would spin."""
     return float(np.einsum("i,i", values, values))
 
 
 def all_finite(values: Floats) -> bool:
-    """One pass and no temporary, unless the values are large enough to overflow it."""
+    """Whether no value is NaN or infinite.
+
+    It takes one pass and no temporary array, unless the squared norm is itself not finite.
+    """
     return math.isfinite(squared_norm(values)) or bool(np.isfinite(values).all())
 
 

@@ -10,7 +10,7 @@ class InputError(BlindsumError):
 
 
 class StorageError(BlindsumError):
-    """A disk or database took no write. What was stored before is whole, and it may work later."""
+    """A disk or database refused a write. What was stored is intact, and a retry may work."""
 
 
 class ProtocolError(BlindsumError):
@@ -18,6 +18,9 @@ class ProtocolError(BlindsumError):
 
 
 def missing_extra(problem: str, extra: str, *notes: str) -> InputError:
-    """The remedy names a folder, since a package index may hold a stranger's "blindsum"."""
+    """Return an error that says how to install an optional extra of Blindsum.
+
+    The remedy names the source folder, since a package index may hold a stranger's "blindsum".
+    """
     remedy = f"In Blindsum's source folder, run: pip install '.[{extra}]'"
     return InputError(". ".join([problem, remedy, *notes]) + ".")

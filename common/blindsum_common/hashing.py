@@ -9,7 +9,7 @@ from blindsum_common.arrays import Array
 
 
 def digest(purpose: str, *parts: bytes | str | int) -> bytes:
-    """BLAKE3 over the length-prefixed parts. No two purposes can give the same digest."""
+    """Hash the length-prefixed parts with BLAKE3, in a separate domain for each `purpose`."""
     hasher = blake3(derive_key_context=f"blindsum v1 {purpose}")
     for part in parts:
         data = part if isinstance(part, bytes) else str(part).encode()
@@ -19,7 +19,7 @@ def digest(purpose: str, *parts: bytes | str | int) -> bytes:
 
 
 def keyed_hashes(key: bytes, items: Iterable[str | bytes]) -> Array:
-    """A secret 64-bit hash of each item."""
+    """Return a 64-bit hash of each item under a secret key."""
     key = blake3(key).digest()
     encoded = (it.encode(errors="surrogatepass") if isinstance(it, str) else it for it in items)
     return np.frombuffer(b"".join(blake3(it, key=key).digest(8) for it in encoded), "<u8")

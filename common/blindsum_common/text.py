@@ -14,11 +14,12 @@ _NAME = re.compile(r"[^\W_](?:[\w .'-]{0,46}[\w'-])?")
 
 
 def decode(data: bytes, source: object) -> str:
-    """The text of a file that a person saved."""
+    """Decode a file that a person saved, in whichever usual encoding it has."""
     return data.decode(encoding_of(data, source)).removeprefix("\ufeff")
 
 
 def encoding_of(data: bytes, source: object) -> str:
+    """Detect UTF-8, UTF-16, cp1252 or cp932. Raises InputError, naming `source`, for others."""
     matches = charset_normalizer.from_bytes(
         data,
         cp_isolation=["utf_8", "utf_16", "cp1252", "cp932"],
@@ -48,12 +49,12 @@ def require_name(text: str, what: str) -> str:
 
 
 def printable(text: str) -> str:
-    """One line, in which newlines and terminal escapes are spelled out rather than obeyed."""
+    """Return the text as one line, with newlines and terminal escapes spelled out."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The lines of a table whose columns start under each other."""
+    """Format rows of cells as lines whose columns are aligned."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
@@ -67,8 +68,11 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 
 
 def count_of(number: int, noun: str) -> str:
+    """Format a count with its noun, as in "1 row" or "1,200 rows"."""
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def listing(items: Sequence[str], most: int) -> str:
-    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
+    """Join up to `most` items with commas, and say how many more there are."""
+    shown = ", ".join(items[:most])
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown

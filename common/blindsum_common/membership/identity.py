@@ -1,4 +1,4 @@
-"""Who is who: long-lived identity keys, and the authority's word that one belongs to a site."""
+"""Members' long-lived identity keys, and the authority's endorsement of a site's key."""
 
 import datetime
 import functools
@@ -16,7 +16,7 @@ from blindsum_common.hashing import digest
 
 Role: TypeAlias = Literal["site", "analyst", "viewer"]
 AUTHORITY_SIGNATURE = ec.ECDSA(hashes.SHA256())
-# Certificates start early, for machines whose clocks are behind.
+# Certificates are backdated by this much, for machines whose clocks are behind.
 CLOCK_SLACK = datetime.timedelta(hours=24)
 
 
@@ -34,7 +34,7 @@ class Identity:
 
 
 class Federation:
-    """A federation is known by its authority's key."""
+    """A federation, identified by its authority's public key, which verifies endorsements."""
 
     def __init__(self, authority_pem: bytes) -> None:
         key = x509.load_pem_x509_certificate(authority_pem).public_key()
@@ -56,6 +56,7 @@ class Federation:
             raise ProtocolError(f"the authority has not endorsed {site} as a site") from None
 
     def check_signature(self, signature: bytes, statement: bytes) -> None:
+        """Raise ProtocolError unless the authority signed the statement."""
         try:
             self._key.verify(signature, statement, AUTHORITY_SIGNATURE)
         except InvalidSignature:
@@ -63,11 +64,12 @@ class Federation:
 
 
 def endorsed(site: str, identity: bytes) -> bytes:
-    """What the authority signs for a site."""
+    """Return the statement that the authority signs to bind a site's name to its identity key."""
     return digest("endorsement", site, identity)
 
 
 def check_signature(identity: bytes, signature: bytes, statement: bytes, what: str) -> None:
+    """Raise ProtocolError, naming `what`, unless this Ed25519 key signed the statement."""
     try:
         Ed25519PublicKey.from_public_bytes(identity).verify(signature, statement)
     except (InvalidSignature, ValueError):
@@ -75,25 +77,24 @@ def check_signature(identity: bytes, signature: bytes, statement: bytes, what: s
 
 
 def fingerprint(identity: bytes) -> str:
-    """128 bits of an identity key's hash, for people to compare."""
+    """Return 128 bits of an identity key's hash, as text for people to compare."""
     return digest("fingerprint", identity)[:16].hex("-", 2)
 
 
 def seconds_to_renewal(certificate: x509.Certificate) -> float:
-    """A certificate is renewed halfway through its life."""
-    issued, expires = (
-        certificate.not_valid_before_utc + CLOCK_SLACK,
-        certificate.not_valid_after_utc,
-    )
+    """Return the time until a certificate is due for renewal, which is halfway through its life."""
+    issued = certificate.not_valid_before_utc + CLOCK_SLACK
+    expires = certificate.not_valid_after_utc
     return (issued + (expires - issued) / 2 - datetime.datetime.now(datetime.UTC)).total_seconds()
 
 
 def renewal_statement(certificate_request: bytes) -> bytes:
+    """Return what a member's identity key signs to ask for a new certificate."""
     return digest("renewal", certificate_request)
 
 
 def new_tls_key() -> ec.EllipticCurvePrivateKey:
-    """gRPC's TLS takes ECDSA keys, but not Ed25519."""
+    """Generate a P-256 key. gRPC's TLS takes ECDSA keys, but not Ed25519."""
     return ec.generate_private_key(ec.SECP256R1())
 
 

@@ -9,6 +9,8 @@ from blindsum_common.transport.network import check_address
 
 
 class Invite(BaseModel):
+    """The contents of an invite file. Its certificate and key are good only for enrolling."""
+
     version: Literal[1] = 1
     address: Annotated[str, AfterValidator(check_address)]
     authority: str
@@ -18,5 +20,5 @@ class Invite(BaseModel):
 
 
 def enrolment_statement(certificate_request: bytes) -> bytes:
-    """What a member's identity key signs, to tie a TLS key to itself."""
+    """Return what a member's identity key signs at enrolment, to vouch for its TLS key."""
     return digest("enrolment", certificate_request)

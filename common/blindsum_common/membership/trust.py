@@ -16,8 +16,8 @@ from blindsum_common.v1.sum_pb2 import SiteKeys
 
 # A site's name, and the fingerprint of its identity key.
 Peer = tuple[str, str]
-# The coordinator writes the list, and may look for two lists with one fingerprint. So this is
-# longer than a key's fingerprint, which it could only try to match.
+# The coordinator writes the list of sites, so its fingerprint must resist collisions. That takes
+# more bytes than a key's fingerprint, which need only resist second preimages.
 FEDERATION_BYTES = 24
 
 
@@ -30,7 +30,7 @@ class Confirmed:
 
     @classmethod
     def parse(cls, message: ConfirmedPeers) -> Self:
-        return cls(_shared(frozenset(message.fingerprints.items())), message.everyone)
+        return cls(_interned(frozenset(message.fingerprints.items())), message.everyone)
 
     def message(self) -> ConfirmedPeers:
         return ConfirmedPeers(fingerprints=dict(self.peers), everyone=self.everyone)
@@ -40,7 +40,7 @@ class Confirmed:
         if self.everyone:
             return 0
         strangers = _difference(sites, self.peers)
-        return len(strangers) - (own in strangers)
+        return len(strangers) - 1 if own in strangers else len(strangers)
 
 
 def peer_of(keys: SiteKeys) -> Peer:
@@ -54,12 +54,15 @@ def federation_fingerprint(federation_id: bytes, sites: Mapping[str, str]) -> st
 
 
 @functools.lru_cache(8)
-def _shared(peers: frozenset[Peer]) -> frozenset[Peer]:
-    """Most sites confirm the same list, and the coordinator should hold it only once."""
+def _interned(peers: frozenset[Peer]) -> frozenset[Peer]:
+    """Return one shared copy of equal sets, since most sites confirm the same list."""
     return peers
 
 
 @functools.lru_cache(8)
 def _difference(sites: frozenset[Peer], confirmed: frozenset[Peer]) -> frozenset[Peer]:
-    """Cached, or asking it of every site would cost the square of their number."""
+    """Return the sites that are not confirmed.
+
+    It is cached, since computing it for every site would take time quadratic in their number.
+    """
     return sites - confirmed

@@ -1,4 +1,4 @@
-"""Validation metrics as a private sum: a bounded vector for each example, and reading the total."""
+"""Validation metrics from a private sum: each example's bounded vector, and reading the total."""
 
 from blindsum_common.metrics.estimates import Estimate, scores_of
 from blindsum_common.metrics.scorecard import Scorecard, higher_is_better

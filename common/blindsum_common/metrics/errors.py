@@ -8,19 +8,20 @@ from blindsum_common.arrays import Floats
 from blindsum_common.metrics.estimates import TOO_NOISY, Estimate, Sample, Z
 from blindsum_common.metrics.means import skewed_margins
 
-# In units of the square of the target's range.
+# The grid of squared errors, in units of the square of the target's range.
 _KNOTS = np.append(0.0, 2.0 ** np.arange(-23, 1))
-# A knot is taken to be in use if its count is this many deviations of the noise.
-_CLEAR = 3.0
+# A knot is taken to be in use if its count exceeds this many standard deviations of the noise.
+_LEAST_SIGNAL_TO_NOISE = 3.0
 _KNOTS_BEYOND = 2
 _ONE_SIDED = 1.645
 
 
 class SquaredErrors:
-    """A squared error is shared between the two knots around it, so that its mean is kept.
+    """Encodes squared errors as weights on a grid of knots, and estimates their mean under DP.
 
-    The noise in the mean comes from the largest knots, which few errors reach. So the estimate goes
-    only a little beyond those that are in use, and the interval allows for the rest.
+    Each error is split between the two knots around it, so that its mean is kept. The noise in the
+    mean comes from the largest knots, which few errors reach. So the estimate goes only a little
+    beyond the knots that are in use, and the interval allows for the rest.
     """
 
     length = len(_KNOTS)
@@ -29,13 +30,14 @@ class SquaredErrors:
         values = np.clip(values, 0.0, 1.0)
         above = np.maximum(np.searchsorted(_KNOTS, values), 1)
         upper = (values - _KNOTS[above - 1]) / (_KNOTS[above] - _KNOTS[above - 1])
-        rows, examples = np.zeros((len(values), self.length)), np.arange(len(values))
+        rows = np.zeros((len(values), self.length))
+        examples = np.arange(len(values))
         rows[examples, above], rows[examples, above - 1] = upper, 1 - upper
         return rows
 
     def read(self, total: Floats, noise: float, sample: Sample) -> Estimate:
         shares, noise = total / sample.count, noise / sample.count
-        if not len(in_use := np.flatnonzero(shares > _CLEAR * noise)):
+        if not len(in_use := np.flatnonzero(shares > _LEAST_SIGNAL_TO_NOISE * noise)):
             return Estimate.without_value(TOO_NOISY)
         knots = _KNOTS[: in_use[-1] + 1 + _KNOTS_BEYOND]
         least = float(knots[: in_use[-1] + 1] @ shares[: in_use[-1] + 1])
@@ -43,9 +45,9 @@ class SquaredErrors:
         variance = float(knots**2 @ shares[: len(knots)]) - mean**2
         sampling = math.sqrt(max(variance, mean**2) / sample.size)
         below, above = skewed_margins(mean, sampling)
-        of_count = mean * sample.noise / sample.count
+        count_noise = mean * sample.noise / sample.count
         near, far = (
-            math.hypot(noise * float(np.linalg.norm(it)), of_count) for it in (knots, _KNOTS)
+            math.hypot(noise * float(np.linalg.norm(it)), count_noise) for it in (knots, _KNOTS)
         )
         unbiased = float(_KNOTS @ shares)
         high = max(unbiased + math.hypot(above, Z * far), mean + math.hypot(above, Z * near) / 4)
@@ -57,7 +59,7 @@ class SquaredErrors:
 
 
 def in_the_targets_units(squared: Estimate, target_range: float) -> dict[str, Estimate]:
-    """The mean squared error and its root, from units of the target's range."""
+    """Convert a mean squared error in units of the target's range into `loss` and `rmse`."""
     if squared.value is None:
         return {"loss": squared, "rmse": squared}
     ends = squared.value, squared.low, squared.high

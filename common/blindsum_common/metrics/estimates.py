@@ -14,16 +14,17 @@ TOO_NOISY = "there are too few validation units for this much privacy noise"
 
 @dataclass(frozen=True)
 class Estimate:
-    """`withheld` says why the figure is not to be shown, if it would mean nothing.
+    """A metric's value, with the ends of its 95% interval.
 
-    A mean of clipped values is withheld and keeps its `value`, by which checkpoints still compare.
+    If the figure would mean nothing, `withheld` says why it is not to be shown. A mean of too many
+    clipped values is withheld but keeps its `value`, by which checkpoints can still be compared.
     """
 
     value: float | None
     low: float = 0.0
     high: float = 0.0
     noise: float = 0.0  # The standard deviation that privacy noise gives it.
-    sampling: float = 0.0  # The same, for the chance of which units were held out.
+    sampling: float = 0.0  # The standard deviation that comes from which units were held out.
     withheld: str = ""
 
     @classmethod
@@ -32,6 +33,7 @@ class Estimate:
 
 
 def scores_of(estimates: Mapping[str, Estimate]) -> Scores:
+    """Convert estimates into the scores that results report, without any withheld value."""
     given = {name: it for name, it in estimates.items() if not it.withheld}
     return Scores(
         metrics={name: None if it.withheld else it.value for name, it in estimates.items()},
@@ -43,7 +45,7 @@ def scores_of(estimates: Mapping[str, Estimate]) -> Scores:
 
 @dataclass(frozen=True)
 class Sample:
-    """How many units a total is of."""
+    """The number of validation units behind a total, and how noisy that number is."""
 
     count: float
     noise: float  # The standard deviation of the noise in `count`.
@@ -53,13 +55,15 @@ class Sample:
 
     @property
     def size(self) -> float:
+        """The effective number of independent examples."""
         return self.count * self.examples_each
 
 
 def score_interval(value: float, variance: Callable[[float], float]) -> tuple[float, float]:
-    """Those true values from 0 to 1 that are within Z of their own deviations of `value`.
+    """Return Wilson's 95% score interval for a value in [0, 1], with any variance function.
 
-    This is Wilson's interval, for any variance. It keeps its coverage near 0 and 1.
+    It holds each true value that is within Z of its own standard deviations of `value`, and so
+    keeps its coverage near 0 and 1.
     """
 
     def end(outside: float) -> float:

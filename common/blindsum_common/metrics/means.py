@@ -18,13 +18,17 @@ from blindsum_common.metrics.estimates import (
 # A square goes in the slot for its power of 2^16, so that a huge one does not coarsen the sum's
 # fixed-point scale.
 _SQUARE_SCALES = 2.0 ** (16 * np.arange(-4, 16))
-# The weight of the count of clipped values, a row's norm with it, and the share that is too many.
-_CLIP_WEIGHT, _WITH_CLIPS, _MOST_CLIPPED = 0.5, math.hypot(1, 0.5), 0.05
+_CLIP_WEIGHT = 0.5  # Of the coordinate that counts clipped values.
+_ROW_NORM = math.hypot(1, _CLIP_WEIGHT)  # The largest norm of a row with that coordinate.
+_MOST_CLIPPED = 0.05  # If a larger share of the values is clipped, the mean is withheld.
 
 
 @dataclass(frozen=True)
 class BoundedMean:
-    """Under DP. A value is clipped and mapped to u in [-1, 1], and gives (u, 1 - u^2)."""
+    """Estimates the mean of a bounded value under DP.
+
+    Each value is clipped and mapped to u in [-1, 1], and contributes (u, 1 - u^2) to the total.
+    """
 
     low: float
     high: float
@@ -52,10 +56,10 @@ class DeclaredMean:
 
     def rows(self, values: Floats) -> Floats:
         outside = (values < self.mean.low - 1e-6) | (values > self.mean.high + 1e-6)
-        return np.column_stack([self.mean.rows(values), _CLIP_WEIGHT * outside]) / _WITH_CLIPS
+        return np.column_stack([self.mean.rows(values), _CLIP_WEIGHT * outside]) / _ROW_NORM
 
     def read(self, total: Floats, noise: float, sample: Sample) -> Estimate:
-        total, noise = total * _WITH_CLIPS, noise * _WITH_CLIPS
+        total, noise = total * _ROW_NORM, noise * _ROW_NORM
         estimate = self.mean.read(total, noise, sample)
         if (total[2] - 3 * noise) / _CLIP_WEIGHT <= _MOST_CLIPPED * sample.count:
             return estimate
@@ -66,7 +70,10 @@ class DeclaredMean:
 
 @dataclass(frozen=True)
 class ExactMean:
-    """Without DP nothing is clipped. `bounds` are those within which the values should lie."""
+    """Estimates a mean without DP, and so clips nothing.
+
+    `bounds`, if given, are those within which the values should lie, and shape the interval.
+    """
 
     bounds: tuple[float, float] | None = None
     is_positive: bool = False
@@ -110,20 +117,26 @@ def skewed_margins(mean: float, error: float) -> tuple[float, float]:
 def between_bounds(
     share: float, variance: float, noise: float, sample: Sample, low: float, high: float
 ) -> Estimate:
-    """From the mean, the variance and the mean's noise of values that were mapped to [0, 1]."""
+    """Estimate a mean that lies between `low` and `high`, with its score interval.
+
+    `share` and `variance` are the mean and variance of the values after mapping them to [0, 1], and
+    `noise` is the standard deviation of the privacy noise in `share`.
+    """
     # The variance over the most that such a mean allows. With little evidence it is near 1.
     dispersion = (sample.size * variance + 0.25) / (sample.size * share * (1 - share) + 0.25)
 
-    def of_sampling(true: float) -> float:
+    def sampling_variance(true: float) -> float:
         return dispersion * true * (1 - true) / sample.size
 
-    def of_noise(true: float) -> float:
+    def noise_variance(true: float) -> float:
         return noise**2 + ((true - 0.5) * sample.noise / sample.count) ** 2
 
-    ends = score_interval(share, lambda true: of_sampling(true) + of_noise(true))
+    ends = score_interval(share, lambda true: sampling_variance(true) + noise_variance(true))
     if ends[1] - ends[0] > 0.5:
-        return Estimate.without_value(TOO_NOISY if of_noise(0.5) > of_sampling(0.5) else TOO_FEW)
+        return Estimate.without_value(
+            TOO_NOISY if noise_variance(0.5) > sampling_variance(0.5) else TOO_FEW
+        )
     width = high - low
     value, least, most = (min(low + width * it, high) for it in (share, *ends))
-    noise, sampling = (width * math.sqrt(it(share)) for it in (of_noise, of_sampling))
+    noise, sampling = (width * math.sqrt(it(share)) for it in (noise_variance, sampling_variance))
     return Estimate(value, least, most, noise, sampling)

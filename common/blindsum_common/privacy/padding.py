@@ -1,35 +1,44 @@
 """Public bounds on how many units a site works on, from its declared size alone.
 
-A site pads its work to these, so that the time which it takes says nothing of its true size. Each
-bound lies eight deviations out, so a count passes it less than once in 10^14 times. It is then
-worked on whole.
+A site pads its work to these, so that its running time says nothing of its true size. Each upper
+bound lies eight standard deviations out, so a count exceeds it less than once in 10^14 times. All
+of its units are then still processed.
 """
 
 import math
 
 _DEVIATIONS = 8
-# A lower bound that fails only tells a small site from a smaller one.
+# The lower bound can be looser: when it fails, it only tells a small site from a smaller one.
 _DEVIATIONS_BELOW = 6
-# The normal law is a poor guide to a count whose mean is near zero.
-_FEW = 12
+# An extra margin, since the normal approximation is poor for a count whose mean is near zero.
+_SMALL_COUNT_MARGIN = 12
 
 
 def most_training_units(declared: int, noise: float) -> int:
-    """`noise` is the standard deviation that the declared size was released with."""
+    """Return an upper bound on a site's true number of training units.
+
+    `noise` is the standard deviation of the noise with which the `declared` size was released.
+    """
     return math.ceil(declared + _DEVIATIONS * noise)
 
 
 def fewest_training_units(declared: int, noise: float) -> float:
+    """Return a lower bound on a site's true number of training units."""
     return declared - _DEVIATIONS_BELOW * noise
 
 
 def most_validation_units(training_units: int, share: float) -> int:
-    """Each unit is held out by a coin, so their count beside so many is negative binomial."""
+    """Return an upper bound on the units that are held out beside this many training units.
+
+    Each unit is held out independently with probability `share`, so the count is negative binomial.
+    """
     mean = (training_units + 1) * share / (1 - share)
-    return math.ceil(mean + _DEVIATIONS * math.sqrt(mean / (1 - share)) + _FEW)
+    return math.ceil(mean + _DEVIATIONS * math.sqrt(mean / (1 - share)) + _SMALL_COUNT_MARGIN)
 
 
 def most_sampled(units: int, rate: float) -> int:
-    """In a Poisson sample of so many units."""
+    """Return an upper bound on the size of a Poisson sample of `units` at this rate."""
     mean = units * rate
-    return min(units, math.ceil(mean + _DEVIATIONS * math.sqrt(mean * (1 - rate)) + _FEW))
+    return min(
+        units, math.ceil(mean + _DEVIATIONS * math.sqrt(mean * (1 - rate)) + _SMALL_COUNT_MARGIN)
+    )

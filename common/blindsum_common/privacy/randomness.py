@@ -9,10 +9,14 @@ KEY_BYTES = 16
 
 
 def secret_generator() -> np.random.Generator:
-    """NumPy's samplers over AES in counter mode, under a fresh key from the operating system."""
+    """Return a NumPy generator over AES-CTR, under a fresh key from the operating system."""
     return keyed_generator(secrets.token_bytes(KEY_BYTES))
 
 
 def keyed_generator(key: bytes) -> np.random.Generator:
-    """For a secret draw that must come out the same after a restart, as the validation split."""
+    """Return a NumPy generator over AES-CTR, under the given key.
+
+    It is for secret draws that must come out the same after a restart, such as the validation
+    split.
+    """
     return np.random.Generator(AESCounter(key=int.from_bytes(key, "little")))

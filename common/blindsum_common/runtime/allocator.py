@@ -7,7 +7,10 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
 def keep_small_blocks() -> None:
-    """Left alone, glibc's thresholds drift, and a chunk can cost three times as much to send."""
+    """Fix glibc's malloc thresholds, so that it reuses the memory of freed messages.
+
+    Left alone, the thresholds drift, and a chunk can cost three times as much to send.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 8 * 2**20)

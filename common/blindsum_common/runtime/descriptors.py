@@ -1,4 +1,4 @@
-"""Room for thousands of connections, or of simulated sites' ledgers."""
+"""Allowing enough open files for thousands of connections, or of simulated sites' ledgers."""
 
 import contextlib
 

@@ -21,7 +21,10 @@ class _Writer(structlog.WriteLogger):
 
 
 def make_log(stream: TextIO, *, json: bool = False, level: str = "info") -> Log:
-    """An event's text says it all; its fields repeat the facts for machines."""
+    """Return a logger that writes readable lines, or JSON objects, to `stream`.
+
+    An event's text should be complete by itself. Its fields repeat the facts for machines.
+    """
     processors: list[Processor] = [structlog.processors.format_exc_info]
     if json:
         processors += [

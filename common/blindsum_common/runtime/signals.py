@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def stop_on_signals() -> Iterator[asyncio.Event]:
-    """An event that Ctrl-C and SIGTERM set."""
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    """Yield an event that Ctrl-C and SIGTERM set, and restore the old handlers afterwards."""
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
     before = {
         number: signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
         for number in (signal.SIGINT, signal.SIGTERM)
@@ -22,6 +23,7 @@ def stop_on_signals() -> Iterator[asyncio.Event]:
 
 
 async def set_within(event: asyncio.Event, seconds: float | None) -> bool:
+    """Wait up to `seconds` for an event, and return whether it is set."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

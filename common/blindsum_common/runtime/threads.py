@@ -1,4 +1,4 @@
-"""Keeping long passes off the event loop."""
+"""Keeping long computations on arrays from blocking the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,5 +11,5 @@ Arguments = TypeVarTuple("Arguments")
 
 
 async def off_loop(size: int, work: Callable[[*Arguments], Result], *given: *Arguments) -> Result:
-    """On a thread, unless `size`, in values, is so small that the hand-over would cost more."""
+    """Run `work` on a thread, or inline if its `size`, in values, is too small to be worth one."""
     return await asyncio.to_thread(work, *given) if size > STRIDE else work(*given)

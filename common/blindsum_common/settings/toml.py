@@ -1,4 +1,4 @@
-"""TOML files that people write (jobs, policies, settings), and errors that name key and fix."""
+"""Reading the TOML files that people write, with errors that name the key and the remedy."""
 
 import re
 import tomllib
@@ -47,6 +47,7 @@ def _check_name(text: str) -> str:
 
 
 def fold(value: object) -> object:
+    """Strip and lower-case a string, and leave any other value as it is."""
     return value.strip().lower() if isinstance(value, str) else value
 
 
@@ -55,6 +56,7 @@ AnyCase = BeforeValidator(fold)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file in any usual encoding. Raises InputError, with a remedy, if it cannot."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -72,7 +74,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError or RecursionError."""
+    """Parse TOML text. Raises ValueError or RecursionError if it is not valid."""
     parsed = tomllib.loads(text)
     # Hexadecimal lets in integers too long for Python to print. Fail here, not in some message.
     repr(parsed)
@@ -82,7 +84,7 @@ def parse_toml(text: str) -> dict[str, Any]:
 def _remedy(text: str, error: Exception) -> str:
     if place := re.search(r"at line (\d+), column (\d+)", str(error)):
         character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-        # What a word processor puts in looks the same as what belongs there.
+        # A word processor's quotes, spaces and dashes look like the plain ones that TOML needs.
         if not character.isascii() and not character.isalnum():
             name = unicodedata.name(character, "special character").lower()
             return f"Retype the {name} there as a plain quote, space or minus sign."
@@ -121,7 +123,7 @@ def _explain(model: type[BaseModel], error: ErrorDetails) -> str:
             problem = f"should be a table, such as [{key}]"
             if keys := _keys_of(model, parts):
                 problem += f", whose keys are {', '.join(keys)}"
-            if parts and (home := _home(model, parts)):
+            if parts and (home := _where_it_belongs(model, parts)):
                 problem += f". Or is it a setting? {home[:-1]}"
         case "int_type" | "float_type" | "bool_type" | "string_type" | "list_type":
             problem = _TYPES[error["type"]]
@@ -139,7 +141,7 @@ def _suggest(model: type[BaseModel], parts: list[str], value: object) -> str:
     siblings = _keys_of(model, table)
     if name in siblings:
         return f"It goes with another kind: check {'.'.join(table)}.kind."
-    if home := _home(model, parts):
+    if home := _where_it_belongs(model, parts):
         return home
     if guess := nearest(name, siblings):
         return f"Did you mean {guess}?"
@@ -148,8 +150,8 @@ def _suggest(model: type[BaseModel], parts: list[str], value: object) -> str:
     return f"Remove it, or use one of: {', '.join(siblings)}."
 
 
-def _home(model: type[BaseModel], parts: list[str]) -> str | None:
-    """Where a key of this name belongs, if in another table."""
+def _where_it_belongs(model: type[BaseModel], parts: list[str]) -> str | None:
+    """Return a sentence that says where a misplaced key belongs, if another table has it."""
     for key in _keys(model, ()):
         if key[-1] == parts[-1] and not _matches(key, parts):
             place = ".".join(key) if key[1:] else "the top of the file, above every [table]"

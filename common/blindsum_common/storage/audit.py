@@ -1,7 +1,7 @@
-"""A hash-chained log in a member's database. An entry commits with the event that it records.
+"""A hash-chained audit log in a database. Each entry commits with the event that it records.
 
-Each entry's hash covers all before it, and is signed. So no entry can be changed or removed without
-the key, and with the key not without contradicting a head that somebody has kept.
+Each entry's hash covers all before it, and is signed. Without the key, no entry can be changed or
+taken from the middle. With the key, doing so still contradicts any later head that was kept.
 """
 
 import datetime
@@ -29,7 +29,7 @@ _APPEND = _TABLE.insert()
 
 
 class Head(BaseModel):
-    """The newest entry's place, hash and signature: all that must be kept elsewhere."""
+    """The newest entry's number, hash and signature. Kept elsewhere, it reveals a later rewrite."""
 
     version: Literal[1] = 1
     number: int = Field(0, ge=0)
@@ -38,22 +38,26 @@ class Head(BaseModel):
 
     @property
     def statement(self) -> bytes:
-        """What `signature` is of."""
+        """The bytes that `signature` signs."""
         return _statement(self.number, self.hash)
 
 
 class AuditLog:
+    """Appends to, reads and verifies the audit log of a site or of the coordinator."""
+
     def __init__(self, engine: sa.Engine, sign: Callable[[bytes], bytes]) -> None:
         self._engine = engine
         self._sign = sign
 
     def append(self, db: sa.Connection, event: str, **facts: object) -> Head:
+        """Add an entry inside the caller's transaction, and return the new head."""
         if self._engine.name == "postgresql":
             db.execute(sa.select(sa.func.pg_advisory_xact_lock(AUDIT_LOCK)))
-        last, now = db.execute(_LAST).first(), datetime.datetime.now(datetime.UTC)
+        last = db.execute(_LAST).first()
+        now = datetime.datetime.now(datetime.UTC)
         entry = json.dumps({"time": now.isoformat(timespec="milliseconds"), "event": event} | facts)
         number = last.number + 1 if last else 1
-        link = _link(last.hash if last else "", entry)
+        link = _chain_hash(last.hash if last else "", entry)
         signature = self._sign(_statement(number, link)).hex()
         db.execute(
             _APPEND, {"number": number, "entry": entry, "hash": link, "signature": signature}
@@ -61,7 +65,7 @@ class AuditLog:
         return Head(number=number, hash=link, signature=signature)
 
     def record(self, event: str, **facts: object) -> None:
-        """For an event that changes nothing else."""
+        """Add an entry in a transaction of its own, for an event that changes nothing else."""
         with self._engine.begin() as db:
             self.append(db, event, **facts)
 
@@ -74,11 +78,12 @@ class AuditLog:
         return Head.model_validate(last._asdict() if last else {})
 
     def has(self, db: sa.Connection, head: Head) -> bool:
-        """Whether the log reaches this head, by the same entries."""
+        """Whether the log contains this head: an entry with its number and its hash."""
         found = db.scalar(sa.select(_TABLE.c.hash).where(_TABLE.c.number == head.number))
         return not head.number or found == head.hash
 
     def entries(self, **wanted: str) -> Iterator[dict[str, Any]]:
+        """Yield the entries that contain each of the `wanted` keys and values, the oldest first."""
         marks = (json.dumps({key: value})[1:-1] for key, value in wanted.items())
         for row in self._rows(*(_TABLE.c.entry.contains(it, autoescape=True) for it in marks)):
             try:
@@ -87,7 +92,11 @@ class AuditLog:
                 raise BlindsumError(f"Entry {row.number} of the audit log is damaged.") from None
 
     def verify(self, check: Callable[[bytes, bytes], None], kept: Head | None) -> Head:
-        """`check` takes a signature and a statement. Raises BlindsumError at the first fault."""
+        """Check every hash and signature, and that the log extends `kept`. Return its head.
+
+        `check` takes a signature and a statement, and raises if they do not match. Raises
+        BlindsumError at the first fault.
+        """
 
         def signed(number: int, link: str, signature: str) -> bool:
             try:
@@ -102,7 +111,7 @@ class AuditLog:
         for row in self._rows():
             if row.number != (number := head.number + 1):
                 raise BlindsumError(f"Entry {number} was removed: the next one is {row.number}.")
-            link = _link(head.hash, row.entry)
+            link = _chain_hash(head.hash, row.entry)
             if row.hash != link or not signed(number, link, row.signature):
                 raise BlindsumError(f"Entry {number} was edited.")
             if kept and kept.number == number and kept.hash != link:
@@ -116,8 +125,9 @@ class AuditLog:
         return head
 
     def _rows(self, *conditions: sa.ColumnElement[bool]) -> Iterator[sa.Row[Any]]:
-        """A page at a time, so that a running daemon or coordinator can go on writing."""
-        query, after = _TABLE.select().where(*conditions).order_by(_TABLE.c.number), -(2**63)
+        """Yield rows a page at a time, so that a running daemon or coordinator can still write."""
+        query = _TABLE.select().where(*conditions).order_by(_TABLE.c.number)
+        after = -(2**63)
         while True:
             with self._engine.begin() as db:
                 page = db.execute(query.where(_TABLE.c.number > after).limit(2000)).all()
@@ -127,7 +137,7 @@ class AuditLog:
             after = page[-1].number
 
 
-def _link(previous: str, entry: str) -> str:
+def _chain_hash(previous: str, entry: str) -> str:
     return digest("audit entry", previous, entry).hex()
 
 

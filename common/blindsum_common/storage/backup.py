@@ -18,13 +18,15 @@ _LABEL = "backup.json"
 
 
 class Label(BaseModel):
+    """The file in a backup that gives its format's version, and what kind of folder it is of."""
+
     version: Literal[1] = 1
     of: str
 
 
 @contextlib.contextmanager
 def writing_backup(out: Path, of: str) -> Iterator[tuple[zipfile.ZipFile, Path]]:
-    """Give the archive and a scratch folder. `out` appears only once it is whole."""
+    """Yield a zip archive to fill and a scratch folder. `out` appears only once it is complete."""
     if out.exists() and out.stat().st_size and _label(out) != of:
         raise InputError(f"{out} exists and is not a {of}'s backup. Name another file with --out.")
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +41,10 @@ def writing_backup(out: Path, of: str) -> Iterator[tuple[zipfile.ZipFile, Path]]
 
 @contextlib.contextmanager
 def restoring(backup: Path, folder: Path, of: str) -> Iterator[Path]:
-    """Give the unpacked backup to finish. Its files then move to `folder`, which must be empty."""
+    """Unpack a backup into a scratch folder, and yield that for the caller to adjust.
+
+    Its files then move to `folder`, which must be empty.
+    """
     backup.stat()
     if _label(backup) != of:
         raise InputError(f"{backup} is not a {of}'s backup, or is from a newer Blindsum.")

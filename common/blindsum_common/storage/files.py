@@ -14,14 +14,17 @@ from blindsum_common.errors import BlindsumError, StorageError
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a temporary path, which durably replaces `path`, readable by its owner only."""
+    """Yield a temporary path to write, which then atomically and durably replaces `path`.
+
+    The new file is readable by its owner only.
+    """
     with storing(path.parent), _replacing(path) as temporary:
         yield temporary
 
 
 @contextlib.contextmanager
 def storing(folder: Path | str) -> Iterator[None]:
-    """Say so plainly if the disk is full."""
+    """Turn the OSError of a full disk or quota into a StorageError that names `folder`."""
     try:
         yield
     except OSError as error:
@@ -52,11 +55,13 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 
 def write_file(path: Path, data: bytes | str) -> None:
+    """Write a file atomically and durably, readable by its owner only."""
     with replacing(path) as temporary:
         temporary.write_bytes(data.encode() if isinstance(data, str) else data)
 
 
 def private_folder(path: Path) -> Path:
+    """Create a folder that only its owner can open, unless it exists, and return its path."""
     with storing(path):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
@@ -64,7 +69,7 @@ def private_folder(path: Path) -> Path:
 
 @contextlib.contextmanager
 def exclusive(folder: Path, what: str) -> Iterator[None]:
-    """Hold the folder against a second process. The lock dies with its holder."""
+    """Lock a folder against a second process. The lock is released if its holder dies."""
     try:
         held = FileLock(folder / "run.lock").acquire(timeout=0)
     except Timeout:

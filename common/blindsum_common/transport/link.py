@@ -21,6 +21,7 @@ Frame = TypeVar("Frame", ConnectRequest, ConnectResponse)
 
 
 async def unpack(messages: AsyncIterable[Frame]) -> AsyncIterator[Frame]:
+    """Yield the frames in a stream of messages, each of which may have several packed in it."""
     message: Frame
     async for message in messages:
         frames: list[Frame] = [message, *message.following]
@@ -41,12 +42,12 @@ class Link(Generic[Frame]):
         self.received = 0
         self.closed = False
         self._frame_type: type[Frame] = frame_type
-        self._kept: deque[tuple[Callable[[], Frame], int]] = deque()
-        self._kept_bytes = 0
+        self._unacknowledged: deque[tuple[Callable[[], Frame], int]] = deque()
+        self._backlog_bytes = 0
         self._acknowledged = 0
-        self._owed_bytes = 0
+        self._bytes_to_acknowledge = 0
         self._stream = 0
-        self._news = asyncio.Event()
+        self._wake_writer = asyncio.Event()
         self._room = asyncio.Event()
 
     def post(self, frame: Frame) -> int:
@@ -58,32 +59,32 @@ class Link(Generic[Frame]):
         return size
 
     def post_later(self, make: Callable[[], Frame], size: int) -> None:
-        """Queue a frame that is made only as it is written, so that no link holds a model."""
-        if self._kept_bytes > _MAX_BACKLOG_BYTES:
+        """Queue a frame that is built only when it is written, so that no link copies a model."""
+        if self._backlog_bytes > _MAX_BACKLOG_BYTES:
             self.close()
         if not self.closed:
-            self._kept.append((make, size))
-            self._kept_bytes += size
-            self._news.set()
+            self._unacknowledged.append((make, size))
+            self._backlog_bytes += size
+            self._wake_writer.set()
 
     async def room(self, senders: int = 1) -> None:
-        """Bulk senders wait here between chunks, which bounds what is kept.
+        """Wait until the unacknowledged frames fit the window. Bulk senders call this per chunk.
 
         Many `senders` to one peer each take a smaller window, since it must buffer them all.
         """
         window = min(max(_SHARED_BYTES // senders, _LEAST_WINDOW_BYTES), WINDOW_BYTES)
-        while self._kept_bytes >= window:
+        while self._backlog_bytes >= window:
             self._room.clear()
             await self._room.wait()
 
     def acknowledge(self, count: int) -> None:
-        """The peer has this many of our frames."""
+        """Record that the peer has received `count` of our frames in all, and drop those."""
         if self.closed:
             return
-        if count > self._acknowledged + len(self._kept):
+        if count > self._acknowledged + len(self._unacknowledged):
             raise ProtocolError("acknowledged frames that were never sent")
         while self._acknowledged < count:
-            self._kept_bytes -= self._kept.popleft()[1]
+            self._backlog_bytes -= self._unacknowledged.popleft()[1]
             self._acknowledged += 1
             self._room.set()
 
@@ -93,29 +94,33 @@ class Link(Generic[Frame]):
         if frame.WhichOneof("body") is None:
             return 0
         self.received += 1
-        self._owed_bytes += (size := frame.ByteSize())
-        if self._owed_bytes >= _ACKNOWLEDGE_BYTES:
-            self._news.set()
+        self._bytes_to_acknowledge += (size := frame.ByteSize())
+        if self._bytes_to_acknowledge >= _ACKNOWLEDGE_BYTES:
+            self._wake_writer.set()
         return size
 
     def new_stream(self) -> int:
         """End the current stream, and return the number of the next."""
         self._stream += 1
-        self._news.set()
+        self._wake_writer.set()
         return self._stream
 
     def is_current(self, stream: int) -> bool:
         return stream == self._stream and not self.closed
 
     async def frames(self, stream: int) -> AsyncGenerator[Frame, None]:
-        """What to write to a stream: each frame not yet acknowledged, then new ones.
+        """Yield what to write to a stream: each frame not yet acknowledged, then new ones.
 
-        Small ones that are waiting together go as one, which the peer must `unpack`.
+        Small frames that are waiting together go as one message, which the peer must `unpack`.
         """
         sent = self._acknowledged
         while self.is_current(stream):
-            sent, frame, size = max(sent, self._acknowledged), None, 0
-            for make, more in itertools.islice(self._kept, sent - self._acknowledged, None):
+            sent = max(sent, self._acknowledged)
+            frame = None
+            size = 0
+            for make, more in itertools.islice(
+                self._unacknowledged, sent - self._acknowledged, None
+            ):
                 size += more
                 if frame is None:
                     frame = make()
@@ -124,17 +129,18 @@ class Link(Generic[Frame]):
                 else:
                     break
                 sent += 1
-            if frame is None and self._owed_bytes < _ACKNOWLEDGE_BYTES:
-                self._news.clear()
-                await self._news.wait()
+            if frame is None and self._bytes_to_acknowledge < _ACKNOWLEDGE_BYTES:
+                self._wake_writer.clear()
+                await self._wake_writer.wait()
                 continue
             frame = self._frame_type() if frame is None else frame
-            frame.received, self._owed_bytes = self.received, 0
+            frame.received = self.received
+            self._bytes_to_acknowledge = 0
             yield frame
 
     def close(self) -> None:
         self.closed = True
-        self._kept.clear()
-        self._kept_bytes = 0
-        self._news.set()
+        self._unacknowledged.clear()
+        self._backlog_bytes = 0
+        self._wake_writer.set()
         self._room.set()

@@ -37,6 +37,7 @@ def is_loopback(host: str) -> bool:
 
 
 def check_address(text: str) -> str:
+    """Return the text if it has the form host:port, and otherwise raise ValueError."""
     found = re.fullmatch(r"(?:[\w.-]{1,253}|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", text, re.ASCII)
     if not (found and 0 < int(found[1]) < 65536):
         raise ValueError("an address is a host and a port")
@@ -44,4 +45,5 @@ def check_address(text: str) -> str:
 
 
 def address(host: str, port: int) -> str:
+    """Join a host and a port, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,4 +1,4 @@
-"""An ordered, sealed stream of messages between two parties, for one attempt at a job."""
+"""An ordered, encrypted stream of messages between two parties, for one attempt at a job."""
 
 import asyncio
 import itertools
@@ -20,12 +20,17 @@ _MORE, _LAST = b"\0", b"\1"
 
 
 class Channel:
-    """A nonce is a count, so a fragment that is dropped, repeated or moved does not unseal."""
+    """One party's end of an AES-GCM channel to a peer, which the coordinator relays.
+
+    Each nonce is a counter, so a fragment that is dropped, repeated or reordered makes decryption
+    fail.
+    """
 
     def __init__(
         self, keys: SumKeys, peer: SiteKeys, plan_hash: bytes, post: Callable[[bytes], None]
     ) -> None:
-        secret, own = exchange(keys.seal, peer.seal_key), keys.public
+        secret = exchange(keys.seal, peer.seal_key)
+        own = keys.public
         self.peer = peer.site
         self._out = AESGCM(derive(secret, "channel", plan_hash, own, peer))
         self._in = AESGCM(derive(secret, "channel", plan_hash, peer, own))
@@ -35,12 +40,14 @@ class Channel:
         self._waiting_bytes = 0
 
     def send(self, array: Array) -> None:
+        """Encrypt and post an array in fragments. An empty array is sent as one empty fragment."""
         data = array.tobytes()
         for piece in [*strides(len(data), size=CHUNK_BYTES)] or [slice(0, 0)]:
             fragment = (_LAST if piece.stop == len(data) else _MORE) + data[piece]
             self._post(self._out.encrypt(next(self._sent).to_bytes(12), fragment, None))
 
     def deliver(self, sealed: bytes) -> None:
+        """Decrypt a fragment that has arrived from the peer, and queue it for `receive`."""
         try:
             fragment = self._in.decrypt(next(self._delivered).to_bytes(12), sealed, None)
         except InvalidTag:
@@ -51,7 +58,7 @@ class Channel:
         self._fragments.put_nowait(fragment)
 
     async def receive(self, dtype: DTypeLike, count: int | None = None) -> Array:
-        """The next message, which must hold `count` values if that is given."""
+        """Wait for the next message, which must hold `count` values if that is given."""
         fragments = [await self._fragments.get()]
         while fragments[-1][:1] != _LAST:
             fragments.append(await self._fragments.get())

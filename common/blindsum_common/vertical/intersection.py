@@ -33,23 +33,25 @@ _CHUNK, _LIST_CHUNK = 2048, 65_536
 
 
 class Blinder:
+    """Hashes IDs to curve points, and multiplies points by one fresh secret scalar."""
+
     def __init__(self, context: bytes) -> None:
         self._context = context
         self._secret = sodium.crypto_core_ed25519_scalar_reduce(secrets.token_bytes(64))
 
     async def blind(self, ids: Array) -> Array:
-        return await asyncio.to_thread(_each, lambda it: self._times(self._point(it)), ids)
+        return await asyncio.to_thread(_each, lambda it: self._multiply(self._point(it)), ids)
 
     async def reblind(self, points: Array) -> Array:
-        return await asyncio.to_thread(_each, self._times, points)
+        return await asyncio.to_thread(_each, self._multiply, points)
 
     def _point(self, digest: bytes) -> bytes:
-        """The sum of two Elligator points, since one alone is not uniform."""
+        """Hash an ID to the sum of two Elligator points, since one alone is not uniform."""
         wide = blake3(digest, key=self._context).digest(64)
         halves = map(sodium.crypto_core_ed25519_from_uniform, (wide[:32], wide[32:]))
         return sodium.crypto_core_ed25519_add(*halves)
 
-    def _times(self, point: bytes) -> bytes:
+    def _multiply(self, point: bytes) -> bytes:
         try:  # libsodium refuses any point outside the prime-order group.
             return sodium.crypto_scalarmult_ed25519_noclamp(self._secret, point)
         except CryptoError:
@@ -59,11 +61,13 @@ class Blinder:
 async def match(
     ids: Array, channels: Sequence[Channel], context: bytes, require: Callable[[int], None]
 ) -> Indices:
-    """The holder's side: for each party and ID, its place in that party's secret order, or -1.
+    """Run the label holder's side of the intersection with every other party.
 
-    `require` is given the size of the smallest party's table, and raises if that is too small.
+    Returns, for each party and each of `ids`, the ID's position in that party's secret order, or
+    -1. `require` is given the size of the smallest party's table, and raises if that is too small.
     """
-    blinder, order = Blinder(context), secret_generator().permutation(len(ids))
+    blinder = Blinder(context)
+    order = secret_generator().permutation(len(ids))
     sizes = [await _exchange_sizes(channel, len(ids)) for channel in channels]
     require(min(sizes))
     parts = [[np.empty(0, POINT)] for _ in channels]
@@ -92,9 +96,9 @@ async def match(
 
 
 def announce(ids: Array, places: Indices, channels: Sequence[Channel]) -> Indices:
-    """Tell each party its rows that all have, and return the holder's, in the same order.
+    """Tell each party which of its rows all parties have, and return the holder's own such rows.
 
-    That order is the digests', so it says nothing of any table's own.
+    All get them in the order of the IDs' digests, which says nothing of any table's own order.
     """
     shared = np.flatnonzero((places >= 0).all(axis=0))
     shared = shared[np.argsort(ids[shared])]
@@ -106,16 +110,19 @@ def announce(ids: Array, places: Indices, channels: Sequence[Channel]) -> Indice
 async def answer(
     ids: Array, holder: Channel, context: bytes, require: Callable[[int], None]
 ) -> Indices:
-    """A feature party's side: its rows that all parties have.
+    """Run a feature party's side of the intersection, and return its rows that all parties have.
 
-    `require` is given the number that it shares with the holder, and raises if they are too few.
+    `require` is given the number of IDs shared with the holder, and raises if they are too few.
     """
-    blinder, order = Blinder(context), secret_generator().permutation(len(ids))
-    size, parts = await _exchange_sizes(holder, len(ids)), [np.empty(0, POINT)]
+    blinder = Blinder(context)
+    order = secret_generator().permutation(len(ids))
+    size = await _exchange_sizes(holder, len(ids))
+    parts = [np.empty(0, POINT)]
     for start in range(0, max(size, len(ids)), _CHUNK):
         parts.append(await blinder.reblind(await holder.receive(POINT, _in_chunk(size, start))))
         holder.send(await blinder.blind(ids[order[start : start + _CHUNK]]))
-    holders, own = np.concatenate(parts), await _receive_list(holder, len(ids))
+    holders = np.concatenate(parts)
+    own = await _receive_list(holder, len(ids))
     require(len(await asyncio.to_thread(np.intersect1d, holders, own)))
     await _send_list(holder, holders)
     places = await holder.receive("<u4")
@@ -134,7 +141,7 @@ async def _exchange_sizes(channel: Channel, own: int) -> int:
 async def _send_list(channel: Channel, points: Array) -> None:
     for piece in strides(len(points), size=_LIST_CHUNK):
         channel.send(points[piece])
-        await channel.receive("u1", 0)  # The peer has it.
+        await channel.receive("u1", 0)  # Wait for the peer's acknowledgement.
 
 
 async def _receive_list(channel: Channel, count: int) -> Array:

@@ -1,6 +1,6 @@
-"""One total of counts from those of several groups, of which a few may be false.
+"""Robustly adding up several groups' vectors of counts, of which a few may be false.
 
-Coordinate 0 of a total counts its rows. Dividing by it gives the group's shares.
+Coordinate 0 of a group's total counts its rows. Dividing by it gives the group's shares.
 """
 
 import itertools
@@ -13,40 +13,41 @@ import numpy as np
 from blindsum_common.algorithms.robust import rules
 from blindsum_common.arrays import Floats
 
-# The centres and spreads that follow from shares, given the noise in those.
+# Computes centres and spreads from a vector of shares and the standard deviation of its noise.
 Moments: TypeAlias = Callable[[Floats, float], tuple[Floats, Floats]]
 
-# A count is used as a divisor only if it is this many deviations of its noise.
-_CLEAR = 5.0
-# No group weighs more than this many times the largest that is certainly no larger than honest.
-_HEAVIEST = 3.0
+# A count is used as a divisor only if it exceeds this many standard deviations of its noise.
+_LEAST_SIGNAL_TO_NOISE = 5.0
+# No group weighs more than this many times the (f + 1)th largest, which f liars cannot inflate.
+_MAX_WEIGHT_RATIO = 3.0
 # All groups are kept if their total is within this many deviations of their median.
-_NEAR = 0.1
-# A share smaller than this is judged as if it were so large.
-_RARE = 0.01
+_KEEP_ALL_DISTANCE = 0.1
+# This is added to each share when distances are scaled, so that rare ones do not dominate.
+_RARE_SHARE = 0.01
 _MOST_TRIALS = 100
 
 
 def pool(totals: Floats, noises: Floats, tolerate: int, moments: Moments) -> tuple[Floats, float]:
-    """The sum of the rows of `totals`, and the deviation of its noise. It needs 2f + 1 rows.
+    """Return a robust sum of the rows of `totals`, and the standard deviation of its noise.
 
-    Groups are kept or left out whole. A variance is a small difference between two coordinates, so
-    a median taken in each coordinate would let a bad group make it negative.
+    Up to f = `tolerate` rows may be false, and there must be at least 2f + 1. Groups are kept or
+    left out whole: a variance is a small difference between two coordinates, so a median taken in
+    each coordinate would let a bad group make it negative.
     """
     groups, counts = len(totals), totals[:, 0]
     # A median is noisier than a mean, by this much at most.
     inefficiency = math.sqrt(1 + (math.pi - 2) * tolerate / max(groups - 1, 1))
     typical, typical_noise = float(np.median(counts)), float(np.median(noises))
-    if typical <= max(_CLEAR * typical_noise, 1e-6):
+    if typical <= max(_LEAST_SIGNAL_TO_NOISE * typical_noise, 1e-6):
         return groups * rules.trimmed_mean(totals, tolerate), inefficiency * math.hypot(*noises)
 
     largest = float(np.sort(counts)[-tolerate - 1])
-    sizes = counts.clip(0, _HEAVIEST * largest)
+    sizes = counts.clip(0, _MAX_WEIGHT_RATIO * largest)
     weights = np.divide(sizes, counts, out=np.zeros(groups), where=counts > 0)
     shares = totals / np.maximum(counts, np.maximum(noises, 1e-6))[:, None]
     shares[:, 0] = 1
     error = typical_noise / typical
-    low, high = _fences(shares, tolerate, error)
+    low, high = _share_bounds(shares, tolerate, error)
     distance = _distance_from_median(shares, error, moments)
 
     def without(left_out: tuple[int, ...]) -> Floats:
@@ -55,7 +56,7 @@ def pool(totals: Floats, noises: Floats, tolerate: int, moments: Moments) -> tup
         return pooled.clip(low, high)
 
     left_out: tuple[int, ...] = ()
-    if distance(without(())) > _NEAR:
+    if distance(without(())) > _KEEP_ALL_DISTANCE:
         trials = _trials(np.array([distance(own) for own in shares]), tolerate)
         possible = (trial for trial in trials if np.delete(sizes, trial).any())
         left_out = min(possible, key=lambda trial: distance(without(trial)), default=())
@@ -65,10 +66,12 @@ def pool(totals: Floats, noises: Floats, tolerate: int, moments: Moments) -> tup
     return size * without(left_out), inefficiency * noise
 
 
-def _fences(shares: Floats, tolerate: int, error: float) -> tuple[Floats, Floats]:
-    """Half again beyond what more than `tolerate` groups report, as far as that is clear of noise.
+def _share_bounds(shares: Floats, tolerate: int, error: float) -> tuple[Floats, Floats]:
+    """Return the lowest and highest value that each pooled share may take.
 
-    So a few groups can neither erase a rare class, nor report a fault that no other group has.
+    Each bound is what more than `tolerate` groups reach, widened by half of the part that stands
+    clear of noise. So a few groups can neither erase a rare class, nor report a fault that no other
+    group has.
     """
     ends = np.sort(shares, axis=0)[[tolerate, -tolerate - 1]]
     room = np.maximum(np.abs(ends) - 3 * error, 0) / 2
@@ -78,10 +81,13 @@ def _fences(shares: Floats, tolerate: int, error: float) -> tuple[Floats, Floats
 def _distance_from_median(
     shares: Floats, error: float, moments: Moments
 ) -> Callable[[Floats], float]:
-    """The largest difference in any share, centre or logarithm of a spread, in deviations."""
+    """Return a function that measures how far a vector of shares is from the groups' median.
+
+    The distance is the largest scaled difference in any share, centre or logarithm of a spread.
+    """
     middle = rules.median(shares)
     centre, spread = np.median([moments(own, error) for own in shares], axis=0)
-    deviation = np.sqrt(np.abs(middle) + _RARE + (10 * error) ** 2)
+    deviation = np.sqrt(np.abs(middle) + _RARE_SHARE + (10 * error) ** 2)
 
     def distance(own: Floats) -> float:
         centres, spreads = moments(own, error)
@@ -92,7 +98,7 @@ def _distance_from_median(
 
 
 def _trials(distances: Floats, tolerate: int) -> Iterator[tuple[int, ...]]:
-    """Each way to leave out `tolerate` groups, or if those are many, so many of the furthest."""
+    """Yield each way to leave out `tolerate` groups, among the furthest if there are too many."""
     suspects = len(distances)
     while math.comb(suspects, tolerate) > _MOST_TRIALS:
         suspects -= 1

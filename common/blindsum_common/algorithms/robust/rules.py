@@ -1,4 +1,4 @@
-"""Robust rules. Each takes vectors as rows, or their matrix of inner products."""
+"""Byzantine-robust aggregation rules. Each takes vectors as rows, or their Gram matrix."""
 
 import numpy as np
 
@@ -10,14 +10,14 @@ RFFL_MEMORY = 0.95
 
 
 def shortening(gram: Floats) -> Floats:
-    """Factors that leave no vector longer than the median, which a minority cannot stretch."""
+    """Return factors that clip each vector to the median norm, which a minority cannot inflate."""
     norms = np.sqrt(np.diag(gram))
     factors: Floats = np.minimum(norms, np.median(norms)) / np.maximum(norms, _TINY)
     return factors
 
 
 def trimmed_mean(rows: Floats, trim: int) -> Floats:
-    """In each coordinate, without the `trim` largest and smallest (Yin et al. 2018)."""
+    """Average each coordinate without its `trim` largest and smallest values (Yin et al. 2018)."""
     kept: Floats = np.sort(rows, axis=0)[trim : len(rows) - trim].mean(axis=0)
     return kept
 
@@ -27,10 +27,11 @@ def median(rows: Floats) -> Floats:
 
 
 def krum(gram: Floats, tolerate: int, chosen: int) -> Floats:
-    """Equal weights for those nearest to their n - f - 2 neighbours (Blanchard et al. 2017).
+    """Return Multi-Krum's weights (Blanchard et al. 2017), with f = `tolerate`.
 
-    Below the paper's 2f + 3 vectors, f neighbours are counted. A bad vector's then still include an
-    honest one, and down to 2f + 1 an honest vector has that many honest ones.
+    The `chosen` vectors that are nearest to their n - f - 2 neighbours get equal weights. With
+    fewer than the paper's 2f + 3 vectors, f neighbours are counted. A bad vector's neighbours then
+    still include an honest one, and down to 2f + 1 vectors an honest one has f honest neighbours.
     """
     squares = np.diag(gram)
     distances = squares[:, None] + squares - 2 * gram
@@ -43,10 +44,11 @@ def krum(gram: Floats, tolerate: int, chosen: int) -> Floats:
 
 
 def foolsgold(histories: Floats) -> Floats:
-    """From 1 down to 0 for those whose summed updates are alike (Fung et al. 2020).
+    """Return FoolsGold's weights, from 1 down to 0 for similar histories (Fung et al. 2020).
 
-    The paper measures each against the most unusual. Honest sites with similar data would then lose
-    all their weight to one sender of noise, so here each is measured against the median.
+    Each row of `histories` is the sum of one sender's updates. The paper scales each weight by that
+    of the most unusual sender. Honest sites with similar data would then lose all their weight to
+    one sender of noise, so here each is scaled by the median.
     """
     similar = cosines(histories @ histories.T)
     np.fill_diagonal(similar, 0)
@@ -60,9 +62,10 @@ def foolsgold(histories: Floats) -> Floats:
 
 
 def rffl(gram: Floats, reputations: Floats) -> tuple[Floats, Floats]:
-    """Weights, and each one's cosine with the result, which feeds its reputation (Xu and Lyu 2021).
+    """Return RFFL's weights, and each vector's cosine with the weighted sum (Xu and Lyu 2021).
 
-    Vectors count by reputation alone: all are brought to the median of their norms.
+    The cosines feed the reputations. Vectors count by reputation alone: all are scaled to the
+    median of their norms.
     """
     norms = np.sqrt(np.diag(gram))
     shares = reputations / max(reputations.sum(), _TINY)
@@ -72,6 +75,7 @@ def rffl(gram: Floats, reputations: Floats) -> tuple[Floats, Floats]:
 
 
 def cosines(gram: Floats) -> Floats:
+    """Return the cosine similarity of each pair of vectors, from their Gram matrix."""
     norms = np.sqrt(np.diag(gram))
     found: Floats = gram / np.maximum(np.outer(norms, norms), _TINY)
     return found

@@ -37,6 +37,6 @@ def bare(text: str) -> str:
 
 
 def cell_key(text: object) -> str:
-    """The form in which a cell is compared with the job's names and categories."""
+    """Normalise a cell for comparison with the job's column names and categories."""
     key = match_key(bare(str(text)))
     return "0" if len(key) > 80 and _SAS_ZERO.fullmatch(key) else key

@@ -17,7 +17,7 @@ from blindsum_common.tabular.reading.numerals import read_number
 
 _EXAMPLES = 3
 _EXAMPLE_LENGTH = 30
-_REMEMBERED = 5_000
+_MAX_CACHED_TEXTS = 5_000
 _TRUTH: Final = {"true": "1", "false": "0", "1": "true", "0": "false"}
 
 
@@ -41,7 +41,7 @@ class ColumnFit:
     unseen: tuple[str, ...]
 
 
-class _Found(Enum):
+class _CellKind(Enum):
     USABLE = auto()
     MISSING = auto()
     UNKNOWN = auto()
@@ -49,6 +49,8 @@ class _Found(Enum):
 
 
 class ColumnReader:
+    """Converts one column's cells, batch by batch, into numbers or category indices."""
+
     def __init__(self, column: Column, decimal: Mark) -> None:
         self._decimal = decimal
         self._labels = list(column.groups)
@@ -62,7 +64,7 @@ class ColumnReader:
         self._missing = {cell_key(value) for value in column.missing}
         numbers = filter(None, map(read_number, self._missing))
         self._missing_numbers = {(number.value, number.censored) for number in numbers}
-        self._known: dict[str, tuple[float, _Found]] = {}
+        self._known: dict[str, tuple[float, _CellKind]] = {}
         self._parts: list[Floats] = [np.empty(0)]
         self._unknown_parts: list[Array] = [np.empty(0, bool)]
         self._censored = 0
@@ -71,26 +73,30 @@ class ColumnReader:
 
     def add(self, cells: Sequence[str]) -> None:
         # A column of measurements repeats few texts, and remembering them all would cost memory.
-        if len(known := self._known) > _REMEMBERED:
+        if len(known := self._known) > _MAX_CACHED_TEXTS:
             known.clear()
         convert = self._category if self._labels else self._number
-        values, unknown = {}, set()
+        values = {}
+        unknown = set()
         for text, count in Counter(cells).items():
             if text not in known:
                 known[text] = convert(text)
             values[text], found = known[text]
-            if found is _Found.UNKNOWN:
+            if found is _CellKind.UNKNOWN:
                 unknown.add(text)
                 if len(self._unknown_examples) < _EXAMPLES:
                     self._unknown_examples[shorten(text)] = None
-            elif found is _Found.CENSORED:
+            elif found is _CellKind.CENSORED:
                 self._censored += count
                 self._censored_example = self._censored_example or shorten(text)
         self._parts.append(np.fromiter(map(values.__getitem__, cells), np.float64, len(cells)))
         self._unknown_parts.append(np.fromiter(map(unknown.__contains__, cells), bool, len(cells)))
 
     def finish(self) -> tuple[Floats, Array, ColumnFit]:
-        """The values, with NaN where a cell is missing or unknown, and which are unknown."""
+        """Return the values, a mask of the unknown cells, and how well the column fits.
+
+        A value is NaN where its cell is missing or unknown.
+        """
         values = np.concatenate(self._parts)
         self._parts.clear()
         unknown = np.concatenate(self._unknown_parts)
@@ -110,33 +116,33 @@ class ColumnReader:
         )
         return values, unknown, fit
 
-    def _number(self, text: str) -> tuple[float, _Found]:
+    def _number(self, text: str) -> tuple[float, _CellKind]:
         number = read_number(text, self._decimal)
         if number is None:
             key = cell_key(text)
             if key in self._missing or key in MISSING_MARKERS:
-                return math.nan, _Found.MISSING
+                return math.nan, _CellKind.MISSING
             if key in ("true", "false"):
                 return self._number(_TRUTH[key])
-            return math.nan, _Found.UNKNOWN
+            return math.nan, _CellKind.UNKNOWN
         if (number.value, number.censored) in self._missing_numbers:
-            return math.nan, _Found.MISSING
+            return math.nan, _CellKind.MISSING
         # The job's bounds decide for the whole column whether 12% is 12 or 0.12.
         as_fraction = number.percent and max(map(abs, self._bounds)) <= 1
         value = number.value / 100 if as_fraction else number.value
-        return value, _Found.CENSORED if number.censored else _Found.USABLE
+        return value, _CellKind.CENSORED if number.censored else _CellKind.USABLE
 
-    def _category(self, text: str) -> tuple[float, _Found]:
+    def _category(self, text: str) -> tuple[float, _CellKind]:
         key, number = cell_key(text), read_number(text, self._decimal)
         forms = [match_key(text), key, _TRUTH.get(key, key)]
         if number and not number.censored and abs(number.value) < 2**53:
             forms.insert(0 if number.ambiguous else 2, match_key(number.value))
         for form in forms:
             if form in self._missing:
-                return math.nan, _Found.MISSING
+                return math.nan, _CellKind.MISSING
             if form in self._indices:
-                return self._indices[form], _Found.USABLE
-        return math.nan, _Found.MISSING if key in MISSING_MARKERS else _Found.UNKNOWN
+                return self._indices[form], _CellKind.USABLE
+        return math.nan, _CellKind.MISSING if key in MISSING_MARKERS else _CellKind.UNKNOWN
 
 
 class PersonReader:
@@ -147,7 +153,9 @@ class PersonReader:
         self._loose = loose
         self._numbers: dict[str, int] = {}
         self._spellings: dict[str, str] = {}
-        self.alike: tuple[str, str] | None = None  # Two that were kept apart, and may be one.
+        self.alike: tuple[str, str] | None = (
+            None  # Two IDs counted apart, that may be one person's.
+        )
         self._parts: list[Indices] = [np.empty(0, np.int64)]
 
     def add(self, cells: Sequence[str]) -> None:
@@ -172,5 +180,6 @@ class PersonReader:
 
 
 def shorten(text: str) -> str:
+    """Cut a cell's text to a length that suits a message."""
     text = text.strip()
     return text if len(text) <= _EXAMPLE_LENGTH else text[: _EXAMPLE_LENGTH - 3] + "..."

@@ -1,4 +1,4 @@
-"""CSV, TSV and their relatives."""
+"""Reading CSV, TSV and other delimited text."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,13 +12,17 @@ _CHUNK = 1 << 18
 
 
 class DelimitedTable(RowTable):
+    """A table in delimited text, which must have come from `decode_lines`."""
+
     def __init__(self, text: str, form: Form) -> None:
-        """`text` is from `decode_lines`."""
-        self._text, self._skipped = text, form.lines_above + form.header_lines
+        self._text = text
+        self._skipped = form.lines_above + form.header_lines
         header = form.columns
         if form.header_lines and not form.renamed:
             own = "\n".join(islice(lines_of(text), form.lines_above, self._skipped))
-            header = [""] * form.row_names + cut(own, form.separator)[0]
+            header = cut(own, form.separator)[0]
+            if form.row_names:
+                header = ["", *header]
         super().__init__(form, header)
         self._named = span(header)
 
@@ -56,7 +60,10 @@ class DelimitedTable(RowTable):
 def records(
     lines: Iterator[str], separator: str, is_record: Callable[[list[str]], bool], width: int = 0
 ) -> Iterator[tuple[int, list[str], Quotes, str]]:
-    """For each record: how many lines it takes, its cells, its quotes, and its first line."""
+    """Yield each record's number of lines, its cells, the state of its quotes and its first line.
+
+    `is_record` decides whether the lines that one quoted cell spans are a single record.
+    """
     ahead: deque[str] = deque()
 
     def peek() -> Iterator[str]:
@@ -79,9 +86,10 @@ def records(
 
 
 def decode_lines(data: bytes, encoding: str, line_end: LineEnd) -> str:
-    """Text whose lines end in a line feed. Bytes outside the encoding spoil only their cell.
+    """Decode a file into text whose lines end in a line feed.
 
-    The other kind of line end becomes a space, so that it cannot make several rows of one.
+    Bytes outside the encoding spoil only their cell. The other kind of line end becomes a space, so
+    that it cannot make several rows of one.
     """
     text = data.decode(encoding, errors="replace").removeprefix("\ufeff")
     if line_end == "\r":
@@ -90,6 +98,7 @@ def decode_lines(data: bytes, encoding: str, line_end: LineEnd) -> str:
 
 
 def lines_of(text: str) -> Iterator[str]:
+    """Yield the lines of a text, without holding a list of them all."""
     start = 0
     while start < len(text):
         end = text.find("\n", start + _CHUNK)

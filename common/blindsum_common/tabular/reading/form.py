@@ -20,6 +20,8 @@ class NotATableError(InputError):
 
 
 class Form(BaseModel):
+    """How a table's file is laid out. It is settled once, so that each row is read by itself."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format: Format

@@ -30,7 +30,7 @@ REMEDY = "Give a CSV or TSV file (which may be gzipped), a Parquet file or an xl
 
 
 def open_table(path: Path, form: Form) -> RowTable:
-    """The table in a file, read as its form says. Nothing is judged from its rows."""
+    """Open the table in a file as its form says. Nothing is inferred from its rows."""
     if form.format == "parquet":
         # pyarrow is slow to import, and most tables do without it.
         from blindsum_common.tabular.reading.parquet import ParquetTable
@@ -44,6 +44,7 @@ def open_table(path: Path, form: Form) -> RowTable:
 
 
 def format_of(path: Path) -> Format:
+    """Tell a file's format from its first bytes. Raises NotATableError for an unsupported one."""
     with reading(path):
         if path.exists() and not path.is_file():
             raise NotATableError(f"{path} is a folder or a device, not a file. {REMEDY}")
@@ -59,7 +60,8 @@ def format_of(path: Path) -> Format:
 
 def read_bytes(path: Path) -> bytes:
     """A file's contents, unpacked if it is gzipped."""
-    chunks, size = [], 0
+    chunks = []
+    size = 0
     with reading(path), path.open("rb") as file:
         limits.check_bytes(path, path.stat().st_size)
         source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
@@ -72,6 +74,7 @@ def read_bytes(path: Path) -> bytes:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read or to unzip `path` into an InputError with a remedy."""
     try:
         yield
     except (gzip.BadGzipFile, zlib.error, EOFError):

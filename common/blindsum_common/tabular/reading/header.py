@@ -13,7 +13,7 @@ _SHOWN = 10
 
 
 def locate(path: Path, table: Table, names: Sequence[str]) -> list[int]:
-    """The position of each name in the header."""
+    """Return each name's position in the header. Raises InputError if it is absent or repeated."""
     positions: dict[str, list[int]] = {}
     for position, cell in enumerate(table.header):
         positions.setdefault(cell_key(cell), []).append(position)
@@ -41,7 +41,8 @@ def _explain(
     for name in absent[:_SHOWN]:
         guess = nearest(name, spare)
         shown.append(quoted(name) + (f" (is it {quoted(guess)}?)" if guess else ""))
-    problem = f"has no column{'s' * (len(absent) > 1)} {listing(shown + absent[_SHOWN:], _SHOWN)}."
+    noun = "columns" if len(absent) > 1 else "column"
+    problem = f"has no {noun} {listing(shown + absent[_SHOWN:], _SHOWN)}."
     if named_by_user:
         return f"{path}, as --columns names it, {problem} Correct --columns or the job."
     return (

@@ -33,7 +33,10 @@ def check_shape(path: Path, rows: int, columns: int, max_values: float) -> None:
 
 
 def most_columns(rows: int) -> int:
-    """How many columns a job may read. It is a power of two, so it says little of the rows."""
+    """Return how many columns a job may read of a table with this many rows.
+
+    The limit is a power of two, so that it reveals little about the number of rows.
+    """
     return 1 << (max(MAX_VALUES // max(rows, 1), 1).bit_length() - 1)
 
 

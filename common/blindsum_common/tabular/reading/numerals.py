@@ -12,7 +12,7 @@ from blindsum_common.tabular.reading.form import Mark
 AMBIGUOUS = r"-?[1-9][0-9]{0,2}[.,][0-9]{3}"
 _PLAIN = re.compile(rf"(?!{AMBIGUOUS}\Z)-?[0-9]+(?:\.[0-9]+)?")
 _CURRENCY = r"(?:[$€£¥₹] ?)?"
-_DRESSED = re.compile(
+_FORMATTED = re.compile(
     rf"(?P<censored>[<>]=?|[≤≥])? ?(?P<sign>[+-]?) ?{_CURRENCY}(?P<inner>-?)"
     r"(?P<digits>[0-9.,](?:[0-9.,' ]*[0-9.,])?)"
     rf"(?P<exponent>[eE][+-]?[0-9]+)? ?{_CURRENCY}(?P<suffix>[%+-]?)"
@@ -33,6 +33,8 @@ _WORDED_LIMIT = re.compile(
 
 
 class Number(NamedTuple):
+    """A number that was read from a cell, and what its spelling showed."""
+
     value: float
     percent: bool = False
     censored: bool = False  # It is a limit that the true value lies beyond, as in <0.5 or 90+.
@@ -51,7 +53,10 @@ _STYLES: dict[Mark, re.Pattern[str]] = {".": _style(".", ","), ",": _style(",", 
 
 
 def read_number(text: str, decimal: Mark = ".") -> Number | None:
-    """The finite number that a cell holds. `decimal` decides only where either mark would do."""
+    """Return the finite number that a cell holds, or None.
+
+    `decimal` decides only where the text could be read with either mark.
+    """
     if len(text) > _MAX_LENGTH:
         return None
     if _PLAIN.fullmatch(text):
@@ -59,12 +64,14 @@ def read_number(text: str, decimal: Mark = ".") -> Number | None:
         return Number(value, mark="." if "." in text else None) if math.isfinite(value) else None
     text = unicodedata.normalize("NFKC", bare(text)).translate(_LOOKALIKES)
     bracketed = text.startswith("(") and text.endswith(")")
-    parts = _DRESSED.fullmatch(text[1:-1].strip() if bracketed else text)
+    parts = _FORMATTED.fullmatch(text[1:-1].strip() if bracketed else text)
     if parts is None:
         worded = _WORDED_LIMIT.fullmatch(text)
         limit = read_number(worded[1] or worded[2], decimal) if worded else None
         return limit._replace(censored=True) if limit else None
-    minuses = bracketed + parts.group("sign", "inner", "suffix").count("-")
+    minuses = parts.group("sign", "inner", "suffix").count("-")
+    if bracketed:  # Accountants write a negative number in brackets.
+        minuses += 1
     values: dict[Mark, float] = {}
     for mark, style in _STYLES.items():
         if minuses < 2 and (match := style.fullmatch(parts["digits"])) and (match[1] or match[2]):
@@ -93,5 +100,5 @@ def is_word(cell: str) -> bool:
 
 
 def _without_sas_zero(value: float) -> float:
-    """A zero in a SAS transport file comes out of some readers as 16**-65, to some digits."""
+    """Return 0 for about 16**-65, which some readers make of a zero in a SAS transport file."""
     return 0.0 if 5e-79 <= abs(value) < 5.5e-79 else value

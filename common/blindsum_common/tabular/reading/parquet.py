@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""Reading Parquet files as tables of text cells."""
 
 import re
 import uuid
@@ -24,6 +24,8 @@ _ROUNDED_FROM = {16: 2**11, 32: 2**24, 64: 2**53}
 
 
 class ParquetTable(RowTable):
+    """A table in a Parquet file. Unless the form leaves rows out, only wanted columns are read."""
+
     def __init__(self, path: Path, form: Form) -> None:
         self._path = path
         with self._open() as file:
@@ -93,7 +95,7 @@ def _is_fractional(kind: pa.DataType) -> bool:
 
 
 def _bytes_text(cell: bytes) -> str:
-    """Bytes that are no text are written in hexadecimal, and 16 of them as a UUID."""
+    """Return a binary cell as text if it is printable, else as a UUID or in hexadecimal."""
     text = cell.decode(errors="replace")
     letters = "".join(text.rstrip("\0").split())
     if "\ufffd" not in text and letters.isprintable() and text[0] != "\0":
@@ -102,6 +104,7 @@ def _bytes_text(cell: bytes) -> str:
 
 
 def _as_id(text: str, kind: pa.DataType) -> str:
+    """Spell a stored float or decimal as an ID, marking it `Rounded` if digits may be lost."""
     if not text or not (number := Decimal(text)).is_finite():
         return text
     is_float = pa.types.is_floating(kind)

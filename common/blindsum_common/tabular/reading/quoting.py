@@ -10,6 +10,8 @@ MAX_RECORD_LINES = 200
 
 
 class Quotes(Enum):
+    """The state of the quotes in one record."""
+
     SOUND = auto()
     OPEN = auto()  # the text ends inside a quoted cell
     BROKEN = auto()
@@ -27,16 +29,21 @@ def _patterns(separator: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
 
 
 def cut(text: str, separator: str) -> tuple[list[str], Quotes]:
-    """The cells of one record. A quote that is not properly closed protects nothing."""
+    """Split one record into cells, and say what state its quotes are in.
+
+    A quote that is not properly closed does not protect the separators after it.
+    """
     if '"' not in text:
         return (text.split() if separator == " " else text.split(separator)), Quotes.SOUND
     try:
         reader = csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True)
         return next(reader), Quotes.SOUND
-    except csv.Error:  # which is also how it meets a very long cell
+    except csv.Error:  # The csv module also raises this for a very long cell.
         pass
     cell, unclosed = _patterns(separator)
-    cells, quotes, position = [], Quotes.SOUND, 0
+    cells = []
+    quotes = Quotes.SOUND
+    position = 0
     while position <= len(text) and (match := cell.match(text, position)):
         if match[1] is not None:
             cells.append(match[1].replace('""', '"'))
@@ -51,13 +58,16 @@ def cut(text: str, separator: str) -> tuple[list[str], Quotes]:
 
 
 def ditto_cells(line: str, separator: str, width: int) -> tuple[list[str], Quotes] | None:
-    """The cells of a line that is a whole row only if each quote in it is a cell by itself."""
+    """Split a line whose quotes are all ditto marks, each a cell by itself, which count as empty.
+
+    Returns None unless that gives exactly `width` cells, with no other quote.
+    """
     cells = ["" if cell.strip() == '"' else cell for cell in line.split(separator)]
     return (cells, Quotes.DITTO) if len(cells) == width and '"' not in "".join(cells) else None
 
 
 def join(first: str, following: Iterable[str], separator: str) -> list[str] | None:
-    """The lines of a record whose first leaves a quote open, if that is properly closed."""
+    """Return the lines of a record whose first leaves a quote open, or None if none closes it."""
     lines = [first]
     for line in following:
         if len(lines) == MAX_RECORD_LINES:

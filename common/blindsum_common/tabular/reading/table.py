@@ -55,10 +55,12 @@ class Oddity(Enum):
 
 
 class Table(ABC):
+    """A table in any format: its header, its rows in batches, and what was irregular in them."""
+
     def __init__(self, form: Form, header: Sequence[str]) -> None:
         self.form = form
         self.header = list(header)  # As the file has it now.
-        # These are complete once it has been read, and are for its owner's eyes.
+        # These are complete once the table has been read, and are only for its owner to see.
         self.oddities: Counter[Oddity] = Counter()
         self.first_lines: dict[Oddity, int] = {}
         self.gaps: list[int] = []  # For each row that was left out, the data rows above it.
@@ -69,18 +71,19 @@ class Table(ABC):
 
     @abstractmethod
     def read(self, positions: Sequence[int]) -> Iterator[Batch]:
-        """The data rows, in file order."""
+        """Yield the data rows in file order, in batches of the columns at `positions`."""
 
     def as_stored(self, position: int, cells: Sequence[str]) -> Sequence[str]:
-        """A column's cells as IDs: a stored number has its plain digits, and may be `Rounded`."""
+        """Return a column's cells as IDs: a stored number as its plain digits, or `Rounded`."""
         return cells
 
     def line_of(self, position: int, text: str) -> int | None:
-        """Where a column first has this cell, if the format has lines."""
+        """Return the line on which a column first has this cell, if the format has lines."""
         return None
 
     @property
     def notes(self) -> list[str]:
+        """Sentences that tell the table's owner what was irregular in the last reading."""
         notes = [
             kind.value.format(rows=count_of(count, "row"), line=self.first_lines[kind])
             for kind, count in self.oddities.items()
@@ -113,7 +116,10 @@ class RowTable(Table):
         self.oddities.clear()
         self.first_lines.clear()
         self.last_rows.clear()
-        self.first_rows, self.gaps, self.emptied, self._count = [], [], [], 0
+        self.first_rows = []
+        self.gaps = []
+        self.emptied = []
+        self._count = 0
         for cells in self._records():
             if len(rows) == limit:
                 yield list(zip(*rows, strict=True))
@@ -136,18 +142,20 @@ class RowTable(Table):
         """The rows of data, each as wide as the header."""
         width, named = len(self.header), span(self.header)
         keys = [cell_key(name) for name in self.header[:named]]
+        # To spot a repeated header cheaply, first look for the longest word of the longest name.
         probe = max(range(named), key=lambda position: len(keys[position]))
         word = max(self.header[probe].casefold().split(), key=len, default="")
         names = {name.strip() for name in self.header} - {""}
         not_data = {*map(tuple, self.form.not_data)}
         starts = {cells[0] for cells in not_data if cells}
         labels = {*self.form.total_labels}
-        labelled, empty = {position for position, _ in labels}, 0
+        labelled = {position for position, _ in labels}
+        empty = 0
         for line, cells in self._rows():
             if not (start := cells[0].strip() if cells else "") and not "".join(cells).strip():
                 empty += 1
                 continue
-            if empty:  # Those at the end of the table are no gap.
+            if empty:  # Empty rows count as gaps only if another row follows them.
                 self.gaps += [self._count] * empty
                 empty = 0
             if (start in starts and tuple(trimmed(cells)) in not_data) or (
@@ -167,7 +175,7 @@ class RowTable(Table):
             yield cells
 
     def _fitted(self, line: int, cells: list[str], named: int) -> list[str]:
-        """A row whose cells may be under the wrong names keeps its place, and loses its values."""
+        """Pad a row to the header's width, emptying it if its cells may be in the wrong columns."""
         width = len(self.header)
         if span(cells) > width:
             self._note(Oddity.LONG, line)
@@ -183,10 +191,12 @@ class RowTable(Table):
 
 
 def batch_rows(width: int) -> int:
+    """Return how many rows of this width make a batch."""
     return max(100, _BATCH_CELLS // max(width, 1))
 
 
 def trimmed(cells: Sequence[str]) -> list[str]:
+    """Return the cells stripped of spaces, without the empty ones at the end."""
     return [cell.strip() for cell in cells[: span(cells)]]
 
 

@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""Reading Excel workbooks as tables of text cells."""
 
 import re
 import zipfile
@@ -24,7 +24,7 @@ from blindsum_common.tabular.reading.table import RowTable
 
 _AMBIGUOUS = re.compile(AMBIGUOUS)
 _FILLED_CELL = re.compile(rb"<(?:\w+:)?c\s[^<>]*?\br=.([A-Za-z]{1,7})([0-9]{1,10})[^<>]*(?<!/)>")
-# A cell may leave its place unsaid, and is then in the row around it.
+# A cell may omit its reference, and then belongs to the row element around it.
 _ROW_OF_UNPLACED = re.compile(
     rb"<(?:\w+:)?row\s[^<>]*?\br=.([0-9]{1,10})[^<>]*>\s*<(?:\w+:)?c\b(?![^<>]*\br=)[^<>]*>"
 )
@@ -39,8 +39,11 @@ class _Stored(str):
 
 
 class SheetTable(RowTable):
+    """A table on one sheet of a workbook."""
+
     def __init__(self, sheet: CalamineSheet, form: Form) -> None:
-        self._sheet, self._skipped = sheet, form.lines_above + form.header_lines
+        self._sheet = sheet
+        self._skipped = form.lines_above + form.header_lines
         header = form.columns
         if form.header_lines and not form.renamed:
             header = next(islice(cells_of(sheet), form.lines_above, None), [])
@@ -54,7 +57,7 @@ class SheetTable(RowTable):
 
 
 def read_sheets(path: Path, only: str | None = None) -> Iterator[CalamineSheet]:
-    """The visible sheets, or the one of that name."""
+    """Yield the visible worksheets, or just the one named `only`."""
     try:
         _check_size(path)
         # Given a path, the library would go by its extension.
@@ -71,6 +74,7 @@ def read_sheets(path: Path, only: str | None = None) -> Iterator[CalamineSheet]:
 
 
 def cells_of(sheet: CalamineSheet) -> Iterator[list[str]]:
+    """Yield each row of a sheet as text, starting at column A."""
     if sheet.end is None:
         return
     width = sheet.end[1] + 1
@@ -82,7 +86,7 @@ def cells_of(sheet: CalamineSheet) -> Iterator[list[str]]:
 
 
 def _number_text(value: float) -> str:
-    """A stored number gets a fourth decimal, if with three it could be read as thousands."""
+    """Return a stored number's text, with a fourth decimal if three could be read as thousands."""
     text = str(value).removesuffix(".0")
     if _AMBIGUOUS.fullmatch(text):
         return _Stored(f"{text}0")
@@ -94,7 +98,10 @@ def _as_id(value: float) -> str:
 
 
 def _values(sheet: CalamineSheet) -> Iterator[Sequence[object]]:
-    """A date beyond the calendar costs its own row, since no row may cause an error."""
+    """Yield a sheet's rows, replacing one that has a date out of range by an error cell.
+
+    Under differential privacy, no single row may make the reading fail.
+    """
     rows = sheet.iter_rows()
     while True:
         try:

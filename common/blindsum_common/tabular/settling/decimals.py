@@ -37,6 +37,7 @@ class Marks:
     others: int = 0
 
     def add(self, cells: Sequence[str]) -> None:
+        """Count the evidence in one more batch of the column's cells."""
         if self.numbers + self.others > _ENOUGH_CELLS:
             if self.ambiguous or not self.is_numeric:
                 return
@@ -57,7 +58,7 @@ class Marks:
 
     @property
     def likely_mark(self) -> Mark:
-        """The mark for adding the column up, before the file's is settled."""
+        """The mark to use in looking for rows of totals, before the file's mark is settled."""
         return "," if self.proven[","] > self.proven["."] else "."
 
 
@@ -70,9 +71,10 @@ def parse_mark(given: str) -> Mark:
 def settle_decimals(
     path: Path, table: Table, columns: Sequence[Marks], used: Sequence[Marks], given: str | None
 ) -> tuple[Mark, list[str]]:
-    """The file's mark, and the columns that have the other. Those `used` must not be in doubt.
+    """Return the file's decimal mark, and the names of the columns that use the other one.
 
-    A mark that is `given` holds for each column but those whose own numbers prove the other.
+    A mark that is `given` holds for each column, except those whose own numbers prove the other.
+    Without it, raises InputError if the mark of a column in `used` is in doubt.
     """
     columns = [column for column in columns if column.is_numeric]
     if given is not None:
@@ -105,6 +107,10 @@ def settle_decimals(
 
 
 def _verdict(proven: Counter[Mark], otherwise: Mark | None) -> Mark | None:
+    """Return the mark that a clear majority of cells prove, or None if they conflict.
+
+    With no evidence, return `otherwise`. Overruling that takes more cells than confirming it.
+    """
     if not proven:
         return otherwise
     (mark, count), *rest = proven.most_common()

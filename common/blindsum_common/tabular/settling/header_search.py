@@ -21,7 +21,7 @@ from blindsum_common.tabular.reading.table import span
 from blindsum_common.tabular.settling.margins import is_units
 
 HEAD_ROWS = 100
-_RIVALS, _JUDGED_COLUMNS = 20, 200
+_RIVAL_ROWS, _JUDGED_COLUMNS = 20, 200
 # Cells that look like data, yet are usual in a header. Na is sodium.
 _ALSO_NAMES = ("", "#", "%", "Na", "missing", "Missing")
 _NON_ANSWERS = {"unknown", "unk", "refused", "declined", "pending", "not done", "not known", "n.d."}
@@ -43,9 +43,10 @@ class HeadRow(NamedTuple):
 def find_header(
     path: Path, rows: Sequence[HeadRow], options: FormOptions, wanted: Wanted
 ) -> HeadRow | None:
-    """None if `options` names the columns, and the file does not.
+    """Return the header row, or None if `options` names the columns and the file does not.
 
-    `wanted` helps only where the file and the names have one owner. A site never gives it.
+    `wanted` helps only where the file and the names have one owner. A site never gives it. Raises
+    InputError if there is no header, or if two lines could be it.
     """
     if options.header_line is not None:
         for row in rows:
@@ -71,17 +72,21 @@ def find_header(
             f"--header-line {rows[at].line}."
         )
     if (rival := _rival(rows, at)) is not None:
-        raise _either(path, rows[at], rows[rival])
+        raise _ambiguity_error(path, rows[at], rows[rival])
     return rows[at]
 
 
 def matches(cells: Sequence[str], wanted: Wanted) -> int:
+    """Count the wanted columns that a row's cells name."""
     keys = set(map(cell_key, cells))
     return sum(not keys.isdisjoint(names) for names in wanted)
 
 
 def is_data(cells: Sequence[str]) -> bool:
-    """Over a third are numbers, other than the 0, 1, 2 or the years that can name columns."""
+    """Whether over a third of a row's filled cells are numbers.
+
+    Consecutive whole numbers do not count, since 0, 1, 2 or years can name columns.
+    """
     filled = [cell.strip() for cell in cells if cell.strip()]
     numbers = [cell for cell in filled if read_number(cell)]
     whole = [int(cell) for cell in numbers if cell.isdecimal() and len(cell) < 10]
@@ -96,11 +101,12 @@ def all_words(cells: Sequence[str]) -> bool:
 
 
 def _width(rows: Sequence[HeadRow]) -> int:
-    """Of a typical row of data."""
+    """Return the number of cells in a typical row of data."""
     return statistics.median_high(span(row.cells) for row in rows[len(rows) // 2 :])
 
 
 def _by_shape(path: Path, rows: Sequence[HeadRow]) -> int:
+    """Return the index of the row that is shaped like the header, passing over titles above it."""
     width = _width(rows)
     least = max(width // 2 + 1, min(width, 2))
     widest = max(span(row.cells) for row in rows[:5])
@@ -118,11 +124,11 @@ def _by_shape(path: Path, rows: Sequence[HeadRow]) -> int:
             # One word among numbers can as well be an answer, under a header like Q1, Q2, Q3.
             alone = len(_named_numbers(rows, below)) < 2 and _could_name(rows[chosen].cells)
             if alone and not (is_title or _is_prose(rows[chosen].cells, cells)):
-                raise _either(path, rows[chosen], rows[below])
+                raise _ambiguity_error(path, rows[chosen], rows[below])
             chosen = below
         elif not _may_stand_above(cells, width):
             if _could_name(cells) and not _shares_a_value(rows, below):
-                raise _either(path, rows[chosen], rows[below])
+                raise _ambiguity_error(path, rows[chosen], rows[below])
             break
         elif is_data(cells) and not (is_title and span(cells) < width):
             break
@@ -130,9 +136,9 @@ def _by_shape(path: Path, rows: Sequence[HeadRow]) -> int:
 
 
 def _rival(rows: Sequence[HeadRow], at: int) -> int | None:
-    """A later row that has a word over every column of numbers, as a header would."""
+    """Return the index of a later row that has words over the columns of numbers, like a header."""
     names = {*map(cell_key, rows[at].cells)}
-    for other in range(at + 1, min(at + _RIVALS, len(rows) - 3)):
+    for other in range(at + 1, min(at + _RIVAL_ROWS, len(rows) - 3)):
         cells, above = rows[other].cells, rows[other - 1]
         if not _could_name(cells) or {*map(cell_key, cells)} == names:
             continue
@@ -145,7 +151,7 @@ def _rival(rows: Sequence[HeadRow], at: int) -> int | None:
     return None
 
 
-def _either(path: Path, first: HeadRow, second: HeadRow) -> InputError:
+def _ambiguity_error(path: Path, first: HeadRow, second: HeadRow) -> InputError:
     return InputError(
         f"Line {first.line} or line {second.line} of {path} could be its header. Say which, with "
         "--header-line."
@@ -170,7 +176,7 @@ def _reads_like_data(rows: Sequence[HeadRow], at: int) -> bool:
 
 
 def _has_shape_of(cell: str, column: Sequence[str]) -> bool:
-    """As a date has, over dates."""
+    """Whether a cell has digits in the same pattern as one below it, as a date has over dates."""
     own, *below = (re.sub(r"\d+", "0", key) for key in (cell_key(cell), *column))
     return "0" in own and own in below
 
@@ -215,7 +221,7 @@ def _named_numbers(rows: Sequence[HeadRow], at: int) -> list[int]:
 
 
 def _numeric(rows: Sequence[HeadRow], at: int) -> list[int]:
-    """The columns that hold numbers or dates below a row."""
+    """Return the positions of the columns that hold numbers or dates below a row."""
     found = []
     for position, column in enumerate(_columns(rows, at)):
         below = [key for key in column if key not in MISSING_MARKERS]
@@ -236,12 +242,13 @@ def _shares_a_value(rows: Sequence[HeadRow], at: int) -> bool:
 
 
 def _repeated(rows: Sequence[HeadRow], at: int) -> list[bool]:
+    """Return, for each filled cell of a row, whether it occurs again below in its column."""
     pairs = zip(map(_key, rows[at].cells), _columns(rows, at), strict=False)
     return [key in column for key, column in pairs if key]
 
 
 def _columns(rows: Sequence[HeadRow], at: int) -> list[list[str]]:
-    """The keys below each of a row's first cells, apart from repeats of the row in any order."""
+    """Return the normalised cells below a row, by column, without repeats of the row itself."""
     own = rows[at].cells
     names = {*own}
     below = [it.cells for it in rows[at + 1 :] if not _is_repeat(it.cells, own, names)]

@@ -34,23 +34,36 @@ def is_units(cells: Sequence[str], numeric: Collection[int]) -> bool:
 def within(
     table: RowTable, numeric: Mapping[int, Mark], labels: Iterable[Label]
 ) -> tuple[list[Label], list[list[str]]]:
-    """The labels of totals anywhere in a table, and the cells of other totals and of notes."""
+    """Find the rows of totals and notes anywhere in a table.
+
+    Returns the labels that mark rows of totals, and the cells of the other rows to leave out.
+    """
     width = len(table.header)
-    totals, notes, rows, prose = TotalRows(width, numeric, labels), [], 0, 0
+    totals = TotalRows(width, numeric, labels)
+    notes = []
+    rows = prose_rows = 0
     for batch in table.read(range(width)):
         for cells in zip(*batch, strict=True):
             is_prose = _PROSE.fullmatch(cells[0].strip()) is not None and is_word(cells[0])
             if is_prose and span(cells) == 1 and width > 2:
                 notes.append(trimmed(cells))
             else:
-                rows, prose = rows + 1, prose + is_prose
+                rows += 1
+                if is_prose:
+                    prose_rows += 1
                 totals.add(cells)
     found, others = totals.finish()
-    return found, others + notes * (prose < rows / 10)
+    # If many full rows start with prose too, a lone cell of prose is a record and not a note.
+    if prose_rows < rows / 10:
+        return found, others + notes
+    return found, others
 
 
 def at_the_ends(table: RowTable, numeric: Collection[int]) -> list[list[str]]:
-    """The rows at either end of a table, which has been read, that are nobody's record."""
+    """Return the rows of units, rules, totals and footnotes at the top and bottom of a table.
+
+    The table must already have been read.
+    """
     found = []
     for cells in table.first_rows:
         units = is_units(cells, numeric) and not _shares_a_word(cells, table.last_rows)
@@ -67,13 +80,19 @@ def at_the_ends(table: RowTable, numeric: Collection[int]) -> list[list[str]]:
 
 
 def _shares_a_word(cells: list[str], rows: Iterable[list[str]]) -> bool:
-    """As a row of data does, that has n/k for its only number."""
+    """Whether a row has a word that another row has in the same column.
+
+    That marks it as data, even if its only number is something like n/k, which looks like a unit.
+    """
     pairs = (pair for row in rows if row is not cells for pair in zip(cells, row, strict=True))
     return any(own == other and is_word(own) for own, other in pairs)
 
 
 def _is_totals(cells: list[str], above: list[list[str]]) -> bool:
-    """A category can be called total too, but then other rows have it, or this has other words."""
+    """Whether a row's only word is a leading "total" that no row above has in that column.
+
+    A category can be called total too, but then other rows have it, or this row has other words.
+    """
     words = [at for at, cell in enumerate(cells) if is_word(cell)]
     if len(words) != 1 or "".join(cells[: words[0]]).strip():
         return False

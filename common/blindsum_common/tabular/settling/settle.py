@@ -46,10 +46,10 @@ def settle(
     wanted: Wanted = (),
     used: Collection[str] | None = None,
 ) -> Table:
-    """The table in a file, with its form.
+    """Work out a file's form from all its contents, and return its table.
 
-    `wanted` names help to find the header. Only the columns `used`, by default all, need a
-    decimal mark that is beyond doubt.
+    `wanted` names help to find the header. Only the columns `used`, by default all, need a decimal
+    mark that is beyond doubt.
     """
     if options.columns is not None and not any(map(cell_key, options.columns)):
         raise InputError("--columns names no column. List them in order, as in --columns age,sex.")
@@ -79,7 +79,7 @@ def settle(
 
 
 def settle_for(path: Path, names: Collection[str], options: FormOptions = NO_OPTIONS) -> Table:
-    """As `settle`, for somebody who holds the file and will read just these columns."""
+    """Settle a file's form for a caller who holds the file, and will read only these columns."""
     return settle(path, options, [{cell_key(name)} for name in names], names)
 
 
@@ -130,7 +130,7 @@ def _read(path: Path, table: Table, positions: list[int]) -> _Reading:
 
 
 def _leave_out_margins(path: Path, table: RowTable, positions: list[int]) -> list[Marks]:
-    """Enter the rows that are no data in the form, and give the marks of the others."""
+    """Record the rows that are not data in the form, and count decimal marks in the rest."""
     first = _read(path, table, positions)
     labels = [label for label, count in first.labels.items() if count <= first.rows / 2]
     search = bool(labels) or first.rows * len(table.header) <= _SEARCHED_CELLS
@@ -163,7 +163,7 @@ def _delimited(path: Path, options: FormOptions, wanted: Wanted) -> DelimitedTab
             f"Line {header.line} of {path} has quotes that no table's header would. If it does "
             f"name the columns, give --header-line {header.line}."
         )
-    form = _placed(Form(format="delimited", lines_above=skipped), header, options)
+    form = _with_header(Form(format="delimited", lines_above=skipped), header, options)
     found = {
         "encoding": encoding,
         "line_end": line_end,
@@ -177,7 +177,7 @@ def _delimited(path: Path, options: FormOptions, wanted: Wanted) -> DelimitedTab
 
 
 def _has_stray_quote(cell: str) -> bool:
-    """As a line of JSON has, whose values would otherwise become column names."""
+    """Whether a cell looks like part of a line of JSON, whose values must not become names."""
     return '":' in cell
 
 
@@ -189,9 +189,11 @@ def _has_row_names(
     rows: list[HeadRow],
     options: FormOptions,
 ) -> bool:
-    """Every row has one cell more than the header, and no two start alike.
+    """Whether the rows start with a name that the header has no cell for, as R writes them.
 
-    A decimal comma with no quotes around it does the same, and must not shift the columns.
+    Most rows then have one cell more than the header, and no two start alike. A decimal comma with
+    no quotes around it does the same, and must not shift the columns, so a doubtful case raises
+    InputError.
     """
     below = [row for row in rows if row.line > header.line]
     width = len(header.cells) + 1
@@ -226,12 +228,14 @@ def _has_row_names(
 
 def _workbook(path: Path, options: FormOptions, wanted: Wanted) -> SheetTable:
     sheet, header, remarks = choose_sheet(path, options, wanted)
-    table = SheetTable(sheet, _placed(Form(format="workbook", sheet=sheet.name), header, options))
+    table = SheetTable(
+        sheet, _with_header(Form(format="workbook", sheet=sheet.name), header, options)
+    )
     table.remarks = remarks
     return table
 
 
-def _placed(form: Form, header: HeadRow | None, options: FormOptions) -> Form:
+def _with_header(form: Form, header: HeadRow | None, options: FormOptions) -> Form:
     if header is None:
         return form.model_copy(update={"columns": [*(options.columns or ())], "header_lines": 0})
     if options.columns is not None and options.header_line is not None:
@@ -240,7 +244,10 @@ def _placed(form: Form, header: HeadRow | None, options: FormOptions) -> Form:
 
 
 def _row_shapes(path: Path, table: Table, options: FormOptions) -> dict[str, object]:
-    """What a first reading showed of the rows' shapes. Raises InputError for a damaged row."""
+    """Return the form's `multiline` and `ragged`, from the oddities that a reading found.
+
+    Raises InputError for a damaged row.
+    """
     seen, lines = table.oddities, table.first_lines
     if seen[Oddity.OPEN_QUOTE] and options.multiline:
         raise InputError(
@@ -254,7 +261,7 @@ def _row_shapes(path: Path, table: Table, options: FormOptions) -> dict[str, obj
             "or --multiline if cells hold such line breaks."
         )
     if seen[Oddity.LONG] and not options.skip_bad_rows:
-        more = f", like {seen[Oddity.LONG] - 1:,} more" * (seen[Oddity.LONG] > 1)
+        more = f", like {seen[Oddity.LONG] - 1:,} more" if seen[Oddity.LONG] > 1 else ""
         raise InputError(
             f"Line {lines[Oddity.LONG]:,} of {path} has more cells than the {len(table.header)} "
             f"column names{more}. If a cell holds the separator, put it in quotes. Or give "
@@ -274,7 +281,8 @@ def _row_shapes(path: Path, table: Table, options: FormOptions) -> dict[str, obj
             "--multiline if the quotes are right."
         )
     if seen[Oddity.RAGGED] and not ragged:
-        seen[Oddity.SHORT], lines[Oddity.SHORT] = seen.pop(Oddity.RAGGED), lines[Oddity.RAGGED]
+        seen[Oddity.SHORT] = seen.pop(Oddity.RAGGED)
+        lines[Oddity.SHORT] = lines[Oddity.RAGGED]
     return {"multiline": bool(options.multiline or seen[Oddity.MULTILINE]), "ragged": ragged}
 
 

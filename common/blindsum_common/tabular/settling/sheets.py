@@ -24,7 +24,9 @@ from blindsum_common.text import listing, nearest
 _SHOWN, _COVER_LINES = 8, 5
 
 
-class _Found(NamedTuple):
+class _Candidate(NamedTuple):
+    """A sheet that may hold the table, and what its first rows showed."""
+
     sheet: CalamineSheet
     header: HeadRow | None
     names: list[str]
@@ -37,18 +39,23 @@ class _Found(NamedTuple):
 def choose_sheet(
     path: Path, options: FormOptions, wanted: Wanted
 ) -> tuple[CalamineSheet, HeadRow | None, list[str]]:
-    """The sheet, its header, and a note of any others, but for a cover, that are not read."""
-    names, sheets = [], list[_Found]()
+    """Return the sheet that holds the table, its header, and a note on any sheets not read.
+
+    A cover sheet gets no note. Raises InputError if several sheets could hold the table.
+    """
+    names = []
+    sheets: list[_Candidate] = []
     for sheet in read_sheets(path):
         names.append(sheet.name)
-        if options.sheet is None or cell_key(options.sheet) == cell_key(sheet.name):
-            sheets += filter(None, [_examined(path, sheet, options, wanted)])
+        is_eligible = options.sheet is None or cell_key(options.sheet) == cell_key(sheet.name)
+        if is_eligible and (candidate := _examined(path, sheet, options, wanted)):
+            sheets.append(candidate)
     if options.sheet is not None and cell_key(options.sheet) not in map(cell_key, names):
         guess = nearest(options.sheet, names)
         hint = f"Is it {quoted(guess)}?" if guess else f"It has {_listed(names)}."
         raise InputError(f"{path} has no visible sheet {options.sheet!r}. {hint}")
 
-    def rank(found: _Found) -> tuple[int, bool]:
+    def rank(found: _Candidate) -> tuple[int, bool]:
         return matches(found.names, wanted), found.has_rows
 
     problems = [it.problem for it in sheets if it.problem]
@@ -68,16 +75,18 @@ def choose_sheet(
             "--sheet NAME, or put all the rows on one sheet."
         )
     others = [it for it in others if it.has_rows or it.is_long or rank(it)[0]]
+    if not others:
+        return best.sheet, best.header, []
     note = (
         f"Only the sheet {quoted(best.sheet.name)} is read, and not "
         f"{_listed([it.sheet.name for it in others])}. To confirm or change that, give --sheet."
     )
-    return best.sheet, best.header, [note] * bool(others)
+    return best.sheet, best.header, [note]
 
 
 def _examined(
     path: Path, sheet: CalamineSheet, options: FormOptions, wanted: Wanted
-) -> _Found | None:
+) -> _Candidate | None:
     filled = (HeadRow(n, 1, cells) for n, cells in enumerate(cells_of(sheet), 1) if span(cells))
     if not (rows := list(islice(filled, HEAD_ROWS))):
         return None
@@ -87,12 +96,12 @@ def _examined(
     try:
         header = find_header(path, rows, options, wanted)
     except InputError as error:
-        return _Found(sheet, None, [], has_rows, is_long, width, error)
+        return _Candidate(sheet, None, [], has_rows, is_long, width, error)
     names = header.cells if header else [*(options.columns or ())]
-    return _Found(sheet, header, names, has_rows, is_long, width, None)
+    return _Candidate(sheet, header, names, has_rows, is_long, width, None)
 
 
-def _is_rival(other: _Found, best: _Found, has_wanted: bool) -> bool:
+def _is_rival(other: _Candidate, best: _Candidate, has_wanted: bool) -> bool:
     """Whether a sheet may hold the table itself, or more of its rows."""
     if other.problem:
         continues = other.has_rows and other.width == best.width > 2

@@ -25,6 +25,7 @@ _STATEFUL = re.compile(r"iso2022|utf-7|hz|.*escape|idna|punycode")
 
 
 def settle_encoding(path: Path, data: bytes, given: str | None) -> str:
+    """Return the name of a file's encoding: the `given` one if it is usable, or else detected."""
     if given is not None:
         try:
             name = codecs.lookup(given).name
@@ -47,7 +48,10 @@ def settle_encoding(path: Path, data: bytes, given: str | None) -> str:
 
 
 def _require_one_encoding(path: Path, data: bytes) -> None:
-    """One line in another encoding would otherwise decide how all the rest are read."""
+    """Raise InputError if some lines are UTF-8 and others are not.
+
+    One line in another encoding would otherwise decide how all the rest are read.
+    """
     if is_utf8(data):
         return
     lines: dict[bool, list[int]] = {True: [], False: []}
@@ -60,7 +64,7 @@ def _require_one_encoding(path: Path, data: bytes) -> None:
         odd, what, remedy = lines[True], "is UTF-8, and most of the file is not", "NAME"
     else:
         return
-    more = f", like {len(odd) - 1:,} more" * (len(odd) > 1)
+    more = f", like {len(odd) - 1:,} more" if len(odd) > 1 else ""
     raise InputError(
         f"Line {odd[0]:,} of {path} {what}{more}. Save the whole file as UTF-8. Or give "
         f"--encoding {remedy}, and the odd lines' accented cells count as unknown."
@@ -76,14 +80,14 @@ def is_utf8(data: bytes) -> bool:
 
 
 def settle_line_end(data: bytes, encoding: str) -> LineEnd:
-    """The first line's, which is a bare carriage return in files from old Macs."""
+    """Return how the first line ends, which is a bare carriage return in files from old Macs."""
     start = data[:_START_BYTES].decode(encoding, errors="replace")
     first = re.search(r"\r{0,2}\n|\r", re.sub(r'"[^"]*"', "", start))
     return "\r" if first and first[0] == "\r" else "\n"
 
 
 def settle_separator(text: str, given: str | None) -> tuple[str, int]:
-    """The separator, and how many lines at the top only declare it."""
+    """Return the separator, and how many lines at the top only declare it, as `sep=;` does."""
     declared = _DECLARATION.match(text)
     skipped = int(declared is not None)
     if given is not None:
@@ -97,17 +101,21 @@ def settle_separator(text: str, given: str | None) -> tuple[str, int]:
         return separator, skipped
     if declared:
         return declared[1], skipped
-    scores = {mark: _fit(head_rows(text, mark, 0)) for mark in _SEPARATORS}
+    scores = {mark: _separator_score(head_rows(text, mark, 0)) for mark in _SEPARATORS}
     best = max(scores, key=scores.__getitem__)
-    # As R writes a table with decimal commas.
+    # R separates quoted names by spaces, and the commas in such a file are decimal marks.
     spaced = re.match(r'"[^"\n]*"( "[^"\n]*")+\n', text) is not None
-    if (spaced or not scores[best][0]) and _fit(head_rows(text, " ", 0))[0]:
+    if (spaced or not scores[best][0]) and _separator_score(head_rows(text, " ", 0))[0]:
         return " ", 0
     return best if scores[best][2] else ",", 0
 
 
-def _fit(rows: list[HeadRow]) -> tuple[bool, bool, int, int]:
-    """Whether most rows are cut, whether one is like a header, how many agree, and the numbers."""
+def _separator_score(rows: list[HeadRow]) -> tuple[bool, bool, int, int]:
+    """Rate a separator by the rows that it gives, as a tuple in which higher is better.
+
+    The parts are: whether at least half of the rows are split, whether one looks like a header, how
+    many have the commonest width, and how many of the first cells are numbers.
+    """
     cut = [row.cells for row in rows if len(row.cells) > 1]
     if not cut:
         return False, False, 0, 0
@@ -118,6 +126,8 @@ def _fit(rows: list[HeadRow]) -> tuple[bool, bool, int, int]:
 
 
 def head_rows(text: str, separator: str, skipped: int) -> list[HeadRow]:
+    """Return the first rows that hold anything, after `skipped` lines, split by `separator`."""
+
     def rows() -> Iterator[HeadRow]:
         lines, number = islice(lines_of(text), skipped, None), skipped + 1
         for count, cells, _, _ in records(lines, separator, lambda _: True):

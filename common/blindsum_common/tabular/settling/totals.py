@@ -27,21 +27,30 @@ _PHRASE = re.compile(
     rf"\W*({_WORDS})\b.{{1,60}}|.{{1,60}}\b({_WORDS})\W*|.{{1,30}}[合小総总][計计]"
 )
 FIRST_COLUMNS = 3
-_FEW_VALUES, _SUMMED_COLUMNS, _MOST_LABELLED, _MOST_GROUPS = 500, 12, 50_000, 50
-_ENOUGH_DISTINCT, _JUDGED_ROWS = 1_000, 200
+_FEW_VALUES = 500
+_SUMMED_COLUMNS = 12
+_MOST_LABELLED = 50_000
+_MOST_GROUPS = 50
+_ENOUGH_DISTINCT = 1_000
+_JUDGED_ROWS = 200
 
 Label = tuple[int, str]  # A column's position, and a cell in it.
 
 
 def labels_in(positions: Sequence[int], batch: Batch) -> Counter[Label]:
-    """The cells that could label totals. Columns far right with many values are passed over."""
+    """Count the cells of a batch that could label a row of totals.
+
+    Beyond the first few columns, those with many distinct values are skipped.
+    """
     found: Counter[Label] = Counter()
     for position, cells in zip(positions, batch, strict=True):
         texts = set(cells)
         if position >= FIRST_COLUMNS and len(texts) > _FEW_VALUES:
             continue
         if _HINT.search("\n".join(texts).casefold()):
-            labels = {text for text in texts if _is_lone(text) or _PHRASE.fullmatch(_key(text))}
+            labels = {
+                text for text in texts if _is_bare_label(text) or _PHRASE.fullmatch(_key(text))
+            }
             found.update((position, text.strip()) for text in cells if text in labels)
     return found
 
@@ -50,7 +59,7 @@ def _key(text: str) -> str:
     return " ".join(text[:200].casefold().split())
 
 
-def _is_lone(text: str) -> bool:
+def _is_bare_label(text: str) -> bool:
     return bool(TOTAL.fullmatch(_key(text)) or _STATISTIC.fullmatch(_key(text)))
 
 
@@ -66,15 +75,18 @@ class _Marked:
 
 
 class TotalRows:
-    """Takes all of a table's rows in order."""
+    """Finds the rows of totals in a table. Give `add` every row in order, then call `finish`."""
 
     def __init__(self, width: int, numeric: Mapping[int, Mark], labels: Iterable[Label]) -> None:
-        self._numeric, self._labels = numeric, {*labels}
+        self._numeric = numeric
+        self._labels = set(labels)
         self._places = sorted({position for position, _ in self._labels})
         self._summed = [*numeric.items()][:_SUMMED_COLUMNS]
-        self._sums, self._largest = [0.0] * len(self._summed), [0.0] * len(self._summed)
+        self._sums = [0.0] * len(self._summed)
+        self._largest = [0.0] * len(self._summed)
         self._signed = [False] * len(self._summed)
-        self._rows, self._filled = 0, [0] * width
+        self._rows = 0
+        self._filled = [0] * width  # For each column, how many ordinary rows have a value in it.
         self._distinct: dict[int, set[str]] = {position: set() for position in self._places}
         self._marked = [_Marked((), [], self._sums, 0, None)]
         self._last: _Marked | None = None
@@ -100,10 +112,15 @@ class TotalRows:
                 texts.add(cells[position])
 
     def finish(self) -> tuple[list[Label], list[list[str]]]:
-        """The labels that only rows of totals have, and the cells of the other such rows."""
+        """Return the labels that only rows of totals have, and the cells of other such rows."""
         rows = [trimmed(row.cells) for row in self._marked[1:] if row.label is None]
-        if (last := self._last) and last.rows_above >= 5 and self._digits(last, last.above) >= 2:
-            rows += [trimmed(last.cells)] * any(map(gt, last.numbers, self._largest))
+        if (
+            (last := self._last)
+            and last.rows_above >= 5
+            and self._agreeing_digits(last, last.above) >= 2
+            and any(map(gt, last.numbers, self._largest))
+        ):
+            rows.append(trimmed(last.cells))
         groups: dict[Label, list[int]] = {}
         for at, row in enumerate(self._marked):
             if row.label:
@@ -115,7 +132,7 @@ class TotalRows:
             for row in self._marked[1:-1]:
                 if row.label and row.label not in labels:
                     everything = [*map(add, everything, row.numbers)]
-            if self._digits(final, everything) >= 2:
+            if self._agreeing_digits(final, everything) >= 2:
                 rows.append(trimmed(final.cells))
         return sorted(labels), rows
 
@@ -125,11 +142,11 @@ class TotalRows:
         starts = [self._marked[0], *self._marked[-_MOST_GROUPS if after_a_total else -1 :]]
         return any(
             self._rows - start.rows_above >= 3
-            and self._digits(row, [*map(sub, row.above, start.above)]) >= 3
+            and self._agreeing_digits(row, [*map(sub, row.above, start.above)]) >= 3
             for start in starts
-        ) and (self._has_a_hole(row) or any(is_word(row.cells[at]) for at in self._numeric))
+        ) and (self._lacks_usual_cell(row) or any(is_word(row.cells[at]) for at in self._numeric))
 
-    def _digits(self, row: _Marked, sums: Sequence[float]) -> int:
+    def _agreeing_digits(self, row: _Marked, sums: Sequence[float]) -> int:
         """How many significant digits agree, if most of a row's numbers are these sums.
 
         A sum of signed numbers stays small, and so can be met by chance.
@@ -140,6 +157,7 @@ class TotalRows:
         return sum(_significant(row.numbers[at]) for at in agreeing if not self._signed[at])
 
     def _are_totals(self, label: Label, members: Sequence[int]) -> bool:
+        """Whether the marked rows at `members`, which share a label, are totals and not records."""
         if len(members) > self._rows:
             return False
         members = members[:_JUDGED_ROWS]
@@ -147,11 +165,11 @@ class TotalRows:
             return True
         position, text = label
         rows = [self._marked[at] for at in members]
-        holes = all(map(self._has_a_hole, rows))
+        holes = all(map(self._lacks_usual_cell, rows))
         wordless = all(sum(map(is_word, row.cells)) == 1 for row in rows)
         seen = min(self._rows, _ENOUGH_DISTINCT)
         names_rows = seen >= 5 and len(self._distinct[position]) > 0.9 * seen
-        if not _is_lone(text):
+        if not _is_bare_label(text):
             return holes and wordless and (position in self._numeric or self._are_large(rows))
         is_total = TOTAL.fullmatch(_key(text)) is not None
         if position in self._numeric:
@@ -170,7 +188,7 @@ class TotalRows:
         spans += [(row.above, self._sums, self._rows - row.rows_above)]
         for below in self._marked[at + 1 : at + 2]:
             spans.append((row.above, below.above, below.rows_above - row.rows_above))
-        hole, numbers = self._has_a_hole(row), sum(map(bool, row.numbers))
+        hole, numbers = self._lacks_usual_cell(row), sum(map(bool, row.numbers))
         for start, end, count in spans:
             agreeing = _agreeing(row.numbers, [*map(sub, end, start)])
             digits = sum(_significant(row.numbers[column]) for column in agreeing)
@@ -182,13 +200,13 @@ class TotalRows:
                 return True
         return False
 
-    def _has_a_hole(self, row: _Marked) -> bool:
-        """Whether it lacks a cell that nearly all records have."""
+    def _lacks_usual_cell(self, row: _Marked) -> bool:
+        """Whether a row has an empty cell where nearly all records have a value."""
         pairs = zip(row.cells, self._filled, strict=True)
         return any(not cell.strip() and filled > 0.9 * self._rows for cell, filled in pairs)
 
     def _are_large(self, rows: Sequence[_Marked]) -> bool:
-        """Whether most have a number above all those of the records."""
+        """Whether most of these rows have a number well above those of all the records."""
         pairs = (zip(row.numbers, self._largest, strict=True) for row in rows)
         return sum(any(own > 1.5 * most for own, most in it) for it in pairs) > len(rows) / 2
 
@@ -199,6 +217,6 @@ def _agreeing(numbers: Sequence[float], sums: Sequence[float]) -> list[int]:
 
 
 def _significant(number: float) -> int:
-    """Its digits, without the zeros at either end. A lone digit tells nothing."""
+    """Count a number's significant digits. One below 10 with a single digit counts as none."""
     digits = len(f"{abs(number):.9e}"[:11].replace(".", "").rstrip("0"))
     return digits if digits > 1 or abs(number) >= 10 else 0
