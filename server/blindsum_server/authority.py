@@ -33,12 +33,15 @@ def serial(certificate: x509.Certificate) -> str:
 
 @dataclass(frozen=True)
 class Authority:
+    """The key and root certificate that issue TLS certificates and endorse sites' identities."""
+
     key: ec.EllipticCurvePrivateKey
     certificate: x509.Certificate
 
     @classmethod
     def create(cls) -> Self:
-        key, name = new_tls_key(), _name(f"Blindsum authority {secrets.token_hex(4)}")
+        key = new_tls_key()
+        name = _name(f"Blindsum authority {secrets.token_hex(4)}")
         builder = _builder(name, name, key.public_key(), _AUTHORITY_LIFE)
         builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), True)
         builder = builder.add_extension(_key_usage(signs_certificates=True), True)
@@ -57,18 +60,23 @@ class Authority:
     def for_client(
         self, name: str, key: ec.EllipticCurvePublicKey, life: datetime.timedelta
     ) -> x509.Certificate:
-        """It grants nothing by itself: each call looks its serial number up."""
+        """Issue a client certificate.
+
+        It grants no role by itself: the coordinator looks up its serial number in the registry.
+        """
         builder = self._leaf(name, key, life, ExtendedKeyUsageOID.CLIENT_AUTH)
         return builder.sign(self.key, hashes.SHA256())
 
     def for_server(
         self, hosts: Sequence[str], key: ec.EllipticCurvePublicKey, life: datetime.timedelta
     ) -> x509.Certificate:
+        """Issue the coordinator's certificate for these host names or IP addresses."""
         builder = self._leaf("Blindsum coordinator", key, life, ExtendedKeyUsageOID.SERVER_AUTH)
         names = x509.SubjectAlternativeName(map(_host_name, hosts))
         return builder.add_extension(names, False).sign(self.key, hashes.SHA256())
 
     def endorse(self, site: str, identity: bytes) -> bytes:
+        """Sign that this identity key belongs to this site, for other sites to verify."""
         return self.sign(endorsed(site, identity))
 
     def sign(self, statement: bytes) -> bytes:

@@ -46,7 +46,10 @@ class _Job:
 
 
 class Metrics(Collector):
-    """What it holds is replaced and never changed, since another thread reads it."""
+    """The Prometheus collector of the coordinator's members, jobs and rounds.
+
+    Its state is replaced and never changed in place, since the HTTP server's thread reads it.
+    """
 
     def __init__(self) -> None:
         self._jobs: dict[str, _Job] = {}
@@ -54,7 +57,9 @@ class Metrics(Collector):
 
     @contextlib.contextmanager
     def served(self, address: str) -> Iterator[None]:
-        registry, (host, _, port) = CollectorRegistry(), address.rpartition(":")
+        """Serve the metrics over HTTP at host:port while the block runs."""
+        host, _, port = address.rpartition(":")
+        registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
         try:
@@ -75,6 +80,7 @@ class Metrics(Collector):
         self._members = [("sites_enrolled", {}, enrolled), ("sites_online", {}, online), *ends]
 
     def note_job(self, summary: Summary, *records: RoundRecord) -> None:
+        """Record a job's latest summary, and any rounds that it has just finished."""
         jobs = dict(self._jobs)
         job = replace(jobs.pop(summary.id, _Job(summary)), summary=summary)
         for record in records:
@@ -85,14 +91,15 @@ class Metrics(Collector):
         self._jobs = dict([*jobs.items(), (summary.id, job)][-_MOST_JOBS:])
 
     def collect(self) -> Iterator[Metric]:
-        families = {
-            name: Metric(f"blindsum_{stem}", text, "gauge" if stem == name else "counter")
-            for name, text in _HELP.items()
-            for stem in [name.removesuffix("_total")]
-        }
-        jobs = self._jobs.items()
-        own = ((n, {"job_id": key, **at}, v) for key, job in jobs for n, at, v in _samples(job))
-        for name, labels, value in [*self._members, *own]:
+        families = {}
+        for name, text in _HELP.items():
+            kind = "counter" if name.endswith("_total") else "gauge"
+            families[name] = Metric(f"blindsum_{name.removesuffix('_total')}", text, kind)
+        samples = list(self._members)
+        for job_id, job in self._jobs.items():
+            for name, labels, value in _samples(job):
+                samples.append((name, {"job_id": job_id, **labels}, value))
+        for name, labels, value in samples:
             if value is not None:
                 families[name].add_sample(f"blindsum_{name}", labels, value)
         yield from families.values()

@@ -1,4 +1,4 @@
-"""Who is calling, and whether they may. Every call starts here, and is cut if that changes."""
+"""Authenticating and authorising each call. A call is cut off if its certificate lapses."""
 
 import asyncio
 import contextlib
@@ -25,6 +25,8 @@ MAX_CERTIFICATES_A_MINUTE = 30
 
 
 class UnknownCallerError(BlindsumError):
+    """The caller's certificate is not, or is no longer, one that the registry accepts."""
+
     def __init__(self) -> None:
         super().__init__(
             "This certificate has expired or was revoked. Ask the coordinator's operator for a new "
@@ -47,23 +49,27 @@ _CODES = (
 
 
 class Access:
+    """Checks each caller's certificate, role and rate limits, and tracks the running calls."""
+
     def __init__(self, registry: Registry, log: Log) -> None:
         self._registry = registry
         self._log = log
-        self._live: dict[asyncio.Timeout, Credential] = {}
-        self._issued: defaultdict[str, deque[float]] = defaultdict(deque)
+        self._running_calls: dict[asyncio.Timeout, Credential] = {}
+        self._attempts: defaultdict[str, deque[float]] = defaultdict(deque)
 
     @contextlib.asynccontextmanager
     async def call(self, context: Context, roles: Collection[str]) -> AsyncIterator[Credential]:
-        """Admit these roles ("invite" is one), and turn errors into statuses without tracebacks.
+        """Run a handler for a caller with one of these roles, and yield its credential.
 
-        A handler must write its stream from inside, and not yield: cutting it cancels its task.
+        "invite" counts as a role. Errors become gRPC statuses, without tracebacks. A handler must
+        write its stream from inside the block, and not yield: cutting the call off cancels its
+        task.
         """
         cut = asyncio.timeout(None)
         try:
             caller = self._caller(context, roles)
             async with cut:
-                self._live[cut] = caller
+                self._running_calls[cut] = caller
                 yield caller
         except Exception as raised:
             error = UnknownCallerError() if cut.expired() else raised
@@ -71,13 +77,14 @@ class Access:
                 code = next(code for kind, code in _CODES if isinstance(error, kind))
                 await context.abort(code, str(error)[:1500])
             if not isinstance(error, grpc.aio.BaseError):  # Otherwise the caller has gone.
-                self._log.exception("a call met an unexpected error")
+                self._log.exception("a call failed with an unexpected error in the coordinator")
             await context.abort(grpc.StatusCode.INTERNAL, "The coordinator failed; see its log.")
         finally:
-            self._live.pop(cut, None)
+            self._running_calls.pop(cut, None)
 
     @contextlib.asynccontextmanager
     async def health_call(self, context: Context) -> AsyncIterator[None]:
+        """Admit a health check from any member, or from `server probe`."""
         certificate = _certificate(context)
         fresh = certificate.not_valid_after_utc.timestamp() > time.time()
         if fresh and certificate.subject.rfc4514_string() == f"CN={PROBE}":
@@ -87,16 +94,17 @@ class Access:
                 yield
 
     def review(self) -> set[str]:
-        """Cut the calls whose certificates are no longer valid, and say whose they were."""
-        valid = self._registry.valid({caller.serial for caller in self._live.values()})
-        ended = [cut for cut, caller in self._live.items() if caller.serial not in valid]
+        """Cut off the calls whose certificates are no longer valid, and return their members."""
+        valid = self._registry.valid({caller.serial for caller in self._running_calls.values()})
+        ended = [cut for cut, caller in self._running_calls.items() if caller.serial not in valid]
         for cut in ended:
             cut.reschedule(0)
-        return {self._live.pop(cut).name for cut in ended}
+        return {self._running_calls.pop(cut).name for cut in ended}
 
     def count_issue(self, caller: Credential) -> None:
-        """Before each attempt to enrol or renew."""
-        times, now = self._issued[caller.name], time.monotonic()
+        """Count an attempt to enrol or renew, and raise LimitError if there are too many."""
+        times = self._attempts[caller.name]
+        now = time.monotonic()
         while times and times[0] < now - 60:
             times.popleft()
         if len(times) >= MAX_CERTIFICATES_A_MINUTE:
@@ -116,7 +124,10 @@ class Access:
             raise DeniedError(
                 f"{caller.name} has the role {caller.role}, and this needs {' or '.join(roles)}."
             )
-        if sum(other.name == caller.name for other in self._live.values()) >= MAX_CALLS_AT_ONCE:
+        if (
+            sum(other.name == caller.name for other in self._running_calls.values())
+            >= MAX_CALLS_AT_ONCE
+        ):
             raise LimitError(
                 f"{caller.name} is at the limit of {MAX_CALLS_AT_ONCE} calls at once. End some."
             )

@@ -30,35 +30,48 @@ _GRACE_SECONDS = 0.5
 
 
 async def serve(folder: ServerFolder, log: Log) -> None:
+    """Run the coordinator until Ctrl-C or SIGTERM.
+
+    While the database is unavailable, or another coordinator holds its lock, this one stands by.
+    """
     keep_small_blocks()
     allow_many_open_files()
     shared = folder.settings.database is not None
     alone = contextlib.nullcontext() if shared else exclusive(folder.path, "coordinator")
     with alone, stop_on_signals() as stop:
-        said = ""
+        last_problem = ""
         while not stop.is_set():
             try:
-                coordinator, said = Coordinator(folder, log), ""
+                coordinator = Coordinator(folder, log)
+                last_problem = ""
                 await _lead(coordinator, log, stop)
             except StorageError as error:
-                if str(error) != said:
+                if str(error) != last_problem:
                     say = log.info if isinstance(error, LockHeldError) else log.error
-                    say(f"standing by: {(said := str(error))}")
+                    last_problem = str(error)
+                    say(f"standing by: {last_problem}")
                 await set_within(stop, _REVIEW_SECONDS)
         log.info("stopped")
 
 
 async def _lead(coordinator: Coordinator, log: Log, stop: asyncio.Event) -> None:
-    """Raises StorageError on losing the database, after which all is read from it afresh."""
-    folder, access = coordinator.folder, Access(coordinator.registry, log)
-    server, stack = grpc.aio.server(options=SERVER_OPTIONS), contextlib.ExitStack()
+    """Serve as the active coordinator until `stop` is set.
+
+    Raises StorageError on losing the database. The caller then reads all state from it afresh.
+    """
+    folder = coordinator.folder
+    access = Access(coordinator.registry, log)
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    stack = contextlib.ExitStack()
     try:
         if folder.settings.metrics:
             stack.enter_context(coordinator.metrics.served(folder.settings.metrics))
         add_CoordinatorServiceServicer_to_server(Service(coordinator, access, log), server)
         add_standard_services(server, access)
         try:
-            server.add_secure_port(folder.settings.bind, _Certificate(folder, log).credentials())
+            server.add_secure_port(
+                folder.settings.bind, _ServerCertificate(folder, log).credentials()
+            )
         except RuntimeError:
             raise BlindsumError(
                 f"Cannot listen on {folder.settings.bind}. Stop what is using that port, or "
@@ -69,7 +82,7 @@ async def _lead(coordinator: Coordinator, log: Log, stop: asyncio.Event) -> None
         coordinator.start()
         turns = itertools.cycle(range(10))
         while not await set_within(stop, _REVIEW_SECONDS):
-            if not next(turns):
+            if next(turns) == 0:
                 coordinator.review()
             for name in access.review():
                 log.warning(f"cut off {name}, whose certificate is no longer valid", member=name)
@@ -82,8 +95,11 @@ async def _lead(coordinator: Coordinator, log: Log, stop: asyncio.Event) -> None
         await asyncio.sleep(0.05)  # gRPC prints a traceback for a cut call that has not unwound.
 
 
-class _Certificate:
-    """The coordinator's own key is made at each start and each renewal, and never stored."""
+class _ServerCertificate:
+    """The coordinator's TLS certificate, which is reissued at a handshake when it is due.
+
+    Its key is made at each start and each renewal, and is never stored.
+    """
 
     def __init__(self, folder: ServerFolder, log: Log) -> None:
         self._folder = folder
@@ -102,7 +118,8 @@ class _Certificate:
         return self._issue()
 
     def _issue(self) -> grpc.ServerCertificateConfiguration:
-        authority, settings, key = self._folder.authority, self._folder.settings, new_tls_key()
+        authority, settings = self._folder.authority, self._folder.settings
+        key = new_tls_key()
         life = settings.certificate_life
         self._current = authority.for_server(settings.hosts, key.public_key(), life)
         pair = private_pem(key), pem(self._current)

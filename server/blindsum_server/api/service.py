@@ -25,6 +25,8 @@ _LISTED_JOBS = 200
 
 
 class Service(CoordinatorServiceServicer):
+    """The handlers of the calls that `coordinator.proto` defines."""
+
     def __init__(self, coordinator: Coordinator, access: Access, log: Log) -> None:
         self._coordinator = coordinator
         self._access = access
@@ -102,7 +104,7 @@ class Service(CoordinatorServiceServicer):
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         async with self._call(context, MEMBERS) as caller:
             jobs = self._coordinator.store.newest(_LISTED_JOBS)
-            return pb.ListJobsResponse(jobs=[_status(job) for job in jobs if _sees(caller, job)])
+            return pb.ListJobsResponse(jobs=[_status(job) for job in jobs if _may_see(caller, job)])
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
         async with self._call(context, MEMBERS) as caller:
@@ -152,13 +154,14 @@ class Service(CoordinatorServiceServicer):
             return pb.GetEvidenceResponse(evidence=evidence.model_dump_json())
 
     def _visible(self, caller: Credential, job_id: str) -> Summary:
+        """Return a job's summary. A job that the caller may not see is reported as unknown."""
         summary = self._coordinator.summary(job_id)
-        if not _sees(caller, summary):
+        if not _may_see(caller, summary):
             raise unknown_job(job_id)
         return summary
 
 
-def _sees(caller: Credential, job: Summary) -> bool:
+def _may_see(caller: Credential, job: Summary) -> bool:
     return caller.role != "site" or caller.name in job.accepted
 
 

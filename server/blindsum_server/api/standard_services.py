@@ -52,8 +52,9 @@ def add_standard_services(server: grpc.aio.Server, access: Access) -> None:
 
 
 def probe(folder: ServerFolder) -> None:
-    """Raise unless the coordinator of this folder serves on this machine."""
-    settings, authority, key = folder.settings, folder.authority, new_tls_key()
+    """Raise BlindsumError unless this folder's coordinator answers a local health check."""
+    settings, authority = folder.settings, folder.authority
+    key = new_tls_key()
     host, _, port = settings.bind.rpartition(":")
     if not port.isdecimal():
         raise InputError(f"`bind` in {folder.settings_file} should end in a port, as in [::]:8443.")

@@ -12,7 +12,10 @@ _MOST_UNSAVED = 1000
 
 
 class LedgerCopies:
-    """A head comes with every release, so they are gathered, and saved together by `flush`."""
+    """The coordinator's copy of each site's ledger, by which the site detects a rollback.
+
+    An update comes with every release, so updates are buffered, and saved together by `flush`.
+    """
 
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
@@ -20,6 +23,7 @@ class LedgerCopies:
         self._unsaved: dict[str, LedgerCopy] = {}
 
     def take(self, site: str, news: LedgerCopy) -> None:
+        """Buffer a site's update. A field that it leaves empty keeps its earlier value."""
         if news.ByteSize() > MAX_LEDGER_COPY_BYTES:
             raise ProtocolError("the copy of its ledger is too large")
         news.DiscardUnknownFields()  # Merging would pile them up.
@@ -32,7 +36,7 @@ class LedgerCopies:
             return self._current(db, site)
 
     def flush(self) -> None:
-        """If the database takes no writes, they stay here until it does."""
+        """Save the buffered updates. If the database refuses, they stay for the next try."""
         if not self._unsaved:
             return
         with contextlib.suppress(StorageError):

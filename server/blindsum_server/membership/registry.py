@@ -36,6 +36,8 @@ class DeniedError(BlindsumError):
 
 @dataclass(frozen=True)
 class Member:
+    """An enrolled site, analyst or viewer, with its public identity key."""
+
     name: str
     role: Role
     identity: bytes
@@ -54,6 +56,8 @@ class Credential:
 
 
 class Registry:
+    """The coordinator's record of members, and of the certificates that it has issued."""
+
     def __init__(self, folder: ServerFolder, engine: sa.Engine) -> None:
         self._folder = folder
         self._engine = engine
@@ -64,9 +68,13 @@ class Registry:
         )
 
     def invite(self, name: str, role: Role) -> Invite:
-        """Replaces any earlier invite of that name. A member's new invite serves only its key."""
+        """Issue an invite, which replaces any earlier one for that name.
+
+        If the name is already enrolled, only that member's identity key can use the invite.
+        """
         require_name(name, "a member")
-        authority, key = self._folder.authority, new_tls_key()
+        authority = self._folder.authority
+        key = new_tls_key()
         certificate = authority.for_client(f"invite: {name}", key.public_key(), INVITE_LIFE)
         columns = self._credentials.c
         with self._engine.begin() as db:
@@ -95,10 +103,8 @@ class Registry:
     def enrol(self, invite_serial: str, request: EnrolRequest) -> EnrolResponse:
         """Consume an invite. Only the identity that consumed it can repeat the call."""
         statement = enrolment_statement(request.certificate_request)
-        key, authority = (
-            _requested_key(request, request.identity, statement),
-            self._folder.authority,
-        )
+        key = _requested_key(request, request.identity, statement)
+        authority = self._folder.authority
         columns = self._credentials.c
         with self._engine.begin() as db:
             unused = columns.used_by.is_(None) | (columns.used_by == request.identity)
@@ -124,6 +130,7 @@ class Registry:
         )
 
     def renew(self, caller: Credential, request: RenewRequest) -> bytes:
+        """Issue a member a new certificate, in PEM, for a request signed by its identity key."""
         with self._engine.begin() as db:
             query = self._members.select().where(self._members.c.name == caller.name)
             if (row := db.execute(query.with_for_update()).first()) is None:
@@ -148,21 +155,22 @@ class Registry:
             self.audit.append(db, "revocation", member=name)
 
     def expiries(self) -> dict[str, float]:
-        """When each member's newest certificate ends."""
+        """Return the Unix time at which each member's newest certificate expires."""
         columns = self._credentials.c
         query = sa.select(columns.name, sa.func.max(columns.expires)).where(~columns.is_invite)
         with self._engine.begin() as db:
             return {row[0]: row[1] for row in db.execute(query.group_by(columns.name))}
 
     def valid(self, serials: Collection[str]) -> set[str]:
-        query = sa.select(self._credentials.c.serial).where(self._honoured())
+        """Return those of these serial numbers whose certificates are valid now."""
+        query = sa.select(self._credentials.c.serial).where(self._is_valid())
         with self._engine.begin() as db:
             return set(db.scalars(query)).intersection(serials)
 
     def credential(self, certificate_serial: str) -> Credential | None:
-        """None unless this certificate was issued here and is valid now."""
+        """Return a certificate's record, or None unless it was issued here and is valid now."""
         chosen = self._credentials.c.serial == certificate_serial
-        query = self._credentials.select().where(chosen, self._honoured())
+        query = self._credentials.select().where(chosen, self._is_valid())
         with self._engine.begin() as db:
             row = db.execute(query).first()
         return Credential(**row._asdict()) if row else None
@@ -172,7 +180,7 @@ class Registry:
             return [member for member in self._all(db) if member.role == "site"]
 
     def invited_sites(self) -> list[str]:
-        """Those that may yet enrol."""
+        """Return the names of the sites that have an unexpired invite and have not enrolled."""
         columns = self._credentials.c
         query = sa.select(columns.name).where(
             columns.is_invite,
@@ -183,8 +191,11 @@ class Registry:
         with self._engine.begin() as db:
             return sorted(db.scalars(query))
 
-    def _honoured(self) -> sa.ColumnElement[bool]:
-        """Membership counts too, since an enrolment can cross with a revocation."""
+    def _is_valid(self) -> sa.ColumnElement[bool]:
+        """Return the SQL condition that a credential is unexpired, and an invite or a member's.
+
+        Membership is checked too, since an enrolment can race with a revocation.
+        """
         columns = self._credentials.c
         belongs = columns.is_invite | columns.name.in_(sa.select(self._members.c.name))
         return (columns.expires > time.time()) & belongs
@@ -207,11 +218,12 @@ class Registry:
         db.execute(self._members.insert(), vars(member))
 
     def _certify(
-        self, db: sa.Connection, member: Member, key: ec.EllipticCurvePublicKey, calling: str
+        self, db: sa.Connection, member: Member, key: ec.EllipticCurvePublicKey, caller_serial: str
     ) -> x509.Certificate:
-        """Of the member's older certificates, only the one that is `calling` stays valid."""
-        columns, life = self._credentials.c, self._folder.settings.certificate_life
-        older = columns.name == member.name, columns.serial != calling, ~columns.is_invite
+        """Issue a member a certificate, and revoke its older ones except the one it calls with."""
+        columns = self._credentials.c
+        life = self._folder.settings.certificate_life
+        older = columns.name == member.name, columns.serial != caller_serial, ~columns.is_invite
         db.execute(self._credentials.delete().where(*older))
         certificate = self._folder.authority.for_client(member.name, key, life)
         self._record(db, certificate, member.name, member.role, is_invite=False)

@@ -25,6 +25,8 @@ class VersionError(BlindsumError):
 
 @dataclass(eq=False)
 class Session:
+    """The coordinator's state for one connected site, which can outlast several streams."""
+
     site: str
     id: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     link: Link[ConnectResponse] = field(default_factory=lambda: Link(ConnectResponse))
@@ -34,19 +36,23 @@ class Session:
 
 
 class SessionListener(Protocol):
+    """Receives each session's opening and closing, and the frames that are about jobs."""
+
     def opened(self, session: Session, open_jobs: Iterable[str]) -> None: ...
     def received(self, session: Session, frame: ConnectRequest, size: int) -> None: ...
     def closed(self, session: Session) -> None: ...
 
 
 class Sessions:
+    """The sessions of all connected sites, at most one for each site."""
+
     def __init__(
         self, listener: SessionListener, ledger_copies: LedgerCopies, grace_seconds: float, log: Log
     ) -> None:
         self._ledger_copies = ledger_copies
         self.by_site: dict[str, Session] = {}
         self.catalogues: dict[str, Catalogue] = {}  # The last that each site showed.
-        self.confirmed: dict[str, Confirmed] = {}  # Likewise.
+        self.confirmed: dict[str, Confirmed] = {}  # The peers that each site last confirmed.
         self._listener = listener
         self._grace_seconds = grace_seconds
         self._log = log
@@ -63,7 +69,8 @@ class Sessions:
             raise ProtocolError("the first message must be a hello")
         copy = self._ledger_copies.get(site)
         session = self._attach(site, first.hello, first.received)
-        link, stream = session.link, session.link.new_stream()
+        link = session.link
+        stream = link.new_stream()
         reading = asyncio.create_task(self._read(session, stream, incoming))
         try:
             welcome = Welcome(protocol_version=PROTOCOL_VERSION, session=session.id, ledger=copy)
@@ -75,6 +82,7 @@ class Sessions:
             self._detach(session, stream)
 
     def close(self, session: Session, why: str) -> None:
+        """End a session and log `why`, unless it has already ended or been replaced."""
         if self.by_site.get(session.site) is not session:
             return
         del self.by_site[session.site]
@@ -86,6 +94,7 @@ class Sessions:
         self._ledger_copies.flush()
 
     def _attach(self, site: str, hello: Hello, received: int) -> Session:
+        """Resume the session that a site's hello names, or else open a new one."""
         if hello.protocol_version != PROTOCOL_VERSION:
             older = "site" if hello.protocol_version < PROTOCOL_VERSION else "coordinator"
             raise VersionError(
@@ -100,15 +109,16 @@ class Sessions:
                 session.grace = None
             return session
         if session:
-            self.close(session, "it started afresh")
+            self.close(session, "it reconnected with a new session, as after a restart")
         session = self.by_site[site] = Session(site)
         self._log.info(f"site {site} is online", site=site)
         self._listener.opened(session, hello.open_jobs[:1000])
         return session
 
     def _detach(self, session: Session, stream: int) -> None:
+        """Note that a stream has ended, and start the grace period for the site to reconnect."""
         if session.link.closed:
-            self.close(session, "it stopped reading")
+            self.close(session, "it stopped acknowledging messages, and too many piled up")
         elif session.link.is_current(stream):
             session.link.new_stream()
             session.grace = asyncio.get_running_loop().call_later(

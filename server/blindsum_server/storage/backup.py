@@ -20,7 +20,10 @@ _TRIES = 1000
 
 
 def back_up(folder: ServerFolder, out: Path) -> int:
-    """Returns the number of jobs."""
+    """Write the coordinator's settings, authority, database and checkpoints to the zip file `out`.
+
+    Returns the number of jobs in the backup.
+    """
     source = open_store(folder)
     with writing_backup(out, _KIND) as (archive, scratch):
         for path in (folder.settings_file, folder.authority_file):
@@ -43,7 +46,7 @@ def back_up(folder: ServerFolder, out: Path) -> int:
 
 
 def restore(backup: Path, folder: ServerFolder, database: str | None) -> None:
-    """To SQLite, or to the empty PostgreSQL database at the URL `database`."""
+    """Restore a backup to SQLite, or to the empty PostgreSQL database at the URL `database`."""
     with restoring(backup, folder.path, _KIND) as unpacked:
         staged = ServerFolder(unpacked)
         staged.use_database(database)
@@ -59,7 +62,11 @@ def restore(backup: Path, folder: ServerFolder, database: str | None) -> None:
 def _save_files(
     live: JobStore, job: Summary, files: JobFolder, archive: zipfile.ZipFile
 ) -> Summary:
-    """A running job deletes its old checkpoints, but not from under one that is open."""
+    """Archive a job's checkpoints, and return the summary that they belong to.
+
+    A running job deletes its old checkpoints, so this retries until it has all of them open at
+    once. An open file stays readable after it is deleted.
+    """
     for _ in range(_TRIES):
         job = live.summary(job.id) or job
         with contextlib.ExitStack() as stack:

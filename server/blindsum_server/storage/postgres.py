@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from blindsum_common.errors import InputError, StorageError, missing_extra
 from blindsum_common.storage.database import LEADER_LOCK, explain_failures
 
-_LEAST_PATIENCE_SECONDS = 2
+_LEAST_TIMEOUT_SECONDS = 2
 
 
 class LockHeldError(StorageError):
@@ -16,10 +16,11 @@ class LockHeldError(StorageError):
 
 
 def connect(url: str, **options: Any) -> sa.Engine:
+    """Return an engine for a PostgreSQL URL, whose failures become errors with a remedy."""
     try:
         parsed = sa.make_url(url).set(drivername="postgresql+psycopg")
-        patience = {"connect_timeout": 10, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
-        engine = sa.create_engine(parsed, connect_args=patience, client_encoding="utf8", **options)
+        timeouts = {"connect_timeout": 10, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
+        engine = sa.create_engine(parsed, connect_args=timeouts, client_encoding="utf8", **options)
     except (ValueError, sa.exc.ArgumentError):
         raise InputError("The database's URL is not like postgresql://user@host/name.") from None
     except ImportError:
@@ -30,13 +31,14 @@ def connect(url: str, **options: Any) -> sa.Engine:
 
 
 def lead(url: str, silent_seconds: float) -> sa.Engine:
-    """An engine of one connection, which holds the lock and is never replaced.
+    """Take the leader's lock, or raise LockHeldError, and return an engine that holds it.
 
-    So a coordinator that has lost the lock can write nothing more. The server ends the connection,
-    and frees the lock, if it is silent for `silent_seconds`.
+    The engine has one connection, which is never replaced, so a coordinator that has lost the lock
+    can write nothing more. The server ends the connection, and frees the lock, if it is silent for
+    `silent_seconds`.
     """
     engine = connect(url, poolclass=sa.StaticPool)
-    milliseconds = str(math.ceil(1000 * max(silent_seconds, _LEAST_PATIENCE_SECONDS)))
+    milliseconds = str(math.ceil(1000 * max(silent_seconds, _LEAST_TIMEOUT_SECONDS)))
     try:
         with engine.begin() as db:
             if not db.scalar(sa.select(sa.func.pg_try_advisory_lock(LEADER_LOCK))):

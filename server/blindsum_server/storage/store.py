@@ -16,7 +16,10 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 
 
 def open_store(folder: ServerFolder, *, lead: bool = False) -> sa.Engine:
-    """With `lead`, as the one coordinator that may run jobs from a shared database."""
+    """Open the coordinator's database, SQLite or PostgreSQL, and upgrade its schema.
+
+    With `lead`, also take the lock that lets only one coordinator run jobs from PostgreSQL.
+    """
     settings = folder.settings
     if (url := settings.database) is None:
         return open_database(folder.database, MIGRATIONS)
@@ -25,8 +28,13 @@ def open_store(folder: ServerFolder, *, lead: bool = False) -> sa.Engine:
 
 
 class JobStore:
+    """The coordinator's stored jobs, with their summaries and the records of their rounds.
+
+    Submissions, rounds and endings are also entered in `audit`. A backup leaves that out, since it
+    copies the audit log as it is.
+    """
+
     def __init__(self, engine: sa.Engine, audit: AuditLog | None = None) -> None:
-        """Only a copy, which takes its audit log as it is, goes without `audit`."""
         self._engine = engine
         self._audit = audit
         self._jobs, self._rounds = (
@@ -44,7 +52,7 @@ class JobStore:
             self._log(db, "job", summary, digest=study.digest.hex(), code=study.code_hash, **terms)
 
     def save(self, summary: Summary, *records: RoundRecord) -> None:
-        """A round counts as finished once this has returned."""
+        """Save a job's summary and new rounds. A round counts as finished once this returns."""
         with self._engine.begin() as db:
             db.execute(self._update, {"job": summary.id, **_row(summary)})
             for record in records:
@@ -69,7 +77,7 @@ class JobStore:
         return self._summaries(query.limit(limit))
 
     def unfinished(self) -> list[Summary]:
-        """In the order of submission."""
+        """Return the summaries of the jobs that have not ended, in the order of submission."""
         query = sa.select(self._jobs.c.summary).where(~self._jobs.c.ended)
         return self._summaries(query.order_by(self._jobs.c.position))
 
@@ -79,7 +87,7 @@ class JobStore:
             return Study.parse(job_id, JobPackage.FromString(db.execute(query).scalar_one()))
 
     def rounds(self, job_id: str, after: int = 0, limit: int | None = None) -> list[str]:
-        """Lines of rounds.jsonl."""
+        """Return the records of a job's rounds after round `after`, as lines of rounds.jsonl."""
         columns = self._rounds.c
         query = sa.select(columns.record).where(columns.job_id == job_id, columns.round > after)
         with self._engine.begin() as db:
