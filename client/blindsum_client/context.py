@@ -17,6 +17,8 @@ from blindsum_common.v1.site_pb2 import ConnectRequest
 
 @dataclass
 class SiteContext:
+    """The site's keys, ledger, policy state and link, which each of its jobs is given."""
+
     folder: MemberFolder
     identity: Identity
     federation: Federation
@@ -24,13 +26,16 @@ class SiteContext:
     approvals: Approvals
     workers: WorkerFactory
     log: Log
-    timers: bool  # Off where sites take turns in one process, and time means nothing.
+    timers: bool  # False where simulated sites take turns, so that elapsed time means nothing.
     availability: Availability
     trust: Trust
     echo: Echo
     link: Link[ConnectRequest] = field(default_factory=lambda: Link(ConnectRequest))
 
     def post_ledger(self) -> None:
-        """Bring the coordinator's copy of the ledger up to date, ahead of whatever was charged."""
+        """Send the coordinator whatever its copy of the ledger lacks.
+
+        Call this after a charge and before the release, so that the copy arrives first.
+        """
         if news := self.echo.news():
             self.link.post(ConnectRequest(ledger=news))

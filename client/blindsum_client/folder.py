@@ -19,7 +19,7 @@ from blindsum_common.transport.network import check_address
 
 
 class Membership(BaseModel):
-    """What enrolment gave."""
+    """What a member got by enrolling, as `member.json` stores it."""
 
     version: Literal[1] = 1
     name: str
@@ -36,6 +36,8 @@ class Membership(BaseModel):
 
 
 class MemberFolder:
+    """The folder of a site, analyst or viewer: the paths in it, and access to its keys."""
+
     def __init__(self, path: Path) -> None:
         self.path = path = path.absolute()
         self.membership_file = path / "member.json"
@@ -46,7 +48,7 @@ class MemberFolder:
         self.withdrawn = path / "withdrawn"
         self.policy = path / "policy.toml"
         self.ledger = path / "ledger.db"
-        # The ledger's second record, by which it knows if it has lost anything.
+        # The ledger's second record, against which its database is checked for lost entries.
         self.spending = path / "spending.json"
         self.spending_head = path / "spending.head"
         self.approvals = path / "approvals"
@@ -71,10 +73,14 @@ class MemberFolder:
             ) from None
 
     def changing_certificate(self) -> FileLock:
+        """Return the lock to hold while the TLS key and certificate are changed or copied."""
         return FileLock(self.path / "certificate.lock", mode=0o600)
 
     def credentials(self) -> tuple[Membership, bytes]:
-        """With the TLS key of its certificate, even if a renewal was interrupted."""
+        """Return the membership, and the TLS key in PEM that matches its certificate.
+
+        This finds the right key even if a renewal was interrupted.
+        """
         for _ in range(2):  # A renewal may be under way.
             member = self.membership
             for path in (self.next_tls_key, self.tls_key):
@@ -89,7 +95,10 @@ class MemberFolder:
         )
 
     def certify(self, membership: Membership) -> None:
-        """Take a certificate for `next_tls_key`. The .crt files are for tools such as grpcurl."""
+        """Save a membership whose certificate is for `next_tls_key`, and make that the key.
+
+        The .crt files are written for tools such as grpcurl.
+        """
         write_file(self.membership_file, membership.model_dump_json(indent=2))
         self.next_tls_key.replace(self.tls_key)
         write_file(self.path / "tls.crt", membership.certificate)
@@ -113,12 +122,12 @@ class MemberFolder:
         return key
 
     def secret(self, purpose: str) -> bytes:
-        """A 256-bit key that follows from the identity key, and so outlasts a restore."""
+        """Derive a 256-bit key for one purpose from the identity key, so it survives a restore."""
         hkdf = HKDF(SHA256(), length=32, salt=None, info=f"blindsum {purpose}".encode())
         return hkdf.derive(self.signing_key().private_bytes_raw())
 
     def validation_secret(self) -> bytes:
-        """The secret by which the same units are held out in every job."""
+        """Return the key of the validation split, which holds out the same units in every job."""
         if self.fixed_split.exists():
             return self.fixed_split.read_bytes()
         return self.secret("validation split")

@@ -6,7 +6,7 @@ from blindsum_common.errors import ProtocolError, StorageError
 from blindsum_common.runtime.log import Log
 from blindsum_common.v1.sum_pb2 import Reason
 
-_MIXES = (
+_MIXES_EXAMPLES = (
     "the loss or a metric depends on other examples of the batch, or a layer keeps state. Compute "
     "each example's value from it alone, and see `blindsum simulate` for the cause"
 )
@@ -19,8 +19,8 @@ _KINDS: dict[FailureKind, str] = {
     "checkpoint": "this party's part of the model is missing, or is of another job",
     "persons": "the task does not say whose each example is (Task.persons)",
     "model": "the model does not match the job, or differential privacy cannot cover it",
-    "batch": _MIXES,
-    "rows": _MIXES,
+    "batch": _MIXES_EXAMPLES,
+    "rows": _MIXES_EXAMPLES,
     "import": "the task's code cannot be loaded",
     "task": "the task raised an error",
     "memory": "the task ran out of memory",
@@ -31,14 +31,15 @@ _KINDS: dict[FailureKind, str] = {
 
 
 def report(error: Exception, log: Log, event: str) -> Reason:
-    """Give the site's log the detail, and return what the coordinator is told."""
+    """Log a failure in full at the site, and return the reason that the coordinator may see."""
     if isinstance(error, WorkError):
         log.warning(f"{event}: {error}", **({"exception": error.trace} if error.trace else {}))
         return Reason(rule=error.kind, detail=f"{_KINDS[error.kind]}; the site's log has more")
     if isinstance(error, RefusalError | ProtocolError):
         rule = error.rule if isinstance(error, RefusalError) else "protocol"
         remedy = error.remedy if isinstance(error, RefusalError) else ""
-        log.warning(f"{event} ({rule}): {error}" + f". {remedy}" * bool(remedy))
+        message = f"{event} ({rule}): {error}"
+        log.warning(f"{message}. {remedy}" if remedy else message)
         return Reason(rule=rule, detail=str(error))
     if isinstance(error, StorageError):
         log.error(f"{event}: {error}")

@@ -53,7 +53,7 @@ def test_a_site_stops_at_the_cap_however_many_rounds_are_asked(tmp_path, monkeyp
     run_until_logged(federation, "a", "epsilon is spent")
     assert len(federation.uploads("a")) == 3
     (account,) = federation.budget("a").accounts
-    assert 0.99 * account.cap < account.training <= account.cap
+    assert 0.99 * account.rdp_budget < account.training <= account.rdp_budget
 
 
 def test_a_site_shown_other_bytes_than_the_plan_names_sends_nothing(tmp_path):

@@ -163,5 +163,5 @@ def test_with_privacy_no_ledger_shows_less_than_the_coordinator_received(tmp_pat
         count = calibration_of(load_job(job)).count_noise
         least = cost + account.renyi_order / 2 / count**2
         print(f"{name}: {len(sent)} uploads cost {least:.6f}, ledger {account.training:.6f}")
-        assert least * (1 - 1e-6) <= account.training <= account.cap
+        assert least * (1 - 1e-6) <= account.training <= account.rdp_budget
     assert not any("Traceback" in federation.log(name) for name in ("coordinator", *SITES))

@@ -89,6 +89,7 @@ def test_a_sites_ledger_and_audit_log_open_with_nothing_lost(old):
     with opened(folder("a")) as ledger:
         for then in old["a"]["accounts"]:
             today = vars(ledger.account(then["job_id"]))
+            then["rdp_budget"] = then.pop("cap")
             assert json.loads(json.dumps(today, default=bytes.hex)).items() >= then.items()
 
 

@@ -14,10 +14,12 @@ _KIND = "member"
 
 
 def back_up(folder: MemberFolder, out: Path) -> None:
+    """Write a member's keys, policy, ledger and job states to the zip file `out`."""
     folder.credentials()
     with writing_backup(out, _KIND) as (archive, scratch), folder.changing_certificate():
         files = [folder.membership_file, folder.identity_key, folder.tls_key, folder.next_tls_key]
-        # The list is read before the database, which can then be behind it only through a loss.
+        # `spending.json` is copied before the database. So the database's copy is the older of
+        # the two only if the database really has lost entries.
         files += [folder.spending, folder.policy, folder.pins, *folder.path.glob("*.crt")]
         for tree in (
             folder.approvals,
@@ -36,9 +38,10 @@ def back_up(folder: MemberFolder, out: Path) -> None:
 
 
 def restore(backup: Path, folder: MemberFolder, spent: Spent, left: Sequence[str]) -> list[str]:
-    """Returns the jobs that were open. They count as spent in full, and cannot go on.
+    """Restore a backup into an empty folder, and return the jobs that were open in it.
 
-    A site's ledger is on hold afterwards, unless `spent` accounts for the time since the backup.
+    Those jobs count as spent in full, and cannot go on. The site withdraws from the jobs in `left`.
+    Its ledger is on hold afterwards, unless `spent` accounts for the time since the backup.
     """
     with restoring(backup, folder.path, _KIND) as unpacked:
         staged = MemberFolder(unpacked)

@@ -13,14 +13,20 @@ from blindsum_common.tabular.reading.form import FormOptions
 
 
 def fingerprint_key(folder: MemberFolder) -> bytes:
+    """Return the site's secret key for the hashes in its datasets' fingerprints."""
     return folder.secret("fingerprints of rows")
 
 
 def register(ledger: Ledger, dataset: Dataset, examined: Examined, *, other_people: bool) -> None:
-    """A dataset with the rows of another draws on the same budget, unless it is `other_people`."""
+    """Enter an examined dataset in the ledger.
+
+    A dataset that has rows of another shares that one's budget, unless the administrator says that
+    the rows are `other_people`'s.
+    """
     known = ledger.budget(dataset.name)
-    linked, apart = ({*known.dataset.linked}, {*known.dataset.apart}) if known else (set(), set())
-    twins = _twins(ledger, dataset, examined.fingerprint)
+    linked = set(known.dataset.linked) if known else set()
+    apart = set(known.dataset.apart) if known else set()
+    twins = _overlapping_datasets(ledger, dataset, examined.fingerprint)
     if not known and not other_people:
         _require_no_unknown_rows(ledger)
     if other_people:
@@ -49,26 +55,31 @@ def settle_registered(folder: MemberFolder, ledger: Ledger, warn: Callable[[str]
             continue
         remedy = f"blindsum client update {folder.path} {dataset.name!r} {dataset.path!r}"
         try:
-            examined = _examined(dataset, fingerprint_key(folder))
+            examined = _examine_unattended(dataset, fingerprint_key(folder))
         except InputError as error:
             warn(f'Dataset "{dataset.name}": {error} Then run `{remedy}`.')
             continue
         found = examined.registration
-        twins = [it.name for it in _twins(ledger, dataset, examined.fingerprint)]
+        twins = [it.name for it in _overlapping_datasets(ledger, dataset, examined.fingerprint)]
         settled = dataclasses.replace(dataset, registration=found, linked=[*dataset.linked, *twins])
         ledger.add(settled, examined.fingerprint)
-        news = [
-            *[f"No table job can use it. {found.problem}"] * (found.form is None),
-            *[f"It keeps back {', '.join(map(repr, found.kept_back))}."] * bool(found.kept_back),
-            *[f"It has rows of {', '.join(twins)}, and shares that budget."] * bool(twins),
-            *filter(None, [examined.repeating_persons, examined.alike_ids]),
-        ]
-        if news:
-            warn(f'Dataset "{dataset.name}": {" ".join(news)} To change that: `{remedy}`.')
+        notes = []
+        if found.form is None:
+            notes.append(f"No table job can use it. {found.problem}")
+        if found.kept_back:
+            notes.append(f"It keeps back {', '.join(map(repr, found.kept_back))}.")
+        if twins:
+            notes.append(f"It has rows of {', '.join(twins)}, and shares that budget.")
+        notes += [note for note in (examined.repeating_persons, examined.alike_ids) if note]
+        if notes:
+            warn(f'Dataset "{dataset.name}": {" ".join(notes)} To change that: `{remedy}`.')
 
 
 def _require_no_unknown_rows(ledger: Ledger) -> None:
-    """A dataset whose file was gone before it could be fingerprinted may be the one being added."""
+    """Refuse a new dataset while one that has spent budget has no fingerprint.
+
+    That one's file was gone before it could be fingerprinted, so it may hold the same people.
+    """
     fingerprints = ledger.fingerprints()
     for budget in ledger.budgets():
         if budget.own_accounts and (name := budget.dataset.name) not in fingerprints:
@@ -79,8 +90,11 @@ def _require_no_unknown_rows(ledger: Ledger) -> None:
             )
 
 
-def _examined(dataset: Dataset, key: bytes) -> Examined:
-    """Nobody is there to settle a doubt, so a file that raises one is registered with no form."""
+def _examine_unattended(dataset: Dataset, key: bytes) -> Examined:
+    """Examine a dataset's file when no administrator is there to answer questions.
+
+    A file that is damaged or ambiguous is registered with no form, so no table job can use it.
+    """
     path = Path(dataset.path or "")
     try:
         choices = Choices(FormOptions(columns=dataset.header), dataset.person)
@@ -93,7 +107,9 @@ def _examined(dataset: Dataset, key: bytes) -> Examined:
         return dataclasses.replace(examined, registration=registration)
 
 
-def _twins(ledger: Ledger, dataset: Dataset, fingerprint: Fingerprint) -> list[Dataset]:
+def _overlapping_datasets(
+    ledger: Ledger, dataset: Dataset, fingerprint: Fingerprint
+) -> list[Dataset]:
     """The other datasets that have, or once had, some of the same rows."""
     fingerprints = ledger.fingerprints()
     return [

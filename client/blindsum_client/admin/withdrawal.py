@@ -6,6 +6,9 @@ from blindsum_common.storage.files import private_folder, write_file
 
 
 def withdraw(folder: MemberFolder, ledger: Ledger, job_id: str) -> None:
-    """After this the gate releases nothing more. The marker keeps the job from coming back."""
+    """Close the job's account, so that the privacy gate releases nothing more for it.
+
+    A marker file keeps the site from accepting the same job again.
+    """
     write_file(private_folder(folder.withdrawn) / job_id, "")
     ledger.end(job_id)

@@ -23,6 +23,8 @@ class UnreachableError(BlindsumError):
 
 @dataclass(frozen=True)
 class Dialler:
+    """Opens gRPC channels to the coordinator with a member's credentials."""
+
     route: Route
     authority: str
     certificate: str
@@ -37,7 +39,7 @@ class Dialler:
 
     @contextlib.contextmanager
     def calls(self) -> Iterator[CoordinatorServiceStub]:
-        """A stub for blocking calls, whose failures become errors for the user."""
+        """Yield a stub for blocking calls, and turn their failures into errors for the user."""
         with grpc.secure_channel(self._target, self._credentials, self._options) as channel:
             try:
                 yield CoordinatorServiceStub(channel)
@@ -48,7 +50,11 @@ class Dialler:
         return grpc.aio.secure_channel(self._target, self._credentials, self._options)
 
     def explain(self, error: grpc.RpcError) -> BlindsumError:
-        """This may block for some seconds, while it looks for the cause."""
+        """Turn a failed call into an error that tells the user what to do.
+
+        If the coordinator was unreachable, this blocks for some seconds while it looks for the
+        cause.
+        """
         code, details = error.code(), error.details() or ""
         if code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND):
             return InputError(details)
@@ -78,5 +84,5 @@ class Dialler:
     def _options(self) -> list[tuple[str, int | str]]:
         # By itself gRPC ignores HTTPS_PROXY in capitals, and sends even loopback to a proxy.
         proxy = self.route.proxy
-        way = ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0)
-        return [*CHANNEL_OPTIONS, way]
+        proxy_option = ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0)
+        return [*CHANNEL_OPTIONS, proxy_option]

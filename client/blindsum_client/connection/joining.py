@@ -1,4 +1,4 @@
-"""Trading an invite for membership, and renewing it. Private keys are made here, and stay."""
+"""Enrolling with an invite, and renewing the certificate. Private keys never leave here."""
 
 import contextlib
 import datetime
@@ -30,13 +30,20 @@ _MAX_INVITE_BYTES = 64 * 1024
 
 
 def join(folder: MemberFolder, invite_file: Path, proxy: str | None = None) -> Membership:
+    """Enrol with the coordinator that an invite names, and save the membership in `folder`.
+
+    A `proxy` of None keeps the folder's earlier proxy, and an empty one removes it.
+    """
     invite = read_invite(invite_file)
     before = folder.membership if folder.membership_file.exists() else None
     if before and before.authority != invite.authority:
         raise InputError(
             f"{folder.path} already belongs to another federation. Name a new folder for this one."
         )
-    proxy = before.proxy if before and proxy is None else proxy or None
+    if before and proxy is None:
+        proxy = before.proxy
+    elif not proxy:
+        proxy = None
     route = Route.to(invite.address, proxy)
     dialler = Dialler(route, invite.authority, invite.certificate, invite.key.encode())
     private_folder(folder.path)
@@ -48,13 +55,17 @@ def join(folder: MemberFolder, invite_file: Path, proxy: str | None = None) -> M
 
 
 def renew_if_due(folder: MemberFolder) -> None:
-    """The identity key vouches for the member's new TLS key."""
+    """Get a new TLS certificate if the current one is past half of its life.
+
+    The member's identity key signs the request, and so vouches for the new TLS key.
+    """
     if seconds_to_renewal(folder.membership.parsed_certificate) > 0:
         return
     with folder.changing_certificate():
         if seconds_to_renewal((member := folder.membership).parsed_certificate) > 0:
             return
-        dialler, request = Dialler.of(folder), _certificate_request(folder)
+        dialler = Dialler.of(folder)
+        request = _certificate_request(folder)
         signature = folder.signing_key().sign(renewal_statement(request))
         with dialler.calls() as stub:
             asked = RenewRequest(certificate_request=request, signature=signature)
@@ -71,6 +82,7 @@ def is_invite(path: Path) -> bool:
 
 
 def read_invite(path: Path) -> Invite:
+    """Parse an invite file. Raises InputError if it is damaged or has expired."""
     invite = _parse_invite(path)
     if invite.expires < datetime.datetime.now(datetime.UTC):
         raise InputError(
@@ -97,7 +109,10 @@ def _parse_invite(path: Path) -> Invite:
 
 
 def enrolment_request(folder: MemberFolder) -> EnrolRequest:
-    """The identity is saved first, so an enrolment whose answer was lost can be repeated."""
+    """Build a signed request to enrol, creating the member's identity key if it has none.
+
+    That key is saved first, so an enrolment whose answer was lost can be repeated.
+    """
     private_folder(folder.path)
     if not folder.identity_key.exists():
         write_file(folder.identity_key, private_pem(Ed25519PrivateKey.generate()))
@@ -111,7 +126,10 @@ def enrolment_request(folder: MemberFolder) -> EnrolRequest:
 
 
 def _certificate_request(folder: MemberFolder) -> bytes:
-    """For a new TLS key, which waits beside the old one until its certificate is saved."""
+    """Make a new TLS key, and return a certificate signing request for it.
+
+    The new key is stored beside the old one until its certificate is saved.
+    """
     if folder.next_tls_key.exists() and folder.membership_file.exists():
         with contextlib.suppress(InputError):
             write_file(folder.tls_key, folder.credentials()[1])
@@ -124,6 +142,7 @@ def _certificate_request(folder: MemberFolder) -> bytes:
 def settle(
     folder: MemberFolder, invite: Invite, response: EnrolResponse, proxy: str | None = None
 ) -> Membership:
+    """Save the coordinator's answer to an enrolment, and give a new site the default policy."""
     membership = Membership.model_validate(
         {
             "name": response.name,

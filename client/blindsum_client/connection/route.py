@@ -1,4 +1,4 @@
-"""The way to the coordinator, and finding out where it is broken."""
+"""The network route to the coordinator, and diagnosing why it cannot be reached."""
 
 import base64
 import contextlib
@@ -18,33 +18,41 @@ from cryptography import x509
 from blindsum_common.errors import BlindsumError, InputError
 from blindsum_common.transport.network import is_loopback
 
-_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 # OpenSSL's codes for a certificate that is not yet, or no longer, valid; and for another name.
 _WRONG_TIME, _WRONG_NAME = (9, 10), (62, 64)
 _SET_CLOCK = "Set this machine's clock, by NTP, or have the operator set the coordinator's."
 
 
 class BrokenRouteError(BlindsumError):
-    """Its message starts with the kind of problem: DNS, port, proxy, certificate or clock."""
+    """The coordinator cannot be reached, for a cause that has been identified.
+
+    The message starts with the kind of problem: DNS, port, proxy, certificate or clock.
+    """
 
 
 @dataclass(frozen=True)
 class Route:
+    """The coordinator's address, and the HTTP proxy through which it is reached, if any."""
+
     address: str
     proxy: str | None
 
     @classmethod
     def to(cls, address: str, proxy: str | None) -> Self:
-        """Unless a proxy is given, the environment's is used, but never for this machine."""
+        """Choose the route to an address, through `proxy` or else the environment's proxy.
+
+        HTTPS_PROXY and HTTP_PROXY are not used for a loopback address.
+        """
         host = address.rpartition(":")[0]
         proxy = proxy or os.environ.get("grpc_proxy")  # noqa: SIM112
         if not (proxy or is_loopback(host) or urllib.request.proxy_bypass(address)):
             found = urllib.request.getproxies()
             proxy = found.get("https") or found.get("http")
-        return cls(address, _checked(proxy) if proxy else None)
+        return cls(address, _normalised_proxy(proxy) if proxy else None)
 
     def check(self, authority: str, own_certificate: str) -> None:
-        """Take each step towards the coordinator in turn. Raises BrokenRouteError."""
+        """Try a TLS handshake, and raise BrokenRouteError for the first step that fails."""
         check_dates(x509.load_pem_x509_certificate(own_certificate.encode()))
         try:
             self._shake_hands(authority, check_name=True)
@@ -74,7 +82,7 @@ class Route:
         )
 
     def _shake_hands(self, authority: str, *, check_name: bool) -> list[str]:
-        """The names on the coordinator's certificate."""
+        """Do a TLS handshake, and return the host names on the coordinator's certificate."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.load_verify_locations(cadata=authority)
         context.set_alpn_protocols(["h2"])
@@ -93,7 +101,7 @@ class Route:
 
     def _direct(self, port: int) -> socket.socket:
         try:
-            return socket.create_connection((self._host, port), _SECONDS)
+            return socket.create_connection((self._host, port), _TIMEOUT_SECONDS)
         except (socket.gaierror, UnicodeError):
             raise BrokenRouteError(
                 f"DNS: the name {self._host} is not known here. Check it, and this machine's DNS. "
@@ -111,11 +119,12 @@ class Route:
             ) from None
 
     def _tunnel(self, proxy: str, port: int) -> socket.socket:
-        url, headers = urllib.parse.urlsplit(proxy), {}
+        url = urllib.parse.urlsplit(proxy)
+        headers = {}
         if url.username:
             pair = urllib.parse.unquote(f"{url.username}:{url.password or ''}")
             headers["Proxy-Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
-        connection = http.client.HTTPConnection(url.hostname or "", url.port, _SECONDS)
+        connection = http.client.HTTPConnection(url.hostname or "", url.port, _TIMEOUT_SECONDS)
         connection.set_tunnel(self._host, port, headers)
         try:
             connection.connect()
@@ -134,7 +143,10 @@ class Route:
 
 
 def check_dates(certificate: x509.Certificate) -> None:
-    """TLS itself would say only that the connection was closed."""
+    """Raise BrokenRouteError if the member's certificate is not valid by this machine's clock.
+
+    TLS itself would say only that the connection was closed.
+    """
     now = datetime.datetime.now(datetime.UTC)
     if now < certificate.not_valid_before_utc:
         raise BrokenRouteError(
@@ -149,6 +161,7 @@ def check_dates(certificate: x509.Certificate) -> None:
 
 
 def check_clock(theirs: float) -> None:
+    """Raise BrokenRouteError if the coordinator's Unix time is over ten minutes from ours."""
     ahead = datetime.datetime.now(datetime.UTC).timestamp() - theirs
     if abs(ahead) > 600:
         way = "ahead of" if ahead > 0 else "behind"
@@ -158,7 +171,7 @@ def check_clock(theirs: float) -> None:
         )
 
 
-def _checked(proxy: str) -> str:
+def _normalised_proxy(proxy: str) -> str:
     with contextlib.suppress(ValueError):
         url = urllib.parse.urlsplit(proxy if "://" in proxy else f"http://{proxy}")
         if url.scheme == "http" and url.hostname:

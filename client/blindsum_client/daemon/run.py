@@ -1,4 +1,4 @@
-"""The daemon: dials the coordinator, and dials again for as long as it runs."""
+"""A site's daemon: it connects to the coordinator, and reconnects until it is stopped."""
 
 import asyncio
 import random
@@ -22,7 +22,7 @@ from blindsum_common.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _GOODBYE_SECONDS = 1.0
-# The coordinator has answered, and will say the same until somebody acts.
+# With these codes the coordinator refuses the site, and will until an administrator acts.
 _REFUSED = (
     grpc.StatusCode.UNAUTHENTICATED,
     grpc.StatusCode.PERMISSION_DENIED,
@@ -32,6 +32,7 @@ _LONGEST_RENEWAL_PAUSE = 3600.0
 
 
 async def run_daemon(folder: MemberFolder, log: Log) -> None:
+    """Run a site until Ctrl-C or SIGTERM. Only one daemon at a time can use a folder."""
     keep_small_blocks()
     load_policy(folder.require_site().policy)
     with exclusive(folder.path, "daemon"), stop_on_signals() as stop:
@@ -52,29 +53,33 @@ async def run_daemon(folder: MemberFolder, log: Log) -> None:
 
 
 class Connection:
+    """Keeps a site connected to the coordinator, and renews its certificate when that is due."""
+
     def __init__(self, folder: MemberFolder, site: Site, log: Log, stop: asyncio.Event) -> None:
         self._folder = folder
         self._site = site
         self._log = log
         self._stop = stop
         self._pause = _FIRST_PAUSE
-        self._complaint = ""
+        self._last_problem = ""
 
     async def keep(self) -> None:
+        """Reconnect with exponential back-off until `stop` is set. A repeated fault logs once."""
         while True:
             problem = await self._dial()
             if self._stop.is_set():
                 return
             if problem:
-                if problem != self._complaint:
+                if problem != self._last_problem:
                     self._log.warning(f"{problem} The daemon keeps trying.")
-                self._complaint = problem
+                self._last_problem = problem
                 await asyncio.sleep(self._pause * random.uniform(0.5, 1))
                 self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     async def _dial(self) -> str:
-        """Why the stream ended, or nothing if that was to take up a new certificate."""
-        dialler, self._online = Dialler.of(self._folder), asyncio.Event()
+        """Serve one stream, and return why it ended: "" if that was to use a new certificate."""
+        dialler = Dialler.of(self._folder)
+        self._online = asyncio.Event()
         try:
             async with dialler.aio_channel() as channel:
                 connect = CoordinatorServiceStub(channel).Connect
@@ -92,7 +97,8 @@ class Connection:
         except grpc.aio.AioRpcError as error:
             if error.code() in _REFUSED:
                 self._pause = _LONGEST_PAUSE
-            elif not self._complaint:  # Most breaks mend at once, and finding a cause takes time.
+            elif not self._last_problem:
+                # Most breaks mend at once, so the slow diagnosis waits for a second failure.
                 return "The connection to the coordinator is down."
             return str(await asyncio.to_thread(dialler.explain, error))
         except ProtocolError as error:
@@ -102,11 +108,15 @@ class Connection:
         return "" if renewing in done else "The coordinator closed the connection."
 
     async def _until_renewed(self, dialler: Dialler) -> None:
-        """By this daemon, or by a command that was run on its folder."""
+        """Renew the certificate when it is due, and return once the folder has a new one.
+
+        A command that is run on the same folder may renew it first.
+        """
         certificate = x509.load_pem_x509_certificate(dialler.certificate.encode())
         await self._online.wait()
         while (wait := seconds_to_renewal(certificate)) > 0:
-            await asyncio.sleep(min(wait, _LONGEST_RENEWAL_PAUSE))  # A sleep can outlast a clock.
+            # Sleep in steps, since the wall clock can jump ahead, as after a suspend.
+            await asyncio.sleep(min(wait, _LONGEST_RENEWAL_PAUSE))
         while self._folder.membership.parsed_certificate == certificate:
             try:
                 await asyncio.to_thread(renew_if_due, self._folder)
@@ -120,5 +130,6 @@ class Connection:
     def _connected(self) -> None:
         member = self._folder.membership
         self._log.info(f"connected to {member.address} as {member.name}")
-        self._pause, self._complaint = _FIRST_PAUSE, ""
+        self._pause = _FIRST_PAUSE
+        self._last_problem = ""
         self._online.set()

@@ -1,4 +1,4 @@
-"""A site's end of its conversation with the coordinator, whatever carries it."""
+"""A site's side of its session with the coordinator, over gRPC or in a simulation."""
 
 import asyncio
 import contextlib
@@ -43,6 +43,8 @@ Exchange: TypeAlias = Callable[[AsyncIterator[ConnectRequest]], AsyncIterable[Co
 
 
 class Site:
+    """One running site: it takes the coordinator's offers, and routes messages to its jobs."""
+
     def __init__(
         self, folder: MemberFolder, workers: WorkerFactory, log: Log, *, timers: bool = True
     ) -> None:
@@ -62,10 +64,14 @@ class Site:
         settle_registered(folder, ledger, log.warning)
         self._session = b""
         self._jobs: dict[str, tuple[SiteJob, asyncio.Task[None]]] = {}
-        self._shown: Catalogue | None = None
+        self._sent_catalogue: Catalogue | None = None
 
     async def converse(self, exchange: Exchange, connected: Callable[[], None]) -> None:
-        """Serve one stream until it ends. Jobs go on meanwhile, and the next stream resumes it."""
+        """Exchange messages with the coordinator over one stream, until that ends.
+
+        Jobs keep running between streams, and the next stream resumes the session. `connected` is
+        called when the coordinator's welcome has arrived.
+        """
         welcomed: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         advertising = None
         try:
@@ -86,6 +92,7 @@ class Site:
                 advertising.cancel()
 
     def say_goodbye(self) -> None:
+        """Tell the coordinator that the site is stopping, so that it does not wait for it."""
         self._context.link.post(ConnectRequest(goodbye=Signal()))
 
     async def close(self) -> None:
@@ -106,6 +113,7 @@ class Site:
             yield frame
 
     def _resume(self, welcome: Welcome, received: int) -> int:
+        """Resume the session or start a new one, and return the number of the new stream."""
         if not welcome.session:
             raise ProtocolError("the coordinator's first message was not a welcome")
         self._context.echo.check(welcome.ledger)
@@ -118,12 +126,14 @@ class Site:
             self._context.echo.forget_sent()
             self._context.link.close()
             self._context.link = Link(ConnectRequest)
-            self._session, self._shown = welcome.session, None
-            with contextlib.suppress(InputError):  # Reported when a sum is refused for it.
+            self._session = welcome.session
+            self._sent_catalogue = None
+            # Damaged pins are reported later, when they make the site refuse an aggregation.
+            with contextlib.suppress(InputError):
                 self._announce_peers(self._context.trust.current())
-            for participation, _ in self._jobs.values():
-                if participation.handler:
-                    participation.handler.leave_sum()
+            for site_job, _ in self._jobs.values():
+                if site_job.handler:
+                    site_job.handler.leave_sum()
         self._context.link.acknowledge(received)
         return self._context.link.new_stream()
 
@@ -132,26 +142,26 @@ class Site:
         if not JOB_ID.fullmatch(frame.job_id):
             raise ProtocolError("a message names no job")
         if body == "offer":
-            await self._consider(frame.job_id, frame.offer)
+            await self._handle_offer(frame.job_id, frame.offer)
         elif body == "end":
             if frame.job_id in self._jobs:
                 self._context.log.info("the job is over", job=frame.job_id)
             await self._stop(frame.job_id)
-            self._settle(frame.job_id)
+            self._close_job(frame.job_id)
         elif (job := self._jobs.get(frame.job_id)) and (handler := job[0].handler):
             if body == "input" and isinstance(handler, RoundHandler):
                 handler.inputs.receive(frame.input)
             elif body == "instruction":
                 handler.receive(frame.instruction)
 
-    async def _consider(self, job_id: str, package: JobPackage) -> None:
+    async def _handle_offer(self, job_id: str, package: JobPackage) -> None:
         try:
             study = Study.parse(job_id, package)
             if job_id in self._jobs:
-                participation = self._jobs[job_id][0]
-                if participation.study.digest != study.digest:
+                site_job = self._jobs[job_id][0]
+                if site_job.study.digest != study.digest:
                     raise ProtocolError("the coordinator offered two jobs under one id")
-                participation.repeat_status()
+                site_job.repeat_status()
                 return
             if len(self._jobs) >= MAX_JOBS:
                 raise InputError(f"This site already has {MAX_JOBS} jobs.")
@@ -162,22 +172,23 @@ class Site:
             )
             self._context.link.post(ConnectRequest(job_id=job_id, status=status))
             return
-        participation = SiteJob(self._context, study)
-        self._jobs[job_id] = participation, asyncio.create_task(self._take_part(participation))
+        site_job = SiteJob(self._context, study)
+        self._jobs[job_id] = site_job, asyncio.create_task(self._run_job(site_job))
 
-    async def _take_part(self, participation: SiteJob) -> None:
-        await participation.run()
-        self._jobs.pop(participation.study.id, None)
-        with contextlib.suppress(StorageError):  # Then the coordinator's next word settles it.
-            self._settle(participation.study.id)
+    async def _run_job(self, site_job: SiteJob) -> None:
+        await site_job.run()
+        self._jobs.pop(site_job.study.id, None)
+        # If the disk is full, the account is closed when the coordinator next ends the job.
+        with contextlib.suppress(StorageError):
+            self._close_job(site_job.study.id)
 
     async def _stop(self, job_id: str) -> None:
         if job := self._jobs.pop(job_id, None):
             job[1].cancel()
             await asyncio.wait([job[1]])
 
-    def _settle(self, job_id: str) -> None:
-        """Close a job's account, and keep of its folder only the tensors that stayed local."""
+    def _close_job(self, job_id: str) -> None:
+        """Close a job's account, and delete its files except for the state that stays local."""
         self._context.ledger.end(job_id)
         self._context.post_ledger()
         folder = self._context.folder.jobs / job_id
@@ -191,13 +202,14 @@ class Site:
         self._context.link.post(ConnectRequest(confirmed=confirmed.message()))
 
     async def _advertise(self) -> None:
+        """Keep the coordinator up to date on confirmed peers, the ledger and the catalogue."""
         while True:
             with contextlib.suppress(InputError):
                 self._context.trust.current()
             self._context.post_ledger()
             catalogue = self._catalogue()
-            if catalogue != self._shown:
-                self._shown = catalogue
+            if catalogue != self._sent_catalogue:
+                self._sent_catalogue = catalogue
                 self._context.link.post(ConnectRequest(catalogue=catalogue))
             if not self._context.timers:
                 return
@@ -208,14 +220,18 @@ class Site:
         try:
             policy = load_policy(self._context.folder.policy)
         except (InputError, OSError):
-            return catalogue  # Reported when a job is refused for it.
+            return catalogue  # A broken policy is reported when a job is refused for it.
         catalogue.organisation, catalogue.country = policy.organisation, policy.country
-        for budget in self._context.ledger.budgets() if policy.show_datasets else []:
+        if not policy.show_datasets:
+            return catalogue
+        for budget in self._context.ledger.budgets():
             if budget.dataset.path is not None:
                 listing = catalogue.datasets.add(name=budget.dataset.name, unit=budget.dataset.unit)
                 if policy.show_budgets:
                     left = budget.capacity
-                    listing.epsilon_left, listing.divergence_left = left.epsilon, left.divergence
-                    listing.renyi_order, listing.order_is_fixed = left.order, left.order_is_fixed
+                    listing.epsilon_left = left.epsilon
+                    listing.divergence_left = left.divergence
+                    listing.renyi_order = left.order
+                    listing.order_is_fixed = left.order_is_fixed
                     listing.delta = left.delta
         return catalogue

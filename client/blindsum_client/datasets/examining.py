@@ -46,6 +46,8 @@ class Choices:
 
 @dataclass(frozen=True)
 class Examined:
+    """What examining a file found: its registration, its fingerprint, and warnings to show."""
+
     registration: Registration
     fingerprint: Fingerprint
     rows: int = 0
@@ -53,28 +55,35 @@ class Examined:
     # Why the record may be the wrong unit of privacy, if it may.
     repeating_persons: str = ""
     persons: int | None = None
-    alike_ids: str = ""  # Of two IDs that count as two people, and may be one.
-    accented: str = ""  # A text by which to judge whether the encoding is right.
+    alike_ids: str = ""  # A warning about two IDs that count as two people, and may be one.
+    accented: str = ""  # A non-ASCII cell or name, by which to judge whether the encoding is right.
 
 
 def examine(path: Path, choices: Choices, before: Registration | None, key: bytes) -> Examined:
-    """Raises InputError for a table that is damaged or ambiguous. `before` has earlier choices."""
+    """Read a dataset's file, and work out its form, the columns to keep back and a fingerprint.
+
+    `before` is the dataset's earlier registration, whose choices carry over. `key` is the secret
+    for the fingerprint. Raises InputError for a table that is damaged or ambiguous.
+    """
     before = before or Registration()
     with reading(path):
-        of_bytes = fingerprint_of_bytes(path, key)
-    told = choices.form != NO_OPTIONS or bool(choices.offer or choices.keep_back)
-    if choices.not_a_table or (choices.not_a_table is None and before.not_a_table and not told):
-        return _no_table(before, of_bytes, "It was added with --not-a-table.", said=True)
-    # A file that takes a table's place is meant to be one.
-    required = told or choices.not_a_table is False or before.form is not None
+        file_fingerprint = fingerprint_of_bytes(path, key)
+    has_table_options = choices.form != NO_OPTIONS or bool(choices.offer or choices.keep_back)
+    if choices.not_a_table or (
+        choices.not_a_table is None and before.not_a_table and not has_table_options
+    ):
+        return _no_table(before, file_fingerprint, "It was added with --not-a-table.", said=True)
+    # A file that replaces a registered table must be a table too.
+    required = has_table_options or choices.not_a_table is False or before.form is not None
     try:
         table, options = _table(path, choices, before, required)
     except NotATableError as error:
-        return _no_table(before, of_bytes, str(error), said=False)
+        return _no_table(before, file_fingerprint, str(error), said=False)
     _require_columns(path, table, choices)
     found = survey(table, choices.person, key)
     loose_ids = before.loose_ids if choices.loose_ids is None else choices.loose_ids
-    persons, alike = None, ""
+    persons = None
+    alike = ""
     if choices.person is not None:
         ids = found.values[locate(path, table, [choices.person])[0]]
         if found.rows and not ids:
@@ -99,7 +108,7 @@ def examine(path: Path, choices: Choices, before: Registration | None, key: byte
     texts = chain(table.header, *found.values)
     return Examined(
         registration,
-        found.fingerprint.joined(of_bytes),
+        found.fingerprint.joined(file_fingerprint),
         found.rows,
         table.notes,
         repeating_persons=next((why for it, why in repeating.items() if it not in not_persons), ""),
@@ -109,17 +118,24 @@ def examine(path: Path, choices: Choices, before: Registration | None, key: byte
     )
 
 
-def _no_table(before: Registration, of_bytes: Fingerprint, why: str, *, said: bool) -> Examined:
+def _no_table(
+    before: Registration, file_fingerprint: Fingerprint, why: str, *, said: bool
+) -> Examined:
     update = {"form": None, "problem": why, "not_a_table": said}
-    return Examined(before.model_copy(update=update), of_bytes)
+    return Examined(before.model_copy(update=update), file_fingerprint)
 
 
 def _table(
     path: Path, choices: Choices, before: Registration, required: bool
 ) -> tuple[Table, FormOptions]:
-    """A file whose name does not say that it is a table may be for a Python task."""
+    """Settle the file's form, and return the table with the options that were used.
+
+    Raises NotATableError for a file that may be meant for a Python task's own code instead, and
+    InputError for a damaged one that is `required` to be a table or is named like one.
+    """
     by_name = not _TABLE_SUFFIXES.isdisjoint(suffix.lower() for suffix in path.suffixes[-2:])
-    given, required = choices.form, required or (by_name and choices.person is not None)
+    given = choices.form
+    required = required or (by_name and choices.person is not None)
     try:
         table, options = settle_again(path, given, before)
     except InputError as error:
@@ -153,7 +169,11 @@ def _require_columns(path: Path, table: Table, choices: Choices) -> None:
 
 
 def _alike_ids(column: str, ids: Counter[str]) -> str:
-    """Merging two people, or parting one, would each let one person move a sum twice as far."""
+    """Return a warning if two IDs differ only in case, spaces or zeros, and otherwise "".
+
+    Whether they are one person matters: a wrong guess either way lets one person move a sum twice
+    as far.
+    """
     spellings: dict[str, str] = {}
     for text in ids:
         if (other := spellings.setdefault(cell_key(text), text)) != text:
@@ -168,7 +188,7 @@ def _alike_ids(column: str, ids: Counter[str]) -> str:
 def _kept_back(
     table: Table, found: Survey, choices: Choices, before: Registration
 ) -> tuple[dict[str, str], list[str]]:
-    """Why each column is kept back, and those that the administrator has chosen to offer."""
+    """Return the reason for each column that is kept back, and the columns offered by choice."""
     withheld = {*map(cell_key, choices.keep_back)}
     offered = {*map(cell_key, [*before.offered_anyway, *choices.offer])} - withheld
     for name in choices.offer:
@@ -183,7 +203,8 @@ def _kept_back(
     kept_back = {}
     first = next(filter(cell_key, table.header))
     for name, values in zip(table.header, found.values, strict=True):
-        key, why = cell_key(name), None
+        key = cell_key(name)
+        why = None
         if choices.person is not None and key == cell_key(choices.person):
             why = _PERSON
         elif key in withheld:
@@ -194,7 +215,7 @@ def _kept_back(
             why = earlier.get(key) or reason_to_keep_back(name, values, is_first=name == first)
         if key and why:
             kept_back[name] = why
-    # A choice outlasts a version of the file that lacks the column.
+    # A column that the administrator kept back stays so, even while the file lacks it.
     gone = {
         n: why for n, why in before.kept_back.items() if why == CHOSEN and not uses[cell_key(n)]
     }
@@ -202,7 +223,10 @@ def _kept_back(
 
 
 def _repeating_persons(table: Table, found: Survey) -> dict[str, str]:
-    """What to say of each such column, by its key. The surest come first."""
+    """Return a warning for each column that looks like a person's ID with repeats, by its key.
+
+    Columns whose names say that they identify a person come first.
+    """
     columns = sorted(
         zip(table.header, found.values, strict=True), key=lambda it: not names_a_person(it[0])
     )

@@ -21,39 +21,42 @@ from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.numerals import read_number
 from blindsum_common.tabular.reading.table import Batch
 
-_SAMPLE = 2048
+_SKETCH_SIZE = 2048
 _LEAST_OVERLAP = 0.1
 # Columns with fewer values than this can agree by chance.
-_TELLING_VALUES = 10
+_LEAST_DISTINCT = 10
 _START_BYTES = 2**16
 
 
 class Fingerprint(BaseModel):
-    """Of every version that a dataset has had."""
+    """Keyed hashes of a dataset's contents, over every version that the dataset has had."""
 
     version: Literal[1] = 1
-    files: list[int] = Field(default_factory=list)  # Of each version's bytes.
-    items: list[int] = Field(default_factory=list)  # The smallest, of its rows or a folder's files.
-    columns: list[int] = Field(default_factory=list)
+    files: list[int] = Field(default_factory=list)  # A hash of each version's bytes.
+    # The smallest hashes of its rows, or of the files in its folder.
+    items: list[int] = Field(default_factory=list)
+    columns: list[int] = Field(default_factory=list)  # A hash of each column's values.
 
     def joined(self, other: Self) -> "Fingerprint":
+        """Return a fingerprint that covers the contents of both."""
         return Fingerprint(
             files=sorted({*self.files, *other.files}),
-            items=sorted({*self.items, *other.items})[:_SAMPLE],
+            items=sorted({*self.items, *other.items})[:_SKETCH_SIZE],
             columns=sorted({*self.columns, *other.columns}),
         )
 
     def overlaps(self, other: Self) -> bool:
+        """Whether two datasets share a file, two columns, or a tenth of the smaller's rows."""
         if {*self.files} & {*other.files} or len({*self.columns} & {*other.columns}) >= 2:
             return True
-        # Below the end of each full sample, both hold every hash that their datasets have.
-        end = min(it.items[-1] if len(it.items) == _SAMPLE else 2**64 for it in (self, other))
+        # A full sketch is complete only up to its largest hash, so compare up to the lower one.
+        end = min(it.items[-1] if len(it.items) == _SKETCH_SIZE else 2**64 for it in (self, other))
         ours, theirs = ({item for item in it.items if item <= end} for it in (self, other))
         return len(ours & theirs) >= max(_LEAST_OVERLAP * min(len(ours), len(theirs)), 1)
 
 
 def fingerprint_of_bytes(path: Path, key: bytes) -> Fingerprint:
-    """Of a file, or of each file in a folder by its size and its first bytes."""
+    """Hash a file's bytes, or for a folder the size and the first bytes of each file in it."""
     if not path.is_dir():
         hasher = blake3(key=key)
         with path.open("rb") as file:
@@ -65,11 +68,11 @@ def fingerprint_of_bytes(path: Path, key: bytes) -> Fingerprint:
         if os.access(member, os.R_OK) and (size := member.stat().st_size):
             with member.open("rb") as file:
                 items.add(_hash(b"%d:" % size + file.read(_START_BYTES), key))
-    return Fingerprint(items=sorted(items)[:_SAMPLE])
+    return Fingerprint(items=sorted(items)[:_SKETCH_SIZE])
 
 
 class RowHasher:
-    """Takes a table's batches, with all its columns in order."""
+    """Builds a table's fingerprint from its batches, which must have all columns in order."""
 
     def __init__(self, form: Form, key: bytes) -> None:
         self._key = key
@@ -83,16 +86,16 @@ class RowHasher:
     def add(self, batch: Batch) -> None:
         rows = np.zeros(len(batch[0]), np.uint64)
         for at, cells in enumerate(batch):
-            if self._named[at]:  # An unnamed column numbers the rows.
+            if self._named[at]:  # An unnamed column is taken to be row numbers, and is skipped.
                 hashes = self._cell_hashes(at, cells)
                 rows += hashes * self._names[at]
                 self._totals[at] += int(hashes.sum())
-        self._smallest = np.union1d(self._smallest, rows[rows > 0])[:_SAMPLE]
+        self._smallest = np.union1d(self._smallest, rows[rows > 0])[:_SKETCH_SIZE]
 
     def fingerprint(self) -> Fingerprint:
         columns = zip(self._totals, self._values, strict=True)
-        telling = {total % 2**64 for total, seen in columns if len(seen) >= _TELLING_VALUES}
-        return Fingerprint(items=self._smallest.tolist(), columns=sorted(telling))
+        distinctive = {total % 2**64 for total, seen in columns if len(seen) >= _LEAST_DISTINCT}
+        return Fingerprint(items=self._smallest.tolist(), columns=sorted(distinctive))
 
     def _cell_hashes(self, at: int, cells: Sequence[str]) -> Array:
         known = {}
@@ -100,7 +103,7 @@ class RowHasher:
             number = read_number(text, self._marks[at])
             value = repr(number.value) if number else cell_key(text)
             known[text] = 0 if value in MISSING_MARKERS else _hash(value.encode(), self._key)
-        if len(self._values[at]) < _TELLING_VALUES:
+        if len(self._values[at]) < _LEAST_DISTINCT:
             self._values[at].update(known.values())
         return np.fromiter(map(known.__getitem__, cells), np.uint64, len(cells))
 

@@ -1,4 +1,4 @@
-"""Telling names, IDs and free text from a column's name and values.
+"""Recognising columns of names, IDs and free text, from a column's name and values.
 
 A job lists its categories, so a column that names people lets it single one out. These rules are
 guesses that err towards keeping a column back. The administrator sees and can overrule each.
@@ -59,17 +59,22 @@ _ENOUGH = 10
 
 
 def name_words(name: str) -> str:
-    """`patientID` and `Patient_id` as `patient id`."""
+    """Split a column's name into lower-case words: `patientID` becomes `patient id`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     return " ".join(re.findall(r"[^\W_]+", spaced)).casefold()
 
 
 def names_a_person(name: str) -> bool:
+    """Whether a column's name is a usual one for a person's ID, such as `patient_id` or `mrn`."""
     return _PERSON_ID_NAME.search(name_words(name)) is not None
 
 
 def is_running_number(numbers: Sequence[float], rows: int) -> bool:
-    """Whether distinct whole numbers, in the order seen, count rows or are long and of a length."""
+    """Whether a column's distinct whole numbers, in the order seen, look like serial numbers.
+
+    They do if nearly every row has its own, and they are almost consecutive, or rising, or all long
+    and of one length.
+    """
     if len(numbers) < max(_ENOUGH, 0.98 * rows):
         return False
     low, high = min(numbers), max(numbers)
@@ -80,7 +85,10 @@ def is_running_number(numbers: Sequence[float], rows: int) -> bool:
 
 
 def reason_to_keep_back(name: str, values: Counter[str], *, is_first: bool) -> str | None:
-    """`values` counts the column's cells that are not missing."""
+    """Return what a column seems to hold that identifies people, such as "IDs", or else None.
+
+    `values` counts the column's cells that are not missing.
+    """
     words, rows = name_words(name), values.total()
     if PERSONAL_NAME.search(words) and not _is_category(values):
         return "names or addresses"
@@ -114,14 +122,13 @@ def reason_to_keep_back(name: str, values: Counter[str], *, is_first: bool) -> s
         return "names or free text"
     if phrases > max(5 * _ENOUGH, rows / 20):
         return "names or free text"
-    most = (
-        0.9 if is_code or _share(_LETTERED_CODE, values) > 0.9 else 0.5
-    )  # Diagnoses seldom repeat either.
-    return "names or IDs" if len(values) >= max(_ENOUGH, most * rows) else None
+    # Codes such as diagnoses seldom repeat either, so they may have more distinct values.
+    distinct_share = 0.9 if is_code or _share(_LETTERED_CODE, values) > 0.9 else 0.5
+    return "names or IDs" if len(values) >= max(_ENOUGH, distinct_share * rows) else None
 
 
 def looks_like_repeating_persons(name: str, values: Counter[str]) -> bool:
-    """Whether the column seems to say whose each row is, and somebody has several."""
+    """Whether the column seems to hold people's IDs, and some person has several rows."""
     words, rows = name_words(name), values.total()
     if _has_person_name(words, values):
         return rows > len({*map(cell_key, values)})
@@ -136,7 +143,10 @@ def looks_like_repeating_persons(name: str, values: Counter[str]) -> bool:
 
 
 def _has_person_name(words: str, values: Counter[str]) -> bool:
-    """Under a bare name such as `patient` or `subject`, a few values are kinds and not people."""
+    """Whether a column is named like a person's ID, and its values do not contradict that.
+
+    Under a bare name such as `patient` or `subject`, a few values are categories and not people.
+    """
     if not _PERSON_ID_NAME.search(words):
         return False
     few = len(values) <= _ENOUGH and values.total() > _ENOUGH * len(values)
@@ -153,7 +163,7 @@ def _has_id_name(words: str, values: Counter[str]) -> bool:
 
 
 def _is_category(values: Counter[str]) -> bool:
-    """As under the name `patient`, with the values `in` and `out`."""
+    """Whether a column repeats at most two values, as `in` and `out` under the name `patient`."""
     return len(values) <= 2 and values.total() > 2 * len(values)
 
 

@@ -1,4 +1,4 @@
-"""Settling a dataset's new file by what its administrator said of the last one, where that fits."""
+"""Settling the form of a dataset's new file, with the options that were given for its last one."""
 
 import codecs
 import contextlib
@@ -14,12 +14,16 @@ from blindsum_common.tabular.reading.table import Table
 from blindsum_common.tabular.settling.settle import settle
 from blindsum_common.tabular.settling.text_form import is_utf8
 
-# Kept for a file that is laid out otherwise, these could make a row of data its header.
-_OF_LAYOUT = ("header_line", "sheet", "separator")
+# Reused for a file with another layout, these options could make a row of data its header.
+_LAYOUT_OPTIONS = ("header_line", "sheet", "separator")
 
 
 def settle_again(path: Path, given: FormOptions, before: Registration) -> tuple[Table, FormOptions]:
-    """The table, and the options by which it was settled."""
+    """Settle a file's form, and return the table with the options that were used.
+
+    The options in `before` fill in those that are not `given`, unless the new file contradicts
+    them.
+    """
     kept = {
         name: value
         for name, value in vars(before.options).items()
@@ -33,7 +37,7 @@ def settle_again(path: Path, given: FormOptions, before: Registration) -> tuple[
     with contextlib.suppress(InputError):
         table = settle(path, options := dataclasses.replace(given, **kept))
     if table is None or not _has_most_columns(table.form, before.form):
-        kept = {name: value for name, value in kept.items() if name not in _OF_LAYOUT}
+        kept = {name: value for name, value in kept.items() if name not in _LAYOUT_OPTIONS}
         table = settle(path, options := dataclasses.replace(given, **kept))
     if "decimal" in kept and _numbers_differ(table.form, before.form):
         table = settle(path, options := dataclasses.replace(options, decimal=None))

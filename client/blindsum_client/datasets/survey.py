@@ -8,22 +8,26 @@ from blindsum_client.datasets.identifiers import names_a_person
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
 from blindsum_common.tabular.reading.table import Table
 
-# Most columns are judged by their first rows. One that may name people is read to the end.
+# Most columns are judged by their first rows. One that may hold people's IDs is read to the end.
 _JUDGED_ROWS, _JUDGED_CELLS = 50_000, 5_000_000
 
 
 @dataclass(frozen=True)
 class Survey:
+    """A table's number of rows, its columns' values, and its fingerprint."""
+
     rows: int
     values: list[Counter[str]]  # For each column, its cells that are not missing.
     fingerprint: Fingerprint
 
 
 def survey(table: Table, person: str | None, key: bytes) -> Survey:
+    """Read a table once, counting each column's values and hashing its rows under `key`."""
     header = table.header
     whole = [names_a_person(name) or cell_key(name) == cell_key(person or "?") for name in header]
     judged = min(_JUDGED_ROWS, _JUDGED_CELLS // len(header))
-    hasher, rows = RowHasher(table.form, key), 0
+    hasher = RowHasher(table.form, key)
+    rows = 0
     texts: list[Counter[str]] = [Counter() for _ in header]
     for batch in table.read(range(len(header))):
         hasher.add(batch)

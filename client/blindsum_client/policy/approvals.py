@@ -1,4 +1,4 @@
-"""What waits for approval, and what has it. Each request is a folder to read."""
+"""Code and jobs that wait for the approval of a site's administrator, and those approved."""
 
 import json
 import re
@@ -14,12 +14,14 @@ from blindsum_common.job.study import Study
 from blindsum_common.storage.files import private_folder, write_file
 from blindsum_common.tasks.bundle import write_bundle
 
-# A submitter could make two bundles whose hashes share a shorter start.
+# With a shorter prefix of the hash, a submitter could make two bundles that both match it.
 _LEAST_DIGITS = 32
 _MAX_WAITING = 100
 
 
 class ApprovalRequest(BaseModel):
+    """A request that the administrator approve a task's code, or a whole job."""
+
     version: Literal[1] = 1
     hash: str  # Of the code and its options, or of the whole job.
     covers: Literal["code", "job"]
@@ -30,6 +32,8 @@ class ApprovalRequest(BaseModel):
 
 
 class Approvals:
+    """A site's folder of requests and approvals, each stored under the hash that it is for."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -37,6 +41,7 @@ class Approvals:
         return (self._folder / f"{wanted}.approved").exists()
 
     def ask(self, wanted: str, study: Study) -> None:
+        """Record a request to approve the hash `wanted`, with a copy of the job's code to read."""
         if (self._folder / f"{wanted}.json").exists():
             return
         if sum(not self.is_approved(r.hash) for r in self.requests()) >= _MAX_WAITING:
@@ -54,12 +59,16 @@ class Approvals:
         write_file(self._folder / f"{wanted}.json", request.model_dump_json())
 
     def code(self, wanted: str) -> Path:
-        """A copy to read. What runs is written afresh from the hashed bytes."""
+        """Return the folder with a request's code, for the administrator to read.
+
+        That copy never runs: what runs is written afresh from the hashed bytes.
+        """
         return self._folder / wanted
 
     def describe(self, request: ApprovalRequest) -> list[str]:
-        """All that a request's hash covers, as lines."""
-        job, code = json.loads(request.job), self.code(request.hash)
+        """Return lines that show the administrator everything that a request's hash covers."""
+        job = json.loads(request.job)
+        code = self.code(request.hash)
         if request.covers == "code":
             job = {key: job["task"][key] for key in ("entry", "options")}
         lines = [
@@ -69,7 +78,7 @@ class Approvals:
         ]
         for file in sorted(path for path in code.rglob("*") if path.is_file()):
             lines += ["", f"--- {file} ---"]
-            # Only where Python ends a line, so that what looks like a comment is one.
+            # Split only where Python ends a line, so that what looks like a comment is one.
             texts = file.read_bytes().splitlines()
             lines += [f"| {text.decode(errors='backslashreplace').expandtabs()}" for text in texts]
         return lines
@@ -79,6 +88,7 @@ class Approvals:
         return [ApprovalRequest.model_validate_json(file.read_bytes()) for file in files]
 
     def find(self, text: str) -> ApprovalRequest:
+        """Return the one request that a job's id or a long prefix of a hash names."""
         text = text.strip().lower()
         found = [
             request

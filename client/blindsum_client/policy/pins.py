@@ -15,14 +15,17 @@ from blindsum_common.storage.files import write_file
 
 
 class Pins(BaseModel):
+    """The identity keys that a site has confirmed for its peers."""
+
     version: Literal[1, 2] = 2
     peers: dict[str, str] = Field(default_factory=dict)  # Fingerprints, by name.
-    # Whether the site refuses a sum with any other site in it, as it does from the first pin by
-    # name. If not, it joins that sum and adds the whole noise.
+    # Whether the site refuses to aggregate with any site that is not pinned, as it does once a peer
+    # has been pinned by name. Otherwise it takes part, and adds the whole noise itself.
     exclusive: bool = True
 
 
 def load_pins(path: Path) -> Pins | None:
+    """Read a site's pins, or return None if the file does not exist."""
     try:
         return Pins.model_validate_json(path.read_bytes())
     except FileNotFoundError:
@@ -42,7 +45,10 @@ def parse_fingerprint(text: str) -> str:
 
 
 def list_fingerprint(folder: MemberFolder, sites: Mapping[str, str]) -> str:
-    """The fingerprint of the coordinator's list of sites, if this site stands in it as itself."""
+    """Return the fingerprint of the coordinator's list of sites.
+
+    Raises InputError unless the list has this site's own key under its name.
+    """
     name = folder.membership.name
     if sites.get(name) != fingerprint(folder.identity().public):
         raise InputError(
@@ -64,8 +70,8 @@ def confirm_federation(folder: MemberFolder, sites: Mapping[str, str], agreed: s
             "different lists to different sites: confirm nothing."
         )
     before = load_pins(folder.pins) or Pins(exclusive=False)
-    for name, pinned in before.peers.items() if before.exclusive else ():
-        if sites.get(name, pinned) != pinned:
+    for name, pinned in before.peers.items():
+        if before.exclusive and sites.get(name, pinned) != pinned:
             raise InputError(
                 f"The list has another key for {name} than this site pinned. If that site has a "
                 f"new key, first run `blindsum client trust {folder.path} {name} --remove`."

@@ -9,10 +9,12 @@ from blindsum_common.settings.toml import Section
 
 
 class Ranks(Section):
+    """The processes, on this machine and others, among which a site divides its training."""
+
     local: int = Field(1, ge=1, le=64)  # On this machine, counting the worker.
     # For each rank elsewhere, the command that starts it.
     remote: list[Annotated[list[str], Field(min_length=1)]] = Field(default_factory=list)
-    address: str | None = None  # Where those reach this machine.
+    address: str | None = None  # The IP address at which the remote ranks reach this machine.
 
     @property
     def size(self) -> int:

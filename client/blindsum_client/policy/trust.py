@@ -1,4 +1,4 @@
-"""A running site's view of whom it has confirmed, and its checks of a roster against that."""
+"""Checking the sites in a secure aggregation against the peers that this site has confirmed."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -13,55 +13,61 @@ from blindsum_common.v1.sum_pb2 import Plan, SiteKeys
 
 
 class Trust:
-    """It follows the pins and the policy as they are edited, and calls `announce` on a change."""
+    """A running site's confirmed peers, read again whenever its pins or its policy are edited.
+
+    `announce` is called each time that they change.
+    """
 
     def __init__(self, folder: MemberFolder, announce: Callable[[Confirmed], None]) -> None:
         self._folder = folder
         self._own = folder.membership.name
         self._announce = announce
-        self._read_at: object = None
+        self._read_versions: object = None
         self._confirmed = Confirmed()
         self._exclusive = False
 
     def current(self) -> Confirmed:
-        """Raises InputError if the pins are damaged."""
-        stamps = _stamp(self._folder.pins), _stamp(self._folder.policy)
-        if stamps != self._read_at:
-            pins, everyone = load_pins(self._folder.pins), False
-            with contextlib.suppress(InputError, OSError):  # Reported when a job is refused for it.
+        """Return the peers that are confirmed now. Raises InputError if the pins are damaged."""
+        versions = _file_version(self._folder.pins), _file_version(self._folder.policy)
+        if versions != self._read_versions:
+            pins = load_pins(self._folder.pins)
+            everyone = False
+            # A broken policy is reported when a job is refused for it.
+            with contextlib.suppress(InputError, OSError):
                 everyone = load_policy(self._folder.policy).trust_coordinator
             self._exclusive = pins is not None and pins.exclusive
             peers = frozenset(pins.peers.items() if pins else ())
-            before, self._confirmed = (
-                self._confirmed,
-                Confirmed(peers, everyone and not self._exclusive),
-            )
-            self._read_at = stamps
+            before = self._confirmed
+            self._confirmed = Confirmed(peers, everyone and not self._exclusive)
+            self._read_versions = versions
             if self._confirmed != before:
                 self._announce(self._confirmed)
         return self._confirmed
 
     def check_plan(self, plan: Plan) -> None:
-        """Raise RefusalError if the plan has this site count on the noise of a stranger."""
-        strangers = self._strangers(plan.roster)
-        if strangers and self._exclusive:
-            raise RefusalError("trust", f"this site pins its peers, and {strangers[0]}")
-        if strangers and plan.noise_shares > 1 and self._own not in plan.unconfirmed:
-            raise RefusalError("trust", f"this site must add the whole noise, as {strangers[0]}")
+        """Raise RefusalError if the plan has this site rely on an unconfirmed peer's noise.
+
+        With exclusive pins, any unconfirmed peer in the plan is refused.
+        """
+        problems = self._peer_problems(plan.roster)
+        if problems and self._exclusive:
+            raise RefusalError("trust", f"this site pins its peers, and {problems[0]}")
+        if problems and plan.noise_shares > 1 and self._own not in plan.unconfirmed:
+            raise RefusalError("trust", f"this site must add the whole noise, as {problems[0]}")
 
     def require_confirmed(self, roster: Sequence[SiteKeys]) -> None:
         """Raise RefusalError unless every other site of the roster is confirmed."""
-        if strangers := self._strangers(roster):
-            raise RefusalError("trust", f"this site needs confirmed partners, and {strangers[0]}")
+        if problems := self._peer_problems(roster):
+            raise RefusalError("trust", f"this site needs confirmed partners, and {problems[0]}")
 
     def unconfirmed(self, names: Sequence[str]) -> list[str]:
-        """Those of these sites for which this one has confirmed no key."""
+        """Return those of the named sites for which this site has confirmed no key."""
         confirmed = self.current()
         known = {self._own, *(name for name, _ in confirmed.peers)}
         return [] if confirmed.everyone else [name for name in names if name not in known]
 
-    def _strangers(self, roster: Sequence[SiteKeys]) -> list[str]:
-        """What is wrong with each peer that is not confirmed."""
+    def _peer_problems(self, roster: Sequence[SiteKeys]) -> list[str]:
+        """Return, for each peer of the roster that is not confirmed, a phrase that says why."""
         confirmed = self.current()
         if confirmed.everyone:
             return []
@@ -74,7 +80,7 @@ class Trust:
         ]
 
 
-def _stamp(path: Path) -> tuple[int, int, int] | None:
+def _file_version(path: Path) -> tuple[int, int, int] | None:
     try:
         status = path.stat()
     except FileNotFoundError:

@@ -11,21 +11,27 @@ _MOST_AHEAD = 2**24
 
 
 class NoiseStock:
-    """Standard normal values. They depend on nothing, so when they were drawn does not matter."""
+    """A buffer of standard normal values, drawn ahead of need and each used only once.
+
+    They depend on no data, so when they were drawn does not matter to privacy.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._generator = secret_generator()
         self._stock: Floats = np.empty(0)
-        self._count = 0  # The first so many of the stock are unused.
+        self._count = 0  # How many values at the start of the buffer are drawn and unused.
         self._taken = False
 
     def draw_ahead(self, count: int) -> None:
-        """Stock up for a vector this long. It stops as soon as anything is taken."""
+        """Fill the buffer for a vector of `count` values, stopping early if `take` is called."""
         with self._lock:
-            self._taken, self._generator = False, secret_generator()
-            if len(self._stock) < (count := min(count, _MOST_AHEAD)):
-                self._stock, self._count = np.empty(count), 0
+            self._taken = False
+            self._generator = secret_generator()
+            count = min(count, _MOST_AHEAD)
+            if len(self._stock) < count:
+                self._stock = np.empty(count)
+                self._count = 0
         while True:
             with self._lock:
                 if self._taken or not (piece := next(strides(count, self._count), None)):
@@ -34,6 +40,7 @@ class NoiseStock:
                 self._count = piece.stop
 
     def take(self, count: int, deviation: float) -> Floats:
+        """Return Gaussian noise with this standard deviation, from the buffer if it has enough."""
         self._taken = True
         with self._lock:
             if count > self._count:

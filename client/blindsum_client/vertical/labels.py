@@ -23,7 +23,9 @@ from blindsum_common.tasks.vertical import VerticalTask
 
 
 class LabelTerms(BaseModel):
-    version: int = 2  # Version 1 has some IDs under other keys.
+    """The settings under which a dataset's labels were randomised, which later jobs must match."""
+
+    version: int = 2  # Version 1 stored some IDs under other digests.
     epsilon: float
     id: str
     target: str
@@ -42,10 +44,14 @@ class LabelTerms(BaseModel):
 
 
 class LabelStore:
+    """A dataset's randomised labels, kept on disk by ID.
+
+    Datasets with the same rows share their randomised labels, as they share a budget.
+    """
+
     def __init__(self, folder: Path, budget: Budget) -> None:
-        """Datasets with the same rows share their answers, as they share a budget."""
         self._folder = folder
-        # In hexadecimal, for file systems on which two datasets' names would be one.
+        # File names are in hexadecimal, since some file systems ignore case or normalise accents.
         names = (dataset.name.encode().hex() for dataset in [budget.dataset, *budget.twins])
         self._paths = [folder / f"{name}.safetensors" for name in names]
 
@@ -54,12 +60,14 @@ class LabelStore:
         return next(filter(Path.exists, self._paths), self._paths[0])
 
     def terms(self) -> LabelTerms | None:
+        """Return the terms that the first job fixed, or None if no labels have been drawn."""
         if not self._path.exists():
             return None
         with safetensors.safe_open(self._path, "numpy") as file:
             return LabelTerms.model_validate_json(file.metadata()["terms"])
 
     def require(self, terms: LabelTerms) -> None:
+        """Raise RefusalError if the labels were already randomised under other terms."""
         if (fixed := self.terms()) and fixed.model_copy(update={"version": terms.version}) != terms:
             raise RefusalError(
                 "label_epsilon",
@@ -70,7 +78,7 @@ class LabelStore:
     def labels_for(
         self, job: Job, task: VerticalTask, ids: Array, first_keys: Array, true: Floats
     ) -> Floats:
-        """What takes the true labels' place in all that a job does.
+        """Return the labels that a job uses: randomised under label DP, or else the true ones.
 
         `first_keys` has the start of the digest that each ID had in version 1.
         """
@@ -80,13 +88,16 @@ class LabelStore:
             return self._randomised(LabelTerms.of(task, epsilon), ids, first_keys, true)
 
     def _randomised(self, terms: LabelTerms, ids: Array, first_keys: Array, true: Floats) -> Floats:
+        """Return each ID's stored label, first drawing and storing one for each new ID."""
         known, answers = ids[:0], true[:0]
         self.require(terms)
         if fixed := self.terms():
             stored = safetensors.numpy.load_file(self._path)
             known, answers = stored["ids"].view(ids.dtype), stored["labels"]
-            if fixed.version == 1:  # It stays so, since it may hold IDs that this table lacks.
-                known, terms = _rekeyed(known, ids, first_keys), fixed
+            if fixed.version == 1:
+                known = _rekeyed(known, ids, first_keys)
+                # The file stays at version 1, since it may hold IDs that this table lacks.
+                terms = fixed
         new = ~np.isin(ids, known)
         drawn = respond(true[new], len(terms.classes), terms.epsilon)
         known, answers = np.concatenate([known, ids[new]]), np.concatenate([answers, drawn])
@@ -99,7 +110,7 @@ class LabelStore:
 
 
 def _rekeyed(known: Array, ids: Array, first_keys: Array) -> Array:
-    """The stored IDs of version 1, under the digests that the table's have now."""
+    """Replace the version 1 digests in `known` by those that the table's IDs have now."""
     now = dict(zip(first_keys.tolist(), ids, strict=True))
     starts = known.view("<u8")[::4].tolist()
     rekeyed = np.array(
@@ -116,9 +127,9 @@ def _rekeyed(known: Array, ids: Array, first_keys: Array) -> Array:
 
 
 def respond(true: Floats, classes: int, epsilon: float) -> Floats:
-    """The true class is e^epsilon times as likely as each other.
+    """Apply k-ary randomised response: the true class is e^epsilon times as likely as each other.
 
-    A row with no usable label gets any class, since leaving it out would tell of its label.
+    A row with no usable label gets a uniform class, since leaving it out would reveal that fact.
     """
     random = secret_generator()
     redrawn = random.random(len(true)) < classes / (classes + math.expm1(epsilon))

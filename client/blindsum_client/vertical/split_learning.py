@@ -1,7 +1,7 @@
-"""What a party does in one attempt at a vertical job, and so all that leaves it.
+"""Split learning at one party of a vertical job. Everything that leaves the party is sent here.
 
 A feature party sends the label holder blinded IDs, two digests, and masked embeddings. The holder
-sends back blinded IDs, the shared rows' places, and gradients. The coordinator gets the metrics.
+sends back blinded IDs, the shared rows' positions, and gradients. The coordinator gets the metrics.
 """
 
 import asyncio
@@ -35,25 +35,28 @@ from blindsum_common.v1.vertical_pb2 import Report
 from blindsum_common.vertical import intersection, schedule
 from blindsum_common.vertical.channel import Channel
 
-# Embeddings are added as integers modulo 2^64, in which the most parties' largest cannot wrap.
-_STEP, _LARGEST = 2.0**-32, 2.0**24
+# Embeddings are added in fixed point modulo 2^64. Below this bound their sum cannot overflow, even
+# with the most parties that a job may have.
+_FIXED_POINT_STEP, _MAX_EMBEDDING = 2.0**-32, 2.0**24
 
 
 @dataclass(frozen=True)
 class PartyContext:
-    """One party's place in a job."""
+    """What one party needs to run a vertical job: its site, the job and its worker."""
 
     context: SiteContext
     study: Study
     task: VerticalTask
     worker: Supervisor
-    rows: int  # In its table.
+    rows: int  # The number of rows in this party's table.
     min_overlap: int
     log: Log
 
 
 class SplitLearningParty(ABC):
-    SENDS: str
+    """One party's side of one attempt at a vertical job: matching IDs, then rounds of batches."""
+
+    SENDS: str  # What the party sends in a round, as the audit log names it.
 
     def __init__(
         self,
@@ -62,12 +65,12 @@ class SplitLearningParty(ABC):
         channels: Mapping[str, Channel],
         masks: list[Mask],
     ) -> None:
-        self._party_context, self._job, self._task = (
-            party_context,
-            party_context.study.job,
-            party_context.task,
-        )
-        self._context, self._channels, self._masks = plan_hash, [*channels.values()], masks
+        self._party_context = party_context
+        self._job = party_context.study.job
+        self._task = party_context.task
+        self._plan_hash = plan_hash
+        self._channels = list(channels.values())
+        self._masks = masks
         self._state = party_context.context.folder.jobs / party_context.study.id / "state"
         self._labels: dict[str, Array] = {}
 
@@ -81,8 +84,11 @@ class SplitLearningParty(ABC):
         table = (await self._ask(SplitStep.IDS, 0, 7 * self._party_context.rows)).reshape(-1, 7)
         self._first_keys = table[:, 5].copy().view("<u8")
         ids = table[:, :4].copy().view(intersection.POINT)[:, 0]
-        labels, path, stamp = table[:, 6].copy(), self._state / "rows.safetensors", bytes(32)
-        if trained := self._task.score:  # It waives `min_overlap`, so it must be what it says.
+        labels = table[:, 6].copy()
+        path = self._state / "rows.safetensors"
+        stamp = bytes(32)
+        if trained := self._task.score:
+            # Scoring is exempt from `min_overlap`, so first check that the trained model is here.
             if (self._party_context.context.folder.withdrawn / trained).exists():
                 raise RefusalError("withdrawn", "this site withdrew from the job that trained")
             stamp = (await self._ask(SplitStep.RESTORE, 0, 4)).tobytes()
@@ -103,6 +109,7 @@ class SplitLearningParty(ABC):
         await self._compare(stamp, spelling)
 
     async def run(self, round: int) -> Report:
+        """Run one round: train for an epoch, validate and save, or in a scoring job predict."""
         self._charge(self.SENDS, round, len(self._shared) * self._task.width)
         if self._task.score:
             for rows in schedule.batches(self._job, self._shared):
@@ -121,7 +128,7 @@ class SplitLearningParty(ABC):
     @abstractmethod
     async def _align(self, ids: Array, true: Floats) -> Indices: ...
     @abstractmethod
-    async def _compare(self, stamp: bytes, spelling: bytes) -> None: ...
+    async def _compare_digests(self, stamp: bytes, spelling: bytes) -> None: ...
     @abstractmethod
     async def _learn(self, round: int, rows: Indices) -> None: ...
     @abstractmethod
@@ -130,7 +137,10 @@ class SplitLearningParty(ABC):
     async def _report(self, round: int) -> Report: ...
 
     def _charge(self, kind: str, round: int, values: int) -> None:
-        """It marks the ledger "no guarantee", and raises if the site has withdrawn."""
+        """Record a release without DP in the ledger, which ends the dataset's guarantee.
+
+        Raises RefusalError if the site has withdrawn from the job.
+        """
         peers = [channel.peer for channel in self._channels]
         facts = {
             "kind": kind,
@@ -146,7 +156,10 @@ class SplitLearningParty(ABC):
         self._party_context.context.post_ledger()
 
     def _require_overlap(self, count: int, how: str = "are shared") -> None:
-        """The refusal has no count in it, from which a job could learn of one ID."""
+        """Raise RefusalError if a training job shares fewer IDs than the site's minimum.
+
+        The refusal omits the count, from which a job could learn whether one ID is here.
+        """
         least = self._party_context.min_overlap
         self._party_context.log.info(
             f"{count:,} of {count_of(self._party_context.rows, 'ID')} {how}"
@@ -169,18 +182,20 @@ class SplitLearningParty(ABC):
 
 
 class FeatureParty(SplitLearningParty):
+    """A party without labels. It sends masked embeddings, and learns from their gradients."""
+
     SENDS = "embeddings"
 
     async def _take_labels(self, ids: Array, true: Floats) -> None:
-        """It has none."""
+        """Do nothing, since a feature party has no labels."""
 
     async def _align(self, ids: Array, true: Floats) -> Indices:
         require = functools.partial(self._require_overlap, how="are at the label holder too")
-        shared = await intersection.answer(ids, self._channels[0], self._context, require)
+        shared = await intersection.answer(ids, self._channels[0], self._plan_hash, require)
         self._require_overlap(len(shared))
         return shared
 
-    async def _compare(self, stamp: bytes, spelling: bytes) -> None:
+    async def _compare_digests(self, stamp: bytes, spelling: bytes) -> None:
         self._channels[0].send(np.frombuffer(stamp + spelling, np.uint8))
 
     async def _learn(self, round: int, rows: Indices) -> None:
@@ -199,12 +214,14 @@ class FeatureParty(SplitLearningParty):
         embedding = await self._ask(step, round, len(rows) * self._task.width, rows=rows)
         if not np.abs(embedding).max() < _LARGEST:
             raise WorkError("not finite", "Training has diverged. Lower the learning rate.")
-        integers = np.rint(embedding / _STEP).astype("<i8").view("<u8")
+        integers = np.rint(embedding / _FIXED_POINT_STEP).astype("<i8").view("<u8")
         apply_masks(self._masks, integers)
         self._channels[0].send(integers)
 
 
 class LabelHolder(SplitLearningParty):
+    """The party with the labels. It sums the embeddings, and sends back their gradients."""
+
     SENDS = "gradients and metrics"
 
     async def _take_labels(self, ids: Array, true: Floats) -> None:
@@ -226,12 +243,12 @@ class LabelHolder(SplitLearningParty):
                 min(size, len(usable)), "at most can be shared, by the tables' sizes"
             )
 
-        places = await intersection.match(ids[usable], self._channels, self._context, require)
+        places = await intersection.match(ids[usable], self._channels, self._plan_hash, require)
         self._lacking = places < 0
         self._require_overlap(int(np.sum(~self._lacking.any(axis=0))))
         return usable[intersection.announce(ids[usable], places, self._channels)]
 
-    async def _compare(self, stamp: bytes, spelling: bytes) -> None:
+    async def _compare_digests(self, stamp: bytes, spelling: bytes) -> None:
         self._respelling = []
         for channel in self._channels:
             theirs = (await channel.receive("u1", 64)).tobytes()
@@ -249,7 +266,7 @@ class LabelHolder(SplitLearningParty):
             channel.send(gradient.astype("<f4"))
 
     async def _predict(self, round: int, rows: Indices) -> None:
-        others = await self._sum(rows)
+        others = await self._sum_embeddings(rows)
         for channel in self._channels:
             channel.send(np.empty(0))  # They may go on.
         await self._ask(SplitStep.PREDICT, round, rows=rows, others=others)
@@ -272,11 +289,13 @@ class LabelHolder(SplitLearningParty):
                     report.metrics[name], report.lows[name], report.highs[name] = value, low, high
         return report
 
-    async def _sum(self, rows: Indices) -> Array:
-        """The feature parties' masks cancel only in the sum of all their embeddings."""
+    async def _sum_embeddings(self, rows: Indices) -> Array:
+        """Receive and add the feature parties' embeddings, whose masks cancel only in the sum."""
         total = np.zeros(len(rows) * self._task.width, "<u8")
         for channel in self._channels:
             total += await channel.receive("<u8", len(total))
-        if not np.abs(summed := total.view("<i8") * _STEP).max() < _LARGEST * len(self._channels):
-            raise ProtocolError("the sum of embeddings is impossible")
+        if not np.abs(summed := total.view("<i8") * _FIXED_POINT_STEP).max() < _MAX_EMBEDDING * len(
+            self._channels
+        ):
+            raise ProtocolError("the sum of the feature parties' embeddings is out of range")
         return np.asarray(summed, "<f4")

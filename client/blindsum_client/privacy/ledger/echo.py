@@ -1,7 +1,8 @@
-"""The copy of a site's second record that the coordinator keeps, and shows it on each connection.
+"""The copy of a site's second record that the coordinator keeps, and returns on each connection.
 
-It catches a whole folder that was put back from a snapshot. The head is signed, and the list is
-sealed with a key of the site's own, so the coordinator can withhold them but not forge them.
+It reveals that the site's whole folder was rolled back to a snapshot. The audit log's head is
+signed, and the list of spending is encrypted with a key of the site's own, so the coordinator can
+withhold them but not forge them.
 """
 
 import contextlib
@@ -25,16 +26,21 @@ _PADDING = 2048
 
 
 class Echo:
+    """Sends the coordinator a copy of the site's spending, and checks the ledger against it."""
+
     def __init__(self, folder: MemberFolder, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._list = folder.spending
+        self._spending_file = folder.spending
         self._identity = folder.identity().public
-        self._box = AESGCM(folder.secret("copy of the ledger"))
+        self._cipher = AESGCM(folder.secret("copy of the ledger"))
         self._sent_head = Head()
-        self._sent_list: tuple[int, int, int] | None = None
+        self._sent_stamp: tuple[int, int, int] | None = None
 
     def check(self, copy: LedgerCopy) -> Gap | None:
-        """The gap that the coordinator's copy shows, if any. Another key's copy shows nothing."""
+        """Compare the ledger with the coordinator's copy, and return the gap that this opens.
+
+        Returns None if nothing is missing, or if the copy was not signed by this site's key.
+        """
         head = Head(number=copy.number, hash=copy.hash.hex(), signature=copy.signature.hex())
         try:
             check_signature(self._identity, copy.signature, head.statement, "the head")
@@ -43,24 +49,27 @@ class Echo:
         spending = None
         with contextlib.suppress(InvalidTag, ValueError):
             nonce, sealed = copy.spending[:_NONCE_BYTES], copy.spending[_NONCE_BYTES:]
-            spending = Spending.model_validate_json(self._box.decrypt(nonce, sealed, None))
+            spending = Spending.model_validate_json(self._cipher.decrypt(nonce, sealed, None))
         return self._ledger.compare(head, spending)
 
     def forget_sent(self) -> None:
-        """For a new session, since the coordinator may have lost the last one's news."""
-        self._sent_head, self._sent_list = Head(), None
+        """Make `news` send everything again, since the last session's may not have been saved."""
+        self._sent_head, self._sent_stamp = Head(), None
 
     def news(self) -> LedgerCopy | None:
-        """What the coordinator has not been sent yet. There is nothing before the first release."""
+        """Return what the coordinator has not been sent yet, and count it as sent.
+
+        Returns None if nothing has changed, or if the audit log is still empty.
+        """
         try:
-            head, status = self._ledger.second_record.head(), self._list.stat()
+            head, status = self._ledger.second_record.head(), self._spending_file.stat()
             stamp = status.st_ino, status.st_mtime_ns, status.st_size
-            if not head.number or (head, stamp) == (self._sent_head, self._sent_list):
+            if not head.number or (head, stamp) == (self._sent_head, self._sent_stamp):
                 return None
-            spending = self._ledger.second_record.spending() if stamp != self._sent_list else None
+            spending = self._ledger.second_record.spending() if stamp != self._sent_stamp else None
         except (DamagedRecordError, FileNotFoundError):  # The ledger's next change deals with it.
             return None
-        self._sent_head, self._sent_list = head, stamp
+        self._sent_head, self._sent_stamp = head, stamp
         return LedgerCopy(
             number=head.number,
             hash=bytes.fromhex(head.hash),
@@ -69,8 +78,11 @@ class Echo:
         )
 
     def _sealed(self, spending: Spending) -> bytes:
-        text = spending.without_data().model_dump_json(exclude_defaults=True).encode()
-        padded, nonce = text + b" " * (-len(text) % _PADDING), secrets.token_bytes(_NONCE_BYTES)
+        """Encrypt the list of spending, padded so that its length says little of its contents."""
+        text = spending.without_data().to_json(exclude_defaults=True).encode()
+        padded = text + b" " * (-len(text) % _PADDING)
+        nonce = secrets.token_bytes(_NONCE_BYTES)
         if len(padded) + _PADDING > MAX_LEDGER_COPY_BYTES:
-            return b"too long"  # It replaces the last list, which would now vouch for too little.
-        return nonce + self._box.encrypt(nonce, padded, None)
+            # This replaces the coordinator's last list, which would now understate the spending.
+            return b"too long"
+        return nonce + self._cipher.encrypt(nonce, padded, None)

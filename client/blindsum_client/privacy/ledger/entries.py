@@ -16,15 +16,19 @@ Spent: TypeAlias = Sequence[tuple[str, tuple[float, float] | None]]
 
 @dataclass(frozen=True)
 class Dataset:
+    """A dataset that a site has registered, with its lifetime epsilon and delta."""
+
     name: str
     path: str | None  # None once it is no longer offered.
-    person: str | None
-    header: list[str] | None  # For a table that has none.
+    person: str | None  # The column of people's IDs, or None if each record is a unit of privacy.
+    header: list[str] | None  # The columns' names, for a table whose file has no header.
     epsilon: float
     delta: float
     registration: Registration | None = None  # None until its file has been examined.
-    linked: list[str] = field(default_factory=list)  # Datasets with its rows, and so its budget.
-    apart: list[str] = field(default_factory=list)  # Those that only look as if they had.
+    # The datasets that have some of its rows, and so share its budget.
+    linked: list[str] = field(default_factory=list)
+    # The datasets that look as if they had, but are about other people.
+    apart: list[str] = field(default_factory=list)
 
     @property
     def unit(self) -> str:
@@ -40,11 +44,12 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Account:
-    """One accepted job.
+    """What one accepted job may spend of a dataset's budget, and what it has spent.
 
-    `cap`, `training` and `validation` are divergences at the job's `renyi_order`. `reserved` and
-    the two that follow it are at `ledger_order`. An account without that order, as for a job that
-    was entered by hand, takes its whole `epsilon` and `delta` off the lifetime budget.
+    `rdp_budget`, `training` and `validation` are Renyi divergences at the job's `renyi_order`.
+    `reserved`, `ledger_training` and `ledger_validation` are at `ledger_order`. An account without
+    that order, as for a job that was entered by hand, takes its whole `epsilon` and `delta` off the
+    lifetime budget.
     """
 
     job_id: str
@@ -56,10 +61,11 @@ class Account:
     delta: float
     digest: bytes = b""
     split_key: bytes = b""  # A secret of this job alone.
-    # The job began by holding units out by their places, under that secret, and must go on so.
+    # Whether the validation split goes by each unit's position, under `split_key`. A job that began
+    # that way must keep to it.
     split_by_place: bool = False
     renyi_order: float = 0.0
-    cap: float = 0.0
+    rdp_budget: Annotated[float, Field(alias="cap")] = 0.0  # It is stored under the name "cap".
     training: float = 0.0
     validation: float = 0.0
     ledger_order: float | None = None
@@ -70,43 +76,60 @@ class Account:
     closed: bool = False
     fingerprint: str | None = None
     declared: int | None = None
-    last_number: int = 0
+    last_number: int = 0  # The highest number that a secure aggregation of the job may have used.
 
     @property
     def spent(self) -> float:
-        """Each unit is in one part only, so a job costs the larger of its two."""
+        """The divergence that the job has spent, at the ledger's order.
+
+        Each unit is used for training or for validation, never both, so the larger cost counts.
+        """
         return max(self.ledger_training, self.ledger_validation)
 
     @property
     def committed(self) -> float:
-        """What it holds of the dataset's budget: until it is closed, all that it reserved."""
+        """The divergence that the job holds: until it is closed, all that it reserved."""
         return self.spent if self.closed else max(self.spent, self.reserved)
 
     @property
     def counts(self) -> bool:
+        """Whether the job counts against the budget: it is open, or has released something."""
         return self.released or not self.closed
 
-    def within_cap(self, part: Part, cost: Cost) -> bool:
+    def within_rdp_budget(self, part: Part, cost: Cost) -> bool:
+        """Whether the job is open, and one more release would keep it within `rdp_budget`."""
         spent = self.training if part == "training" else self.validation
-        return not self.closed and min(cost) >= 0 and spent + cost.job <= self.cap
+        return not self.closed and min(cost) >= 0 and spent + cost.job <= self.rdp_budget
 
     def charged(self, part: Part, cost: Cost) -> Self:
+        """Return a copy of the account with the cost of one release added."""
         if part == "training":
-            spent = self.training + cost.job, self.ledger_training + cost.ledger
             return dataclasses.replace(
-                self, released=True, training=spent[0], ledger_training=spent[1]
+                self,
+                released=True,
+                training=self.training + cost.job,
+                ledger_training=self.ledger_training + cost.ledger,
             )
-        spent = self.validation + cost.job, self.ledger_validation + cost.ledger
         return dataclasses.replace(
-            self, released=True, validation=spent[0], ledger_validation=spent[1]
+            self,
+            released=True,
+            validation=self.validation + cost.job,
+            ledger_validation=self.ledger_validation + cost.ledger,
         )
 
     def spent_in_full(self) -> Self:
-        """Closed, with all that it reserved, for when its releases may have been forgotten."""
+        """Return the account closed, as if it had spent all that it reserved.
+
+        This is the safe assumption when some of its releases may have been forgotten.
+        """
         if self.closed:
             return self
         return dataclasses.replace(
-            self, closed=True, released=True, training=self.cap, ledger_training=self.committed
+            self,
+            closed=True,
+            released=True,
+            training=self.rdp_budget,
+            ledger_training=self.committed,
         )
 
 

@@ -1,4 +1,4 @@
-"""Counting again what a ledger has forgotten, from a later list of its own spending."""
+"""Restoring spending that a ledger's database has lost, from a later list in its second record."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ from blindsum_client.privacy.ledger.tables import Tables
 
 
 def recover(tables: Tables, db: sa.Connection, spending: Spending) -> list[str]:
-    """Raise the ledger to all that the list may have spent. Returns the jobs that this changed."""
+    """Raise the ledger to the most that `spending` allows for, and return the jobs changed."""
     known = tables.datasets(db)
     for dataset in spending.datasets:
         tables.save_dataset(db, _merged(known.get(dataset.name), dataset))
@@ -19,7 +19,8 @@ def recover(tables: Tables, db: sa.Connection, spending: Spending) -> list[str]:
         tables.add_fingerprint(db, name, fingerprint)
     lacking = []
     for listed in spending.accounts:
-        own, most = tables.account(db, listed.job_id), listed.spent_in_full()
+        own = tables.account(db, listed.job_id)
+        most = listed.spent_in_full()
         if not (own and own.closed and own.released and own.spent >= most.spent):
             lacking.append(most if own is None or own.spent <= most.spent else own)
     lacking = _not_entered_by_hand(tables, db, lacking)
@@ -29,7 +30,10 @@ def recover(tables: Tables, db: sa.Connection, spending: Spending) -> list[str]:
 
 
 def close_open_jobs(tables: Tables, db: sa.Connection) -> list[str]:
-    """The site no longer knows which of their sums it has answered, so they count in full."""
+    """Close every open job as spent in full, and return their ids.
+
+    After a loss, the site no longer knows what it has released for them.
+    """
     accounts = [account for account in tables.accounts(db) if not account.closed]
     for account in accounts:
         tables.save_account(db, account.spent_in_full())
@@ -37,7 +41,10 @@ def close_open_jobs(tables: Tables, db: sa.Connection) -> list[str]:
 
 
 def _not_entered_by_hand(tables: Tables, db: sa.Connection, jobs: list[Account]) -> list[Account]:
-    """A cost entered by hand stands for the jobs that were named with it, as far as it goes."""
+    """Return the jobs whose cost the administrator has not already entered by hand.
+
+    A cost entered by hand covers the jobs that were named with it, up to its epsilon and delta.
+    """
     gaps = [gap for gap in tables.gaps(db) if any(job.job_id in gap.covered for job in jobs)]
     named = {job_id for gap in gaps for job_id in gap.covered}
     entered = [
@@ -60,6 +67,7 @@ def _not_entered_by_hand(tables: Tables, db: sa.Connection, jobs: list[Account])
 
 
 def _merged(own: Dataset | None, listed: Dataset) -> Dataset:
+    """Combine the ledger's dataset with the listed one, keeping the smaller budget."""
     if own is None:
         return listed
     # A list from the coordinator has no registration, and the site's own then still serves.

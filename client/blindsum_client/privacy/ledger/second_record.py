@@ -1,8 +1,8 @@
-"""The ledger's second record: two files beside its database, by which it knows what it has lost.
+"""The ledger's second record: two files beside its database, which reveal lost entries.
 
-`spending.head` has the audit log's head, and is rewritten for each release before that leaves.
+`spending.head` has the audit log's head, and is rewritten before each release leaves the site.
 `spending.json` lists the datasets and accounts, and is rewritten when a job is accepted or closed.
-A database that lacks either's head has forgotten something, and the list bounds how much.
+A database that lacks the head in either file has lost entries, and the list bounds their cost.
 """
 
 import dataclasses
@@ -23,14 +23,20 @@ _HEAD_BYTES = 512
 
 
 class Spending(BaseModel):
+    """The list of a ledger's datasets and accounts, as of one head of its audit log."""
+
     version: Literal[1] = 1
     head: Head
     datasets: list[Dataset]
     accounts: list[Account]  # Without their secrets. An open one may since have spent all it holds.
     fingerprints: dict[str, Fingerprint] = Field(default_factory=dict)
 
+    def to_json(self, *, exclude_defaults: bool = False) -> str:
+        """Serialise the list with its fields' stored names, the only ones that are read back."""
+        return self.model_dump_json(by_alias=True, exclude_defaults=exclude_defaults)
+
     def without_data(self) -> Self:
-        """Only the budgets: no path, column or hash that comes from a dataset's file."""
+        """Return a copy with no path, column name or hash that comes from a dataset's file."""
         datasets = [
             dataclasses.replace(it, path=None, header=None, registration=None)
             for it in self.datasets
@@ -43,35 +49,38 @@ class DamagedRecordError(Exception):
 
 
 class SecondRecord:
+    """Reads and writes `spending.head` and `spending.json`."""
+
     def __init__(self, folder: MemberFolder) -> None:
-        self._list, self._head = folder.spending, folder.spending_head
+        self._spending_file = folder.spending
+        self._head_file = folder.spending_head
 
     def head(self) -> Head:
         try:
-            return Head.model_validate_json(self._head.read_bytes())
+            return Head.model_validate_json(self._head_file.read_bytes())
         except FileNotFoundError:
             return Head()
         except ValidationError:
-            raise DamagedRecordError(self._head) from None
+            raise DamagedRecordError(self._head_file) from None
 
     def spending(self) -> Spending | None:
         try:
-            return Spending.model_validate_json(self._list.read_bytes())
+            return Spending.model_validate_json(self._spending_file.read_bytes())
         except FileNotFoundError:
             return None
         except ValidationError:
-            raise DamagedRecordError(self._list) from None
+            raise DamagedRecordError(self._spending_file) from None
 
     def save_head(self, head: Head) -> None:
         data = head.model_dump_json().ljust(_HEAD_BYTES).encode()
         try:
-            with storing(self._head.parent), self._head.open("r+b", buffering=0) as file:
+            with storing(self._head_file.parent), self._head_file.open("r+b", buffering=0) as file:
                 if os.fstat(file.fileno()).st_size == _HEAD_BYTES:
                     file.write(data)
                     return
         except FileNotFoundError:
             pass
-        write_file(self._head, data)
+        write_file(self._head_file, data)
 
     def save_spending(self, spending: Spending) -> None:
-        write_file(self._list, spending.model_dump_json())
+        write_file(self._spending_file, spending.to_json())

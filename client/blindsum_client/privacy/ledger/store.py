@@ -28,6 +28,8 @@ _MIGRATIONS = Path(__file__).with_name("migrations")
 
 
 class OnHoldError(RefusalError):
+    """The ledger has an open gap, so the site accepts no job until it is reconciled."""
+
     def __init__(self) -> None:
         super().__init__(
             "ledger",
@@ -37,8 +39,13 @@ class OnHoldError(RefusalError):
 
 
 class Ledger:
+    """A site's durable record of its datasets' privacy budgets, and of every release."""
+
     def __init__(self, path: Path) -> None:
-        """The audit log is signed by the identity key beside it."""
+        """Open or create the database at `path`, and check it against the second record.
+
+        The identity key in the same folder signs the audit log.
+        """
         folder = MemberFolder(path.parent)
         self._lock = FileLock(folder.path / "spending.lock", mode=0o600)
         self._engine = open_database(path, _MIGRATIONS)
@@ -46,9 +53,9 @@ class Ledger:
         self.audit = AuditLog(self._engine, lambda statement: key().sign(statement))
         self._tables = Tables(self._engine)
         self.second_record = SecondRecord(folder)
-        # What this object last wrote to the second record, in case that too is put back.
+        # What this object last wrote to the second record, in case that is rolled back too.
         self._head: Head | None = None
-        self._listed: Spending | None = None
+        self._last_spending: Spending | None = None
         with self._changing():
             pass
 
@@ -97,7 +104,8 @@ class Ledger:
         return account
 
     def affords(self, account: Account, part: Part, cost: Cost) -> bool:
-        if not account.within_cap(part, cost):
+        """Whether the job's budget and the dataset's both have room for one more release."""
+        if not account.within_rdp_budget(part, cost):
             return False
         if account.charged(part, cost).spent <= account.reserved:
             return True
@@ -105,7 +113,11 @@ class Ledger:
             return self._has_room(db, account, account.charged(part, cost))
 
     def charge(self, job_id: str, part: Part, cost: Cost, /, **release: object) -> Account:
-        """Record a release before it leaves. Refuses, recording nothing, past the job's cap."""
+        """Record a release durably before it leaves the site, and return the updated account.
+
+        `release` has the facts for the audit log. Raises RefusalError, recording nothing, if the
+        job is closed, or if the cost would exceed the job's budget or the dataset's.
+        """
         with self._lock:
             self._check_second_record()
             with self._engine.begin() as db:
@@ -113,7 +125,9 @@ class Ledger:
                 if before is None or before.closed:
                     raise RefusalError("withdrawn", "this site has left the job")
                 account = before.charged(part, cost)
-                if not (before.within_cap(part, cost) and self._has_room(db, before, account)):
+                if not (
+                    before.within_rdp_budget(part, cost) and self._has_room(db, before, account)
+                ):
                     raise RefusalError("budget", "the job's epsilon is spent at this site")
                 account = dataclasses.replace(account, reserved=account.committed)
                 changes = {k: v for k, v in vars(account).items() if v != getattr(before, k)}
@@ -142,17 +156,20 @@ class Ledger:
                 self._tables.update_account(db, job_id, closed=True)
 
     def gaps(self) -> list[Gap]:
-        """Those that nobody has accounted for."""
+        """Return the gaps that the administrator has not yet accounted for."""
         with self._engine.begin() as db:
             return [gap for gap in self._tables.gaps(db) if not gap.closed]
 
     def hold(self, cause: str) -> Gap:
-        """Open a gap, for a ledger that is known to be out of date."""
+        """Put a ledger that is known to be out of date on hold, by opening a gap."""
         with self._changing() as db:
             return self._open_gap(db, cause, "", [])
 
     def compare(self, head: Head, spending: Spending | None) -> Gap | None:
-        """Check against this site's own signed head and list, as the coordinator kept them."""
+        """Check the ledger against the head and list that the coordinator kept for this site.
+
+        If they show that entries were lost, count those again and return the gap that is opened.
+        """
         with self._changing() as db:
             if self.audit.has(db, head):
                 return None
@@ -205,19 +222,24 @@ class Ledger:
             self._save_second_record()
 
     def _check_second_record(self) -> None:
-        record, heads, spending = self.second_record, [], None
+        """Open a gap, and recover what can be, if the database is behind the second record."""
+        record = self.second_record
+        heads = []
+        spending = None
         try:
             heads.append(record.head())
-            if heads[0] == self._head:  # As before most releases, so the list is not read.
+            if heads[0] == self._head:  # The usual case, in which the list need not be read.
                 with self._engine.begin() as db:
                     if self.audit.has(db, self._head):
                         return
             if spending := record.spending():
                 heads.append(spending.head)
-            heads += [self._head] if self._head else []
+            if self._head:
+                heads.append(self._head)
             cause = "The database lacks entries that its second record has"
         except DamagedRecordError as damaged:
-            cause, heads = f"{damaged} is damaged, so nothing vouches for the database", []
+            cause = f"{damaged} is damaged, so nothing vouches for the database"
+            heads = []
             with contextlib.suppress(DamagedRecordError):
                 spending = record.spending()
         with self._engine.begin() as db:
@@ -227,21 +249,26 @@ class Ledger:
             if heads and not unknown and listed <= self._tables.datasets(db).keys():
                 return
             own_lost = self._head is not None and self._head in unknown
-            lists = filter(None, [spending, self._listed if own_lost else None])
+            lists = filter(None, [spending, self._last_spending if own_lost else None])
             recovered = [job for it in lists for job in recovery.recover(self._tables, db, it)]
             self._open_gap(db, cause, unknown[0].hash if unknown else "", recovered)
         self._save_second_record()
 
     def _save_second_record(self) -> None:
-        """It writes only what has changed, so that a ledger can be read on a full disk."""
+        """Bring the second record up to date with the database.
+
+        Only what has changed is written, so that a ledger can be read on a full disk.
+        """
         with self._engine.begin() as db:
             head = self.audit.head_in(db)
             accounts = [_for_listing(account) for account in self._tables.accounts(db)]
-            datasets, fingerprints = self._tables.datasets(db), self._tables.fingerprints(db)
+            datasets = self._tables.datasets(db)
+            fingerprints = self._tables.fingerprints(db)
         spending = Spending(
             head=head, datasets=[*datasets.values()], accounts=accounts, fingerprints=fingerprints
         )
-        record, saved, saved_head = self.second_record, None, None
+        record = self.second_record
+        saved, saved_head = None, None
         with contextlib.suppress(DamagedRecordError):
             saved, saved_head = record.spending(), record.head()
         unchanged = saved.model_copy(update={"head": head}) == spending if saved else not datasets
@@ -249,9 +276,10 @@ class Ledger:
             record.save_spending(spending)
         if saved_head != head:
             record.save_head(head)
-        self._head, self._listed = head, spending
+        self._head, self._last_spending = head, spending
 
     def _knows(self, db: sa.Connection, head: Head) -> bool:
+        """Whether the audit log has this head, or a gap already accounts for it."""
         return self.audit.has(db, head) or any(it.head == head.hash for it in self._tables.gaps(db))
 
     def _open_gap(self, db: sa.Connection, cause: str, head: str, recovered: list[str]) -> Gap:
@@ -261,7 +289,11 @@ class Ledger:
         return gap
 
     def _has_room(self, db: sa.Connection, before: Account, after: Account) -> bool:
-        """A job that costs more than it reserved, as by repeating a sum, may use what is free."""
+        """Whether the dataset's budget allows a job's account to go from `before` to `after`.
+
+        A job that costs more than it reserved, as by repeating an aggregation, may use what is
+        free.
+        """
         if after.spent <= before.reserved or before.ledger_order is None:
             return True
         budget = self._tables.budgets(db)[before.dataset]
@@ -270,6 +302,10 @@ class Ledger:
         return budget.has_room(before.ledger_order, after.spent - before.committed)
 
     def _allow_change(self, db: sa.Connection, known: Budget, new: Dataset) -> None:
+        """Raise InputError if a new registration changes the budget, or a unit that is fixed.
+
+        If the unit may still change, the jobs that were accepted for the old one are closed.
+        """
         old = known.dataset
         if (old.epsilon, old.delta) != (new.epsilon, new.delta):
             raise InputError(
@@ -283,12 +319,16 @@ class Ledger:
                 raise InputError(
                     f'Dataset "{old.name}" has released results, so its unit is fixed: {unit}.'
                 )
-            for job_id in known.open_jobs:  # They were accepted for the old unit.
+            for job_id in known.open_jobs:
                 self._tables.update_account(db, job_id, closed=True)
 
 
 def _for_listing(account: Account) -> Account:
-    """Without its secrets, and for an open job without what changes from release to release."""
+    """Return an account as the second record lists it, without its secrets.
+
+    An open job is listed as having spent all that it reserved, so that the list need not be
+    rewritten for each release.
+    """
     bare = dataclasses.replace(
         account, digest=b"", split_key=b"", fingerprint=None, declared=None, last_number=0
     )

@@ -12,6 +12,8 @@ from blindsum_client.privacy.ledger.entries import Account, Dataset, Gap
 
 
 class Tables:
+    """Converts between the ledger's database rows and its dataclasses."""
+
     def __init__(self, engine: sa.Engine) -> None:
         metadata = sa.MetaData()
         self._datasets, self._accounts, self._fingerprints, self._gaps = (
@@ -28,7 +30,9 @@ class Tables:
         return {row.name: _dataset(row._asdict()) for row in rows}
 
     def save_dataset(self, db: sa.Connection, dataset: Dataset) -> None:
-        registration = dataset.registration and dataset.registration.model_dump(mode="json")
+        registration = None
+        if dataset.registration is not None:
+            registration = dataset.registration.model_dump(mode="json")
         _upsert(db, self._datasets, vars(dataset) | {"registration": registration})
 
     def fingerprints(self, db: sa.Connection) -> dict[str, Fingerprint]:
@@ -36,6 +40,7 @@ class Tables:
         return {row.dataset: Fingerprint.model_validate_json(row.fingerprint) for row in rows}
 
     def add_fingerprint(self, db: sa.Connection, dataset: str, new: Fingerprint) -> None:
+        """Merge a fingerprint into the one that is stored for a dataset."""
         whole = new.joined(self.fingerprints(db).get(dataset, new))
         _upsert(
             db, self._fingerprints, {"dataset": dataset, "fingerprint": whole.model_dump_json()}
@@ -43,15 +48,17 @@ class Tables:
 
     def account(self, db: sa.Connection, job_id: str) -> Account | None:
         row = db.execute(self._read, {"job": job_id}).first()
-        return Account(**row._asdict()) if row else None
+        return _account(row._asdict()) if row else None
 
     def accounts(self, db: sa.Connection) -> list[Account]:
-        """Those that count, the oldest first."""
+        """Return the accounts that count against a budget, the oldest first."""
         query = self._accounts.select().order_by(self._accounts.c.opened, self._accounts.c.job_id)
-        return [it for row in db.execute(query) if (it := Account(**row._asdict())).counts]
+        return [it for row in db.execute(query) if (it := _account(row._asdict())).counts]
 
     def save_account(self, db: sa.Connection, account: Account) -> None:
-        _upsert(db, self._accounts, vars(account))
+        row = dict(vars(account))
+        row["cap"] = row.pop("rdp_budget")
+        _upsert(db, self._accounts, row)
 
     def update_account(self, db: sa.Connection, job_id: str, **values: object) -> None:
         db.execute(self._write, {"job": job_id, **values})
@@ -85,7 +92,7 @@ class Tables:
 
 
 def _connected(name: str, datasets: dict[str, Dataset]) -> set[str]:
-    """A dataset, and all that are linked to it either way, directly or through others."""
+    """Return the names of a dataset and of all that are linked to it, even through others."""
     names: set[str] = set()
     reached = {name}
     while reached != names:
@@ -96,8 +103,14 @@ def _connected(name: str, datasets: dict[str, Dataset]) -> set[str]:
     return names
 
 
+def _account(row: dict[str, Any]) -> Account:
+    row["rdp_budget"] = row.pop("cap")
+    return Account(**row)
+
+
 def _dataset(row: dict[str, Any]) -> Dataset:
-    row["registration"] = row["registration"] and Registration.model_validate(row["registration"])
+    if row["registration"]:
+        row["registration"] = Registration.model_validate(row["registration"])
     return Dataset(**row)
 
 
