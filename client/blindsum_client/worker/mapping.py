@@ -1,4 +1,4 @@
-"""The two memory-mapped files that vectors cross by: inputs to the worker, and its result."""
+"""The two memory-mapped files that carry vectors: inputs to the worker, and its result."""
 
 import contextlib
 import mmap
@@ -12,13 +12,17 @@ from blindsum_common.storage.files import storing
 
 
 class MappedFile:
-    """It stays mapped, since mapping a model's pages again would cost more than copying them."""
+    """A file that is mapped into memory, and grows on demand.
+
+    It stays mapped, since mapping a model's pages again would cost more than copying them.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._bytes: Array = np.empty(0, np.uint8)
 
     def first(self, size: int) -> Array:
+        """Return the first `size` bytes as a writable array, extending the file if need be."""
         if size > len(self._bytes):
             # Real blocks, not a hole: a full disk is then an error here, and not a crash later.
             with storing(self.path.parent), self.path.open("a+b") as file:
@@ -30,7 +34,7 @@ class MappedFile:
 
 
 def make_files(folder: Path, stack: contextlib.ExitStack) -> tuple[list[Path], list[int]]:
-    """Their paths, and descriptors for the worker to inherit.
+    """Return the two files' paths, and the descriptors that the worker must inherit.
 
     On Linux they have no disk behind them, so an update never reaches one before its noise.
     """

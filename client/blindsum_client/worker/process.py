@@ -23,6 +23,8 @@ _MAX_LINE_BYTES = 16 * 1024 * 1024
 
 
 class ProcessWorker:
+    """A `Worker` that runs in a child process, and is called by lines of JSON on its pipes."""
+
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._stack = contextlib.ExitStack()
@@ -36,7 +38,8 @@ class ProcessWorker:
             tempfile.TemporaryDirectory(prefix="blindsum-", ignore_cleanup_errors=True)
         )
         self._inputs, self._result = map(MappedFile, self._paths)
-        self._files_in_use, self._closed = threading.Lock(), False
+        self._files_in_use = threading.Lock()
+        self._closed = False
         self._process: asyncio.subprocess.Process | None = None
 
     async def prepare(self) -> Prepared:
@@ -59,7 +62,7 @@ class ProcessWorker:
     async def compute(self, inputs: Mapping[str, Array], request: Request, length: int) -> Floats:
         sizes = {name: len(data) for name, data in inputs.items()}
 
-        def hand_over() -> Floats:
+        def write_inputs() -> Floats:
             with self._files_in_use:
                 if self._closed:
                     raise WorkError("crash", "The worker was stopped.")
@@ -67,7 +70,7 @@ class ProcessWorker:
                     np.concatenate([*inputs.values()], out=self._inputs.first(sum(sizes.values())))
                 return self._result.first(8 * length).view(np.float64)
 
-        result = await off_loop(length + sum(sizes.values()), hand_over)
+        result = await off_loop(length + sum(sizes.values()), write_inputs)
         await self._call(Call(method="compute", inputs=sizes, request=request, length=length))
         return result
 
@@ -78,7 +81,7 @@ class ProcessWorker:
         if self._process:
             with contextlib.suppress(ProcessLookupError):
                 if self._setup.ranks.size > 1 and self._process.returncode is None:
-                    os.killpg(self._process.pid, signal.SIGKILL)  # With a rank that is stuck.
+                    os.killpg(self._process.pid, signal.SIGKILL)  # Also ends any stuck rank.
                 else:
                     self._process.kill()
             if self._process.stdin:

@@ -14,11 +14,11 @@ _LEAST_PREPARE_SECONDS = 600
 
 
 class Worker(Protocol):
-    """An Engine, wherever it runs."""
+    """The daemon's asynchronous handle on an `Engine`, wherever that runs."""
 
     async def prepare(self) -> Prepared: ...
     async def compute(self, inputs: Mapping[str, Array], request: Request, length: int) -> Floats:
-        """Load these inputs first. The result is only borrowed, until the next call."""
+        """Load these inputs, then compute a vector, which is valid only until the next call."""
 
     async def commit(self) -> None: ...
     async def close(self) -> None: ...
@@ -28,8 +28,11 @@ WorkerFactory: TypeAlias = Callable[[Setup], Worker]
 Result = TypeVar("Result")
 
 
-async def _outlasting_crashes(attempt: Callable[[], Awaitable[Result]]) -> Result:
-    """A worker that was killed has released nothing, so a second can do its work for free."""
+async def _retry_after_crash(attempt: Callable[[], Awaitable[Result]]) -> Result:
+    """Run `attempt`, and once more if the worker crashes.
+
+    A worker that crashed has released nothing, so repeating its work costs no privacy.
+    """
     try:
         return await attempt()
     except WorkError as error:
@@ -39,7 +42,11 @@ async def _outlasting_crashes(attempt: Callable[[], Awaitable[Result]]) -> Resul
 
 
 class Supervisor:
-    """`verify` sees what each new worker found, and raises if the job cannot go on with it."""
+    """Runs a job's calls on one worker, in turn, and replaces the worker if it dies.
+
+    `seconds` limits each call. `verify` is given what each new worker found in the data, and raises
+    if the job cannot go on with it.
+    """
 
     def __init__(
         self,
@@ -54,22 +61,27 @@ class Supervisor:
         self._verify = verify
         self._worker: Worker | None = None
         self._loaded: dict[str, bytes] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._calls: set[asyncio.Task[Floats] | asyncio.Task[None]] = set()
 
     async def start(self) -> None:
-        async with self._turn:
-            await _outlasting_crashes(self._running)
+        """Start the worker, and wait until it has opened the data."""
+        async with self._lock:
+            await _retry_after_crash(self._ensure_worker)
 
     def compute(
         self, inputs: Sequence[PublicInput], request: Request, length: int
     ) -> asyncio.Task[Floats]:
-        """Await this through a shield. Cancelling it stops the worker, if it has its turn."""
+        """Queue the computation of a vector, and return its task.
+
+        Await the task through `asyncio.shield`: cancelling it while it runs stops the worker.
+        """
         task = asyncio.create_task(self._compute(inputs, request, length))
         self._track(task)
         return task
 
     def commit(self) -> asyncio.Task[None]:
+        """Queue a call that makes the worker keep the local state of its last training."""
         task = asyncio.create_task(self._commit())
         self._track(task)
         return task
@@ -84,7 +96,7 @@ class Supervisor:
         def forget(_: object) -> None:
             self._calls.discard(task)
             if not task.cancelled():
-                task.exception()  # The sum that wanted it may be over, and never ask.
+                task.exception()  # Marks it as retrieved: its caller may have stopped waiting.
 
         self._calls.add(task)
         task.add_done_callback(forget)
@@ -93,28 +105,30 @@ class Supervisor:
         self, inputs: Sequence[PublicInput], request: Request, length: int
     ) -> Floats:
         async def attempt() -> Floats:
-            worker = await self._running()
+            worker = await self._ensure_worker()
             async with self._guard(self._seconds):
                 new = [item for item in inputs if self._loaded.pop(item.name, None) != item.digest]
                 vector = await worker.compute({i.name: i.data for i in new}, request, length)
             self._loaded |= {item.name: item.digest for item in inputs}
             return vector
 
-        async with self._turn:
-            return await _outlasting_crashes(attempt)
+        async with self._lock:
+            return await _retry_after_crash(attempt)
 
     async def _commit(self) -> None:
-        async with self._turn, self._guard(self._seconds):
+        async with self._lock, self._guard(self._seconds):
             if self._worker:
                 await self._worker.commit()
 
-    async def _running(self) -> Worker:
+    async def _ensure_worker(self) -> Worker:
+        """Return the worker, first starting and verifying a new one if there is none."""
         if self._worker is None:
             self._worker = worker = self._factory(self._setup)
+            seconds = self._seconds
+            if seconds:
+                seconds = max(seconds, _LEAST_PREPARE_SECONDS)
             try:
-                async with self._guard(
-                    self._seconds and max(self._seconds, _LEAST_PREPARE_SECONDS)
-                ):
+                async with self._guard(seconds):
                     self._verify(await worker.prepare())
             except BaseException:
                 await self._discard()
@@ -123,7 +137,10 @@ class Supervisor:
 
     @contextlib.asynccontextmanager
     async def _guard(self, seconds: float | None) -> AsyncIterator[None]:
-        """A worker that was interrupted, or ran out of memory, is in no state to go on."""
+        """Apply a time limit, and discard the worker after a failure that leaves it unusable.
+
+        Those are a timeout, an interruption, a crash and running out of memory.
+        """
         try:
             async with asyncio.timeout(seconds):
                 yield

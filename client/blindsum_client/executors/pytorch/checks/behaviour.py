@@ -1,7 +1,8 @@
-"""What record and person privacy would change in a task's meaning, found by running its code.
+"""Running a task's code to find what record or person privacy would change in its meaning.
 
-They compute each example alone, on a copy of the model that is then thrown away. So a loss that
-looks at the rest of its batch, or a layer that learns by writing to itself, does something else.
+Under those units of privacy each example is computed alone, on a copy of the model that is then
+thrown away. So a loss that looks at the rest of its batch, or a layer that learns by writing to its
+own state, no longer does what its author meant.
 """
 
 import itertools
@@ -25,9 +26,11 @@ from blindsum_common.tasks.api import Task
 from blindsum_common.tasks.python import PythonTask
 from blindsum_common.text import listing
 
-# After so long a search gives up, and has found nothing.
-_GUESSING_SECONDS, _VARYING_SECONDS = 15.0, 5.0
-# Once the loss is cleared, so many more are tried for a metric that has run on none.
+# Time limits for guessing the examples' form and for varying their values. A search that runs out
+# of time reports no problem.
+_GUESSING_SECONDS = 15.0
+_VARYING_SECONDS = 5.0
+# When nothing is found to mix, how many guesses to try in all for a metric that has run on none.
 _GUESSES_FOR_METRICS = 16
 # A dozen larger examples might not fit in memory.
 _MOST_VALUES = 2**22
@@ -53,11 +56,15 @@ _GUESSED = (
 
 
 def is_examined(job: Job) -> bool:
+    """Return whether the job needs these checks: it trains a Python task example by example."""
     return job.privacy.per_example and job.trains and isinstance(job.task, PythonTask)
 
 
 class Behaviour:
-    """Each method gives problems, as sentences that end with their remedy."""
+    """Checks whether a task's loss or metrics mix examples, or its layers keep state.
+
+    Each public method returns the problems found, as sentences that end with their remedy.
+    """
 
     def __init__(self, task: Task, model: nn.Module, job: Job, device: torch.device) -> None:
         self._dry = DryRun(task, model, device)
@@ -67,7 +74,10 @@ class Behaviour:
         self._subjects = [self._loss, *(_metric(task, name) for name in names)]
 
     def from_code(self) -> list[str]:
-        """With the task's made-up example, or else on every guess at one that the loss takes."""
+        """Check the task without any data.
+
+        The examples take the form of `Task.made_up_example`, or else forms guessed from the model.
+        """
         if (example := self._dry.task.made_up_example()) is not None:
             if (found := self.of_form(default_collate([example]))) is None:
                 raise InputError(
@@ -82,45 +92,59 @@ class Behaviour:
         return [*problems[:-1], f"{problems[-1]} {_GUESSED}"] if problems else []
 
     def of_form(self, single: Any) -> list[str] | None:
-        """No value of this batch of one is read. None if the loss takes no made-up values."""
+        """Check the task on made-up values with the shapes and types of `single`, a batch of one.
+
+        No value of `single` is read. Returns None if the loss fails on all the made-up values.
+        """
         if values_in(single) > _MOST_VALUES:
             return []
         if not (plain := self._plain(single)):
             return None
-        return self._state(plain[0]) + [
-            _mixing(it) for it in self._subjects if self._mixes(it, self._varied(plain))
+        return self._state_problems(plain[0]) + [
+            _mixing_problem(it) for it in self._subjects if self._mixes(it, self._varied(plain))
         ]
 
     def of_rows(self, pools: list[Pool]) -> list[str]:
-        return self._state(pools[0]) + [
-            _mixing(subject) for subject in self._subjects if self._mixes(subject, pools)
+        """Check the task on pools of a site's real examples."""
+        return self._state_problems(pools[0]) + [
+            _mixing_problem(subject) for subject in self._subjects if self._mixes(subject, pools)
         ]
 
     def _by_guessing(self) -> list[str]:
-        """A wrong guess may mix by broadcasting, so one that does not mix clears a subject."""
+        """Check the task on guessed forms of example.
+
+        A wrong guess can mix examples by broadcasting, so a loss or metric passes as soon as it
+        does not mix on one guess.
+        """
         mixing: dict[Subject, bool] = {}
         state: list[str] | None = None
-        patience = _GUESSES_FOR_METRICS
+        guesses_left = _GUESSES_FOR_METRICS
         for single in guesses(self._dry, _GUESSING_SECONDS):
             plain = self._plain(single)
             # Class weights cancel with class indices only, and those are by far the likelier.
             if not plain or self._dry.watching.weighs_soft_labels:
                 continue
-            state = self._state(plain[0]) if state is None else state
+            state = self._state_problems(plain[0]) if state is None else state
             for it in self._subjects:
                 if mixing.get(it, True) and (it is self._loss or runs(self._dry, it, plain[0])):
                     mixing[it] = self._mixes(it, self._varied(plain), it not in mixing)
-            patience -= 1
-            if not any(mixing.values()) and (len(mixing) == len(self._subjects) or patience <= 0):
+            guesses_left -= 1
+            if not any(mixing.values()) and (
+                len(mixing) == len(self._subjects) or guesses_left <= 0
+            ):
                 break
-        return (state or []) + [_mixing(subject) for subject in mixing if mixing[subject]]
+        return (state or []) + [_mixing_problem(subject) for subject in mixing if mixing[subject]]
 
     def _plain(self, single: Any) -> list[Pool]:
+        """Return the pools of ordinary made-up values on which the loss runs."""
         self._dry.watch_afresh()
         return [pool for pool in plain_pools(single) if runs(self._dry, self._loss, pool)]
 
     def _varied(self, plain: list[Pool]) -> Iterator[Pool]:
-        """Those with a value that the code looks for come early, once a run has shown them."""
+        """Yield the first plain pool, its variations, then the other pools, until time runs out.
+
+        The first pool's run shows which values the code looks for, so that variations can use them.
+        """
         yield plain[0]
         deadline = time.monotonic() + _VARYING_SECONDS
         for pool in itertools.chain(variations(plain[0], [*self._dry.watching.special]), plain[1:]):
@@ -132,7 +156,7 @@ class Behaviour:
         flips = itertools.cycle([False, True])
         return any(mixes(self._dry, subject, pool, next(flips), confirm) for pool in pools)
 
-    def _state(self, pool: Pool) -> list[str]:
+    def _state_problems(self, pool: Pool) -> list[str]:
         return [
             f"{holder} writes to {listing(names, 4)} in training. {_STATE_REMEDY}"
             for holder, names in remembered(self._dry, pool).items()
@@ -147,6 +171,7 @@ def _metric(task: Task, name: str) -> Subject:
     return Subject(f"The metric {name!r}", method, training=False)
 
 
-def _mixing(subject: Subject) -> str:
+def _mixing_problem(subject: Subject) -> str:
+    """Return the message for a loss or metric that mixes examples."""
     remedy = _LOSS_REMEDY if subject.training else _METRIC_REMEDY
     return f"{subject.name} depends on the other examples of the batch. {remedy}"

@@ -1,4 +1,4 @@
-"""What a job cannot ask of a task. These checks read no data."""
+"""Checks that a task's code and model can do what the job asks of them. They read no data."""
 
 import inspect
 from collections.abc import Iterator
@@ -25,6 +25,7 @@ NEEDS_INDEXING = (
 
 
 def overrides(task: Task, method: str) -> bool:
+    """Return whether the task replaces this method of `Task` with its own."""
     return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
 
 
@@ -33,7 +34,7 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 
 def require_coverage(task: Task, model: nn.Module, job: Job) -> None:
-    """Refuse, all at once, whatever would break the argument for record or person privacy."""
+    """Raise InputError, listing every problem, if record or person DP cannot cover the task."""
     if not job.privacy.per_example:
         return
     problems = list(_layer_problems(model))
@@ -42,16 +43,17 @@ def require_coverage(task: Task, model: nn.Module, job: Job) -> None:
             "Task.train is overridden, so gradients would not be clipped. Remove it; "
             "Task.optimizer and Task.schedule still apply."
         )
-    if _promises_a_stream(task):
+    if _returns_a_stream(task):
         problems.append(NEEDS_INDEXING)
     if not problems and is_examined(job):
-        describe(model, job)  # A model that cannot travel is told so, rather than run.
+        describe(model, job)  # Refuses a model that cannot be federated, before it is run.
         problems = Behaviour(task, model, job, torch.device("cpu")).from_code()
     if problems:
         raise InputError(uncovered(job, problems))
 
 
 def uncovered(job: Job, problems: list[str]) -> str:
+    """Return the error message for a task that the job's unit of privacy cannot cover."""
     return (
         f'Differential privacy with privacy.unit = "{job.privacy.unit}" cannot cover this task:\n'
         + "".join(f"  - {problem}\n" for problem in problems)
@@ -60,7 +62,8 @@ def uncovered(job: Job, problems: list[str]) -> str:
 
 
 def require_hooks(task: Task, job: Job) -> None:
-    if _promises_a_stream(task):
+    """Raise InputError if `Task.data` is a stream, or the job needs a method the task lacks."""
+    if _returns_a_stream(task):
         raise InputError(NEEDS_INDEXING)
     if isinstance(job.task, PythonTask) and assesses(job) and not overrides(task, "histograms"):
         raise InputError(
@@ -77,6 +80,7 @@ def require_hooks(task: Task, job: Job) -> None:
 
 
 def require_persons(task: Task, job: Job) -> None:
+    """Raise InputError if the job protects persons and the task has no `persons` method."""
     if job.privacy.unit == "person" and not overrides(task, "persons"):
         raise InputError(
             'privacy.unit = "person" needs the person of each example. Add a persons method to '
@@ -89,9 +93,7 @@ def _layer_problems(model: nn.Module) -> Iterator[str]:
         what = f"{name or 'The model'} ({type(layer).__name__})"
         if isinstance(layer, _BatchNorm):
             channels = layer.num_features
-            groups = max(
-                g for g in range(1, 33) if g == 1 or (channels % g, channels > g) == (0, 1)
-            )
+            groups = max((g for g in range(2, 33) if channels % g == 0 and channels > g), default=1)
             yield (
                 f"{what} mixes the examples of a batch. "
                 f"Replace it with nn.GroupNorm({groups}, {channels})."
@@ -104,13 +106,16 @@ def _layer_problems(model: nn.Module) -> Iterator[str]:
             yield f"{what} hides its layers from these checks. Use the plain module."
 
 
-def _promises_a_stream(task: Task) -> bool:
-    """As far as can be told without opening data. Each site checks the dataset itself."""
+def _returns_a_stream(task: Task) -> bool:
+    """Return whether `Task.data` is a generator, or is annotated to return an iterable.
+
+    That is all that can be told without opening data. Each site checks the dataset itself.
+    """
     if inspect.isgeneratorfunction(task.data):
         return True
     try:
-        promised = get_type_hints(task.data).get("return")
+        declared = get_type_hints(task.data).get("return")
     except (NameError, TypeError, AttributeError, SyntaxError):
         return False
-    promised = get_origin(promised) or promised
-    return isinstance(promised, type) and issubclass(promised, IterableDataset | DataLoader)
+    declared = get_origin(declared) or declared
+    return isinstance(declared, type) and issubclass(declared, IterableDataset | DataLoader)

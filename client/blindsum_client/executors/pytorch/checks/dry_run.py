@@ -1,4 +1,4 @@
-"""Trying a task's code so that two runs differ only by what they were given."""
+"""Running a task's code repeatably, so that two runs differ only if their batches do."""
 
 import contextlib
 import math
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 _DROPOUTS = {
     getattr(functional, name) for name in dir(functional) if "dropout" in name and name[0] != "_"
 }
-_DROPPING_WITHIN = (nn.RNNBase, nn.MultiheadAttention, nn.RReLU)
+_RANDOM_IN_TRAINING = (nn.RNNBase, nn.MultiheadAttention, nn.RReLU)
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _BY_CLASS = (functional.cross_entropy, functional.nll_loss)
 # Every such loss ignores this label unless told otherwise, so it says nothing of the data.
@@ -34,14 +34,18 @@ _USUAL_IGNORED = -100
 _MOST_SPECIAL = 6
 
 
-class _Watching(TorchFunctionMode):
-    """Turns dropout off, and notes the values that the code treats apart, such as padding."""
+class _RecordingMode(TorchFunctionMode):
+    """A torch mode that turns dropout off, and records what the checks need to know of a run.
+
+    `special` holds the values that the code treats specially, such as a padding index.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.special: dict[float, None] = {}
         self.weighs_soft_labels = False
-        self.cancelled = 0.0  # The largest single number from which nearly as much was taken.
+        # The largest scalar that a sum or difference nearly cancelled, which amplifies rounding.
+        self.cancelled = 0.0
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -51,7 +55,9 @@ class _Watching(TorchFunctionMode):
             return args[0]
         name = getattr(func, "__name__", "").strip("_")
         if name in _COMPARISONS and len(args) == 2 and type(args[1]) in (int, float):
-            self._note(args[1], *[args[1] - 1] * (name in ("lt", "ge")))
+            self._note(args[1])
+            if name in ("lt", "ge"):  # The threshold lies between this value and the one below.
+                self._note(args[1] - 1)
         elif func in _BY_CLASS:
             if kwargs.get("ignore_index", _USUAL_IGNORED) != _USUAL_IGNORED:
                 self._note(kwargs["ignore_index"])
@@ -73,18 +79,20 @@ class _Watching(TorchFunctionMode):
 
 
 class DryRun:
-    """Neither the model nor the task remembers anything of it."""
+    """Runs a task's code with fixed seeds and no dropout, leaving model and task unchanged."""
 
     def __init__(self, task: Task, model: nn.Module, device: torch.device) -> None:
-        self.task, self.model, self._device = task, model, device
-        self.watching = _Watching()
+        self.task = task
+        self.model = model
+        self._device = device
+        self.watching = _RecordingMode()
         self._own = OwnGenerators(task, model)
-        self._weights = _lively(model)
+        self._weights = _nonzero_weights(model)
         # Spectral norm's vectors are computed afresh from the weights, so they are no state.
-        self._settled: set[nn.Module] = set()
+        self._spectral_layers: set[nn.Module] = set()
         self._vectors: dict[str, torch.Tensor] = {}
         for weight, pair in spectral_norms(model).items():
-            self._settled.add(model.get_submodule(pair.left.rpartition(".")[0]))
+            self._spectral_layers.add(model.get_submodule(pair.left.rpartition(".")[0]))
             vectors = singular_vectors(weight.detach().cpu().double().numpy(), pair.dim)
             for name, vector in zip((pair.left, pair.right), vectors, strict=True):
                 self._vectors[name] = torch.from_numpy(vector).to(weight)
@@ -92,10 +100,14 @@ class DryRun:
         self._precision = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
 
     def watch_afresh(self) -> None:
-        self.watching = _Watching()
+        """Forget what was recorded of earlier runs."""
+        self.watching = _RecordingMode()
 
     def on_copy(self, action: Callable[[], Result], flipped: bool = False) -> Result:
-        """With the weights `flipped`, a model that predicted one class predicts another."""
+        """Run `action` while the model holds throwaway copies of its tensors.
+
+        `flipped` negates the weights, so that a model that predicted one class predicts another.
+        """
         given = {name: -it if flipped else it.clone() for name, it in self._weights.items()}
         given |= {name: vector.clone() for name, vector in self._vectors.items()}
         results: list[Result] = []
@@ -111,20 +123,25 @@ class DryRun:
     def call(
         self, method: Callable[[nn.Module, Any], Result], batch: Any, training: bool, seed: int = 0
     ) -> tuple[Result, Hashable]:
-        """Within `on_copy`. Also gives a mark of the random draws made: None if there were none."""
+        """Call `method` on the model and a batch. Use this inside `on_copy`.
+
+        Returns the result, and the state in which it left the random generators, or None if it drew
+        no random numbers.
+        """
         self.model.train(training)
         for layer in self.model.modules():
-            if layer in self._settled or isinstance(layer, _DROPPING_WITHIN):
+            if layer in self._spectral_layers or isinstance(layer, _RANDOM_IN_TRAINING):
                 layer.training = False
-        with self._drawing(seed) as marks, self.watching:
+        with self._seeded(seed) as marks, self.watching:
             result = method(self.model, to_device(batch, self._device))
         return result, None if marks[0] == marks[1] else marks[1]
 
     def tolerance(self, *values: torch.Tensor) -> float:
-        """What rounding alone may account for among these results."""
-        joined, precision = torch.cat([value.flatten() for value in values]), self._precision
+        """Return the largest difference among these results that rounding alone could explain."""
+        precision = self._precision
+        joined = torch.cat([value.flatten() for value in values])
         joined = joined[joined.isfinite()]
-        for dtype in (torch.float16, torch.bfloat16):  # The code may have narrowed them on its own.
+        for dtype in (torch.float16, torch.bfloat16):  # The task may compute in half precision.
             if torch.equal(joined.to(dtype).to(joined.dtype), joined):
                 precision = max(precision, torch.finfo(dtype).eps)
         largest = float(joined.abs().max()) if len(joined) else 0.0
@@ -132,13 +149,14 @@ class DryRun:
         return max(max(4 * precision, 3e-5) * largest, lost, 2e-6)
 
     @contextlib.contextmanager
-    def _drawing(self, seed: int) -> Iterator[list[Hashable]]:
+    def _seeded(self, seed: int) -> Iterator[list[Hashable]]:
+        """Seed all generators, and yield a list that gets their states before and after."""
         with seeded(seed, self._device, self._own):
-            marks = [self._mark()]
+            marks = [self._generator_states()]
             yield marks
-            marks.append(self._mark())
+            marks.append(self._generator_states())
 
-    def _mark(self) -> Hashable:
+    def _generator_states(self) -> Hashable:
         states = [torch.get_rng_state()]
         if self._device.type == "cuda":
             states.append(torch.cuda.get_rng_state(self._device))
@@ -147,9 +165,13 @@ class DryRun:
         return random.getstate(), legacy[2], *(it.tobytes() for it in arrays), *self._own.marks()
 
 
-def _lively(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The weights that train. Those that start at zero would hide what the examples do."""
-    generator, weights = torch.Generator().manual_seed(0), {}
+def _nonzero_weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the trainable weights, with random values in place of tensors that are all zero.
+
+    Zero weights would hide the effect of the examples.
+    """
+    generator = torch.Generator().manual_seed(0)
+    weights = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             weights[name] = weight = parameter.detach()

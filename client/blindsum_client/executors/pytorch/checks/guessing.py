@@ -24,9 +24,9 @@ _SIDES = {1: (16, 32, 64, 100, 128, 256), 2: (8, 16, 28, 32, 64), 3: (8, 16, 32)
 
 
 def guesses(dry: DryRun, seconds: float) -> Iterator[Any]:
-    """Batches of one, the likeliest first, on which the loss does not raise.
+    """Yield guessed batches of one example on which the loss does not raise, likeliest first.
 
-    Raises TimeoutError if they are not all found in so many seconds.
+    Raises TimeoutError if the search takes more than `seconds`.
     """
     deadline = time.monotonic() + seconds
     for given, output in _inputs(dry):
@@ -40,7 +40,7 @@ def guesses(dry: DryRun, seconds: float) -> Iterator[Any]:
                         raise TimeoutError
                     columns = [given, *others]
                     single = columns if keys is None else dict(zip(keys, columns, strict=True))
-                    if _takes(dry, single):
+                    if _loss_accepts(dry, single):
                         yield single
                 break
             except _AbsentError as absent:
@@ -52,13 +52,18 @@ def guesses(dry: DryRun, seconds: float) -> Iterator[Any]:
 
 
 class _AbsentError(BaseException):
-    """No `except Exception` in a task's code catches it."""
+    """The loss asked for a key or position that the guessed batch lacks.
+
+    It derives from BaseException so that no `except Exception` in a task's code catches it.
+    """
 
     def __init__(self, key: str | int) -> None:
         self.key = key
 
 
 class _Columns(list[torch.Tensor]):
+    """A batch as a list, which reports any key or position that it lacks."""
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str) or (isinstance(index, int) and index >= len(self)):
             raise _AbsentError(index)
@@ -66,19 +71,26 @@ class _Columns(list[torch.Tensor]):
 
 
 class _Named(dict[str, torch.Tensor]):
+    """A batch as a dictionary, which reports any key that it lacks."""
+
     def __missing__(self, key: object) -> torch.Tensor:
         raise _AbsentError(key) if isinstance(key, str) else KeyError(key)
 
 
-def _takes(dry: DryRun, single: Any) -> bool:
-    """Raises _AbsentError for a key or a place that the loss asks for and the batch lacks."""
+def _loss_accepts(dry: DryRun, single: Any) -> bool:
+    """Return whether the loss runs on a batch of this form.
+
+    Raises _AbsentError if the loss asks for a key or position that the batch lacks.
+    """
     batch = next(plain_pools(single)).batch(range(POOL_SIZE // 2))
     watched = _Named(batch) if isinstance(batch, dict) else _Columns(batch)
     try:
         dry.on_copy(lambda: dry.call(dry.task.loss, watched, True))
     except TASK_ERRORS as error:
-        said = str(error)
-        short = said.startswith("not enough values to unpack") and f"got {len(single)})" in said
+        message = str(error)
+        short = (
+            message.startswith("not enough values to unpack") and f"got {len(single)})" in message
+        )
         if short and isinstance(single, list):
             raise _AbsentError(len(single)) from None
         return False
@@ -86,7 +98,7 @@ def _takes(dry: DryRun, single: Any) -> bool:
 
 
 def _inputs(dry: DryRun) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Inputs that the model takes, each with its output."""
+    """Yield guessed inputs that the model accepts, each with the model's output."""
     seen = set()
     known = (nn.Linear, _ConvNd, nn.Embedding, nn.EmbeddingBag, nn.RNNBase)
     layers = (layer for layer in dry.model.modules() if isinstance(layer, known))
@@ -105,7 +117,10 @@ def _inputs(dry: DryRun) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
 
 
 def _shapes(layer: nn.Module) -> list[Sequence[tuple[int, ...]]]:
-    """Of each sequence, only the first that the model takes is used."""
+    """Return the input shapes that suit a layer, as lists of alternatives.
+
+    Only the first shape of each list that the model accepts is used.
+    """
     if isinstance(layer, _ConvNd):
         rank = len(layer.kernel_size)
         return [[(layer.in_channels, *[side] * rank) for side in _SIDES[rank]]]
@@ -116,6 +131,7 @@ def _shapes(layer: nn.Module) -> list[Sequence[tuple[int, ...]]]:
 
 
 def _output(dry: DryRun, given: torch.Tensor) -> torch.Tensor | None:
+    """Return the model's first output for one input, or None if it fails or gives no batch."""
     batch = torch.cat([given] * 3)
     try:
         output, _ = dry.on_copy(lambda: dry.call(lambda model, it: model(it), batch, True))
@@ -128,16 +144,17 @@ def _output(dry: DryRun, given: torch.Tensor) -> torch.Tensor | None:
 
 
 def _targets(given: torch.Tensor, output: torch.Tensor) -> list[torch.Tensor]:
-    shape, fraction = tuple(output.shape[1:]), output.dtype
+    """Return the usual forms of target for a model with this input and output."""
+    shape, float_type = tuple(output.shape[1:]), output.dtype
     forms = [
         ((), torch.int64),
-        ((), fraction),
-        (shape, fraction),
+        ((), float_type),
+        (shape, float_type),
         (tuple(given.shape[1:]), given.dtype),
         (shape[1:], torch.int64),  # A class for each pixel.
         (shape[:-1], torch.int64),  # A class for each token.
-        (shape[1:], fraction),
-        (shape[:-1], fraction),
-        ((1,) * max(len(shape), 1), fraction),
+        (shape[1:], float_type),
+        (shape[:-1], float_type),
+        ((1,) * max(len(shape), 1), float_type),
     ]
     return [torch.ones((1, *shape), dtype=dtype) for shape, dtype in dict.fromkeys(forms)]

@@ -15,15 +15,15 @@ from blindsum_client.executors.pytorch.checks.synthetic import Pool
 _TORCHS_OWN = set(vars(nn.Module()))
 _DEPTH, _MOST_ITEMS = 3, 64
 _TASK = "The task"
-# Who holds it, its name, and whether it is in the state dict.
+# A stored value's owner (a layer or the task), its name, and whether it is in the state dict.
 _Place = tuple[str, str, bool]
 
 
 def remembered(dry: DryRun, pool: Pool) -> dict[str, list[str]]:
-    """The names of what each layer writes, and would miss.
+    """Return, by layer, the names of the state that training writes and that matters later.
 
-    That is a tensor of the state dict, an attribute that goes on changing, or anything that changes
-    a later loss. A cache, or a copy of the last output, is none of these.
+    Such state is a tensor of the state dict, an attribute that goes on changing, or anything that
+    changes a later loss. A cache, or a copy of the last output, is none of these.
     """
     half = len(pool) // 2
 
@@ -47,28 +47,29 @@ def remembered(dry: DryRun, pool: Pool) -> dict[str, list[str]]:
     try:
         before, once, again = dry.on_copy(twice)
         written = [place for place in once if once[place] != before.get(place)]
-        missed = [
+        needed = [
             place
             for place in written
             if place[0] != _TASK and (place[2] or once[place] != again.get(place))
         ]
-        if written and not missed and (matters(True) or matters(False)):
-            missed = written
+        if written and not needed and (matters(True) or matters(False)):
+            needed = written
     except TASK_ERRORS:
         return {}
     found: dict[str, list[str]] = {}
-    for holder, name, _ in missed:
+    for holder, name, _ in needed:
         found.setdefault(holder, []).append(name)
     return found
 
 
 def _state(dry: DryRun) -> dict[_Place, Hashable]:
+    """Return a fingerprint of every attribute, parameter and buffer of the task and its layers."""
     state: dict[_Place, Hashable] = {}
     layers = dict(dry.model.named_modules())
     inside = set(layers.values())
     for name, value in vars(dry.task).items():
         if not isinstance(value, nn.Module):
-            state[_TASK, name, False] = _summary(value)
+            state[_TASK, name, False] = _fingerprint(value)
             continue
         layers |= {  # A loss may be a module of its own.
             path: layer
@@ -78,15 +79,17 @@ def _state(dry: DryRun) -> dict[_Place, Hashable]:
     for path, layer in layers.items():
         holder = f"{path or 'The model'} ({type(layer).__name__})"
         for name, tensor in (layer._parameters | layer._buffers).items():
-            state[holder, name, name not in layer._non_persistent_buffers_set] = _summary(tensor)
+            state[holder, name, name not in layer._non_persistent_buffers_set] = _fingerprint(
+                tensor
+            )
         for name, value in vars(layer).items():
             if name not in _TORCHS_OWN:
-                state[holder, name, False] = _summary(value)
+                state[holder, name, False] = _fingerprint(value)
     return state
 
 
-def _summary(value: Any, depth: int = _DEPTH) -> Hashable:
-    """Small, and almost surely different after any write."""
+def _fingerprint(value: Any, depth: int = _DEPTH) -> Hashable:
+    """Return a small fingerprint of a value, which almost surely changes after any write to it."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.from_numpy(value.astype(np.float64))
     if isinstance(value, torch.Tensor):
@@ -98,5 +101,5 @@ def _summary(value: Any, depth: int = _DEPTH) -> Hashable:
         value = list(value.values())
     if isinstance(value, list | tuple | deque | set):
         items = list(value)[-_MOST_ITEMS:] if depth else []
-        return len(value), *(_summary(item, depth - 1) for item in items)
+        return len(value), *(_fingerprint(item, depth - 1) for item in items)
     return None

@@ -1,8 +1,8 @@
-"""Whether a loss or metric gives an example a value that depends on the rest of its batch.
+"""Testing whether a loss or metric of one example depends on the rest of its batch.
 
-Two batches swap halves. If nothing mixes, each half's values go with it. A single number must
-then be a sum of one term for each half, as a plain mean is. Every run has the same size and the
-same random draws, so augmentation makes no difference.
+Two batches swap halves. If nothing mixes, each half's values go with it. A single number must then
+be a sum of one term for each half, as a plain mean is. Every run has the same size and the same
+random draws, so augmentation makes no difference.
 """
 
 from collections.abc import Callable, Hashable
@@ -16,21 +16,23 @@ from blindsum_client.executors.failures import TASK_ERRORS
 from blindsum_client.executors.pytorch.checks.dry_run import DryRun
 from blindsum_client.executors.pytorch.checks.synthetic import Pool
 
-# A generator that the code makes as it runs cannot be seeded, so a finding has to repeat exactly.
+# A generator that the code creates as it runs cannot be seeded, so a finding must repeat exactly.
 _REPEATS = 6
-# Batches of unequal size take other kernels, so only a gross difference between them counts.
+# Batches of different sizes use different kernels, so only this large a relative gap counts.
 _GROSS = 0.2
 
 
 @dataclass(frozen=True)
 class Subject:
-    name: str  # As a sentence would begin with it.
+    """A loss or metric under test, and whether it runs with the model in training mode."""
+
+    name: str  # Capitalised, since messages begin with it.
     method: Callable[[nn.Module, Any], Any]
     training: bool
 
 
 def runs(dry: DryRun, subject: Subject, pool: Pool) -> bool:
-    """Whether it gives a finite number for a batch, or for some of its examples."""
+    """Return whether the subject runs on a batch from the pool, and gives any finite value."""
     try:
         values, _ = _values(dry, subject, pool, list(range(len(pool) // 2)), False)
     except TASK_ERRORS:
@@ -39,7 +41,11 @@ def runs(dry: DryRun, subject: Subject, pool: Pool) -> bool:
 
 
 def mixes(dry: DryRun, subject: Subject, pool: Pool, flipped: bool, confirm: bool) -> bool:
-    """False also where the code fails on these examples, or they cannot settle the question."""
+    """Return whether an example's value depends on the other examples of its batch.
+
+    The answer is also False if the code fails on these examples, or they cannot settle the
+    question. With `confirm`, a finding counts only if repeated runs give exactly the same values.
+    """
     quarter = len(pool) // 4
     a, b, c, d = (list(range(n * quarter, (n + 1) * quarter)) for n in range(4))
     batches = [a + b, a + d, c + b, c + d]
@@ -51,11 +57,11 @@ def mixes(dry: DryRun, subject: Subject, pool: Pool, flipped: bool, confirm: boo
         values, marks = zip(*map(tried, batches), strict=True)
         if len(set(marks)) > 1:  # One half has shifted the other's random draws.
             return False
-        if not _crossed(dry, quarter, *values):
+        if not _halves_interact(dry, quarter, *values):
             if marks[0] is not None or len(values[0]) == 1:
                 return False
             batches, values = [a + b, a], (values[0], tried(a)[0])
-            if not _resized(*values):
+            if not _depends_on_size(*values):
                 return False
         return all(
             torch.equal(tried(places)[0].nan_to_num(), found.nan_to_num())
@@ -77,7 +83,8 @@ def _values(
     return values, mark
 
 
-def _crossed(dry: DryRun, half: int, *values: torch.Tensor) -> bool:
+def _halves_interact(dry: DryRun, half: int, *values: torch.Tensor) -> bool:
+    """Return whether changing one half of a batch changed the other half's values."""
     ab, ad, cb, cd = values
     if len(ab) == 1:
         gaps = ab - ad - cb + cd
@@ -86,8 +93,8 @@ def _crossed(dry: DryRun, half: int, *values: torch.Tensor) -> bool:
     return bool((gaps[gaps.isfinite()].abs() > dry.tolerance(*values)).any())
 
 
-def _resized(whole: torch.Tensor, half: torch.Tensor) -> bool:
-    """Dividing by the batch's size moves every value when it shrinks."""
+def _depends_on_size(whole: torch.Tensor, half: torch.Tensor) -> bool:
+    """Return whether halving the batch changed every value, as dividing by its size would."""
     whole = whole[: len(half)]
     gaps, sizes = (whole - half).abs(), torch.maximum(whole.abs(), half.abs())
     return bool(((gaps > _GROSS * sizes) & (gaps > 1e-4)).all())

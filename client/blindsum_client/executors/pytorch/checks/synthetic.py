@@ -14,19 +14,23 @@ from blindsum_common.arrays import Array
 # Enough for two batches in which every example can have one of its own class and one of another.
 POOL_SIZE = 12
 Column: TypeAlias = torch.Tensor | Sequence[str | bytes]
-# Gives a row of so many values for each example of a pool.
+# Draws an array with a row of the given width for each example of a pool.
 _Draw: TypeAlias = Callable[[np.random.Generator, int], Array]
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Examples of one form, by column. `single` is a batch of one, and only its form counts."""
+    """A few examples with the same shapes and types, stored by column, to make batches from.
+
+    `single` is a batch of one example. Only its structure is used, never its values.
+    """
 
     single: Any
     columns: tuple[Column, ...]
 
     @classmethod
     def of(cls, singles: Sequence[Any]) -> Self:
+        """Join batches of one example each into a pool."""
         joined = (
             torch.cat(parts) if isinstance(parts[0], torch.Tensor) else [it[0] for it in parts]
             for parts in zip(*map(_columns, singles), strict=True)
@@ -37,7 +41,7 @@ class Pool:
         return len(self.columns[0]) if self.columns else 0
 
     def batch(self, places: Iterable[int]) -> Any:
-        """A fresh copy, which the task may write to."""
+        """Return the examples at these positions as a fresh batch, which the task may modify."""
         chosen, columns = list(places), iter(self.columns)
 
         def take(_: Column) -> Column:
@@ -50,7 +54,7 @@ class Pool:
 
 
 def plain_pools(single: Any) -> Iterator[Pool]:
-    """With values that most code takes: fractions, labels of 0 and 1, and lengths above 0."""
+    """Yield pools of values that most code accepts: fractions, labels of 0 and 1, and ones."""
     random, columns = np.random.default_rng(0), _columns(single)
     for fractional, whole in ((_fractions, _flags), (_flags, _flags), (_fractions, _ones)):
         draws = (fractional if _is_fractional(column) else whole for column in columns)
@@ -58,7 +62,10 @@ def plain_pools(single: Any) -> Iterator[Pool]:
 
 
 def variations(pool: Pool, special: Iterable[float]) -> Iterator[Pool]:
-    """The pool with one column at a time changed. `special` are values that the code looks for."""
+    """Yield copies of the pool, each with other values in one column.
+
+    `special` holds the values that the task's code looks for, such as a padding index.
+    """
     random = np.random.default_rng(1)
     changes: list[Callable[[torch.Tensor], Column]] = [
         *(_ending_in(value, random) for value in special),
@@ -91,7 +98,7 @@ def _filled(column: Column, draw: _Draw, random: np.random.Generator) -> Column:
 
 
 def _levels(random: np.random.Generator) -> Array:
-    """One for each example. Otherwise large examples would all have the same sum and mean."""
+    """Draw a different scale for each example, or large ones would all have the same mean."""
     return random.permutation(np.linspace(0.1, 0.9, POOL_SIZE))[:, None]
 
 
@@ -104,7 +111,7 @@ def _signed(random: np.random.Generator, width: int) -> Array:
 
 
 def _flags(random: np.random.Generator, width: int) -> Array:
-    if width == 1:  # Each quarter of the pool has both values, and next to it is another mix.
+    if width == 1:  # Each quarter of the pool has both values, in varying patterns.
         mixed = np.array([1, 0, 1, 0, 1, 1, 0, 1, 0, 1, 0, 0])[:, None]
         return mixed if random.integers(2) == 0 else 1 - mixed
     flags = random.random((POOL_SIZE, width)) < _levels(random)
@@ -121,7 +128,7 @@ def _below(limit: int) -> _Draw:
 
 
 def _ending_in(value: float, random: np.random.Generator) -> Callable[[torch.Tensor], Column]:
-    """As padding does: each example has a tail of its own length."""
+    """Return a function that pads each example with `value`, to a length of its own."""
 
     def change(column: torch.Tensor) -> Column:
         width = column[0].numel()

@@ -10,16 +10,20 @@ from blindsum_common.errors import InputError
 
 
 def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Return the batch with `function` applied to each of its tensors."""
     return map_columns(batch, lambda c: function(c) if isinstance(c, torch.Tensor) else c)
 
 
 def pick(batch: Any, place: int) -> Any:
-    """One example of a batch, as a batch."""
+    """Return one example of a batch, as a batch of one."""
     return map_columns(batch, lambda column: column[place : place + 1])
 
 
 def map_columns(batch: Any, function: Callable[[Any], Any]) -> Any:
-    """A column has an entry for each example: it is a tensor, or a sequence of strings."""
+    """Return the batch with `function` applied to each of its columns.
+
+    A column has an entry for each example: it is a tensor, or a sequence of strings.
+    """
     if isinstance(batch, torch.Tensor):
         return function(batch)
     if isinstance(batch, Mapping):
@@ -38,6 +42,7 @@ def map_columns(batch: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def values_in(batch: Any) -> int:
+    """Count the elements of all tensors in a batch."""
     sizes: list[int] = []
     map_columns(batch, lambda c: sizes.append(c.numel() if isinstance(c, torch.Tensor) else 0))
     return sum(sizes)
@@ -48,7 +53,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def form(batch: Any) -> Hashable:
-    """All about a batch but its values. Batches of one form stack without a change to any."""
+    """Return a hashable description of a batch's structure, shapes and types, but not values.
+
+    Batches of the same form can be stacked without padding or converting any of them.
+    """
     if isinstance(batch, torch.Tensor):
         return batch.shape, batch.dtype, batch.layout, batch.device
     if isinstance(batch, Mapping):
@@ -59,7 +67,7 @@ def form(batch: Any) -> Hashable:
 
 
 def per_example(values: Any, count: int, what: str) -> torch.Tensor:
-    """What a task returned for a batch, as a vector."""
+    """Return a task's result as a vector, or raise InputError unless it has `count` values."""
     tensor = values if isinstance(values, torch.Tensor) else torch.as_tensor(values)
     if tensor.numel() != count:
         found = f"shape {list(tensor.shape)}" if tensor.dim() else "a single number"

@@ -1,4 +1,7 @@
-"""What torch's layers promise of their tensors, and noise or an optimiser would break."""
+"""The invariants of torch's layers that noise or an optimiser would break.
+
+They are an embedding's padding row, and the singular vectors of spectral norm.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -15,7 +18,7 @@ from blindsum_common.model.manifest import FixedRow, Spectral
 
 
 def padding_rows(model: nn.Module) -> dict[torch.Tensor, tuple[FixedRow, ...]]:
-    """The rows that `padding_idx` names in each table that trains, with their present values."""
+    """Return the `padding_idx` rows of each trainable embedding, with their current values."""
     rows: dict[torch.Tensor, set[int]] = {}
     for layer in model.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.padding_idx is not None:
@@ -31,12 +34,16 @@ def _row(table: torch.Tensor, index: int) -> FixedRow:
 
 
 def put_back(table: torch.Tensor, rows: tuple[FixedRow, ...]) -> None:
+    """Reset these rows of an embedding to their fixed values."""
     for row in rows:
         table.data[row.index] = table.new_tensor(row.values or 0)
 
 
 def spectral_norms(model: nn.Module) -> dict[torch.Tensor, Spectral]:
-    """The weights under spectral norm, as a hook or as a parametrization."""
+    """Find the weights under spectral norm, and the names of their singular vectors.
+
+    Both of torch's forms are found: the hook and the parametrization.
+    """
     found: dict[torch.Tensor, Spectral] = {}
     for path, layer in model.named_modules():
         prefix = f"{path}." if path else ""
@@ -57,7 +64,10 @@ def spectral_norms(model: nn.Module) -> dict[torch.Tensor, Spectral]:
 
 @contextlib.contextmanager
 def after_each_step(action: Callable[[], None]) -> Iterator[None]:
-    """The hook is on all optimisers, since a task's own loop may bring its own."""
+    """Call `action` after every optimiser step within this context.
+
+    The hook is on all optimisers, since a task's training loop may create its own.
+    """
 
     def hook(*_: Any) -> None:
         action()
@@ -67,7 +77,7 @@ def after_each_step(action: Callable[[], None]) -> Iterator[None]:
 
 
 def padding_held(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile no optimiser moves a padding row."""
+    """Return a context in which padding rows are reset after every optimiser step."""
     tables = padding_rows(model)
 
     def hold() -> None:

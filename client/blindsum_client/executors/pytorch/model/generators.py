@@ -29,42 +29,49 @@ _TWISTER_WORDS = slice(3, 3 + 624)
 _LEAVES = (str, bytes, int, float, type(None), torch.Tensor, np.generic, ModuleType)
 # The only modules of the standard library whose objects are looked into. Through a logger or a
 # thread, the search would reach the whole process.
-_HOLDERS = {"builtins", "collections", "functools", "types"}
-_UNHELD = {"frame", "traceback", "code"}
+_SEARCHED_MODULES = {"builtins", "collections", "functools", "types"}
+_SKIPPED_TYPES = {"frame", "traceback", "code"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OURS = {"blindsum", "blindsum_common", "blindsum_client"}
 
 
 class OwnGenerators:
-    """All that can be reached from some objects. They are looked for once, when first needed."""
+    """The random generators that can be reached from some root objects.
+
+    They are searched for once, when first needed.
+    """
 
     def __init__(self, *roots: object) -> None:
         self._roots = roots
         self._groups: list[list[Generator]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker looks again, since what a class or a module holds is new there."""
+        """Pickle only the roots, since classes and modules hold new generators in a new process."""
         return type(self), self._roots
 
     def groups(self) -> list[list[Generator]]:
-        """Those that were found in one state stay in step: an image's and its mask's, say."""
+        """Return the generators, grouped by the state in which they were found.
+
+        A group is seeded alike and so stays in step, as an image's transform and its mask's must.
+        """
         if self._groups is None:
             alike: dict[bytes, list[Generator]] = {}
             for generator in _reachable(self._roots):
-                alike.setdefault(_mark(generator), []).append(generator)
+                alike.setdefault(_state_digest(generator), []).append(generator)
             self._groups = list(alike.values())
         return self._groups
 
     def forget(self) -> None:
+        """Drop the generators found, so that the next use searches again."""
         self._groups = None
 
     def marks(self) -> list[bytes]:
-        """They change with any draw."""
-        return [_mark(generator) for group in self.groups() for generator in group]
+        """Return a digest of each generator's state, which changes with any draw."""
+        return [_state_digest(generator) for group in self.groups() for generator in group]
 
     @contextlib.contextmanager
     def seeded(self, seed: int | bytes) -> Iterator[None]:
-        """Afterwards each holds what it did before."""
+        """Seed each group from `seed` within this context, and restore all states afterwards."""
         groups = self.groups()
         before = [(generator, _state(generator)) for group in groups for generator in group]
         try:
@@ -78,7 +85,10 @@ class OwnGenerators:
 
 
 def fill_twister(generator: torch.Generator, seed: bytes) -> None:
-    """Torch's CPU generator uses only 32 bits of a seed, which are few enough to search."""
+    """Fill the whole Mersenne Twister state of a torch CPU generator from a secret seed.
+
+    `manual_seed` uses only 32 bits of a seed, which are few enough to search.
+    """
     state = generator.get_state()
     words = state.numpy().view(np.uint64)[_TWISTER_WORDS]
     words[:] = np.frombuffer(keyed_generator(seed[:KEY_BYTES]).bytes(4 * len(words)), np.uint32)
@@ -86,7 +96,7 @@ def fill_twister(generator: torch.Generator, seed: bytes) -> None:
 
 
 def _seed(generator: Generator, seed: bytes) -> None:
-    """In place, since several transforms may share one generator."""
+    """Seed a generator in place, since several transforms may share it."""
     entropy = int.from_bytes(seed)
     if isinstance(generator, random.Random):
         generator.seed(entropy)
@@ -118,8 +128,8 @@ def _set_state(generator: Generator, state: Any) -> None:
         generator.set_state(state)
 
 
-def _mark(generator: Generator) -> bytes:
-    """Equal for generators that would draw the same."""
+def _state_digest(generator: Generator) -> bytes:
+    """Return a digest that is equal for generators that would draw the same numbers."""
 
     def flat(state: Any) -> Iterator[bytes]:
         if isinstance(state, dict):
@@ -133,7 +143,7 @@ def _mark(generator: Generator) -> bytes:
 
 
 def _reachable(roots: Iterable[object]) -> Iterator[Generator]:
-    """In an order that is the same in every process."""
+    """Yield the non-global generators that `roots` lead to, in the same order in any process."""
     shared = random._inst, np.random.mtrand._rand, torch.default_generator
     seen: dict[int, object] = {id(generator): generator for generator in shared}
     waiting = deque(roots)
@@ -150,6 +160,7 @@ def _reachable(roots: Iterable[object]) -> Iterator[Generator]:
 
 
 def _held_by(item: Any) -> Iterable[object]:
+    """Return the objects that `item` refers to and that the search should visit."""
     kind = type(item)
     if kind is dict:
         return list(item.values())
@@ -168,7 +179,9 @@ def _held_by(item: Any) -> Iterable[object]:
         values = [] if _package(item) in sys.stdlib_module_names else vars(item).values()
         return [*item.__bases__, *(it for it in values if own or type(it) is not FunctionType)]
     package = _package(kind)
-    if package in sys.stdlib_module_names and (package not in _HOLDERS or kind.__name__ in _UNHELD):
+    if package in sys.stdlib_module_names and (
+        package not in _SEARCHED_MODULES or kind.__name__ in _SKIPPED_TYPES
+    ):
         return []
     # Asking for its dictionary first gives the attributes in one order, however they were stored.
     with contextlib.suppress(AttributeError):
@@ -177,7 +190,7 @@ def _held_by(item: Any) -> Iterable[object]:
 
 
 def _globals_of(function: FunctionType) -> Iterator[object]:
-    """What the task's own code names in its module, or in another module of its own."""
+    """Yield the globals that a task's function names, in its own module or another of the task."""
     if not _is_task_code(function.__module__):
         return
     names = list(_names(function.__code__))

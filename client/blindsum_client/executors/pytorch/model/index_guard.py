@@ -23,7 +23,7 @@ _CLASS_LOSSES = {"nll_loss_forward", "nll_loss2d_forward"}
 
 
 class IndexGuard(TorchDispatchMode):
-    """Raises IndexError in place of running a kernel that would assert. It works under `vmap`."""
+    """A torch mode that raises IndexError before a kernel would assert. It works under `vmap`."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -36,7 +36,7 @@ class IndexGuard(TorchDispatchMode):
 
 
 def _ranges(name: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]]:
-    """Each argument that the kernel would check, with its least and its greatest allowed value."""
+    """Yield each argument that the kernel would check, with its least and greatest valid value."""
     if name in _CLASS_LOSSES:
         scores, target, _, _, ignored = args
         yield target[target != ignored], 0, scores.shape[min(1, scores.dim() - 1)] - 1
@@ -55,7 +55,8 @@ def _ranges(name: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]]
     elif name in ("take", "put"):
         yield args[1], -args[0].numel(), args[0].numel() - 1
     elif name in ("multi_margin_loss", "multilabel_margin_loss_forward"):
-        yield args[1], -name.startswith("multilabel"), args[0].shape[-1] - 1
+        least = -1 if name.startswith("multilabel") else 0  # There, -1 ends a list of labels.
+        yield args[1], least, args[0].shape[-1] - 1
     elif name == "binary_cross_entropy":
         yield args[0], 0, 1
         yield args[1], 0, 1

@@ -38,12 +38,13 @@ class TaskCode:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        """Make the bundle's modules importable within this context, and hide them afterwards."""
         if taken := sorted(self._roots & _RESERVED):
             raise InputError(
                 f"The job's file or folder {taken[0]!r} would hide the library of that name. "
                 "Rename it."
             )
-        displaced = self._take_out()
+        displaced = self._pop_modules()
         sys.modules.update(self._modules)
         sys.path.insert(0, self._folder)
         # Cached bytecode could outlive the source that the administrator approved.
@@ -55,10 +56,11 @@ class TaskCode:
             with contextlib.suppress(ValueError):
                 sys.path.remove(self._folder)
             sys.path_importer_cache.pop(self._folder, None)
-            self._modules = self._take_out()
+            self._modules = self._pop_modules()
             sys.modules.update(displaced)
 
     def task_class(self, base: type[Base]) -> type[Base]:
+        """Import the class that `task.entry` names, which must be a subclass of `base`."""
         spec = self._spec
         importlib.invalidate_caches()
         stem = spec.entry_file.removesuffix(".py")
@@ -73,9 +75,11 @@ class TaskCode:
         return found
 
     def construct(self, task_class: type[Base]) -> Base:
+        """Instantiate the task's class with a copy of the job's `[task.options]`."""
         return task_class(**deepcopy(self._spec.options))
 
-    def _take_out(self) -> dict[str, ModuleType]:
+    def _pop_modules(self) -> dict[str, ModuleType]:
+        """Remove from `sys.modules`, and return, the modules that have the bundle's names."""
         present = self._roots & sys.modules.keys()
         names = list(present)
         if any(hasattr(sys.modules[name], "__path__") for name in present):  # Only packages nest.
@@ -85,7 +89,7 @@ class TaskCode:
 
 @contextlib.contextmanager
 def running(code: TaskCode | None, context: str = "The task failed") -> Iterator[None]:
-    """With the task's code importable, if it has any. Whatever goes wrong is a WorkError."""
+    """Make the task's code importable, if it has any, and turn its errors into WorkError."""
     with (
         failing("import", "Cannot load the task's code"),
         code.active() if code else contextlib.nullcontext(),

@@ -20,6 +20,8 @@ _ROUNDS_KEPT = 3
 
 @dataclass(frozen=True)
 class Kept:
+    """The state that a site keeps from one round: its local tensors and optimiser state."""
+
     local: dict[str, torch.Tensor]
     optimizer: dict[int, dict[str, Any]]
 
@@ -27,6 +29,7 @@ class Kept:
     def copy_of(
         cls, local: Mapping[str, torch.Tensor], optimizer: Mapping[int, Mapping[str, Any]]
     ) -> Self:
+        """Copy live tensors and optimiser state to the CPU, so that training cannot change them."""
         return cls(
             {name: _copy(tensor) for name, tensor in local.items()},
             {
@@ -36,6 +39,7 @@ class Kept:
         )
 
     def tensors(self) -> dict[str, torch.Tensor]:
+        """Return every tensor, under the name that it has in the saved file."""
         return {f"local/{name}": tensor for name, tensor in self.local.items()} | {
             f"optimizer/{index}/{key}": value
             for index, state in self.optimizer.items()
@@ -59,12 +63,13 @@ def _copy(value: Any) -> Any:
 
 
 class KeptStore:
-    """A safetensors file for each of the last rounds whose update was released."""
+    """Stores a safetensors file for each of the last few rounds whose update was released."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def newest(self, up_to: int) -> Kept | None:
+        """Load the state of the latest saved round that is not after `up_to`, if there is one."""
         rounds = [round for round in self._rounds() if round <= up_to]
         if not rounds:
             return None
@@ -85,6 +90,7 @@ class KeptStore:
         return kept
 
     def save(self, round: int, kept: Kept) -> None:
+        """Save a round's state, and delete all but the last few rounds up to it."""
         plain = {
             index: {k: v for k, v in state.items() if not isinstance(v, torch.Tensor)}
             for index, state in kept.optimizer.items()
@@ -93,7 +99,7 @@ class KeptStore:
         with replacing(self._path(round)) as temporary:
             metadata = {"format": _FORMAT, "optimizer": json.dumps(plain)}
             safetensors.torch.save_file(kept.tensors(), temporary, metadata)
-        # Later rounds can only be left from before the coordinator went back to this one.
+        # Any later round dates from before the coordinator rolled back to this one.
         wanted = [each for each in self._rounds() if each <= round][-_ROUNDS_KEPT:]
         for each in set(self._rounds()) - set(wanted):
             self._path(each).unlink()

@@ -22,7 +22,10 @@ _PLAIN_CALLS = re.compile(
 
 
 def require_chain(model: nn.Module, manifest: Manifest) -> None:
-    """Shapes alone do not show a skip connection, or a size that is written into the code."""
+    """Trace the model, and raise InputError unless it is a plain chain of layers.
+
+    The manifest's shapes alone do not show a skip connection, or a size written into the code.
+    """
     wanted = [layer.weight.name for layer in layers(manifest)]
     try:
         nodes = fx.Tracer().trace(model).nodes
@@ -44,6 +47,7 @@ def require_chain(model: nn.Module, manifest: Manifest) -> None:
 
 
 def narrow_copy(model: nn.Module, narrow: Manifest) -> nn.Module:
+    """Return a copy of the model with zeroed parameters of the shapes in `narrow`."""
     model = copy.deepcopy(model)
     for info in narrow.tensors:
         path, _, last = info.name.rpartition(".")
@@ -56,12 +60,14 @@ def narrow_copy(model: nn.Module, narrow: Manifest) -> nn.Module:
 
 
 def _is_size(node: fx.Node) -> bool:
+    """Return whether a traced step only reads a tensor's shape."""
     if node.target is operator.getitem:
         return _is_size(node.all_input_nodes[0])
     return node.target == "size" or (node.target is getattr and node.args[1] == "shape")
 
 
 def _is_plain(node: fx.Node, module: nn.Module | None) -> bool:
+    """Return whether a traced step works on any number of units or channels."""
     if module is not None:
         family = type(module).__module__.removeprefix("torch.nn.modules.")
         alike = family in _PLAIN_MODULES and not isinstance(module, nn.GLU)

@@ -1,4 +1,4 @@
-"""A model's manifest: which of its tensors train, travel or stay."""
+"""Building a model's manifest, which says of each tensor whether it is trained and shared."""
 
 from fnmatch import fnmatchcase
 from typing import cast, get_args
@@ -25,7 +25,7 @@ def build_model(task: Task) -> nn.Module:
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The tensors of the state dict themselves, under each of their names."""
+    """Return the live tensors of the model's state dict, with tied ones under every name."""
     own: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
     own |= dict(model.named_buffers(remove_duplicate=False))
     names = list(model.state_dict(keep_vars=True))
@@ -44,6 +44,7 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def describe(model: nn.Module, job: Job) -> Manifest:
+    """Return the model's manifest for this job, or raise InputError if it cannot be federated."""
     tensors = named_tensors(model)
     for pattern in job.training.keep_local:
         if not any(_matches(name, pattern) for name in tensors):
@@ -57,7 +58,8 @@ def describe(model: nn.Module, job: Job) -> Manifest:
         aliases.setdefault(id(tensor), []).append(name)
     firsts = [(names, tensors[names[0]]) for names in aliases.values()]
     # Without privacy, spectral norm's own iteration is neither discarded nor noised.
-    rows, pairs = padding_rows(model), spectral_norms(model) if job.privacy.enabled else {}
+    pairs = spectral_norms(model) if job.privacy.enabled else {}
+    rows = padding_rows(model)
     infos = [
         tensor_info(names, tensor, _role(names, tensor, job)).model_copy(
             update={"fixed_rows": rows.get(tensor, ()), "spectral": pairs.get(tensor)}
@@ -77,7 +79,11 @@ def describe(model: nn.Module, job: Job) -> Manifest:
 
 
 def require_same(built: Manifest, expected: Manifest) -> None:
-    """Fixed rows are values, which a site takes from the job. Older jobs list no constraints."""
+    """Raise InputError unless the model built at this site has the job's manifest.
+
+    Fixed rows and spectral norm are not compared: a site takes the rows' values from the job, and
+    older jobs list neither.
+    """
     bare = {"fixed_rows": (), "spectral": None}
     ours, theirs = (
         {info.name: info.model_copy(update=bare) for info in each.tensors}
@@ -110,11 +116,12 @@ def _role(names: list[str], tensor: torch.Tensor, job: Job) -> TensorRole:
     if isinstance(tensor, nn.Parameter):
         return "weight" if tensor.requires_grad else "frozen"
     # Under site privacy a counter of batches would take up all of the clip norm.
-    counts = job.privacy.enabled and not tensor.is_floating_point()
-    return "frozen" if job.privacy.per_example or counts else "buffer"
+    is_counter = job.privacy.enabled and not tensor.is_floating_point()
+    return "frozen" if job.privacy.per_example or is_counter else "buffer"
 
 
 def tensor_info(names: list[str], tensor: torch.Tensor, role: TensorRole) -> TensorInfo:
+    """Return the manifest's entry for a tensor. Its first name is the main one."""
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype not in get_args(DType) or tensor.layout != torch.strided or tensor.is_meta:
         raise InputError(

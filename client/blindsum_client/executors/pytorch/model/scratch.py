@@ -1,4 +1,4 @@
-"""Running a task's code on a model so that the model remembers nothing of it."""
+"""Running a task's code on a model without leaving any change in the model or the task."""
 
 import contextlib
 from collections import deque
@@ -19,7 +19,10 @@ _MOST_TASK_VALUES = 4096
 
 
 class _Measured(nn.Module):
-    """`functional_call` runs only a forward method, while a task may use any part of its model."""
+    """A module whose forward pass is `measure(model, batch)`.
+
+    `functional_call` runs only a forward method, while a task may use any part of its model.
+    """
 
     def __init__(self, model: nn.Module, measure: Measure) -> None:
         super().__init__()
@@ -31,7 +34,7 @@ class _Measured(nn.Module):
 
 
 class ScratchModel:
-    """Each call sees fresh copies of tensors, and what it stores on layers or the task is undone.
+    """Calls `measure` on fresh copies of the tensors, and undoes its writes to layers and task.
 
     Otherwise a layer that writes to a buffer, a weight or an attribute could carry one unit's data
     into the next unit's gradient, or into the update, outside the clipping.
@@ -44,11 +47,12 @@ class ScratchModel:
         self._zeros = False
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a detached copy of a tensor, or zeros within `on_zeros`."""
         return torch.zeros_like(tensor) if self._zeros else tensor.detach().clone()
 
     @contextlib.contextmanager
     def on_zeros(self) -> Iterator[None]:
-        """Meanwhile every copy is zero, whatever the coordinator has sent."""
+        """Make every copy zero within this context, whatever weights the coordinator has sent."""
         self._zeros = True
         try:
             yield
@@ -56,18 +60,19 @@ class ScratchModel:
             self._zeros = False
 
     def __call__(self, given: Mapping[str, torch.Tensor], batch: Any) -> torch.Tensor:
-        """`given` takes the place of some parameters, and must hold copies too."""
+        """Measure a batch. `given` replaces some parameters by name, and must hold copies too."""
         own = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
         tensors = {
             f"model.{name}": given[name] if name in given else self.copy(tensor)
             for name, tensor in own.items()
         }
-        with self._forgetting():
+        with self._temporary_attributes():
             result: torch.Tensor = functional_call(self._measured, tensors, (batch,))
         return result
 
     @contextlib.contextmanager
-    def _forgetting(self) -> Iterator[None]:
+    def _temporary_attributes(self) -> Iterator[None]:
+        """Give the task and each layer copies of their attributes, and restore them afterwards."""
         task, held = self._task, vars(self._task)
         roots = [self._model, *(value for value in held.values() if isinstance(value, nn.Module))]
         saved = {id(layer): (layer, vars(layer)) for root in roots for layer in root.modules()}

@@ -21,7 +21,7 @@ def seeded(
 
     Bytes are a secret seed, and None is a fresh one. Record and person privacy need the secret:
     with a known stream of dropout masks, or a known shuffle, removing one example would change
-    the part of every later one in a known way.
+    the contribution of every later one in a known way.
     """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     seed = secrets.token_bytes(KEY_BYTES) if seed is None else seed

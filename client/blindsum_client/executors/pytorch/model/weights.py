@@ -16,6 +16,8 @@ from blindsum_common.model.spectral import singular_vectors
 
 
 class Weights:
+    """Loads the coordinator's model into a torch model, and reads out what training changed."""
+
     def __init__(self, model: nn.Module, manifest: Manifest) -> None:
         self._model = model
         self._manifest = manifest
@@ -33,6 +35,7 @@ class Weights:
         }
 
     def receive_model(self, data: Array) -> None:
+        """Store the bytes of the global model. `restore` loads them into the torch model."""
         data = np.frombuffer(data, np.uint8)
         if len(data) != FlatModel.size(self._manifest):
             raise InputError("The model's size is not that of its manifest.")
@@ -41,6 +44,7 @@ class Weights:
         self._received.data[:] = data
 
     def receive_frozen(self, data: Array) -> None:
+        """Load the frozen tensors, and the initial values of local ones, from safetensors bytes."""
         given = safetensors.torch.load(data.tobytes())
         wanted = {info.name: self._find(info.name) for info in self._manifest.of("frozen", "local")}
         if _forms(given) != _forms(wanted):
@@ -49,15 +53,16 @@ class Weights:
         self._first_local = {info.name: given[info.name] for info in self._manifest.of("local")}
 
     def hold(self) -> None:
-        """Take the model as it stands for the received one."""
-        self._received, self._first_local = FlatModel(self._manifest), {}
+        """Treat the torch model's current values as the model received from the coordinator."""
+        self._received = FlatModel(self._manifest)
+        self._first_local = {}
         for info, view in self._received.tensors():
             torch.from_numpy(view).copy_(self._find(info.name).detach())
         rows = padding_rows(self._model)
         self._fixed_rows = {name: rows[self._find(name)] for name in self._fixed_rows}
 
     def restore(self, local: Mapping[str, torch.Tensor] | None) -> None:
-        """Back to the received model, with these local tensors or else their first values."""
+        """Reset to the received model, with these local tensors or else their initial values."""
         if self._first_local is None and self._manifest.of("frozen", "local"):
             raise InputError("The frozen tensors have not arrived.")
         with torch.no_grad():
@@ -69,21 +74,27 @@ class Weights:
         self.renew_vectors()
 
     def hold_padding(self) -> None:
+        """Reset each embedding's padding rows to their fixed values."""
         for name, rows in self._fixed_rows.items():
             put_back(self._find(name), rows)
 
     def renew_vectors(self) -> None:
-        """Spectral norm's singular vectors follow from the weights, so they cost no privacy."""
+        """Recompute spectral norm's singular vectors from the weights, which costs no privacy."""
         for name, pair in self._spectral.items():
             vectors = singular_vectors(self._find(name).detach().cpu().double().numpy(), pair.dim)
             left, right = map(torch.from_numpy, vectors)
             self._assign({pair.left: left, pair.right: right})
 
     def local(self) -> dict[str, torch.Tensor]:
+        """Return the tensors that never leave the site."""
         return {info.name: self._find(info.name) for info in self._manifest.of("local")}
 
     def write_change(self, out: Floats) -> None:
-        """Weights, then buffers, less what was loaded: rounding to a narrow type is no change."""
+        """Write the model's update to `out`: the change in the weights, then in the buffers.
+
+        The change is from the values as they were loaded, so rounding them to a narrower type does
+        not count.
+        """
         start = 0
         fixed = {self._find(name): rows for name, rows in self._fixed_rows.items()}
         derived = {self._find(n) for it in self._spectral.values() for n in (it.left, it.right)}
@@ -101,6 +112,7 @@ class Weights:
             start += tensor.numel()
 
     def _loaded(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield each weight and buffer, with its received value converted to the tensor's type."""
         if self._received is None:
             raise InputError("The model has not arrived.")
         for info, view in self._received.tensors():
@@ -116,7 +128,7 @@ class Weights:
                 self._find(name).copy_(value)
 
     def _find(self, name: str) -> torch.Tensor:
-        """By name each time, since a layer may replace its buffer rather than write to it."""
+        """Look a tensor up by name. It is not cached, since a layer may replace its buffer."""
         path, _, last = name.rpartition(".")
         tensor: torch.Tensor = getattr(self._model.get_submodule(path), last)
         return tensor

@@ -1,4 +1,4 @@
-"""Whether several ranks would compute what one does."""
+"""Checking that training on several ranks would compute the same as training on one."""
 
 import secrets
 from collections.abc import Iterator, Mapping
@@ -16,18 +16,18 @@ from blindsum_client.executors.pytorch.opening import OpenedTask
 from blindsum_client.executors.pytorch.training.context import TrainingContext
 from blindsum_common.tasks.python import PythonTask
 
-# How many examples to compare where no guarantee rests on it.
+# About how many examples to compare when no privacy guarantee depends on the comparison.
 _SPOT_CHECKS = 256
 
 
 def obstacle(context: TrainingContext) -> str | None:
-    """Why the job must train on one rank, if it must."""
+    """Return the reason why the job must train on one rank, or None if it can use several."""
     job, model = context.job, context.model
     if not isinstance(job.task, PythonTask):
         return "it is not a Python task"
     if job.compression.method in ("submodel", "distill"):
         return f"it uses {job.compression.method}"
-    if job.privacy.per_example:  # Which refuses or freezes all of the below.
+    if job.privacy.per_example:  # Record and person DP refuse or freeze all of the below.
         return None
     if job.training.is_local and overrides(context.task, "train"):
         return "it has its own Task.train"
@@ -41,11 +41,11 @@ def obstacle(context: TrainingContext) -> str | None:
 
 
 def data_digest(opened: OpenedTask, seed: int) -> str:
-    """Equal at two ranks only if a number names the same example at both.
+    """Hash the examples, so that ranks can check that each index names the same example.
 
-    Otherwise one record could be sampled under two numbers, and move a sum by twice the bound.
-    A hash of the files would miss a task that lists them in another order in each process.
-    `seed` is a secret of the ranks, since a dataset may keep what it draws on first being read.
+    Otherwise one record could be sampled under two indices, and move a sum by twice the bound. A
+    hash of the files would miss a task that lists them in another order in each process. `seed` is
+    a secret of the ranks, since a dataset may keep what it draws on first being read.
     """
     context, hasher = opened.context, blake3()
     indices = np.sort(opened.parts.whole.examples)

@@ -1,4 +1,4 @@
-"""Starting the other ranks, and meeting them."""
+"""Starting the other ranks, and forming a process group with them."""
 
 import contextlib
 import os
@@ -23,11 +23,15 @@ from blindsum_common.privacy.randomness import KEY_BYTES
 
 _COMMAND = [sys.executable, "-P", "-m", "blindsum_client.ranks"]
 _POLL_SECONDS = 0.05
-_GOODBYE_SECONDS = 5
+_EXIT_SECONDS = 5
 
 
 def launch(setup: Setup, opened: OpenedTask, stack: contextlib.ExitStack) -> bool:
-    """Join a group with the other ranks, unless their data differ. `stack` ends them."""
+    """Start the other ranks and join them in a process group.
+
+    Returns False, without joining, if their data differ from this rank's. Closing `stack` ends
+    them.
+    """
     ranks, device = setup.ranks, opened.context.device
     on_gpu = device.type == "cuda"
     if on_gpu and ranks.local > (found := torch.cuda.device_count()):
@@ -36,22 +40,30 @@ def launch(setup: Setup, opened: OpenedTask, stack: contextlib.ExitStack) -> boo
     files = filter(Path.is_file, setup.code.rglob("*"))
     code = {file.relative_to(setup.code).as_posix(): file.read_bytes().hex() for file in files}
     # Only rank 0 needs to know which units are held out.
-    shown = setup.model_copy(update={"split_key": "00" * KEY_BYTES})
+    redacted = setup.model_copy(update={"split_key": "00" * KEY_BYTES})
     processes = {}
     seed = secrets.randbits(256)
     for rank, command in enumerate([_COMMAND] * (ranks.local - 1) + ranks.remote, 1):
         processes[rank] = process = subprocess.Popen(command, stdin=subprocess.PIPE)
         stack.callback(_end, process)
-        gpu, sent = (rank, None) if rank < ranks.local else (0, code)
+        is_local = rank < ranks.local
+        gpu = rank if is_local else 0
+        sent = None if is_local else code
         greeting = wire.Greeting(
-            seed=seed, setup=shown, code=sent, rank=rank, gpu=gpu if on_gpu else None, store=place
+            seed=seed,
+            setup=redacted,
+            code=sent,
+            rank=rank,
+            gpu=gpu if on_gpu else None,
+            store=place,
         )
         _greet(process, greeting)
-    own, keys = data_digest(opened, seed), [*map(wire.ready_key, processes)]
+    own_digest = data_digest(opened, seed)
+    keys = [wire.ready_key(rank) for rank in processes]
     _await(lambda: store.check(keys), processes)
-    if any(store.get(key).decode() != own for key in keys):
+    if any(store.get(key).decode() != own_digest for key in keys):
         return False
-    # In a thread, since joining would wait for ever for a rank that has failed to.
+    # In a thread, since joining would wait for ever for a rank that has crashed.
     joining = ThreadPoolExecutor(1).submit(wire.join, store, 0, ranks.size, device)
     _await(joining.done, processes)
     joining.result()
@@ -60,6 +72,7 @@ def launch(setup: Setup, opened: OpenedTask, stack: contextlib.ExitStack) -> boo
 
 
 def _await(done: Callable[[], bool], processes: Mapping[int, subprocess.Popen[bytes]]) -> None:
+    """Wait until `done()` is true, or raise WorkError if a rank exits first."""
     while not done():
         for rank, process in processes.items():
             if (status := process.poll()) is not None:
@@ -72,6 +85,7 @@ def _await(done: Callable[[], bool], processes: Mapping[int, subprocess.Popen[by
 
 
 def _store(setup: Setup, stack: contextlib.ExitStack) -> tuple[dist.Store, Path | tuple[str, int]]:
+    """Create the store at which the ranks meet, and return it with its path or address."""
     ranks = setup.ranks
     if ranks.remote and ranks.address:
         # Left to itself, the store would listen on every interface.
@@ -87,7 +101,8 @@ def _store(setup: Setup, stack: contextlib.ExitStack) -> tuple[dist.Store, Path 
 
 
 def _greet(process: subprocess.Popen[bytes], greeting: wire.Greeting) -> None:
-    with contextlib.suppress(BrokenPipeError):  # Its status will say more.
+    """Send a new rank its settings on its standard input."""
+    with contextlib.suppress(BrokenPipeError):  # `_await` reports a rank that has exited.
         if process.stdin:
             process.stdin.write(greeting.model_dump_json().encode() + b"\n")
             process.stdin.flush()
@@ -95,7 +110,7 @@ def _greet(process: subprocess.Popen[bytes], greeting: wire.Greeting) -> None:
 
 def _end(process: subprocess.Popen[bytes]) -> None:
     try:
-        process.communicate(timeout=_GOODBYE_SECONDS)  # Closes its input.
+        process.communicate(timeout=_EXIT_SECONDS)  # Closes its input.
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()

@@ -1,4 +1,4 @@
-"""What a rank other than the first does: open the data, and carry out rank 0's orders."""
+"""The main loop of ranks other than 0: open the data, and compute what rank 0 asks for."""
 
 from pathlib import Path
 from typing import NoReturn
@@ -19,7 +19,10 @@ from blindsum_common.tasks.python import PythonTask
 
 
 def serve(line: bytes, folder: Path) -> NoReturn:
-    """`folder` is made only if the task's code has to be written somewhere."""
+    """Join the process group that the greeting in `line` describes, and serve it for ever.
+
+    `folder` is created only if the greeting carries the task's code, which is then written there.
+    """
     greeting = wire.Greeting.model_validate_json(line)
     setup, rank, place = greeting.setup, greeting.rank, greeting.store
     job, manifest = Job.model_validate_json(setup.job), Manifest.model_validate_json(setup.manifest)
@@ -36,7 +39,8 @@ def serve(line: bytes, folder: Path) -> NoReturn:
     code = TaskCode(job.task, folder if greeting.code else setup.code)
     with code.active():
         opened = open_site(setup, job, manifest, code, lambda dataset: dataset)
-        context, share = opened.context, Share(opened.context)
+        context = opened.context
+        share = Share(context)
         store.set(wire.ready_key(rank), data_digest(opened, greeting.seed))
         wire.join(store, rank, setup.ranks.size, context.device)
         while True:

@@ -17,21 +17,28 @@ from blindsum_common.arrays import Indices
 
 
 class Share:
+    """Computes the sum of gradients over the examples assigned to one rank."""
+
     def __init__(self, context: TrainingContext) -> None:
         self._context = context
         self._source = per_example.gradients(context).source
         self.weights = list(context.weights.trainable.values())
-        # A plain sum ends with the examples used, and for each weight the chunks that reached it.
+        # The layout of an unclipped sum: each weight's gradient, the number of examples used, and
+        # for each weight the number of chunks that gave it a gradient.
         self.sizes = [*(weight.numel() for weight in self.weights), 1, len(self.weights)]
 
     def synchronise(self, order: wire.Order) -> None:
+        """Copy rank 0's weights to every rank. All ranks must call this together."""
         model = self._context.model
         wire.broadcast([*named_tensors(model).values()] if order.everything else self.weights)
         self._context.weights.renew_vectors()
         model.train()
 
     def compute(self, order: wire.Order) -> tuple[torch.Tensor, wire.Outcome]:
-        """A sum with no noise and no normaliser, which is zero after a failure."""
+        """Return the sum of the order's gradients, and whether computing it failed.
+
+        The sum has no noise and is not averaged. After a failure it is zero.
+        """
         units = Units(np.array(order.examples, np.int64), np.array(order.starts, np.int64))
         try:
             with (
@@ -50,7 +57,9 @@ class Share:
         return torch.zeros(sum(self.sizes), dtype=torch.float64, device=self._context.device)
 
     def _plain_sum(self, indices: Indices) -> torch.Tensor:
-        context, total = self._context, self._zeros()
+        """Return the unclipped sum of gradients, followed by the counts that `sizes` lays out."""
+        context = self._context
+        total = self._zeros()
         *parts, used, reached = total.split(self.sizes)
         # A loader would have to start afresh for each local step.
         workers = 0 if context.job.training.is_local else context.job.training.loader_workers

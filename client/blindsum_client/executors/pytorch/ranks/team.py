@@ -1,4 +1,4 @@
-"""Rank 0's side: dealing examples to the ranks, and adding up what they return."""
+"""Rank 0's side: assigning examples to the ranks, and adding up what they return."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -24,6 +24,8 @@ from blindsum_common.privacy.randomness import secret_generator
 
 
 class Team:
+    """Computes a site's gradients across all its ranks, from rank 0."""
+
     def __init__(self, context: TrainingContext, size: int, stack: contextlib.ExitStack) -> None:
         self._context = context
         self._size = size
@@ -32,19 +34,23 @@ class Team:
         self.close = stack.close
 
     def clipped_sum(self, sample: Units, bound: float) -> torch.Tensor:
-        """Each unit goes whole to one rank, by its own coin: no unit decides where another goes."""
+        """Return the sum of the units' gradients, each clipped to the norm `bound`.
+
+        Each unit goes whole to a rank drawn independently, so no unit affects where another goes.
+        """
         owners = secret_generator().integers(self._size, size=len(sample))
-        hands = [sample.select(np.flatnonzero(owners == rank)) for rank in range(self._size)]
-        return self._total(hands, bound)
+        assignments = [sample.select(np.flatnonzero(owners == rank)) for rank in range(self._size)]
+        return self._total(assignments, bound)
 
     def add_mean_gradient(self, indices: Indices, out: Floats) -> None:
+        """Add the unclipped mean gradient of these examples to `out`."""
         parts = torch.from_numpy(out).split(self._share.sizes[:-2])
         for part, gradient in zip(parts, self._mean_gradient(indices), strict=True):
             if gradient is not None:
                 part.add_(gradient.cpu())
 
     def descend(self, batches: RoundBatches, optimizer: Optimizer) -> None:
-        """The steps of one rank, with each batch divided among them all."""
+        """Take the local steps that a single rank would, dividing each batch among all ranks."""
         with proximal(self._context), constrained(self._context):
             for indices in batches.plan():
                 found = self._mean_gradient(indices)
@@ -60,31 +66,37 @@ class Team:
                     self._context.tolerate(error, len(indices))
 
     def _mean_gradient(self, indices: Indices) -> list[torch.Tensor | None]:
-        """None for a weight that the loss did not use, which an optimiser then leaves alone."""
-        hands = [
+        """Return each weight's mean gradient over these examples.
+
+        It is None for a weight that the loss did not use, which an optimiser then leaves alone.
+        """
+        assignments = [
             Units(part, np.arange(len(part) + 1)) for part in np.array_split(indices, self._size)
         ]
-        *parts, used, reached = self._total(hands, None).split(self._share.sizes)
+        *parts, used, reached = self._total(assignments, None).split(self._share.sizes)
         return [p / used if any_ else None for p, any_ in zip(parts, reached.tolist(), strict=True)]
 
-    def _total(self, hands: Sequence[Units], bound: float | None) -> torch.Tensor:
+    def _total(self, assignments: Sequence[Units], bound: float | None) -> torch.Tensor:
+        """Send each rank its units, compute rank 0's own, and return the sum over all ranks."""
         own, *others = (
             wire.Order(
-                examples=hand.examples.tolist(),
-                starts=hand.starts.tolist(),
+                examples=units.examples.tolist(),
+                starts=units.starts.tolist(),
                 bound=bound,
                 seed=int(torch.randint(2**62, ())) if bound is None else None,
                 everything=self._first,
             )
-            for hand in hands
+            for units in assignments
         )
-        with _talking():
+        with _communicating():
             for rank, order in enumerate(others, 1):
                 wire.send(order, rank)
             self._share.synchronise(own)
         self._first = False
         total, outcome = self._share.compute(own)
-        with _talking():  # Also after a failure, so that the ranks are in step for the next round.
+        with (
+            _communicating()
+        ):  # Also after a failure, so that the ranks are in step for the next round.
             outcomes = [outcome, *(wire.receive(wire.Outcome, r) for r in range(1, self._size))]
             dist.reduce(total, 0)
         for rank, outcome in enumerate(outcomes):
@@ -94,7 +106,7 @@ class Team:
 
 
 def gather(setup: Setup, opened: OpenedTask) -> Team | None:
-    """The site's ranks, if they can share this job. If not, `opened.prepared` warns of it."""
+    """Start the site's ranks, or return None and add a warning if the job must use only one."""
     why = obstacle(opened.context)
     if why is None:
         with failing("crash", "Cannot start the ranks"), contextlib.ExitStack() as stack:
@@ -107,8 +119,8 @@ def gather(setup: Setup, opened: OpenedTask) -> Team | None:
 
 
 @contextlib.contextmanager
-def _talking() -> Iterator[None]:
-    """After a crash the daemon starts all ranks afresh."""
+def _communicating() -> Iterator[None]:
+    """Report a failure to reach a rank as a crash, after which the daemon restarts all ranks."""
     try:
         yield
     except (RuntimeError, ValueError) as error:

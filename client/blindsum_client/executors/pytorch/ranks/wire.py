@@ -15,7 +15,10 @@ M = TypeVar("M", bound=Message)
 
 
 class Greeting(Message):
-    """The one line on a rank's standard input. The rank ends when that input does."""
+    """A new rank's settings, sent as one line on its standard input.
+
+    The rank exits when that input is closed.
+    """
 
     seed: int  # For `data_digest`.
     setup: Setup
@@ -26,20 +29,23 @@ class Greeting(Message):
 
 
 class Order(Message):
-    """Units, as in `Units`, whose gradients a rank is to add up."""
+    """Rank 0's request that a rank add up the gradients of some units, laid out as in `Units`."""
 
     examples: list[int]
     starts: list[int]
-    bound: float | None  # For each unit's gradient, under record or person privacy.
+    bound: float | None  # The clipping norm of each unit's gradient. None means no clipping.
     seed: int | None  # None means a secret one.
-    everything: bool  # Whether frozen tensors follow, and not only the trainable ones.
+    everything: bool  # Whether all tensors are broadcast next, and not only the trainable ones.
 
 
 class Outcome(Message):
+    """A rank's reply to an order. The sum itself is reduced separately, as a tensor."""
+
     failure: Failure | None = None
 
 
 def ready_key(rank: int) -> str:
+    """Return the store's key under which a rank posts its data digest once it is ready."""
     return f"ready/{rank}"
 
 

@@ -32,7 +32,9 @@ class SplitExecutor:
     """Implements `work.Executor`. It trains only on the labels that the daemon gives it."""
 
     def __init__(self, setup: Setup, job: Job, task: VerticalTask) -> None:
-        self._setup, self._job, self._task = setup, job, task
+        self._setup = setup
+        self._job = job
+        self._task = task
         self._table = task.table_of(setup.site)
         self._code = TaskCode(task.code, setup.code) if task.code else None
         self._inputs: dict[str, Array] = {}
@@ -53,7 +55,8 @@ class SplitExecutor:
                 need_target=labelled,
                 keep_ids=True,
             )
-        self._digests, self._rows = digests(rows.ids, task.id), rows
+        self._digests = digests(rows.ids, task.id)
+        self._rows = rows
         self._outputs = np.full((len(rows), task.outputs), np.nan)
         fits = {name: fit for name, fit in rows.fits.items() if labelled or name != task.target}
         report, warnings = describe_fit(dataclasses.replace(rows, fits=fits), self._table)
@@ -120,6 +123,7 @@ class SplitExecutor:
         return np.full(len(self._rows), np.nan) if given is None else given.view(np.float64)
 
     def _given(self, name: str) -> torch.Tensor:
+        """Return the embeddings or gradients that the daemon loaded under this name."""
         return torch.tensor(self._inputs[name].view(np.float32).reshape(-1, self._task.width))
 
     def _embed(self, rows: Indices, scale: Preprocessing) -> torch.Tensor:
@@ -135,6 +139,7 @@ class SplitExecutor:
         return torch.from_numpy(self._labels[rows]).long()
 
     def _descend(self, round: int) -> None:
+        """Take one optimiser step, at a learning rate that falls linearly over the rounds."""
         training = self._job.training
         for group in self._optimizer.param_groups:
             group["lr"] = training.learning_rate * (1 - (round - 1) / training.rounds)
@@ -142,11 +147,13 @@ class SplitExecutor:
         self._optimizer.zero_grad()
 
     def _begin(self, rows: Indices) -> None:
+        """Compute the column statistics of these rows, and start a new model with them."""
         values, labels = self._rows.values, self._labels
         sums = (row_statistics(self._table, values[b], labels[b]) for b in batches(self._job, rows))
         self._start(np.sum([block.sum(axis=0) for block in sums], axis=0))
 
     def _start(self, statistics: Floats) -> None:
+        """Build a fresh model and optimiser, and the preprocessing that `statistics` imply."""
         self._part = build_part(self._task, self._setup.site, self._code)
         self._optimizer = torch.optim.Adam(self._part.parameters())
         self._statistics = statistics
@@ -162,7 +169,10 @@ class SplitExecutor:
         save_part(self._setup.state, round, tensors, self._task.trained_as())
 
     def _restore(self, round: int) -> Array:
-        """A scoring job reads the newest part of the job that it names."""
+        """Load the model and optimiser saved for a round, and return the stamp saved with them.
+
+        A scoring job loads the newest part of the training job that it names.
+        """
         folder, trained = self._setup.state, self._task.score
         if trained:
             folder = folder.parents[1] / trained / folder.name
@@ -170,7 +180,8 @@ class SplitExecutor:
         if trained and tensors["rounds_left"]:
             raise WorkError("checkpoint", f"{trained} has not finished at this site.")
         self._start(tensors["statistics"].numpy())
-        weights, saved = {}, self._optimizer.state_dict()
+        weights = {}
+        saved = self._optimizer.state_dict()
         for name, tensor in tensors.items():
             section, _, rest = name.partition(".")
             if section == "model":

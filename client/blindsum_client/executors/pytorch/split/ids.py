@@ -18,7 +18,7 @@ from blindsum_common.text import count_of
 
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:\.0+)?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")
-# The sign tells it from a code such as 12e45.
+# The plus sign distinguishes such a number from a code such as 12e45.
 _SCIENTIFIC = re.compile(r"([1-9](?:[.,][0-9]{1,30})?)e\+([0-9]{1,3})")
 _UUID = re.compile(r"(?:urn:uuid:)?\{?([0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})\}?")
 # Excel writes a number in full below this, and from here on shows only its first digits.
@@ -26,7 +26,10 @@ _SHORTENED_FROM = 10**11
 
 
 def id_key(text: str) -> str:
-    """Case and spaces do not count, nor does the way in which a number or a UUID is written."""
+    """Return the canonical form of an ID, by which rows are matched.
+
+    Case and spaces do not count, nor does the way in which a number or a UUID is written.
+    """
     key = _plain(text)
     if (number := _WHOLE_NUMBER.fullmatch(key)) and not _THOUSANDS.fullmatch(key):
         return number[1]
@@ -47,8 +50,8 @@ def is_rounded(text: str) -> bool:
     return key.endswith(".0") and bool(_WHOLE_NUMBER.fullmatch(key)) and float(key) >= 2**53
 
 
-def _first_key(text: str) -> str:
-    """The key under which version 1 of the store of randomised labels has an ID."""
+def _version_1_key(text: str) -> str:
+    """Return the key that version 1 of the store of randomised labels used for an ID."""
     key = _plain(text)
     return number[1] if (number := re.fullmatch(r"0*([0-9]+)(?:\.0)?", key)) else key
 
@@ -58,11 +61,14 @@ def _plain(text: str) -> str:
 
 
 def digests(ids: Sequence[str], column: str) -> Array:
-    """For each row, 32 bytes that stand for its ID, 8 for its spelling, and 8 for its first key.
+    """Return 48 bytes of hashes for each row's ID.
 
-    Raises WorkError.
+    There are 32 for its canonical form, 8 for its exact spelling, and 8 for its version 1 key.
+    Raises WorkError if any ID is empty, rounded or repeated.
     """
-    keys, name, first = [*map(id_key, ids)], quoted(column), dict[str, int]()
+    keys = [id_key(text) for text in ids]
+    name = quoted(column)
+    first: dict[str, int] = {}
     if empty := [row for row, key in enumerate(keys) if key in MISSING_MARKERS]:
         raise WorkError(
             "empty ids",
@@ -93,7 +99,7 @@ def digests(ids: Sequence[str], column: str) -> Array:
     data = b"".join(
         blake3(key.encode()).digest()
         + blake3(text.encode()).digest(8)
-        + blake3(_first_key(text).encode()).digest(8)
+        + blake3(_version_1_key(text).encode()).digest(8)
         for key, text in pairs
     )
     return np.frombuffer(data, np.uint8).reshape(-1, 48)

@@ -17,15 +17,17 @@ from blindsum_common.tasks.vertical import VerticalTask
 
 
 def build_part(task: VerticalTask, party: str, code: TaskCode | None) -> nn.ModuleDict:
-    """`bottom` if the party has columns, and `top` if it has the labels.
+    """Build a party's modules: `bottom` if it has columns, and `top` if it has the labels.
 
-    Their first weights are secret, since whoever knows them can invert an embedding.
+    Their initial weights are secret, since whoever knows them can invert an embedding.
     """
-    part, width, inputs = nn.ModuleDict(), task.width, input_width(task.table_of(party))
+    part = nn.ModuleDict()
+    width = task.width
+    inputs = input_width(task.table_of(party))
     with seeded(None, torch.device("cpu")):
         custom = code.construct(code.task_class(SplitTask)) if code else SplitTask()
         if inputs:
-            built_in = _layers([inputs, width, width][: 2 + (task.model == "mlp")])
+            built_in = _layers([inputs, width, width] if task.model == "mlp" else [inputs, width])
             part["bottom"] = _checked(custom.bottom(party, inputs, width), built_in, inputs, width)
         if party == task.label_holder:
             built_in = _layers([width, task.outputs])
@@ -40,8 +42,11 @@ def build_part(task: VerticalTask, party: str, code: TaskCode | None) -> nn.Modu
 def split_loss(
     outputs: torch.Tensor, target: torch.Tensor, job: Job, reduction: str = "mean"
 ) -> torch.Tensor:
-    """The mean. Under label DP the model is fitted through the known flips (Patrini et al. 2017),
-    so that its probabilities are those of the true labels."""
+    """Return the squared error for a numeric target, or the cross-entropy for classes.
+
+    Under label DP the loss is corrected for the known chance that a label was flipped (Patrini et
+    al. 2017), so that the model's probabilities are those of the true labels.
+    """
     if target.is_floating_point():
         return functional.mse_loss(outputs[:, 0], target, reduction=reduction)
     if (epsilon := job.privacy.label_epsilon) is None:
@@ -57,6 +62,7 @@ def _layers(widths: list[int]) -> nn.Sequential:
 
 
 def _checked(custom: object, built_in: nn.Module, inputs: int, outputs: int) -> nn.Module:
+    """Return the custom module, or else the built-in one, after checking its output's shape."""
     module = built_in if custom is None else custom
     if not isinstance(module, nn.Module):
         raise InputError(f"A SplitTask returned {type(module).__name__}, not a torch.nn.Module.")

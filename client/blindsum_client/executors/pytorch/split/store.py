@@ -16,7 +16,10 @@ def newest_part(folder: Path) -> Path | None:
 
 
 def save_part(folder: Path, round: int, tensors: dict[str, torch.Tensor], task: str) -> None:
-    """The round before stays, since the coordinator may never record this one."""
+    """Save a round's tensors, and delete all other rounds but the one before.
+
+    That one stays because the coordinator may never record this one.
+    """
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with replacing(_path(folder, round)) as temporary:
         safetensors.torch.save_file(copies, temporary, {"format": _FORMAT, "task": task})
@@ -26,7 +29,10 @@ def save_part(folder: Path, round: int, tensors: dict[str, torch.Tensor], task: 
 
 
 def load_part(folder: Path, round: int | None, task: str) -> dict[str, torch.Tensor]:
-    """Of that round, or else the newest."""
+    """Load the tensors saved for a round, or the newest if `round` is None.
+
+    Raises WorkError if they are missing, or were saved for another `task`.
+    """
     path = newest_part(folder) if round is None else _path(folder, round)
     if path is None or not path.exists():
         raise WorkError(

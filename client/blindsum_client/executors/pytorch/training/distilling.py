@@ -20,13 +20,18 @@ from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import Manifest
 
-_BATCH, _LEARNING_RATE = 128, 1e-3
+_BATCH = 128
+_LEARNING_RATE = 1e-3
 
 
 def with_public_set(
     model: nn.Module, network: Manifest, path: Path
 ) -> tuple[Manifest, dict[str, torch.Tensor]]:
-    """The job's manifest, and the tensors that it has beyond the network's."""
+    """Read and check the public inputs at `path`, for a job that distils this model.
+
+    Returns the job's manifest, and the tensors that it adds to the network's: the public inputs and
+    soft labels of zero.
+    """
     remedy = 'Save the model\'s inputs with safetensors.torch.save_file({"inputs": tensor}, path).'
     try:
         given = safetensors.torch.load_file(path)
@@ -54,7 +59,10 @@ def with_public_set(
 def train_student(
     model: nn.Module, job: Job, fixed: Mapping[str, torch.Tensor], labels: torch.Tensor
 ) -> None:
-    """From the first weights, by the job's seed. It reads nothing that is not public."""
+    """Reset the model to its initial weights, and train it on the public set's soft labels.
+
+    It uses the job's seed, and reads nothing that is not public.
+    """
     device = next(model.parameters()).device
     with torch.no_grad():
         for name, tensor in named_tensors(model).items():
@@ -75,7 +83,10 @@ def train_student(
 
 
 class Distiller:
-    """At a site. The student stands in for the model, so training and scoring are as ever."""
+    """A site's side of distillation.
+
+    The student stands in for the global model, so local training and scoring work as in any job.
+    """
 
     def __init__(self, context: TrainingContext) -> None:
         self._context = context
@@ -84,6 +95,7 @@ class Distiller:
         self._stale = True
 
     def load(self, name: str, data: Array) -> None:
+        """Take a public input: the frozen tensors, or else the current soft labels."""
         self._stale = True
         if name == "frozen":
             self._fixed = safetensors.torch.load(data.tobytes())
@@ -94,7 +106,7 @@ class Distiller:
             self._labels = torch.from_numpy(data.view("<f4").copy())
 
     def refresh(self) -> None:
-        """After any new input, so that the sites of one plan all start from one student."""
+        """Retrain the student if any input has changed, so that all sites start from one model."""
         if self._stale:
             self._labels = self._labels.reshape(len(self._fixed[soft_labels.INPUTS]), -1)
             train_student(self._context.model, self._context.job, self._fixed, self._labels)
@@ -102,7 +114,7 @@ class Distiller:
             self._stale = False
 
     def write_change(self, out: Floats) -> None:
-        """What the model, as training left it, would change in the soft labels."""
+        """Write to `out` the trained model's predictions on the public set, minus the labels."""
         chunks = self._fixed[soft_labels.INPUTS].split(_BATCH)
         try:
             found = torch.cat([_predict(self._context.model, chunk) for chunk in chunks])

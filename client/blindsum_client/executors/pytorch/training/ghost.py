@@ -1,6 +1,6 @@
 """Ghost clipping: a linear layer's gradient for one example, kept as its two factors.
 
-Where a layer meets one vector, that gradient is the outer product of the gradient of its output
+If a layer's input is one vector, that gradient is the outer product of the gradient of its output
 with its input. Its norm is the product of theirs, and a weighted sum of many is one matrix product.
 """
 
@@ -16,14 +16,17 @@ from torch.nn import functional
 
 from blindsum_common.errors import InputError
 
-# A smaller gradient is as quickly written out.
+# The gradient of a smaller layer is as fast to compute in full.
 _LEAST_WEIGHTS = 4096
 Hook = Callable[[str, nn.Linear, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Packing:
-    """How a row holds each tensor: by one width if whole, or by two if as factors."""
+    """The layout of one example's gradient in a row of numbers.
+
+    Each tensor has a block: one width if it is stored in full, or two if as its factors.
+    """
 
     blocks: tuple[tuple[int, ...], ...]
 
@@ -32,6 +35,7 @@ class Packing:
         return [width for block in self.blocks for width in block]
 
     def norms(self, rows: Tensor) -> Tensor:
+        """Return the L2 norm of the gradient that each row stands for."""
         lengths = (
             torch.stack([torch.linalg.vector_norm(part, dim=1) for part in parts]).prod(dim=0)
             for parts in self._split(rows)
@@ -39,10 +43,12 @@ class Packing:
         return torch.stack([*lengths]).square().sum(dim=0).sqrt()
 
     def add(self, total: Tensor, scales: Tensor, rows: Tensor) -> None:
+        """Add each row's full gradient, times its scale, to the flat vector `total`."""
         start = 0
         for first, *second in self._split(rows):
             size = first.shape[1] * (second[0].shape[1] if second else 1)
-            into, start = total[start : start + size], start + size
+            into = total[start : start + size]
+            start += size
             if second:
                 into.view(first.shape[1], -1).addmm_(first.T * scales, second[0])
             else:
@@ -54,7 +60,7 @@ class Packing:
 
 
 def candidates(model: nn.Module, trainable: Mapping[str, Tensor]) -> dict[str, nn.Linear]:
-    """Plain linear layers that are worth it, by the name of their weight."""
+    """Return the plain linear layers large enough for ghost clipping, by their weight's name."""
     names = {tensor: name for name, tensor in trainable.items()}
     return {
         names[layer.weight]: layer
@@ -69,15 +75,18 @@ def candidates(model: nn.Module, trainable: Mapping[str, Tensor]) -> dict[str, n
 def factorable(
     layers: Mapping[str, nn.Linear], loss: Callable[[dict[str, Tensor]], Tensor]
 ) -> dict[str, nn.Linear]:
-    """Those that meet one vector, once, and whose weight reaches the loss in no other way."""
+    """Return the layers whose gradient for one example is a single outer product.
+
+    Such a layer is called once, on one vector, and its weight reaches the loss in no other way.
+    """
     vectors: Counter[str] = Counter()
 
-    def cut(name: str, layer: nn.Linear, given: Tensor, _: Tensor) -> Tensor:
+    def detach_weight(name: str, layer: nn.Linear, given: Tensor, _: Tensor) -> Tensor:
         vectors[name] += 1 if given.numel() == layer.in_features else 2
         return functional.linear(given, layer.weight.detach(), layer.bias)
 
     weights = {name: torch.zeros_like(it.weight, requires_grad=True) for name, it in layers.items()}
-    with _hooked(layers, cut):
+    with _hooked(layers, detach_weight):
         found = loss(weights)
     others: Any = [None] * len(weights)
     if found.requires_grad:
@@ -90,7 +99,10 @@ def factorable(
 def tapped(
     layers: Mapping[str, nn.Linear], zeros: Mapping[str, Tensor]
 ) -> Iterator[dict[str, Tensor]]:
-    """Gives each layer's input. The other factor is the gradient of `zeros`, added to outputs."""
+    """Record each layer's input, one factor of its gradient, in the dictionary yielded.
+
+    `zeros` are added to the layers' outputs, so that their gradient is the other factor.
+    """
     inputs: dict[str, Tensor] = {}
 
     def tap(name: str, layer: nn.Linear, given: Tensor, output: Tensor) -> Tensor:

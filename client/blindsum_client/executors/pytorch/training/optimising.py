@@ -16,6 +16,7 @@ from blindsum_client.executors.pytorch.training.context import TrainingContext
 def make_optimizer(
     context: TrainingContext, round: int, state: dict[int, Any] | None = None
 ) -> Optimizer:
+    """Build the task's optimiser, or SGD, at this round's learning rate and with any `state`."""
     training = context.job.training
     rate = training.learning_rate * float(context.task.schedule(round, training.rounds))
     parameters = cast(list[nn.Parameter], list(context.weights.trainable.values()))
@@ -29,12 +30,12 @@ def make_optimizer(
 def constrained(context: TrainingContext) -> contextlib.AbstractContextManager[None]:
     """After each local step, undo what noise and weight decay did to the layers' constraints."""
 
-    def settle() -> None:
+    def restore_constraints() -> None:
         context.weights.hold_padding()
-        if context.job.privacy.per_example:  # Which discards the layer's own iteration.
+        if context.job.privacy.per_example:  # The layer's own power iteration is discarded.
             context.weights.renew_vectors()
 
-    return after_each_step(settle)
+    return after_each_step(restore_constraints)
 
 
 @contextlib.contextmanager

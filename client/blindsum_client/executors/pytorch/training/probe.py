@@ -1,4 +1,7 @@
-"""Finding a task that is broken, or that privacy would break, before it trains on silent zeros."""
+"""Trying a task on a site's data before training, to find one that fails or that DP breaks.
+
+Without this, a task that fails on every example would train silently on gradients of zero.
+"""
 
 import contextlib
 from collections.abc import Callable, Hashable
@@ -27,18 +30,23 @@ from blindsum_common.arrays import Indices
 from blindsum_common.metrics import Scorecard
 from blindsum_common.privacy.randomness import secret_generator
 
-# The most units to try, each by one example. One success ends the probe.
+# The most units to try, with one example of each. One success ends the probe.
 PROBED_UNITS = 128
-# So many units vote, each by the form of one example. Most of them must find a problem.
+# How many units' examples lend their shapes to the check on made-up values. A problem counts only
+# if it shows for most of them.
 _VOTERS = 5
-_POOLS_OF_ROWS, _FEWEST_ROWS, _MOST_VALUES = 3, 4, 2**25
+# For the check on real rows: the most pools, a pool's fewest rows, and when to stop reading.
+_POOLS_OF_ROWS = 3
+_FEWEST_ROWS = 4
+_MOST_VALUES = 2**25
 
 
 def probe(context: TrainingContext, units: Units) -> WorkError | None:
-    """The error, if the task fails on every example tried or does what privacy cannot cover.
+    """Return an error if the task fails on every example tried, or does what DP cannot cover.
 
-    It depends on the rows, so the daemon decides whether the coordinator may hear of it. An error
-    of the kind "rows" may turn on a single one. It comes last, so that it never hides another.
+    The result depends on the rows, so the daemon decides whether the coordinator may hear of it. An
+    error of the kind "rows" can depend on a single row. That check comes last, so that it never
+    hides another error.
     """
     with seeded(None, context.device, context.generators):
         error = _first_error(context, units)
@@ -50,7 +58,8 @@ def probe(context: TrainingContext, units: Units) -> WorkError | None:
 def _first_error(context: TrainingContext, units: Units) -> WorkError | None:
     chosen = secret_generator().choice(len(units), min(len(units), PROBED_UNITS), replace=False)
     examples = units.examples[units.starts[chosen]]
-    job, behaviour = context.job, None
+    job = context.job
+    behaviour = None
     if is_examined(job):
         behaviour = Behaviour(context.task, context.model, job, context.device)
         if problems := _by_form(context, behaviour, examples):
@@ -62,7 +71,10 @@ def _first_error(context: TrainingContext, units: Units) -> WorkError | None:
 
 
 def _by_form(context: TrainingContext, behaviour: Behaviour, examples: Indices) -> list[str]:
-    """On made-up values in the forms of a few examples, so that no one example decides."""
+    """Return the problems found on made-up values in the shapes of a few real examples.
+
+    A majority must show a problem, so that no one example decides.
+    """
     voters = examples[:_VOTERS].tolist()
     verdicts: dict[Hashable, list[str]] = {}
     votes: list[list[str]] = []
@@ -81,7 +93,10 @@ def _by_form(context: TrainingContext, behaviour: Behaviour, examples: Indices) 
 
 
 def _by_rows(context: TrainingContext, behaviour: Behaviour, examples: Indices) -> list[str]:
-    """For what made-up values do not bring out, such as labels of -100 or missing targets."""
+    """Return the problems found on real rows.
+
+    These show what made-up values do not, such as labels of -100 or missing targets.
+    """
     groups: dict[Hashable, list[Any]] = {}
     held = 0
     for index in examples[: _POOLS_OF_ROWS * POOL_SIZE].tolist():
@@ -100,6 +115,7 @@ def _by_rows(context: TrainingContext, behaviour: Behaviour, examples: Indices) 
 
 
 def _failure(context: TrainingContext, examples: Indices) -> WorkError | None:
+    """Return an error if training, or evaluation, fails on every one of these examples."""
     attempts = {"Training": _training(context)}
     if context.job.training.validation:
         attempts["Evaluation"] = _scoring(context)
@@ -117,6 +133,7 @@ def _failure(context: TrainingContext, examples: Indices) -> WorkError | None:
 def _common_failure(
     context: TrainingContext, attempt: Callable[[Indices], None], examples: Indices
 ) -> BaseException | None:
+    """Return the first error if `attempt` fails on every example, and otherwise None."""
     first = None
     for index in examples:
         context.skipped.clear()
@@ -135,7 +152,7 @@ def _training(context: TrainingContext) -> Callable[[Indices], None]:
 
     def attempt(example: Indices) -> None:
         context.model.train()
-        # Twice over, since BatchNorm needs two examples, and so that an averaged loss shows.
+        # The example is doubled: BatchNorm needs two, and a loss that averages is then noticed.
         pair = np.repeat(example, 2)
         if context.job.privacy.per_example:
             list(gradients.rows(example))

@@ -17,7 +17,10 @@ from blindsum_common.privacy.randomness import secret_generator
 
 
 def deal(count: int, size: int) -> Iterator[tuple[Indices, Indices]]:
-    """Batches that hold each of `count` places once: the places, and a distinct slot for each."""
+    """Spread `count` examples over batches of `size` slots, by secret, independent draws.
+
+    Yields, for each batch, the positions of its examples and the distinct slot of each.
+    """
     slots = secret_generator().integers(size, size=count)
     by_slot = np.argsort(slots, kind="stable")
     loads = np.bincount(slots, minlength=size)

@@ -1,4 +1,7 @@
-"""Random changes to a training batch. Each image stays apart, so none that is held out gets in."""
+"""Data augmentation for a training batch.
+
+Images are never combined, as in a mosaic, so no held-out image can enter training.
+"""
 
 import torch
 from torch.nn import functional
@@ -13,6 +16,7 @@ _LEAST_VISIBLE = 0.2
 def augment(
     images: torch.Tensor, boxes: torch.Tensor, how: Augment
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Randomly recolour, scale, flip and shift each image, and move its boxes to match."""
     count, _, height, width = images.shape
 
     def spread(most: float, *shape: int) -> torch.Tensor:

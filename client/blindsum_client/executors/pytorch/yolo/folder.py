@@ -16,10 +16,12 @@ from blindsum_common.text import nearest
 
 DESCRIPTION = "data.yaml"
 _SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-_SLACK = 0.01  # Labelling tools round, so a box may reach this far past the image.
+_TOLERANCE = 0.01  # Labelling tools round, so a box may reach this far past the image.
 
 
 class Folder:
+    """A site's images and label files, with its classes matched by name to the job's."""
+
     def __init__(self, path: Path, spec: YoloTask) -> None:
         described = _read_description(path)
         # For each of the site's class numbers, the job's, or None if the job ignores it.
@@ -27,7 +29,10 @@ class Folder:
         self.files = _list_files(path, described.get("train", "images/train"))
 
     def boxes(self, labels: Path) -> Singles:
-        """Rows of the job's class, left, top, right and bottom, as fractions of the image."""
+        """Read a label file as rows of the job's class, left, top, right and bottom.
+
+        Coordinates are fractions of the image.
+        """
         if not labels.exists():
             return np.zeros((0, 5), np.float32)  # A background image.
         rows = []
@@ -39,12 +44,13 @@ class Folder:
         return np.array(list(dict.fromkeys(rows)), np.float32).reshape(-1, 5)
 
     def _box(self, values: list[float]) -> list[tuple[float, ...]]:
+        """Convert one line of a label file to a list of one box, or of none if it is ignored."""
         if not values:
             return []
         own, *place = values
         if own not in self.classes:
             raise ValueError(f"{DESCRIPTION} names no class {own:g}")
-        if not all(-_SLACK <= value <= 1 + _SLACK for value in place):
+        if not all(-_TOLERANCE <= value <= 1 + _TOLERANCE for value in place):
             raise ValueError("coordinates must be fractions of the image, from 0 to 1")
         if len(place) == 4:
             x, y, width, height = place
@@ -77,6 +83,7 @@ def _read_description(path: Path) -> dict[str, Any]:
 
 
 def _match_classes(names: object, spec: YoloTask) -> dict[int, int | None]:
+    """Map each of the site's class numbers to the job's, or to None if the job ignores it."""
     if isinstance(names, list):
         names = {str(number): name for number, name in enumerate(names)}
     if not (
@@ -99,7 +106,7 @@ def _match_classes(names: object, spec: YoloTask) -> dict[int, int | None]:
 
 
 def _list_files(root: Path, train: object) -> list[tuple[Path, Path]]:
-    """Each image, and where its labels would be."""
+    """Return the path of each training image, with the path where its labels would be."""
     files: dict[Path, Path] = {}
     for entry in train if isinstance(train, list) else [train]:
         # Exports often write ../train/images for a folder that lies beside data.yaml.

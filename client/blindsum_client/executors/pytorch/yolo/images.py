@@ -18,7 +18,7 @@ NO_BOX = -1  # The class of a row that only fills space.
 
 
 class Example(NamedTuple):
-    """In a batch, each field has one more dimension in front."""
+    """One padded image and its boxes. In a batch, each field has one more dimension in front."""
 
     pixels: torch.Tensor  # [3, size, size] bytes, with the image in the top left corner.
     extent: torch.Tensor  # The image's height and width there.
@@ -27,7 +27,10 @@ class Example(NamedTuple):
 
 
 class Images(Dataset[Example]):
-    """An image or label file that cannot be read fails when its example is asked for."""
+    """The dataset of a YOLO folder.
+
+    An image or label file that cannot be read raises only when its example is asked for.
+    """
 
     def __init__(self, path: Path, spec: YoloTask) -> None:
         folder = Folder(path, spec)
@@ -59,13 +62,13 @@ class Images(Dataset[Example]):
 
 
 def network_input(batch: Example) -> torch.Tensor:
-    """From 0 to 1, and without the padding that no image of the batch needs."""
+    """Return a batch's pixels scaled from 0 to 1, without the padding that no image needs."""
     height, width = (-(-batch.extent.amax(0) // STRIDE) * STRIDE).tolist()
     return batch.pixels[:, :, :height, :width] / 255
 
 
 def _read(path: Path, size: int) -> torch.Tensor:
-    """[height, width, 3], upright, with `size` pixels on the longer side."""
+    """Read an image as [height, width, 3], upright, with `size` pixels on the longer side."""
     with Image.open(path) as file:
         file.draft("RGB", (size, size))  # A large JPEG decodes faster at a fraction of its size.
         image = ImageOps.exif_transpose(file)

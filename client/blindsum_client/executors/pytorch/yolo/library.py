@@ -1,4 +1,4 @@
-"""The one way to Ultralytics, which is optional, and goes online unless told not to."""
+"""The only place that imports Ultralytics, which is optional and goes online unless told not to."""
 
 import atexit
 import functools
@@ -15,7 +15,7 @@ _SWITCHES = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE"
 
 
 def ultralytics(module: str) -> ModuleType:
-    """A module of the package, such as "nn.tasks"."""
+    """Import a module of Ultralytics, such as "nn.tasks", with its network access turned off."""
     _switch_off()
     try:
         # The program that calls `simulate` may have imported it before the switches were set.

@@ -9,9 +9,10 @@ CONFIDENCE, OVERLAP = 0.25, 0.5
 
 
 def f1(found: torch.Tensor, boxes: torch.Tensor, labelled: torch.Tensor) -> float:
-    """`found` has rows of corners, confidence and class, the most confident first.
+    """Return the F1 score of one image's detections, over the classes that the site labels.
 
-    Each label can be found once. An image with no labels and no detections scores 1.
+    `found` has rows of corners, confidence and class, the most confident first. Each label can be
+    matched once. An image with no labels and no detections scores 1.
     """
     boxes = boxes[boxes[:, 0] != NO_BOX]
     found = found[labelled[found[:, 5].long()] > 0]

@@ -15,7 +15,7 @@ _WIDEST = 100
 
 
 def build_detector(spec: YoloTask, shapes: Mapping[str, Sequence[int]]) -> Any:
-    """A `DetectionModel` whose class branches are as wide as in `shapes`, if that has them.
+    """Build a `DetectionModel` whose class branches are as wide as in `shapes`, if it has them.
 
     So weights that were trained for 80 classes keep all but the last layer of those branches.
     """

@@ -25,9 +25,10 @@ _SUPPRESSED_OVERLAP = 0.7
 
 
 class Detection(Task):
+    """The built-in object detection task. `shapes` are those of the job's tensors."""
+
     def __init__(self, spec: YoloTask, shapes: Mapping[str, Sequence[int]]) -> None:
-        """`shapes` are those of the job's tensors."""
-        ultralytics("nn.tasks")
+        ultralytics("nn.tasks")  # Fails at once if Ultralytics is missing.
         self._spec = spec
         self._shapes = shapes
 
@@ -68,7 +69,7 @@ class Detection(Task):
         return torch.optim.AdamW(groups, learning_rate, _BETAS, fused=True)
 
     def schedule(self, round: int, rounds: int) -> float:
-        """Up, then straight down: the last rounds let BatchNorm's statistics catch up."""
+        """Warm up, then decay linearly, so that BatchNorm's statistics catch up at the end."""
         peak = max(_WARM_UP * rounds, 1)
         return min(round / peak, (rounds + 1 - round) / (rounds + 1 - peak))
 
