@@ -1,10 +1,10 @@
-"""A model's change from one round to the next, for sites that hold the earlier one.
+"""A compressed change from one round's model to the next, for sites that hold the earlier one.
 
-A patch loses a little. The coordinator's next model is what the patch gives, so both
-ends hold the same bytes: applying one takes only arithmetic that is the same on every machine.
+A patch is lossy. The coordinator adopts the patched model as its own, so both ends hold the same
+bytes: applying a patch takes only arithmetic that is the same on every machine.
 
-Deflated, it is for each weight tensor a rank, then either a scale and two 16-bit factors, or with
-rank 0 a scale for each block and 8-bit levels. The buffers follow whole.
+A patch is a deflated stream. Each weight tensor has a rank, then either a scale and two 16-bit
+factors, or with rank 0 a scale for each block and 8-bit levels. The buffers follow in full.
 """
 
 import math
@@ -23,7 +23,10 @@ _MOST_LOST_TO_FACTORS = 0.01
 
 
 def make_patch(old: FlatModel, new: FlatModel, rank: int, random: np.random.Generator) -> bytes:
-    """With a `rank` above 0, matrices whose change has that rank travel as factors."""
+    """Encode the change from `old` to `new`.
+
+    With a `rank` above 0, a matrix whose change has nearly that rank is sent as two factors.
+    """
 
     def arrays() -> Iterator[Array]:
         for _, span, shape in matrices(old.manifest, 4 * rank):
@@ -37,10 +40,12 @@ def make_patch(old: FlatModel, new: FlatModel, rank: int, random: np.random.Gene
 
 
 def apply_patch(old: FlatModel, patch: bytes) -> FlatModel:
-    """Raises ProtocolError if it is malformed."""
-    new, reader = FlatModel(old.manifest), Reader.inflating(patch, 8 * len(old.data))
+    """Return the model that a patch makes of `old`. Raises ProtocolError if it is malformed."""
+    new = FlatModel(old.manifest)
+    reader = Reader.inflating(patch, 8 * len(old.data))
     for _, span, shape in matrices(old.manifest, 0):
-        (rank,), size = reader.take("<u2", 1).tolist(), span.stop - span.start
+        (rank,) = reader.take("<u2", 1).tolist()
+        size = span.stop - span.start
         with np.errstate(all="ignore"):
             if not rank:
                 scales = reader.take("<f4", math.ceil(size / _BLOCK))
@@ -59,6 +64,7 @@ def apply_patch(old: FlatModel, patch: bytes) -> FlatModel:
 
 
 def _levels(change: Singles, random: np.random.Generator) -> list[Array]:
+    """Quantise a change to 8 bits by stochastic rounding, and return the scales and levels."""
     largest = np.maximum.reduceat(np.abs(change), range(0, len(change), _BLOCK))
     scales = np.maximum(largest / 127, np.finfo(np.float32).tiny)
     levels = change / np.repeat(scales, _BLOCK)[: len(change)]
@@ -67,7 +73,10 @@ def _levels(change: Singles, random: np.random.Generator) -> list[Array]:
 
 
 def _factors(change: Singles, rank: int, random: np.random.Generator) -> list[Array] | None:
-    """By a randomised range finder (Halko et al. 2011), with one power iteration."""
+    """Return a scale and two 16-bit factors of a change, or None if they would lose too much.
+
+    They come from a randomised range finder (Halko et al. 2011), with one power iteration.
+    """
     left = orthonormal(change @ random.standard_normal((change.shape[1], rank)))
     left = orthonormal(change @ orthonormal(change.T @ left))
     right = change.T @ left

@@ -14,22 +14,27 @@ from blindsum_common.hashing import digest
 
 @functools.cache
 def padded(length: int) -> int:
-    """The next length with no prime factor above 5, for which the transform is fast."""
+    """Round a length up to one with no prime factor above 5, for which the transform is fast."""
     odd = (3**threes * 5**fives for threes in range(21) for fives in range(14))
     return int(min(factor << ((length - 1) // factor).bit_length() for factor in odd))
 
 
 def coins(key: bytes, count: int, start: int = 0) -> Array:
-    """Public random booleans, from a multiple of 8 onwards."""
+    """Return `count` booleans of the pseudorandom stream of `key`, from position `start`.
+
+    `start` must be a multiple of 8.
+    """
     stream = blake3(key).digest((count + 7) // 8, seek=start // 8)
     return np.unpackbits(np.frombuffer(stream, np.uint8), count=count).view(bool)
 
 
 def rotate(values: Floats, job_digest: bytes, round: int) -> Floats:
+    """Apply the rotation of this job and round. The result has the `padded` length."""
     return _hartley(values * _signs(job_digest, round, len(values)), padded(len(values)))
 
 
 def unrotate(rotated: Floats, length: int, job_digest: bytes, round: int) -> Floats:
+    """Undo `rotate`, and return the original `length` values."""
     values: Floats = _hartley(rotated, len(rotated))[:length] * _signs(job_digest, round, length)
     return values
 
@@ -39,8 +44,9 @@ def _signs(job_digest: bytes, round: int, count: int) -> Array:
 
 
 def _hartley(values: Floats, length: int) -> Floats:
-    """It is its own inverse."""
-    half, out = np.fft.rfft(values, length, norm="ortho"), np.empty(length)
+    """Return the orthonormal Hartley transform, padded to `length`. It is its own inverse."""
+    half = np.fft.rfft(values, length, norm="ortho")
+    out = np.empty(length)
     np.subtract(half.real, half.imag, out=out[: len(half)])
     mirrored = half[length - len(half) : 0 : -1]
     np.add(mirrored.real, mirrored.imag, out=out[len(half) :])

@@ -14,6 +14,7 @@ LABELS: Final = ".soft_labels"
 
 
 def wrap(network: Manifest, inputs: TensorInfo, classes: int) -> Manifest:
+    """Return a distill job's manifest: the frozen network, the public inputs and soft labels."""
     frozen = (info.model_copy(update={"role": "frozen"}) for info in network.tensors)
     shape = (inputs.shape[0], classes)
     labels = TensorInfo(name=LABELS, shape=shape, dtype="float32", role="weight")
@@ -21,7 +22,10 @@ def wrap(network: Manifest, inputs: TensorInfo, classes: int) -> Manifest:
 
 
 def require(manifest: Manifest) -> tuple[TensorInfo, int]:
-    """The public inputs and the number of classes, as given to `wrap`."""
+    """Return the public inputs and the number of classes that were given to `wrap`.
+
+    Raises InputError if the manifest is not that of a distill job.
+    """
     match manifest.tensors[-2:]:
         case (inputs, labels) if (
             (inputs.name, inputs.role, labels.name) == (INPUTS, "frozen", LABELS)
@@ -34,4 +38,5 @@ def require(manifest: Manifest) -> tuple[TensorInfo, int]:
 
 
 def network_size(manifest: Manifest) -> int:
+    """Count the values of the network in a distill job's manifest."""
     return sum(info.size for info in manifest.tensors[:-2])

@@ -15,11 +15,14 @@ _STEPS = 4096
 
 @dataclass(frozen=True)
 class Layer:
+    """The tensors of one linear or convolutional layer."""
+
     weight: TensorInfo
     bias: TensorInfo | None = None
 
 
 def refusal(why: str) -> InputError:
+    """Return the error for a model that `submodel` cannot narrow."""
     return InputError(
         "submodel needs a plain chain of two or more linear or convolutional layers, but "
         f'{why}. Use compression.method = "topk", which works on any model.'
@@ -27,7 +30,7 @@ def refusal(why: str) -> InputError:
 
 
 def layers(manifest: Manifest) -> list[Layer]:
-    """Raises InputError unless the shapes are those of a chain."""
+    """Group a manifest's tensors into layers. Raises InputError unless they form a chain."""
     found: list[Layer] = []
     for info in manifest.tensors:
         if info.role != "weight" or info.tied or not info.size:
@@ -45,7 +48,7 @@ def layers(manifest: Manifest) -> list[Layer]:
 
 
 def narrowed(manifest: Manifest, factor: float) -> Manifest:
-    """The widest network with at most 1 / `factor` of the weights, or else the narrowest."""
+    """Return the widest network with at most 1 / `factor` of the weights, or else the narrowest."""
     chain = layers(manifest)
 
     def keeping(share: int) -> Manifest:
@@ -69,7 +72,10 @@ def _tensors(chain: Sequence[Layer], widths: Sequence[int]) -> Iterator[TensorIn
 
 
 class Submodel:
-    """One draw of hidden units. Weights are scaled up for the inputs that they have lost."""
+    """A random choice of hidden units, which maps between the whole network and a narrow one.
+
+    Weights are scaled up to make up for the inputs that they have lost.
+    """
 
     def __init__(self, whole: Manifest, narrow: Manifest, random: np.random.Generator) -> None:
         self._whole, self._narrow = whole, narrow
@@ -90,11 +96,13 @@ class Submodel:
         self._places, self._scales = np.concatenate(places), np.concatenate(scales)
 
     def cut(self, model: FlatModel) -> FlatModel:
+        """Return the narrow model, with the chosen units' weights."""
         narrow = FlatModel(self._narrow)
         narrow.weights[:] = model.weights[self._places] * self._scales
         return narrow
 
     def expand(self, change: Floats) -> Floats:
+        """Map a change in the narrow model to the whole one, with zeros for the other weights."""
         weights = np.zeros(self._whole.weight_count)
         weights[self._places] = change / self._scales
         return weights

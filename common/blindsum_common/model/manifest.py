@@ -46,7 +46,11 @@ class Spectral(BaseModel):
 
 
 class TensorInfo(BaseModel):
-    """Weights are optimised and buffers averaged. Frozen and local tensors are only sent out."""
+    """A manifest's entry for one tensor.
+
+    By `role`, weights are optimised and buffers are averaged. Frozen and local tensors are sent to
+    the sites and never come back, and each site may change its own local ones.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -69,8 +73,8 @@ class TensorInfo(BaseModel):
         return self
 
     @model_serializer(mode="wrap")
-    def _briefly(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Most tensors have neither, and a manifest may list many thousands."""
+    def _omit_unset(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Omit `fixed_rows` and `spectral` when unset, since a manifest may be very long."""
         rare = ("fixed_rows", "spectral")
         return {key: value for key, value in handler(self).items() if value or key not in rare}
 
@@ -84,6 +88,8 @@ class TensorInfo(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The names, shapes, types and roles of a model's tensors, without their values."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     tensors: tuple[TensorInfo, ...]
@@ -108,6 +114,7 @@ class Manifest(BaseModel):
         return self
 
     def of(self, *roles: TensorRole) -> list[TensorInfo]:
+        """Return the tensors that have any of these roles, in order."""
         return [tensor for tensor in self.tensors if tensor.role in roles]
 
     @functools.cached_property
@@ -119,7 +126,7 @@ class Manifest(BaseModel):
         return sum(tensor.size for tensor in self.of("buffer"))
 
     def spans(self, role: TensorRole) -> Iterator[tuple[TensorInfo, slice]]:
-        """Where each tensor of a role lies in that role's flat vector."""
+        """Yield each tensor of a role, with its slice of that role's flat vector."""
         start = 0
         for tensor in self.of(role):
             yield tensor, slice(start, start + tensor.size)
@@ -127,7 +134,10 @@ class Manifest(BaseModel):
 
 
 class FlatModel:
-    """What travels each round: buffers as float64, so counters stay exact, then float32 weights."""
+    """A model's buffers and weights in one array of bytes, as they are sent each round.
+
+    The buffers come first, as float64 so that counters stay exact. The weights are float32.
+    """
 
     def __init__(self, manifest: Manifest, data: Array | None = None) -> None:
         split = 8 * manifest.buffer_count
@@ -140,6 +150,7 @@ class FlatModel:
 
     @staticmethod
     def size(manifest: Manifest) -> int:
+        """Return the length in bytes of a model with this manifest."""
         return 8 * manifest.buffer_count + 4 * manifest.weight_count
 
     @classmethod
@@ -152,7 +163,7 @@ class FlatModel:
         return model
 
     def tensors(self) -> Iterator[tuple[TensorInfo, Array]]:
-        """Shaped views of the weights and buffers."""
+        """Yield each weight and buffer, with a writable view of its values in its own shape."""
         for info, span in self.manifest.spans("weight"):
             yield info, self.weights[span].reshape(info.shape)
         for info, span in self.manifest.spans("buffer"):

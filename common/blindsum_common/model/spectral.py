@@ -6,11 +6,12 @@ from blindsum_common.arrays import Array, Floats
 
 # Up to this many rows or columns the answer is exact. Beyond it, a power iteration is cheaper.
 _EXACT_SIDE = 256
-_MOST_ITERATIONS, _SETTLED = 300, 1e-6
+_MOST_ITERATIONS = 300
+_TOLERANCE = 1e-6
 
 
 def singular_vectors(weight: Array, dim: int) -> tuple[Floats, Floats]:
-    """The leading left and right vectors of the matrix whose rows run along `dim`."""
+    """Return the leading left and right singular vectors of a weight with rows along `dim`."""
     matrix = np.moveaxis(np.nan_to_num(weight.astype(np.float64), posinf=0, neginf=0), dim, 0)
     matrix = matrix.reshape(len(matrix), -1)
     matrix = matrix / (np.abs(matrix).max() or 1)
@@ -21,14 +22,17 @@ def singular_vectors(weight: Array, dim: int) -> tuple[Floats, Floats]:
 
 
 def _leading(wide: Floats) -> tuple[Floats, Floats]:
+    """Return the leading singular vectors of a matrix that has no more rows than columns."""
     if len(wide) <= _EXACT_SIDE:
         left = np.linalg.eigh(wide @ wide.T)[1][:, -1]
         return left, _unit(left @ wide)
-    left, value = _unit(np.random.default_rng(0).standard_normal(len(wide))), 0.0
+    left = _unit(np.random.default_rng(0).standard_normal(len(wide)))
+    value = 0.0
     for _ in range(_MOST_ITERATIONS):
         image = wide @ _unit(left @ wide)
-        left, before, value = _unit(image), value, float(np.linalg.norm(image))
-        if value - before <= _SETTLED * value:
+        left = _unit(image)
+        before, value = value, float(np.linalg.norm(image))
+        if value - before <= _TOLERANCE * value:
             break
     return left, _unit(left @ wide)
 

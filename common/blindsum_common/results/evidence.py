@@ -8,11 +8,15 @@ from blindsum_common.results.summary import Organisation
 
 
 class Download(BaseModel):
+    """One download of a job's results, from the coordinator's audit log."""
+
     member: str
     time: str
 
 
 class Evidence(BaseModel):
+    """The job's settings, and the coordinator's record of it, that a report cites."""
+
     version: Literal[1] = 1
     job: dict[str, JsonValue]  # As sites received it.
     code_hash: str | None

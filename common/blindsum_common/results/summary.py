@@ -34,9 +34,11 @@ class Scores(BaseModel):
     metrics_withheld: dict[str, str] = Field(default_factory=dict)
 
     def scores_text(self) -> str:
+        """Format all the metrics on one line."""
         return ", ".join(f"{name} {self.score_text(name)}" for name in self.metrics)
 
     def score_text(self, name: str) -> str:
+        """Format one metric, with its interval or else its noise."""
         if (value := self.metrics[name]) is None:
             return "withheld"
         if interval := self.metrics_interval.get(name):
@@ -45,6 +47,7 @@ class Scores(BaseModel):
         return _figure(value) + (f" (+/- {noise:.2g} from noise alone)" if noise else "")
 
     def withheld_lines(self) -> list[str]:
+        """Return a sentence for each reason why metrics were withheld."""
         names: dict[str, list[str]] = {}
         for name, why in self.metrics_withheld.items():
             names.setdefault(why, []).append(name)
@@ -52,7 +55,10 @@ class Scores(BaseModel):
 
 
 class ColumnSummary(BaseModel):
-    """Over the whole federation, with noise. Intervals are 95%, and cover sampling too."""
+    """Noisy statistics of one column, over the whole federation.
+
+    Intervals are 95%, and cover sampling as well as noise.
+    """
 
     shares: dict[str, float]
     missing: float
@@ -75,7 +81,11 @@ class ColumnSummary(BaseModel):
 
 
 class Assessment(BaseModel):
-    """How far a typical row's site is from the federation, in total variation, from 0 to 1."""
+    """A measure of how much the sites' data differ, and the algorithm that it suggests.
+
+    A skew is the total variation distance, from 0 to 1, between a typical row's site and the
+    federation.
+    """
 
     label_skew: float | None
     feature_skew: float | None  # The mean over features.
@@ -94,7 +104,8 @@ class Assessment(BaseModel):
             f"{k} {v:.3f} +/- {noise:.3f}" for k, (v, noise) in skews.items() if v is not None
         )
         advice = self.recommended + (f" with mu {self.mu:g}" if self.mu else "")
-        advice += ", and higher participation" * (self.mu == 0.1)
+        if self.mu == 0.1:  # The value that is recommended for skewed features.
+            advice += ", and higher participation"
         return [
             f"Skew: {', '.join(measured)}",
             f"For local training, use {advice}. Under record or person DP, fedsgd, which does not "
@@ -104,18 +115,21 @@ class Assessment(BaseModel):
 
 
 class Organisation(BaseModel):
-    """As a member declared it. Nobody has checked it."""
+    """A member's organisation, as the member declared it. Nobody has checked it."""
 
     name: str = ""
     country: str = ""
 
 
 class NoiseSharing(BaseModel):
-    """Which sites could not count on their peers' noise, or did so unchecked, in any opened sum."""
+    """The sites that did not share noise with their peers, or shared it without checking them.
+
+    It covers every sum whose total the coordinator has learnt.
+    """
 
     unconfirmed: list[str] = Field(default_factory=list)  # Each added the whole noise.
     trusting: list[str] = Field(default_factory=list)  # These have trust_coordinator = true.
-    # The noise in the latest such total, over what it would have been with every site confirmed.
+    # The noise in the latest such total, as a multiple of that with every site confirmed.
     extra_noise: float = 1.0
 
     def lines(self) -> list[str]:
@@ -131,6 +145,7 @@ class NoiseSharing(BaseModel):
 
 
 def unconfirmed_text(sites: list[str], extra_noise: float) -> str:
+    """Explain that these sites have not confirmed their peers, and what that costs in noise."""
     return (
         f"Unconfirmed: {listing(sites, 30)}. A site that has not confirmed all its peers adds the "
         f"whole noise itself. The guarantee is the same, and totals have {extra_noise:.2f} times "
@@ -139,6 +154,8 @@ def unconfirmed_text(sites: list[str], extra_noise: float) -> str:
 
 
 class RoundRecord(Scores):
+    """The record of one finished round: a line of `rounds.jsonl`."""
+
     round: int
     seconds: float  # Since the previous round closed.
     sites: int  # How many are in the total.
@@ -146,27 +163,30 @@ class RoundRecord(Scores):
     dropped: dict[str, str]  # Why, by site.
     bytes_up: int
     bytes_down: int
-    # Under compression: how many times less than float32 models that is.
+    # Under compression: the size of float32 models, divided by the bytes sent.
     ratio_up: float | None = None
     ratio_down: float | None = None
     epsilon: float | None
-    clip: float | None = None  # When it adapts.
-    groups: tuple[int, int] | None = None  # How many opened, of how many.
-    skipped: bool = False  # Too few did, so the model stayed as it was.
+    clip: float | None = None  # The clipping norm, if it is adaptive.
+    groups: tuple[int, int] | None = None  # How many groups gave a total, and how many there were.
+    skipped: bool = False  # Too few groups gave a total, so the model stayed as it was.
     contributions: dict[str, float] = Field(default_factory=dict)  # Each site's score so far.
-    site_seconds: dict[str, float] = Field(
-        default_factory=dict
-    )  # From the plan to its upload's end.
+    # Each site's time from the round's plan to the end of its upload.
+    site_seconds: dict[str, float] = Field(default_factory=dict)
     step: float | None = None  # The norm of the change in the weights.
 
     def line(self, rounds: int) -> str:
+        """Format the round as one line of progress, out of `rounds` planned."""
         dropped = listing([f"{site} ({why})" for site, why in self.dropped.items()], 5)
+        groups = ""
+        if self.groups:
+            groups = "{} of {} groups".format(*self.groups)
+            if self.skipped:
+                groups += ", skipped"
         parts = [
             f"round {self.round}/{rounds}",
             f"{self.sites} sites" + (f", dropped {dropped}" if dropped else ""),
-            "{} of {} groups".format(*self.groups) + ", skipped" * self.skipped
-            if self.groups
-            else "",
+            groups,
             f"{self.seconds:.2f} s" + self._slowest(),
             f"up {traffic_text(self.bytes_up, self.ratio_up)}, "
             f"down {traffic_text(self.bytes_down, self.ratio_down)}",
@@ -179,13 +199,18 @@ class RoundRecord(Scores):
         return " | ".join(filter(None, parts))
 
     def _slowest(self) -> str:
-        """A site that kept the others waiting."""
+        """Name the slowest site if it kept the others waiting, and otherwise return ""."""
         times = sorted((seconds, site) for site, seconds in self.site_seconds.items())
-        late = times and times[-1][0] > 1 + 2 * times[len(times) // 2][0]
-        return ", slowest {1} ({0:.1f} s)".format(*times[-1]) if late else ""
+        if not times:
+            return ""
+        longest, site = times[-1]
+        median, _ = times[len(times) // 2]
+        return f", slowest {site} ({longest:.1f} s)" if longest > 1 + 2 * median else ""
 
 
 class Summary(Scores):
+    """A job's state and results so far: the contents of `summary.json`."""
+
     version: Literal[1] = 1
     id: str
     name: str
@@ -195,7 +220,7 @@ class Summary(Scores):
     detail: str = ""  # For whom the job waits, or why it ended.
     rounds: int = 0
     rounds_planned: int
-    sites: list[str] = Field(default_factory=list)  # Those whose vectors were in an opened sum.
+    sites: list[str] = Field(default_factory=list)  # Those whose vectors were in any total.
     accepted: list[str] = Field(default_factory=list)
     refusals: dict[str, str] = Field(default_factory=dict)
     algorithm: str
@@ -214,8 +239,8 @@ class Summary(Scores):
     assessment: Assessment | None = None
     warnings: dict[str, str] = Field(default_factory=dict)  # Those that hold now, by kind.
     organisations: dict[str, Organisation] = Field(default_factory=dict)  # By site.
-    site_protocol: int = 1  # The version under which the job was submitted.
-    noise_sharing: NoiseSharing | None = None  # None until a sum with shared noise has opened.
+    site_protocol: int = 1  # The protocol version under which the job was submitted.
+    noise_sharing: NoiseSharing | None = None  # None until a total has had shared noise.
 
     @property
     def ended(self) -> bool:
@@ -223,32 +248,45 @@ class Summary(Scores):
 
     @property
     def kept_round(self) -> int | None:
-        """The earlier round whose model is stored. Some stored summaries have no `peak_round`."""
+        """The earlier round whose model is stored. Older summaries have no `peak_round`."""
         return self.peak_round or self.best_round
 
     def lines(self) -> list[str]:
-        stale = f" after round {self.metrics_round}" * (self.metrics_round != self.rounds)
-        stale += " against randomised labels" * (self.label_epsilon is not None)
-        stale += ", with 95% intervals" * bool(self.metrics_interval)
-        return [
-            f"{self.id}: {self.state}, {self.rounds} of {self.rounds_planned} rounds",
-            *([self.detail] if self.detail else []),
-            *([f"Sites: {listing(self.sites, 30)}"] if self.sites else []),
-            *(
-                f"{site} refused ({why})"
-                for site, why in self.refusals.items()
-                if f"{site} refused" not in self.detail
-            ),
-            *([f"Shared IDs: {self.shared_ids:,}"] if self.shared_ids is not None else []),
-            f"Privacy: {self.privacy_text()}; protocol {self.protocol}",
-            *(self.noise_sharing.lines() if self.noise_sharing else []),
-            *([f"Validation{stale}: {self.scores_text()}"] if self.metrics else []),
-            *self.withheld_lines(),
-            *([f"Contributions: {_ranked(self.contributions)}"] if self.contributions else []),
-            *([f"Suspended: {', '.join(self.suspended)}"] if self.suspended else []),
-            *(self.assessment.lines() if self.assessment else []),
-            *(f"Warning: {warning}" for warning in self.warnings.values()),
-        ]
+        """Format the summary for a terminal."""
+        lines = [f"{self.id}: {self.state}, {self.rounds} of {self.rounds_planned} rounds"]
+        if self.detail:
+            lines.append(self.detail)
+        if self.sites:
+            lines.append(f"Sites: {listing(self.sites, 30)}")
+        for site, why in self.refusals.items():
+            if f"{site} refused" not in self.detail:
+                lines.append(f"{site} refused ({why})")
+        if self.shared_ids is not None:
+            lines.append(f"Shared IDs: {self.shared_ids:,}")
+        lines.append(f"Privacy: {self.privacy_text()}; protocol {self.protocol}")
+        if self.noise_sharing:
+            lines += self.noise_sharing.lines()
+        if self.metrics:
+            lines.append(f"{self._validation_heading()}: {self.scores_text()}")
+        lines += self.withheld_lines()
+        if self.contributions:
+            lines.append(f"Contributions: {_ranked(self.contributions)}")
+        if self.suspended:
+            lines.append(f"Suspended: {', '.join(self.suspended)}")
+        if self.assessment:
+            lines += self.assessment.lines()
+        lines += [f"Warning: {warning}" for warning in self.warnings.values()]
+        return lines
+
+    def _validation_heading(self) -> str:
+        heading = "Validation"
+        if self.metrics_round != self.rounds:
+            heading += f" after round {self.metrics_round}"
+        if self.label_epsilon is not None:
+            heading += " against randomised labels"
+        if self.metrics_interval:
+            heading += ", with 95% intervals"
+        return heading
 
     def privacy_text(self) -> str:
         if self.label_epsilon is not None:
@@ -267,15 +305,18 @@ def _share_text(share: float, interval: tuple[float, float] | None) -> str:
 
 
 def _ranked(scores: dict[str, float], most: int | None = None) -> str:
+    """Format the sites' scores, lowest first."""
     lowest = sorted(scores, key=scores.__getitem__)[:most]
     return ", ".join(f"{site} {scores[site]:.2f}" for site in lowest)
 
 
 def epsilon_text(epsilon: float) -> str:
-    """Rounded up, since a lower figure would claim more privacy than there is."""
+    """Format an epsilon, rounding up, since a lower figure would overstate the privacy."""
     digits = 2 if epsilon < 100 else 1
     shown = round(epsilon, digits)
-    return f"{shown + (shown < epsilon * (1 - 1e-9)) / 10**digits:.{digits}f}"
+    if shown < epsilon * (1 - 1e-9):
+        shown += 1 / 10**digits
+    return f"{shown:.{digits}f}"
 
 
 def bytes_text(count: float) -> str:
@@ -286,6 +327,7 @@ def bytes_text(count: float) -> str:
 
 
 def traffic_text(count: float, ratio: float | None) -> str:
+    """Format a number of bytes, with the ratio of compression if there is one."""
     if not ratio:
         return bytes_text(count)
     return f"{bytes_text(count)} ({max(ratio, 1 / ratio):.1f}x {'less' if ratio >= 1 else 'more'})"

@@ -1,4 +1,4 @@
-"""From one noisy sum of column statistics to the numbers that a table model reads and writes."""
+"""Scaling a table model's inputs and outputs, by one noisy sum of column statistics."""
 
 import math
 from dataclasses import dataclass
@@ -18,17 +18,18 @@ from blindsum_common.tasks.table import TableTask
 # A typical row's inputs have this norm however many columns there are, so that one learning rate
 # suits every table, and the bias takes only a small part of a clipped gradient.
 _FEATURE_NORM = 2.5
-# In standard deviations.
+# Numeric inputs are clipped to this many standard deviations from their mean.
 _Z_LIMIT = 5.0
-# A column of two even categories then weighs as much as a number.
+# With this gain, a column of two equally common categories has the variance of a numeric one.
 _CATEGORY_GAIN = math.sqrt(2)
 # One unit of output, in a numeric target's deviations. Less than 1 makes for finer steps.
 _NUMBER_SCALE = 0.6
 
 
 def number_moments(task: TableTask, total: Floats, noise: float) -> dict[str, tuple[float, float]]:
-    """The mean and standard deviation of each numeric column, as scaling estimates them."""
-    error, columns = noise_in_means(task, total, noise), {task.target: task.outcome, **task.columns}
+    """Estimate the mean and standard deviation of each numeric column, as scaling does."""
+    error = noise_in_means(task, total, noise)
+    columns = {task.target: task.outcome, **task.columns}
     blocks = zip(columns.items(), mean_blocks(task, total, noise), strict=True)
     return {name: _moments(it, block, error) for (name, it), block in blocks if not it.groups}
 
@@ -60,7 +61,7 @@ class Preprocessing(Section):
 
     @classmethod
     def from_statistics(cls, task: TableTask, total: Floats | None, noise: float) -> Self:
-        """Scale by a sum of `row_statistics` whose coordinates carry noise of this deviation.
+        """Derive the scaling from a sum of `row_statistics` with noise of deviation `noise`.
 
         The noisier the sum, the nearer the result is to that of the job's bounds alone, which is
         what a `total` of None gives.
@@ -69,14 +70,14 @@ class Preprocessing(Section):
         outcome, *blocks = mean_blocks(task, total, noise)
         centres: list[float] = []
         scales: list[float] = []
-        energy = 0.0
+        total_variance = 0.0
         for column, block in zip(task.columns.values(), blocks, strict=True):
             if column.categories is None:
                 shares = np.array([_missing_share(block, error)])
                 centre, spread = _moments(column, block, error)
                 centres.append(centre)
                 scales.append(1 / spread)
-                energy += 1 - float(shares[0])
+                total_variance += 1 - float(shares[0])
             else:
                 shares = _shares(block, error, len(column.categories))
             gains = np.full(len(shares), _CATEGORY_GAIN)
@@ -85,8 +86,8 @@ class Preprocessing(Section):
                 gains[-1] = 0.0
             centres += shares.tolist()
             scales += gains.tolist()
-            energy += float(gains**2 @ (shares * (1 - shares)))
-        weight = _FEATURE_NORM / math.sqrt(max(energy, 1.0))
+            total_variance += float(gains**2 @ (shares * (1 - shares)))
+        weight = _FEATURE_NORM / math.sqrt(max(total_variance, 1.0))
         output_centre, output_scale = _output_scaling(task, outcome, error / emphasis(task))
         return cls(
             task=task,
@@ -166,42 +167,42 @@ class _Layout:
 
 
 def _missing_share(block: Floats, error: float) -> float:
-    """How often a number is missing, taken as never unless that stands out of the noise."""
+    """Return the share of missing numbers, or zero unless it stands out of the noise."""
     return min(float(block[2]), 1.0) if block[2] > 2 * error else 0.0
 
 
-def _trust(error: float, doubt: float) -> float:
-    """The weight of a measurement with this error against a guess with that doubt."""
-    return doubt**2 / (doubt**2 + error**2)
+def _measurement_weight(error: float, prior_deviation: float) -> float:
+    """Return the weight of a measurement against a prior, from their standard deviations."""
+    return prior_deviation**2 / (prior_deviation**2 + error**2)
 
 
 def _moments(column: Column, block: Floats, error: float) -> tuple[float, float]:
-    """A number's mean and standard deviation, in its own units.
+    """Estimate a numeric column's mean and standard deviation, in its own units.
 
-    The guesses are the middle of the bounds, and a variance that is the usual fraction of the most
-    that such a mean allows. The measured variance is floored at its noise: too large a deviation
-    only weakens a column, while too small a one lets it drown the others.
+    Both are shrunk towards a prior: the middle of the bounds, and a variance that is a typical
+    fraction of the most that such a mean allows. The measured variance is floored at its noise: too
+    large a deviation only weakens a column, while too small a one lets it drown the others.
     """
     present = max(1 - _missing_share(block, error), 1e-3)
     error /= present
     edge = 1 - min(error, 1.0) / 2
-    mean = min(max(_trust(error, 0.5) * float(block[0]) / present, -edge), edge)
+    mean = min(max(_measurement_weight(error, 0.5) * float(block[0]) / present, -edge), edge)
     most = max(1 - mean**2, 1e-8)
     error *= math.sqrt(1 + 4 * mean**2)
     measured = max(most - float(block[1]) / present, error, 1e-8)
-    trust = _trust(error, 0.1 * most)
-    variance = min(trust * measured + (1 - trust) * 0.15 * most, most)
+    weight = _measurement_weight(error, 0.1 * most)
+    variance = min(weight * measured + (1 - weight) * 0.15 * most, most)
     low, high = column.bounds
     half = (high - low) / 2
     return low + half * (1 + mean), half * math.sqrt(variance)
 
 
 def _shares(block: Floats, error: float, choices: int) -> Floats:
-    """The share of each slot. The guess is that the first `choices` are equally common."""
-    guess = (np.arange(len(block)) < choices) / choices
-    trust = _trust(error, 0.25)
-    shares = trust * np.maximum(block, min(error, 1.0) / 2) + (1 - trust) * guess
-    return shares / mass if (mass := float(shares.sum())) > 1e-9 else guess
+    """Estimate each slot's share, with a prior that the first `choices` are equally common."""
+    prior = (np.arange(len(block)) < choices) / choices
+    weight = _measurement_weight(error, 0.25)
+    shares = weight * np.maximum(block, min(error, 1.0) / 2) + (1 - weight) * prior
+    return shares / mass if (mass := float(shares.sum())) > 1e-9 else prior
 
 
 def _output_scaling(task: TableTask, block: Floats, error: float) -> tuple[list[float], float]:

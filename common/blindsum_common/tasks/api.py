@@ -28,25 +28,25 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, model: torch.nn.Module, batch: Any) -> torch.Tensor:
-        """One loss for each example of the batch."""
+        """Return one loss for each example of the batch."""
 
     def metrics(self, model: torch.nn.Module, batch: Any) -> Mapping[str, torch.Tensor]:
-        """One value for each example, for each name under `[task.metrics]` in the job file."""
+        """Return one value for each example, under each name in the job's `[task.metrics]`."""
         return {}
 
     def histograms(self, batch: Any) -> Mapping[str, torch.Tensor]:
-        """Each example's bin, from 0, for each name under `[task.histograms]` in the job file."""
+        """Return each example's bin, from 0, under each name in the job's `[task.histograms]`."""
         return {}
 
     def made_up_example(self) -> Any:
-        """Any item with the shapes and types of the dataset's. Its values are never used.
+        """Return any item with the shapes and types of the dataset's. Its values are not used.
 
         With it, record and person privacy can try the loss before any site opens its data.
         """
         return None
 
     def persons(self, dataset: Any, column: str) -> Sequence[Hashable | None] | None:
-        """The person of each example, by the column that the dataset's owner named.
+        """Return the person of each example, from the column that the dataset's owner named.
 
         Needed when the privacy unit is `person`. Examples whose person is None are left out.
         """
@@ -55,17 +55,17 @@ class Task(ABC):
     def optimizer(
         self, parameters: Iterable[torch.nn.Parameter], learning_rate: float
     ) -> torch.optim.Optimizer | None:
-        """The optimiser for local steps. None means plain SGD."""
+        """Build the optimiser for local steps. None means plain SGD."""
         return None
 
     def schedule(self, round: int, rounds: int) -> float:
-        """What to multiply the local learning rate by in a global round, counted from 1."""
+        """Return the factor on the local learning rate in a global round, counted from 1."""
         return 1.0
 
     def train(
         self, model: torch.nn.Module, batches: Iterable[Any], optimizer: torch.optim.Optimizer
     ) -> None:
-        """One round of local training. Record and person privacy refuse an override."""
+        """Run one round of local training. Record and person privacy refuse an override."""
         for batch in batches:
             optimizer.zero_grad()
             self.loss(model, batch).float().mean().backward()
@@ -79,9 +79,15 @@ class SplitTask:
     """
 
     def bottom(self, party: str, inputs: int, width: int) -> torch.nn.Module | None:
-        """From [batch, inputs] to [batch, width]. None means the built-in module."""
+        """Build a party's module from [batch, inputs] to [batch, width].
+
+        None means the built-in module.
+        """
         return None
 
     def top(self, width: int, outputs: int) -> torch.nn.Module | None:
-        """From [batch, width] to a logit for each class, or one number. None means the built-in."""
+        """Build the module from [batch, width] to a logit for each class, or to one number.
+
+        None means the built-in module.
+        """
         return None
