@@ -7,11 +7,12 @@ from blindsum_common.text import aligned, printable
 
 
 def say(line: str = "") -> None:
+    """Print a line of a command's output, with any control characters made harmless."""
     print(printable(line))
 
 
 def note(line: str = "") -> None:
-    """For people, beside output that may be piped."""
+    """Print a line to standard error, where it does not mix with output that may be piped."""
     print(printable(line), file=sys.stderr)
 
 
@@ -20,5 +21,6 @@ def warn(line: str) -> None:
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]], if_empty: str) -> None:
+    """Print rows in aligned columns, or the line `if_empty` if there are none."""
     for line in aligned([headings, *rows]) if rows else [if_empty]:
         say(line)

@@ -41,11 +41,12 @@ def verify(
         Path | None, Option(metavar="FILE", help="From `audit head`, or a job's evidence.json.")
     ] = None,
 ) -> None:
-    """Find any entry that was edited or removed, and against a kept head, any that were cut off."""
+    """Find edited or removed entries, and with --head, any that were cut off the end."""
     from blindsum_common.storage.audit import Head
     from blindsum_common.text import decode
 
-    (log, check), kept = _open(folder), None
+    log, check = _open(folder)
+    kept = None
     if head:
         try:
             given = json.loads(decode(head.read_bytes(), head))
@@ -61,6 +62,7 @@ def verify(
 
 
 def _open(path: Path) -> "tuple[AuditLog, Callable[[bytes, bytes], None]]":
+    """Return a coordinator's or a site's audit log, and a function that checks its signatures."""
     from blindsum_client.folder import MemberFolder
     from blindsum_client.privacy.ledger import Ledger
     from blindsum_common.membership.identity import Federation, check_signature

@@ -90,8 +90,11 @@ def approve(
     if which is None:
         rows = [
             [
-                *(r.hash, "approved" if approvals.is_approved(r.hash) else "waiting"),
-                *(r.covers, r.job_id, r.submitter),
+                r.hash,
+                "approved" if approvals.is_approved(r.hash) else "waiting",
+                r.covers,
+                r.job_id,
+                r.submitter,
             ]
             for r in approvals.requests()
         ]
@@ -127,7 +130,9 @@ def trust(
 
     site = MemberFolder(folder).require_site()
     actions = [name is not None, federation is not None, off]
-    if (given is not None) + remove != (name is not None) or sum(actions) > 1:
+    # NAME takes exactly one of FINGERPRINT and --remove, and neither is valid without it.
+    name_actions = [given is not None, remove]
+    if name_actions.count(True) != (0 if name is None else 1) or actions.count(True) > 1:
         raise InputError(
             "Give --federation FINGERPRINT, or NAME FINGERPRINT, or NAME --remove, or --off, or "
             "nothing to list."
@@ -153,15 +158,15 @@ def withdraw(folder: Folder, job_id: JobId) -> None:
     from blindsum_client.privacy.ledger import Ledger
 
     site = MemberFolder(folder).require_site()
-    ledger, asked = Ledger(site.ledger), Approvals(site.approvals).requests()
+    ledger = Ledger(site.ledger)
+    asked = Approvals(site.approvals).requests()
     known = [account.job_id for budget in ledger.budgets() for account in budget.accounts]
     if job_id not in (*known, *(request.job_id for request in asked)):
         raise InputError(f"This site has no job {job_id!r}. `blindsum client budget` lists them.")
     withdrawal.withdraw(site, ledger, job_id)
-    spent = (account := ledger.account(job_id)) and account.released
-    say(
-        f"Withdrew from {job_id}. {'What it released stays spent' if spent else 'It cost nothing'}."
-    )
+    account = ledger.account(job_id)
+    cost = "What it released stays spent" if account and account.released else "It cost nothing"
+    say(f"Withdrew from {job_id}. {cost}.")
 
 
 @app.command()
@@ -181,7 +186,8 @@ def restore(folder: Folder, backup: BackupFile, spent: Spent = None, leave: Leav
     from blindsum_client.admin import backup as backups
     from blindsum_client.folder import MemberFolder
 
-    own, costs = MemberFolder(folder), parse_spending(spent or [], leave or [])
+    own = MemberFolder(folder)
+    costs = parse_spending(spent or [], leave or [])
     for job_id in backups.restore(backup, own, costs, leave or []):
         say(f"{job_id} was open. It counts as spent in full, and this site has left it.")
     say(f"Restored {folder}.")

@@ -60,7 +60,7 @@ def add(
     *,
     form: "FormOptions",
 ) -> None:
-    """Offer a dataset under a name, and settle its form, its privacy unit and its budget."""
+    """Offer a dataset under a name, and set its file format, privacy unit and budget."""
     from blindsum.site.datasets import SiteDatasets
     from blindsum_client.datasets.examining import Choices
     from blindsum_client.privacy.ledger import Dataset
@@ -69,7 +69,8 @@ def add(
         raise InputError(f"--epsilon {epsilon:g} is not a budget. Give a number above 0, like 10.")
     if not 0 < delta < 1:
         raise InputError(f"--delta {delta:g} is not between 0 and 1. The default is 1e-4.")
-    site, name = SiteDatasets(folder), require_name(dataset, "a dataset")
+    site = SiteDatasets(folder)
+    name = require_name(dataset, "a dataset")
     columns = names(offer) or (), names(keep_back) or ()
     choices = Choices(form, person, one_row_each, _loose(ids), *columns, not_a_table)
     header = None if form.columns is None else [*form.columns]
@@ -98,13 +99,15 @@ def update(
     *,
     form: "FormOptions",
 ) -> None:
-    """Point a dataset at a new file, or settle it again. Its ledger goes on as it was."""
+    """Point a dataset at a new file, or change how it is read. Its ledger is kept."""
     from blindsum.site.datasets import SiteDatasets
     from blindsum_client.datasets.examining import Choices
 
     site = SiteDatasets(folder)
     known = site.registered(dataset).dataset
-    header = known.header if form.columns is None else [*form.columns] or None
+    header = known.header
+    if form.columns is not None:
+        header = list(form.columns) if form.columns else None
     if person is None and not one_row_each:
         person = known.person
     form = dataclasses.replace(form, columns=header)

@@ -23,6 +23,7 @@ _TARGET = "diagnosis"
 
 
 def run_demo(out: Path) -> None:
+    """Train on three local sites, write the results to `out`, and print the model's scores."""
     check_writable(out)
     say("Three sites train one model on the Wisconsin breast-cancer data, which scikit-learn ships")
     say("(Wolberg, Street and Mangasarian; CC BY 4.0). Only clipped, noised, masked sums leave.")
@@ -56,7 +57,10 @@ def run_demo(out: Path) -> None:
 
 
 def _write_inputs(folder: Path, scratch: Path) -> tuple[Path, dict[str, Path], Path]:
-    """Every fifth row is for the test. The data are public, so the rest can serve as the sample."""
+    """Write the job file, each site's table and a test table, and return their paths.
+
+    Every fifth row is for the test. The data are public, so the job is drafted from the rest.
+    """
     data = load_breast_cancer()
     rows = [
         [*row, data.target_names[k]] for row, k in zip(data.data.tolist(), data.target, strict=True)

@@ -1,4 +1,4 @@
-"""The options that settle a table's form, for every command that reads a table."""
+"""The options that describe a table's file format, for every command that reads a table."""
 
 import functools
 import inspect

@@ -79,7 +79,7 @@ def draft(
 
 @app.command()
 def sample(job: JobFile, rows: Annotated[int, Option(metavar="N")] = 100) -> None:
-    """Print made-up rows that fit a job, as CSV: a template for sites, and data to rehearse on."""
+    """Print made-up rows that fit a job, as CSV: a template for sites, and data to simulate on."""
     from blindsum.drafting import sample_rows
     from blindsum_common.job.load import load_job
 
@@ -100,7 +100,8 @@ def submit(
     from blindsum.jobs.unconfirmed import job_warnings
     from blindsum_common.job.load import load_job, parse_overrides
 
-    remote, loaded = _remote(member), load_job(job, parse_overrides(overrides or []))
+    remote = _remote(member)
+    loaded = load_job(job, parse_overrides(overrides or []))
     submission = Submission.build(loaded, job.parent)
     listed = remote.sites(loaded.sites or ())
     lines, warnings = preview(submission, len(listed))
@@ -128,8 +129,12 @@ def list_jobs(member: As, json: Json = False) -> None:
         return
     rows = [
         [
-            *(job.id, job.name, job.state, f"{job.rounds}/{job.rounds_planned}"),
-            *("no DP" if job.epsilon is None else epsilon_text(job.epsilon), job.submitter),
+            job.id,
+            job.name,
+            job.state,
+            f"{job.rounds}/{job.rounds_planned}",
+            "no DP" if job.epsilon is None else epsilon_text(job.epsilon),
+            job.submitter,
         ]
         for job in jobs
     ]
@@ -155,9 +160,9 @@ def watch(
     from blindsum.jobs.progress import follow
     from blindsum.jobs.tensorboard import with_events
 
-    news = _remote(member).watch(job_id)
-    news = with_events(news, tensorboard) if tensorboard else news
-    _conclude(follow(news, sys.stdout, json=json), member)
+    updates = _remote(member).watch(job_id)
+    updates = with_events(updates, tensorboard) if tensorboard else updates
+    _conclude(follow(updates, sys.stdout, json=json), member)
 
 
 @app.command()
@@ -178,7 +183,8 @@ def fetch(
     from blindsum_common.results.summary import SOFT_LABELS_FILE
 
     remote = _remote(member)
-    summary, out = remote.status(job_id), out or Path(job_id)
+    summary = remote.status(job_id)
+    out = out or Path(job_id)
     note(write_results(out, remote.fetch(job_id)))
     _show(summary, json)
     if not summary.ended:
@@ -252,11 +258,13 @@ def _show(summary: "Summary", json: bool) -> None:
 
 
 def _conclude(summary: "Summary", member: Path) -> None:
+    """Print a job's last summary and the next step, or exit with 1 if it did not finish."""
     from blindsum_common.results.summary import VERTICAL
 
     for line in summary.lines():
         note(line)
     if summary.state != "finished":
         raise Exit(1)
-    if summary.rounds and summary.algorithm != VERTICAL:  # Its model and scores are at the parties.
+    # A vertical job has nothing to fetch: its model and scores stay at the parties.
+    if summary.rounds and summary.algorithm != VERTICAL:
         note(f"Next: blindsum job fetch {summary.id} --as {member} --out DIR")

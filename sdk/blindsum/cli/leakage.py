@@ -1,4 +1,4 @@
-"""The leakage check."""
+"""`blindsum leakage`: testing in simulation what a job reveals about its data."""
 
 import signal
 from pathlib import Path

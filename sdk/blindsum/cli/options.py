@@ -30,7 +30,7 @@ Person = Annotated[
 
 
 def names(text: str | None) -> list[str] | None:
-    """A list given as A,B,... A name with a comma goes in double quotes."""
+    """Parse a list given as A,B,... A name with a comma goes in double quotes."""
     if text is None:
         return None
     return [
@@ -39,6 +39,7 @@ def names(text: str | None) -> list[str] | None:
 
 
 def by_site(option: str, entries: list[str], form: str) -> dict[str, str]:
+    """Parse the NAME=VALUE entries of a repeated option. Errors show `form` as the right form."""
     found: dict[str, str] = {}
     for entry in entries:
         name, _, value = entry.partition("=")

@@ -61,8 +61,8 @@ def invite(
     role: Annotated[Role, Option(case_sensitive=False)] = "site",
 ) -> None:
     """Write an invite, with which one member can join, once."""
-    (made,) = _write_invites(folder, {name: out}, role)
-    say(f"Wrote {out} for the {role} {name}. It is a secret, and expires {made:%Y-%m-%d}.")
+    (expiry,) = _write_invites(folder, {name: out}, role)
+    say(f"Wrote {out} for the {role} {name}. It is a secret, and expires {expiry:%Y-%m-%d}.")
     say(f"The member runs: blindsum client join DIR {out.name}")
 
 
@@ -85,7 +85,7 @@ def invite_many(
 
 
 def _write_invites(folder: Path, files: dict[str, Path], role: Role) -> list[datetime]:
-    """Returns when each expires."""
+    """Write each member's invite to its file, and return when each invite expires."""
     from blindsum_client.connection.joining import is_invite
     from blindsum_common.storage.files import replacing
     from blindsum_server.folder import ServerFolder
@@ -95,8 +95,9 @@ def _write_invites(folder: Path, files: dict[str, Path], role: Role) -> list[dat
     for out in files.values():
         if out.exists() and out.stat().st_size and not is_invite(out):
             raise InputError(f"{out} exists and is not an invite. Name another file with --out.")
-    server, expiries = ServerFolder(folder), []
+    server = ServerFolder(folder)
     registry = Registry(server, open_store(server))
+    expiries = []
     for name, out in files.items():
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as temporary:

@@ -25,14 +25,16 @@ def plan(
         str | None,
         Option(metavar="N,N,...", help="Each site's rows; 20x500 is twenty sites of 500."),
     ] = None,
-    bandwidth: Annotated[float, Option(metavar="MBIT", help="Of the slowest site's link.")] = 100,
-    latency: Annotated[float, Option(metavar="MS", help="Of a round trip.")] = 30,
+    bandwidth: Annotated[
+        float, Option(metavar="MBIT", help="The speed of the slowest site's link.")
+    ] = 100,
+    latency: Annotated[float, Option(metavar="MS", help="The time of a round trip.")] = 30,
     speed: Annotated[
         float | None, Option(metavar="N", help="Examples that a site trains on in a second.")
     ] = None,
     overrides: Set = None,
 ) -> None:
-    """Show a job's noise, epsilon, traffic and time, and the trade between them. It is free."""
+    """Estimate a job's noise, epsilon, traffic and time. No budget is spent."""
     from blindsum.jobs.planning import Conditions, parse_sizes, plan_lines
     from blindsum.jobs.remote import Remote
     from blindsum_common.job.load import load_job, parse_overrides
@@ -62,7 +64,7 @@ def assess(
     overrides: Set = None,
     json: Json = False,
 ) -> None:
-    """Measure how much the sites differ, and summarise each column. It is a small job."""
+    """Measure how much the sites differ, and summarise each column, as a small job."""
     from blindsum import simulation
     from blindsum.jobs.remote import Remote
     from blindsum.jobs.submission import Submission
@@ -75,18 +77,20 @@ def assess(
         remote = Remote(member)
         job_id = remote.submit(Submission.build(load_job(job, settings), job.parent))
         note(f"Submitted {job_id}.")
-        said = ""
+        last_detail = ""
         for _, summary in remote.watch(job_id):
-            if summary.detail not in ("", said) and not summary.ended:
-                note(said := summary.detail)
+            if summary.detail not in ("", last_detail) and not summary.ended:
+                last_detail = summary.detail
+                note(last_detail)
     else:
         sites = by_site("--site", site or [], "NAME=PATH, as in bern=bern.csv")
         with tempfile.TemporaryDirectory(prefix="blindsum-") as out:
             summary = simulation.simulate(job, sites, out, overrides=settings, quiet=True)
     if json:
         print(summary.model_dump_json(indent=2))
-    for line in [] if json else summary.lines():
-        say(line)
+    else:
+        for line in summary.lines():
+            say(line)
     if summary.state != "finished":
         raise Exit(1)
 

@@ -1,4 +1,4 @@
-"""Round public bounds for a column of numbers."""
+"""Choosing round numbers as the public bounds of a numeric column."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ LARGEST = 1e29
 
 
 def round_bounds(counts: Mapping[float, int], *, keep_tails: bool = False) -> tuple[float, float]:
-    """Bounds for values that are not all the same.
+    """Return round bounds for a column, from the rows of each of its two or more values.
 
     Noise grows with the range, so a feature's few extreme values are better clipped than covered.
     """

@@ -1,4 +1,4 @@
-"""Which of two classes is the event, and so the positive one."""
+"""Guessing which of a target's two classes is the event, and so the positive class."""
 
 import re
 from collections.abc import Sequence
@@ -26,15 +26,16 @@ _RARE = 0.3
 def positive_last(
     codes: Sequence[Code], labels: Sequence[str] = (), rows: Sequence[int] = ()
 ) -> tuple[list[Code], str]:
-    """Two classes with the event second, and a sentence that says which that is and why.
+    """Order two classes with the event second, and return a sentence that explains the order.
 
     `labels` are what a data dictionary calls them, and `rows` is how often a sample has each.
     """
     one, other = map(wording, labels if any(labels) else codes)
-    lead = _weight(other, one) - _weight(one, other)
+    lead = _event_score(other, one) - _event_score(one, other)
     why = ""
     if not lead and rows and min(rows) < _RARE * sum(rows):
-        lead, why = rows[0] - rows[1], ", as the rarer"
+        lead = rows[0] - rows[1]
+        why = ", as the rarer"
     elif not lead:
         why = ", only because it is listed second"
     ordered = [*codes] if lead >= 0 else [*reversed(codes)]
@@ -43,8 +44,8 @@ def positive_last(
     )
 
 
-def _weight(key: str, other: str) -> int:
-    """Above zero for a word that names an event, and below for one that names its absence."""
+def _event_score(key: str, other: str) -> int:
+    """Score a word above zero if it names an event, and below zero if it names its absence."""
     if key == "1" and other not in ("0", "-1"):
         return 0  # Surveys write 1 for yes and 2 for no, and registries the reverse.
     if key in (f"{prefix}{other}" for prefix in ("non", "un", "no", "not")):

@@ -14,7 +14,7 @@ _RANGE = re.compile(rf"\[?\s*({_NUMBER}?)\s*(?:-|\u2013|\.\.+|to)\s*({_NUMBER})\
 
 
 def parse_codes(text: str, *, commas: bool = True) -> list[tuple[Code, str]]:
-    """Each code with its label, from `F, M` or `1=Male; 2=Female` or `1, Male | 2, Female`."""
+    """Parse codes and labels from `F, M` or `1=Male; 2=Female` or `1, Male | 2, Female`."""
     text = bare(text)
     if inner := _BRACKETED.fullmatch(text):
         text = inner[1]
@@ -34,7 +34,7 @@ def parse_codes(text: str, *, commas: bool = True) -> list[tuple[Code, str]]:
 
 
 def parse_range(text: str) -> tuple[str, str] | None:
-    """The two ends of `0-100`, `0 to 100` or `0..100`."""
+    """Return the two ends of `0-100`, `0 to 100` or `0..100`, or None for any other text."""
     match = _RANGE.fullmatch(bare(text))
     return (match[1], match[2]) if match else None
 

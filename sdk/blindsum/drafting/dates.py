@@ -1,4 +1,4 @@
-"""Telling a column of dates, even where a spreadsheet has turned them into numbers."""
+"""Recognising a column of dates, even where a spreadsheet has turned them into numbers."""
 
 import math
 import re
@@ -23,12 +23,14 @@ _QUANTITY_NAME = re.compile(
     r"|betrag|preis|kosten|salaire|revenu|prix|montant)\d*( |$)"
 )
 # Excel's numbers for the days from 1910 to 2040, and from 2005 to 2032.
-_ANY_DAY, _RECENT_DAY = (3_654, 51_136), (38_353, 48_580)
-_ENOUGH = 20
+_ANY_DAY = (3_654, 51_136)
+_RECENT_DAY = (38_353, 48_580)
+# How many distinct days it takes to judge by the numbers alone, when the name says nothing.
+_LEAST_DAYS = 20
 
 
 def is_dated(words: str, values: Sequence[SeenValue]) -> bool:
-    """`words` are those of the column's name."""
+    """Return whether most rows hold dates. `words` is the column's name, split into words."""
     named = _DATE_NAME.search(words) is not None and not words.endswith("time")
     dates = [
         value
@@ -39,7 +41,10 @@ def is_dated(words: str, values: Sequence[SeenValue]) -> bool:
 
 
 def are_day_numbers(words: str, values: Sequence[SeenValue]) -> bool:
-    """Whether numbers are Excel's for dates, as a quantity seldom keeps to so narrow a band."""
+    """Guess whether a column's numbers are Excel's serial numbers for dates.
+
+    The evidence is the column's name, and that a quantity seldom stays within so narrow a range.
+    """
     days = [math.floor(value.number) for value in values if value.number is not None]
     if len({*days}) < 5 or _QUANTITY_NAME.search(words) or math.gcd(*days) % 5 == 0:
         return False
@@ -51,6 +56,6 @@ def are_day_numbers(words: str, values: Sequence[SeenValue]) -> bool:
     if _DATE_NAME.search(words) or _EVENT_NAME.search(words):
         return low > 25_000
     whole = all(value.number is None or value.number.is_integer() for value in values)
-    on_weekdays = len({*days}) >= 2 * _ENOUGH and all(day % 7 > 1 for day in days)
-    recent = len({*days}) >= _ENOUGH and _RECENT_DAY[0] <= low and high <= _RECENT_DAY[1]
+    on_weekdays = len({*days}) >= 2 * _LEAST_DAYS and all(day % 7 > 1 for day in days)
+    recent = len({*days}) >= _LEAST_DAYS and _RECENT_DAY[0] <= low and high <= _RECENT_DAY[1]
     return on_weekdays or (recent and whole)

@@ -55,6 +55,8 @@ _REMARK = (
 
 @dataclass(frozen=True)
 class _Row:
+    """The cells of one row of a dictionary, and whether commas separate the file's cells."""
+
     comma_separated: bool
     name: str
     type: str = ""
@@ -74,6 +76,7 @@ def draft_from_dictionary(
     features: Sequence[str] | None,
     options: FormOptions,
 ) -> Draft:
+    """Describe a job's target and features from the data dictionary at `path`."""
     rows, notes = _read(path, options)
     chosen = {cell_key(name) for name in [target, *(features or [])]}
     entries = [entry for row in rows for entry in _entries(row, cell_key(row.name) in chosen)]
@@ -97,11 +100,17 @@ def draft_from_dictionary(
 
 
 def _as_target(entry: Described, labels: dict[Code, str]) -> Described:
-    """Codes for no answer are no classes, and of two classes the event comes second."""
-    codes, missing, which = [*entry.categories], entry.missing, ""
+    """Adapt a column to be the target.
+
+    Codes that mean no answer become missing values, and of two classes the event comes second.
+    """
+    codes = list(entry.categories)
+    missing = entry.missing
+    which = ""
     answers = [code for code in codes if not means_no_answer(labels.get(code) or code)]
     if len(answers) >= 2:
-        codes, missing = answers, [*missing, *(code for code in codes if code not in answers)]
+        missing = [*missing, *(code for code in codes if code not in answers)]
+        codes = answers
     if len(codes) == 2:
         codes, which = positive_last(codes, [labels.get(code, "") for code in codes])
     return dataclasses.replace(
@@ -140,6 +149,7 @@ def _read(path: Path, options: FormOptions) -> tuple[list[_Row], list[str]]:
 
 
 def _check_names(path: Path, names: Sequence[str], wanted: Sequence[str]) -> None:
+    """Raise InputError if the dictionary lists a column twice, or lacks one that is `wanted`."""
     seen: set[str] = set()
     for name in names:
         if cell_key(name) in seen:
@@ -158,6 +168,7 @@ def _check_names(path: Path, names: Sequence[str], wanted: Sequence[str]) -> Non
 
 
 def _entries(row: _Row, chosen: bool) -> Iterator[Described | LeftOut]:
+    """Yield the columns that a row describes. A `chosen` one is kept even if it is an ID."""
     kind = row.type.casefold()
     if not chosen and (
         kind in ("id", "identifier", "key")
@@ -174,6 +185,7 @@ def _entries(row: _Row, chosen: bool) -> Iterator[Described | LeftOut]:
 
 
 def _entry(row: _Row, kind: str) -> Described | LeftOut:
+    """Describe a row's column by its bounds or categories, or say why it is left out."""
     if re.match(r"date|time", kind) or re.match(r"date|time", row.validation.casefold()):
         return LeftOut(row.name, "dates or times; derive a number, such as an age")
     # Some dictionaries say under this heading only whether values can be missing.
@@ -187,8 +199,11 @@ def _entry(row: _Row, kind: str) -> Described | LeftOut:
     low, high = row.min or low, row.max or high
     numeric = bool(_NUMERIC.match(kind) or _NUMERIC.match(row.validation.casefold()))
 
-    if categorical and (ends := parse_range(row.codes) or (not codes and low and (low, high))):
-        codes = _whole_numbers(*ends) or codes
+    if categorical:
+        if ends := parse_range(row.codes):
+            codes = _whole_numbers(*ends) or codes
+        elif not codes and low:
+            codes = _whole_numbers(low, high)
     if low and high and not (codes and (categorical or not numeric)):
         bounds = _bound(row, low), _bound(row, high)
         if not bounds[0] < bounds[1]:
@@ -200,7 +215,8 @@ def _entry(row: _Row, kind: str) -> Described | LeftOut:
     if len(codes) > (1 if numeric else 0):
         labels = ", ".join(f"{code} = {label}" for code, label in codes if label)
         categories = distinct(code for code, _ in codes)
-        return Described(row.name, None, categories, missing, labels * (len(labels) <= _MAX_NOTE))
+        note = labels if len(labels) <= _MAX_NOTE else ""
+        return Described(row.name, None, categories, missing, note)
     if kind in ("yesno", "truefalse"):
         return Described(row.name, categories=[0, 1], missing=missing)
     if re.match(r"bool|binary|logical|flag|yes ?/ ?no", kind):
@@ -220,11 +236,12 @@ def _whole_numbers(low: str, high: str) -> list[tuple[Code, str]]:
 
 
 def _bound(row: _Row, text: str) -> float:
+    """Parse a minimum or maximum, or raise InputError if it is ambiguous or not a number."""
     point, comma = read_number(text, "."), read_number(text, ",")
     if point and comma:
         if not point.ambiguous or (row.comma_separated and "," not in text):
             return point.value
-        # 1,000 and 10.000 are taken as they look: nobody writes a bound with three idle zeros.
+        # 1,000 and 10.000 are thousands: nobody ends a bound's decimals with three zeros.
         if text.endswith("000"):
             return max(point.value, comma.value, key=abs)
     raise InputError(

@@ -28,7 +28,7 @@ def draft_job(
     options: FormOptions = NO_OPTIONS,
     dictionary: bool = False,
 ) -> str:
-    """A commented job file for the sample of rows, or the data dictionary, at `path`."""
+    """Return a commented job file for the sample of rows, or the data dictionary, at `path`."""
     require_name(dataset, "a dataset")
     if features is not None:
         features = list({cell_key(name): name for name in features if name.strip()}.values())
@@ -65,6 +65,7 @@ def draft_job(
 
 
 def _check_roles(target: str, person: str | None, features: Sequence[str] | None) -> None:
+    """Raise InputError if an option names no column, or a column is given two roles."""
     roles = {"--target": target} | ({} if person is None else {"--person": person})
     for option, name in roles.items():
         if not cell_key(name):

@@ -1,4 +1,4 @@
-"""What a draft has to say about a column, wherever it learned it."""
+"""A draft's description of each column, whether from a sample or from a data dictionary."""
 
 import re
 from collections.abc import Iterable
@@ -13,26 +13,30 @@ Code: TypeAlias = str | int | float
 
 @dataclass(frozen=True)
 class Described:
-    """A number between `bounds`, or one of `categories`."""
+    """A column that the job uses: a number between `bounds`, or one of `categories`."""
 
     name: str
     bounds: tuple[float, float] | None = None
     categories: list[Code] | dict[str, list[Code]] = field(default_factory=list)
     missing: list[Code] = field(default_factory=list)
     note: str = ""
-    # Of a target, as a table job has them.
+    # Only for a target: the table task's settings of the same names.
     rarest_share: float | None = None
     max_unknown: float | None = None
 
 
 @dataclass(frozen=True)
 class LeftOut:
+    """A column that the job does not use, and why."""
+
     name: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Draft:
+    """All that a drafted job file says about the data, before it is written as TOML."""
+
     target: Described
     features: list[Described | LeftOut]
     # Where the description came from and what to check, a paragraph each.
@@ -40,7 +44,7 @@ class Draft:
 
 
 def as_code(text: str) -> Code:
-    """A category as a job file should spell it: a number, unless that would change its look."""
+    """Return a category as a job file should spell it: as a number, if it is plainly one."""
     text = " ".join(bare(text).split())
     if re.fullmatch(r"-?(0|[1-9][0-9]{0,8})(\.[0-9]{1,6})?", text):
         return tidy(float(text))
@@ -48,16 +52,18 @@ def as_code(text: str) -> Code:
 
 
 def wording(code: Code) -> str:
-    """What a value says, without the number before it, as in `9. Refused` or `1 = Yes`."""
+    """Return a value's words without any number before them, as in `9. Refused` or `1 = Yes`."""
     key = match_key(code).replace("_", " ")
     return re.sub(r"^[(\[]?-?[0-9]+(?: ?[-=:.,)\]] ?| )(?=[^\W\d])", "", key)
 
 
 def tidy(number: float) -> int | float:
+    """Return a whole number as an int, so that it is written without a decimal point."""
     return int(number) if float(number).is_integer() and abs(number) < 1e15 else number
 
 
 def distinct(codes: Iterable[Code]) -> list[Code]:
+    """Drop the codes that would match the same cells as an earlier one."""
     first: dict[str, Code] = {}
     for code in codes:
         first.setdefault(match_key(code), code)

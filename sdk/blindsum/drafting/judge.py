@@ -38,12 +38,16 @@ _LETTERED_CODE = re.compile(r"[A-Za-z]\d[\d.]*")
 
 
 def rare_below(units: int) -> int:
-    """A category needs this many rows, or people, to be published and worth a weight."""
+    """Return how many rows, or people, a category needs to be published and worth a weight."""
     return max(3 if units < 100 else 5, units // 500)
 
 
 def judge_feature(column: ColumnProfile, units: int, *, chosen: bool) -> Described | LeftOut:
-    """`chosen` columns were asked for by name, and are not dismissed for looking like IDs."""
+    """Describe a column as a feature, or say why it is left out.
+
+    `units` counts the sample's people, or else its rows. A `chosen` column was asked for by name,
+    and is not dismissed for looking like IDs.
+    """
     name, words = column.name, name_words(column.name)
     if not column.values:
         return LeftOut(name, "empty")
@@ -80,22 +84,29 @@ def _feature(column: ColumnProfile, units: int, codes: list[Code]) -> Described 
     # A lone category still tells something if enough rows lack it.
     if len(common) == 1 and column.missing + rows_of(values) - rows_of(common) < least:
         return LeftOut(name, "constant" if len(values) == 1 else "nearly constant")
-    notes = ["taken as codes"] * (len(common) > 2 and _is_numeric(common))
-    notes += ["rare values left out"] * (len(common) < len(values)) + [_GUESSED] * bool(codes)
+    notes = []
+    if len(common) > 2 and _is_numeric(common):
+        notes.append("taken as codes")
+    if len(common) < len(values):
+        notes.append("rare values left out")
+    if codes:
+        notes.append(_GUESSED)
     return Described(name, None, _codes(_in_order(common)), codes, "; ".join(notes))
 
 
 def judge_target(column: ColumnProfile, units: int) -> Described:
+    """Describe a column as a numeric target or as classes, or raise InputError if it is neither."""
     rows = column.missing + rows_of(column.values)
     column, words = _without_non_answers(column)
     column, codes = _without_codes(column)
-    name, values, missing = column.name, column.values, [*codes, *words]
+    name, values = column.name, column.values
+    missing = [*codes, *words]
     numeric = _is_numeric(values) and not _is_coded(name_words(name), values)
     if numeric and (number := _number(column, units, missing, is_target=True)):
         listed = {"none", *map(match_key, number.missing)}
         unknown = [v for v in values if v.number is None and match_key(v.code) not in listed]
-        return dataclasses.replace(number, max_unknown=_allowance(rows_of(unknown) / rows))
-    # A rare outcome is often the point of a study, so the bar does not rise with the sample.
+        return dataclasses.replace(number, max_unknown=_max_unknown(rows_of(unknown) / rows))
+    # A rare outcome is often the point of a study, so the threshold stays low in a large sample.
     least = min(rare_below(units), 5) if len(values) > 2 else 1
     common = _in_order([value for value in values if value.units >= least])
     if len(values) < 2:
@@ -108,11 +119,13 @@ def judge_target(column: ColumnProfile, units: int) -> Described:
             f"The target {quoted(name)} is neither a number nor a few classes that each occur in "
             f"{least} rows or more. Check --target, or use a larger sample."
         )
-    classes, sizes = _codes(common), [value.rows for value in common]
-    notes = ["Rare values are left out, and rows that have them are not trained on."] * (
-        len(common) < len(values)
-    )
-    notes += ["Check that the codes under missing mean no answer."] * bool(missing)
+    classes = _codes(common)
+    sizes = [value.rows for value in common]
+    notes = []
+    if len(common) < len(values):
+        notes.append("Rare values are left out, and rows that have them are not trained on.")
+    if missing:
+        notes.append("Check that the codes under missing mean no answer.")
     if len(classes) == 2:
         classes, which = positive_last(classes, rows=sizes)
         notes.append(which)
@@ -122,12 +135,15 @@ def judge_target(column: ColumnProfile, units: int) -> Described:
         missing=missing,
         note=" ".join(notes),
         rarest_share=min(float(f"{min(sizes) / sum(sizes):.1g}"), 0.5),
-        max_unknown=_allowance((rows_of(values) - sum(sizes)) / rows, sizes, rows),
+        max_unknown=_max_unknown((rows_of(values) - sum(sizes)) / rows, sizes, rows),
     )
 
 
-def _allowance(left_out: float, sizes: Sequence[int] = (), rows: int = 1) -> float | None:
-    """Twice the share of targets that the draft leaves out, if a job would not allow so many."""
+def _max_unknown(left_out: float, sizes: Sequence[int] = (), rows: int = 1) -> float | None:
+    """Return the `max_unknown` to draft, or None if the job's default is enough.
+
+    It is twice the share of rows whose target the draft leaves out.
+    """
     usual = 0.05 * min(sizes) / rows if len(sizes) == 2 else 0.02
     if 2 * left_out <= max(usual, _ALWAYS_ALLOWED):
         return None
@@ -135,6 +151,7 @@ def _allowance(left_out: float, sizes: Sequence[int] = (), rows: int = 1) -> flo
 
 
 def _without(column: ColumnProfile, gone: Sequence[SeenValue]) -> ColumnProfile:
+    """Return the column with the values in `gone` counted as missing."""
     codes = {value.code for value in gone}
     values = [value for value in column.values if value.code not in codes]
     return ColumnProfile(column.name, values, column.missing + rows_of(gone))
@@ -171,20 +188,23 @@ def _counts(column: ColumnProfile) -> dict[float, int]:
 def _number(
     column: ColumnProfile, units: int, codes: list[Code], *, is_target: bool = False
 ) -> Described | None:
-    """A target keeps its tails, since a model of the clipped one would predict too little."""
-    counts = held = _counts(column)
+    """Describe a numeric column by its bounds, or return None if it is constant.
+
+    A target keeps its tails, since a model of the clipped target would predict too little.
+    """
+    counts = to_cover = _counts(column)
     if not is_target and re.fullmatch(r"(.* )?age( years)?", name_words(column.name)):
         # Some exports hide an age over 89 as 300, which belongs at the top of the range.
         possible = {age: rows for age, rows in counts.items() if age <= _OLDEST}
         hidden = counts.keys() - possible
         if len(possible) > _MAX_CODES and hidden and min(hidden) > 1.5 * max(possible) > 120:
-            held = possible
-    if max(held) - min(held) < 1e-25:
+            to_cover = possible
+    if max(to_cover) - min(to_cover) < 1e-25:
         return None
-    low, high = round_bounds(held, keep_tails=is_target)
+    low, high = round_bounds(to_cover, keep_tails=is_target)
     words = [v for v in column.values if v.number is None and v.units >= rare_below(units)]
     missing = [*codes, *_codes(_in_order(words))]
-    notes = [_GUESSED] * bool(missing)
+    notes = [_GUESSED] if missing else []
     if clipped := sum(rows for number, rows in counts.items() if not low <= number <= high):
         percent = float(f"{100 * clipped / sum(counts.values()):.1g}")
         notes.insert(0, f"a long tail is clipped: {percent:g}% of the values")
@@ -198,6 +218,7 @@ def _number(
 
 
 def _zero_stands_apart(counts: Mapping[float, int]) -> bool:
+    """Return whether 0 lies so far below the other values that it may mean missing."""
     rest = counts.keys() - {0}
     return 0 in counts and len(rest) > _MAX_CODES and min(rest) > (max(rest) - min(rest)) / 10
 
@@ -225,6 +246,7 @@ def _is_coded(words: str, values: Sequence[SeenValue]) -> bool:
 
 
 def _is_label(words: str) -> bool:
+    """Return whether a column's name suggests codes or IDs."""
     return bool(ID_NAME.search(words) or _CODE_NAME.search(words))
 
 
@@ -244,7 +266,7 @@ def _is_identifier(column: ColumnProfile) -> bool:
 
 
 def _in_order(values: Sequence[SeenValue]) -> list[SeenValue]:
-    """Numbers, then text. The order says nothing of how common each is."""
+    """Sort numbers before text, so that the order reveals nothing of how common each value is."""
     return sorted(values, key=lambda v: (v.number is None, v.number or 0, match_key(v.code)))
 
 

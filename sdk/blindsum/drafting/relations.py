@@ -1,4 +1,4 @@
-"""Judging features beside the target: those that are blank with it, and those that give it away."""
+"""Comparing features with the target, to find those that are blank with it or that leak it."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -15,16 +15,22 @@ from blindsum_common.tabular.reading.header import quoted
 from blindsum_common.tabular.reading.table import Batch
 from blindsum_common.text import count_of, listing
 
-_KEPT_ROWS, _KEPT_CELLS = 20_000, 500_000
+_KEPT_ROWS = 20_000
+_KEPT_CELLS = 500_000
 _BLANK = "blank wherever there is a target; join each person's rows into one"
 _LEAK = "all but gives the target away"
-# The share of the target's variance that one column must explain: of a class, and of ranks.
-_OF_A_CLASS, _OF_A_NUMBER = 0.8, 0.95
-_LEAST_ROWS, _LEAST_OF_A_CLASS, _BINS, _JUDGED_CLASSES = 30, 5, 20, 10
+# A column leaks the target if it explains this share of the variance of a class's indicator, or
+# of a numeric target's ranks.
+_LEAK_OF_A_CLASS = 0.8
+_LEAK_OF_A_NUMBER = 0.95
+_LEAST_ROWS = 30
+_LEAST_CLASS_ROWS = 5
+_BINS = 20
+_JUDGED_CLASSES = 10
 
 
 class Excerpt:
-    """A sample's rows, or a random choice of them if they are many. It is the same each time."""
+    """Holds a sample's rows, or a repeatable random subset of them if they are many."""
 
     def __init__(self, width: int) -> None:
         self.columns: list[list[str]] = [[] for _ in range(width)]
@@ -48,23 +54,30 @@ def beside_the_target(
     cells: Mapping[str, tuple[Sequence[str], Mark]],
     is_whole: bool,
 ) -> tuple[list[Described | LeftOut], list[str]]:
-    """The entries as they should be drafted, and remarks. `cells` has each column by name."""
+    """Revise the features by comparing each with the target, and return them with warnings.
+
+    A feature that is blank or constant wherever there is a target is left out, and one that leaks
+    the target gets a note. `cells` has each column's cells and decimal mark, by name. `is_whole`
+    says that they are all of the sample's rows.
+    """
     outcome = _values(target, *cells[target.name])
-    trains = ~np.isnan(outcome)
-    judged, blank, leaks = list[Described | LeftOut](), [], []
+    has_target = ~np.isnan(outcome)
+    judged: list[Described | LeftOut] = []
+    blank = []
+    leaks = []
     for entry in entries:
-        if isinstance(entry, LeftOut) or not trains.any():
+        if isinstance(entry, LeftOut) or not has_target.any():
             judged.append(entry)
             continue
         values = _values(entry, *cells[entry.name])
-        own, elsewhere = values[trains], values[~trains]
+        own, elsewhere = values[has_target], values[~has_target]
         filled = np.isfinite(own).mean()
         if len(elsewhere) and filled < np.isfinite(elsewhere).mean() / 50:
             blank.append((entry.name, filled))
             judged.append(LeftOut(entry.name, _BLANK))
         elif len(elsewhere) and is_whole and filled == 1 and not np.ptp(own):
             judged.append(LeftOut(entry.name, "constant wherever there is a target"))
-        elif _gives_away(entry, own, target, outcome[trains]):
+        elif _gives_away(entry, own, target, outcome[has_target]):
             leaks.append(entry.name)
             note = "; ".join(filter(None, [_LEAK, entry.note]))
             judged.append(dataclasses.replace(entry, note=note))
@@ -72,16 +85,18 @@ def beside_the_target(
             judged.append(entry)
     remarks = []
     if blank:
-        rows = count_of(int(trains.sum()), "row") if is_whole else "the rows"
+        rows = count_of(int(has_target.sum()), "row") if is_whole else "the rows"
+        how_many = "nearly all" if any(filled for _, filled in blank) else "all"
         remarks.append(
             f"Warning: {_named([name for name, _ in blank])} {'are' if len(blank) > 1 else 'is'} "
-            f"blank in {'nearly ' * any(filled for _, filled in blank)}all {rows} with a target, "
+            f"blank in {how_many} {rows} with a target, "
             "and so left out. If a person's visits or events have a row each, join them into one "
             "first, here and at every site."
         )
     if leaks:
+        subject = f"each of {_named(leaks)}" if len(leaks) > 1 else _named(leaks)
         remarks.append(
-            f"Warning: {'each of ' * (len(leaks) > 1)}{_named(leaks)} {_LEAK}. Remove a column "
+            f"Warning: {subject} {_LEAK}. Remove a column "
             "that follows from the outcome, or is recorded after it: with it the model scores "
             "well here, and is of no use."
         )
@@ -93,7 +108,7 @@ def _named(names: Sequence[str]) -> str:
 
 
 def _values(entry: Described, cells: Sequence[str], decimal: Mark) -> Floats:
-    """As a site would read them."""
+    """Convert a column's cells to numbers as a site would, with NaN for missing ones."""
     low, high = entry.bounds or (None, None)
     column = Column.model_construct(
         min=low, max=high, categories=entry.categories or None, missing=[*entry.missing]
@@ -109,18 +124,21 @@ def _gives_away(entry: Described, values: Floats, target: Described, outcome: Fl
         return False
     if target.bounds:
         ranks = np.searchsorted(np.sort(outcome), outcome).astype(np.float64)
-        return _explained(_bins(entry, values, values[:0]), ranks) >= _OF_A_NUMBER
+        return _explained(_bins(entry, values, values[:0]), ranks) >= _LEAK_OF_A_NUMBER
     sizes = np.bincount(outcome.astype(np.int64))
     members = (outcome == it for it in np.argsort(-sizes)[:_JUDGED_CLASSES])
     return any(
-        min(it.sum(), (~it).sum()) >= _LEAST_OF_A_CLASS
-        and _explained(_bins(entry, values, values[it]), it.astype(np.float64)) >= _OF_A_CLASS
+        min(it.sum(), (~it).sum()) >= _LEAST_CLASS_ROWS
+        and _explained(_bins(entry, values, values[it]), it.astype(np.float64)) >= _LEAK_OF_A_CLASS
         for it in members
     )
 
 
 def _bins(entry: Described, values: Floats, of_the_class: Floats) -> Array:
-    """Each row's bin, with one for missing. A number is also cut at the ends of the class."""
+    """Return each row's bin, with one bin for missing values.
+
+    Numbers are cut at quantiles, and at the ends of `of_the_class`, the values of one class's rows.
+    """
     known, own = values[np.isfinite(values)], of_the_class[np.isfinite(of_the_class)]
     if entry.bounds and len(known):
         edges = [*np.quantile(known, np.linspace(0, 1, min(_BINS, len(known) // 5 + 2)))]
@@ -134,7 +152,7 @@ def _bins(entry: Described, values: Floats, of_the_class: Floats) -> Array:
 
 
 def _explained(bins: Array, outcome: Floats) -> float:
-    """R squared of the bins' means, less what so many bins would explain by chance."""
+    """Return the adjusted R squared of predicting the outcome by the mean of its bin."""
     sizes = np.bincount(bins)
     if not outcome.var() or len(sizes) > len(outcome) / 2:
         return 0.0

@@ -25,6 +25,7 @@ def draft_from_sample(
     features: Sequence[str] | None,
     options: FormOptions,
 ) -> Draft:
+    """Describe a job's target and features from the sample of rows at `path`."""
     (outcome,), entries, remarks = describe_sample(path, [target], person, features, options)
     return Draft(outcome, entries, remarks)
 
@@ -36,17 +37,21 @@ def describe_sample(
     features: Sequence[str] | None,
     options: FormOptions,
 ) -> tuple[list[Described], list[Described | LeftOut], list[str]]:
-    """The target, if there is one, the other columns, and remarks."""
+    """Read a sample, and return descriptions of its targets and other columns, and remarks.
+
+    `targets` names one column, or none for a party that holds no labels.
+    """
     roles = [*targets] if person is None else [*targets, person]
     named = [*roles, *(features or [])]
-    table = settle(path, options, [{cell_key(name)} for name in named], features and named)
+    used = named if features else features  # None means every column.
+    table = settle(path, options, [{cell_key(name)} for name in named], used)
     positions = locate(path, table, named)
     unusable: list[LeftOut] = []
     if features is None:
         others, unusable = _other_columns(table.header, positions)
         positions += others
     judged = len(positions)
-    # These are no features, and may still show that people have several rows.
+    # These columns are not features. They are read to see whether people have several rows.
     positions += [
         position
         for position, name in enumerate(table.header)
@@ -54,7 +59,7 @@ def describe_sample(
     ]
 
     names = [table.header[position] for position in positions]
-    tallies = [ValueCounts(bare(name), table.form.decimal_of(name)) for name in names]
+    value_counts = [ValueCounts(bare(name), table.form.decimal_of(name)) for name in names]
     rows = 0
     people: set[str] = set()
     excerpt = Excerpt(len(positions))
@@ -64,7 +69,7 @@ def describe_sample(
         owners = None if person is None else [cell_key(cell) for cell in cells[len(targets)]]
         people.update(owners or [])
         excerpt.add(cells)
-        for counts, texts in zip(tallies, cells, strict=True):
+        for counts, texts in zip(value_counts, cells, strict=True):
             counts.add(texts, owners)
     if not rows:
         raise InputError(
@@ -73,7 +78,7 @@ def describe_sample(
         )
 
     units = len(people) or rows
-    columns = [counts.summary() for counts in tallies]
+    columns = [counts.summary() for counts in value_counts]
     outcomes = [judge_target(column, units) for column in columns[: len(targets)]]
     entries = [
         judge_feature(column, units, chosen=features is not None)
@@ -97,6 +102,7 @@ def describe_sample(
 
 
 def _repeating_persons(columns: Sequence[ColumnProfile]) -> list[str]:
+    """Return one warning if a column looks like the ID of people who have several rows."""
     found = [it for it in columns if looks_like_repeating_persons(it.name, it.texts)]
     return [
         f"Warning: {quoted(column.name)} looks like a person's ID, and people have several rows. "

@@ -28,14 +28,17 @@ _FEW = 12
 
 
 def means_no_answer(value: Code) -> bool:
-    """Whether a value, or each part of one such as `Don't know / refused`, says so in words."""
+    """Return whether a value's words mean no answer, as `Don't know / refused` does."""
     key = wording(value)
     parts = re.split(r" ?/ ?| or ", key)
     return bool(_NO_ANSWER.fullmatch(key)) or all(map(_NO_ANSWER.fullmatch, parts))
 
 
 def non_answers(values: Sequence[Code]) -> list[Code]:
-    """Those that say so in words, and those that can mean nothing else beside the others."""
+    """Return the values that mean no answer, by their words or by contrast with the others.
+
+    Examples of the second kind are `U` beside yes and no, and 99 in a column of words.
+    """
     rest = [value for value in values if not means_no_answer(value)]
     answers = [value for value in rest if wording(value) not in ("u", "none")]
     if {*map(wording, answers)} in _YES_AND_NO:
@@ -48,7 +51,11 @@ def non_answers(values: Sequence[Code]) -> list[Code]:
 
 
 def missing_codes(counts: Mapping[float, int], *, is_count: bool = False) -> list[float]:
-    """The codes among a column's numbers. One that `is_count` can have a sparse tail."""
+    """Return the numbers that seem to mean no answer, given how many rows have each number.
+
+    A column that `is_count` can have a sparse tail of real values, so 7, 8 and 9 need more rows to
+    be taken as codes there.
+    """
     codes = _long_codes(counts)
     rest = {number: rows for number, rows in counts.items() if number not in codes}
     codes += _negative_codes(rest, has_others=any(code < 0 for code in codes))
@@ -57,7 +64,7 @@ def missing_codes(counts: Mapping[float, int], *, is_count: bool = False) -> lis
 
 
 def _long_codes(counts: Mapping[float, int]) -> list[float]:
-    """Those of two digits or more, beyond either end of the other values."""
+    """Return the codes of two digits or more that lie beyond either end of the other values."""
     suspects = {n for n in counts if abs(n) in _NINES or abs(n) in _OTHERS}
     rest = sorted(counts.keys() - suspects)
     if len(rest) < 2:
@@ -71,7 +78,10 @@ def _long_codes(counts: Mapping[float, int]) -> list[float]:
 
 
 def _beyond(counts: Mapping[float, int], rest: list[float], suspects: list[float]) -> list[float]:
-    """The rising suspects from the first that stands apart. Those before it extend the range."""
+    """Return the ascending `suspects` from the first that stands apart from `rest` onwards.
+
+    Earlier suspects are taken as real values, and extend the range.
+    """
     step = statistics.median(high - low for low, high in pairwise(rest))
     usual = statistics.mean(counts[number] for number in rest[-5:])
     low, high = rest[0], rest[-1]
@@ -89,7 +99,10 @@ def _beyond(counts: Mapping[float, int], rest: list[float], suspects: list[float
 
 
 def _negative_codes(counts: Mapping[float, int], *, has_others: bool) -> list[float]:
-    """Those from -1 to -9, which can also be the lower end of a scale."""
+    """Return the codes from -1 to -9, unless they seem to be the lower end of a scale.
+
+    `has_others` says that the column also has longer negative codes.
+    """
     small = sorted((n for n in counts if -9 <= n < 0 and n.is_integer()), reverse=True)
     rest = sorted(counts.keys() - small)
     if len(rest) < 2 or not small:
@@ -105,11 +118,16 @@ def _negative_codes(counts: Mapping[float, int], *, has_others: bool) -> list[fl
     if low - small[0] > least_gap and not (few and -small[-1] == high):
         return small
     if high > 100 or not all(number.is_integer() for number in rest):
-        return [n for n in small if n == -9 or counts[n] > 1 or small == [-1]] * (len(small) < 7)
-    reach, run = 0.0, []
+        if len(small) >= 7:
+            return []
+        return [n for n in small if n == -9 or counts[n] > 1 or small == [-1]]
+    # The run is the negative values that continue the scale down from zero.
+    reach = 0.0
+    run = []
     for number in small:
         if reach - number <= (1 if few else 2):
-            run.append(reach := number)
+            reach = number
+            run.append(number)
     apart = [number for number in small if number not in run]
     end = counts[run[-1] if run else low]
     if run in ([], [-1]):
@@ -124,16 +142,19 @@ def _negative_codes(counts: Mapping[float, int], *, has_others: bool) -> list[fl
     neighbours = max(counts.get(0, 0), counts.get(1, 0))
     is_tail = not few and counts[-1] <= neighbours < total / 30
     is_level = few and low == 0 and counts[-1] >= total / (len(rest) + 1) / 2
-    return codes + run * bool(codes or has_others or not (is_tail or is_level))
+    if codes or has_others or not (is_tail or is_level):
+        return codes + run
+    return []
 
 
 def _digit_codes(counts: Mapping[float, int], is_count: bool) -> list[float]:
-    """7, 8 and 9, above a short list of answers."""
+    """Return those of 7, 8 and 9 that seem to be codes above a short scale of answers."""
     rest = sorted(number for number in counts if number not in (7, 8, 9))
     if len(rest) < 2 or rest[-1] >= 7:
         return []
     if not all(number.is_integer() for number in rest):
-        return [9.0] * (counts.get(9, 0) >= 3 and rest[-1] < 6 and not counts.keys() & {7, 8})
+        nine_stands_apart = counts.get(9, 0) >= 3 and rest[-1] < 6 and not counts.keys() & {7, 8}
+        return [9.0] if nine_stands_apart else []
     high, total = rest[-1], sum(counts.values())
     while high + 1 in counts:
         high += 1
@@ -144,5 +165,6 @@ def _digit_codes(counts: Mapping[float, int], is_count: bool) -> list[float]:
         return []  # Such as 1, 3, 5, 7 or doses that double.
     thins_out = counts[high] < max(total / 20, 8) and rows <= counts[high]
     if is_count:
-        return codes * (rows > max(counts[high], 2))
-    return codes * (not thins_out or (codes[-1] - high >= 4 and rows > 1))
+        return codes if rows > max(counts[high], 2) else []
+    far_above = codes[-1] - high >= 4 and rows > 1
+    return codes if far_above or not thins_out else []

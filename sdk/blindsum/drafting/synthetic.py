@@ -1,4 +1,4 @@
-"""`job sample`: made-up rows that fit a job, as a template for sites and data to rehearse on."""
+"""`job sample`: made-up rows that fit a job, as a template for sites and data to simulate on."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,10 @@ _DEVIATIONS = 6
 
 
 def sample_rows(job: Job, rows: int) -> Iterator[list[str]]:
-    """A header, then `rows` rows. With the same seed, a longer sample extends a shorter one."""
+    """Return a header, then `rows` made-up rows that fit a table job.
+
+    With the same seed, a longer sample extends a shorter one.
+    """
     if not isinstance(job.task, TableTask):
         raise InputError('Rows can be made up only for a job whose task.kind is "table".')
     if rows < 0:
@@ -60,6 +63,8 @@ def _generate(task: TableTask, person: str | None, seed: int, rows: int) -> Iter
 
 
 class _Feature:
+    """Draws random values for one column, each with an effect on the target."""
+
     def __init__(self, column: Column, random: np.random.Generator) -> None:
         self.column = column
         self.varies = len(column.groups) != 1
@@ -77,6 +82,7 @@ class _Feature:
 
 
 def _spell(column: Column, drawn: Array, random: np.random.Generator) -> list[str]:
+    """Write drawn values as the column's cells, with a few of its missing codes among them."""
     if groups := list(column.groups.values()):
         missing = set(map(match_key, column.missing))
         usable = [[v for v in group if match_key(v) not in missing] or group for group in groups]

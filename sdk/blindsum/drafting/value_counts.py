@@ -37,13 +37,15 @@ class SeenValue:
 
 @dataclass(frozen=True)
 class ColumnProfile:
+    """The distinct values of a sample's column, and how many of its cells are missing."""
+
     name: str
     values: list[SeenValue]  # the most frequent first
     missing: int
 
     @property
     def texts(self) -> Counter[str]:
-        """Each value's rows, as a site counts them to judge whether a column names people."""
+        """The number of rows with each value, in the form that a site's checks for IDs take."""
         return Counter({str(value.code): value.rows for value in self.values})
 
 
@@ -52,10 +54,13 @@ def rows_of(values: Sequence[SeenValue]) -> int:
 
 
 def share(part: Sequence[SeenValue], whole: Sequence[SeenValue]) -> float:
+    """Return the fraction of the rows of `whole` that have the values in `part`."""
     return rows_of(part) / rows_of(whole)
 
 
 class ValueCounts:
+    """Counts the texts in one column, batch by batch, and which people have each."""
+
     def __init__(self, name: str, decimal: Mark) -> None:
         self._name = name
         self._decimal = decimal
@@ -69,6 +74,7 @@ class ValueCounts:
             self._pairs.update(zip(cells, people, strict=True))
 
     def summary(self) -> ColumnProfile:
+        """Merge the spellings of each value, and return the column's profile."""
         read = {text: read_number(text, self._decimal) for text in self._texts}
         # Under bounds of at most 1, a site reads 0.5% as 0.005. So must the draft that sets them.
         percents = [abs(number.value) for number in read.values() if number and number.percent]

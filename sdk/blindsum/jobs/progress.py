@@ -23,10 +23,12 @@ SITE_HEADINGS = "site", "rounds", "dropped", "median seconds", "contribution"
 
 
 class Display(contextlib.AbstractContextManager["Display"]):
+    """Shows a job's rounds, refusals and warnings as they arrive, and keeps the records."""
+
     def __init__(self, stream: TextIO, *, json: bool = False) -> None:
         self._stream = stream
         self._json = json
-        self._told: set[str] = set()
+        self._refusals_shown: set[str] = set()
         self._warned: set[str] = set()
         self._detail = ""
         self.records: list[RoundRecord] = []
@@ -52,10 +54,11 @@ class Display(contextlib.AbstractContextManager["Display"]):
             self._bar.stop()
 
     def show(self, lines: Iterable[str], summary: Summary) -> None:
+        """Show new lines of `rounds.jsonl`, and whatever has changed in the summary."""
         if not summary.ended:  # Whoever ends the display prints the last summary in full.
-            for site in sorted(summary.refusals.keys() - self._told):
+            for site in sorted(summary.refusals.keys() - self._refusals_shown):
                 note(f"{site} refused ({summary.refusals[site]})")
-            self._told |= summary.refusals.keys()
+            self._refusals_shown |= summary.refusals.keys()
             if summary.detail and summary.detail != self._detail and not self._bar:
                 note(summary.detail)
             self._detail = summary.detail
@@ -84,7 +87,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
 def follow(
     news: Iterable[tuple[list[str], Summary]], stream: TextIO, *, json: bool = False
 ) -> Summary:
-    """Show a job until its news ends, then each site's part in it, and return its last summary."""
+    """Show a job's updates until they end, then a table of sites, and return the last summary."""
     with Display(stream, json=json) as display:
         for lines, summary in news:
             display.show(lines, summary)
@@ -95,6 +98,7 @@ def follow(
 
 
 def site_rows(records: Sequence[RoundRecord]) -> list[list[str]]:
+    """Return a row for each site, with the columns of `SITE_HEADINGS`."""
     joined = Counter(site for record in records for site in record.participants)
     dropped = Counter(site for record in records for site in record.dropped)
     seconds: defaultdict[str, list[float]] = defaultdict(list)
@@ -104,7 +108,9 @@ def site_rows(records: Sequence[RoundRecord]) -> list[list[str]]:
     scores = records[-1].contributions if records else {}
     return [
         [
-            *(site, str(joined[site]), str(dropped[site])),
+            site,
+            str(joined[site]),
+            str(dropped[site]),
             f"{statistics.median(seconds[site]):.2f}" if seconds[site] else "",
             f"{scores[site]:.2f}" if site in scores else "",
         ]

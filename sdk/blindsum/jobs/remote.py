@@ -26,11 +26,14 @@ _RETRY_SECONDS = 1.0
 
 
 class Remote:
+    """A client of the coordinator's API, with the credentials in a member's folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = MemberFolder(folder)
         self._folder.credentials()
 
     def _calls(self) -> AbstractContextManager[CoordinatorServiceStub]:
+        """Open a channel to the coordinator, first renewing the certificate if that is due."""
         if seconds_to_renewal(self._folder.membership.parsed_certificate) <= 0:
             from blindsum_client.connection.joining import renew_if_due
 
@@ -43,11 +46,12 @@ class Remote:
         return Dialler.of(self._folder).calls()
 
     def time(self) -> float:
+        """Return the time on the coordinator's clock."""
         with self._calls() as stub:
             return float(stub.ListSites(pb.ListSitesRequest(), timeout=CALL_SECONDS).time)
 
     def sites(self, among: Sequence[str] = (), epsilon: float = 0.0) -> list[dict[str, Any]]:
-        """All sites, and if an `epsilon` is given, how many jobs of it fit each dataset.
+        """List all sites, and if an `epsilon` is given, how many jobs of it fit each dataset.
 
         Only the sites `among`, if given, count as a site's unconfirmed peers.
         """
@@ -78,12 +82,15 @@ class Remote:
         ]
 
     def ledger_copy(self) -> LedgerCopy:
+        """Fetch the coordinator's copy of this site's ledger."""
         with self._calls() as stub:
             response = stub.GetLedgerCopy(pb.GetLedgerCopyRequest(), timeout=CALL_SECONDS)
         copy: LedgerCopy = response.ledger
         return copy
 
     def submit(self, submission: "Submission") -> str:
+        """Upload a job, and return its id."""
+
         def parts() -> Iterator[pb.SubmitJobRequest]:
             yield pb.SubmitJobRequest(package=submission.package)
             for start in range(0, len(submission.weights), CHUNK_BYTES):
@@ -107,15 +114,23 @@ class Remote:
             return _summary(stub.CancelJob(request, timeout=CALL_SECONDS).status)
 
     def watch(self, job_id: str, *, persist: bool = True) -> Iterator[tuple[list[str], Summary]]:
-        """Until the job ends. With `persist`, that outlasts a restart of the coordinator."""
-        seen, summary, lost = 0, None, False
+        """Yield new lines of `rounds.jsonl`, with the latest summary, until the job ends.
+
+        With `persist`, a connection lost after the first update is retried, so that watching
+        outlasts a restart of the coordinator.
+        """
+        seen = 0
+        summary = None
+        lost = False
         while summary is None or not summary.ended or seen < summary.rounds:
             try:
                 with self._calls() as stub:
                     request = pb.WatchJobRequest(job_id=printable(job_id), after_round=seen)
-                    for news in stub.WatchJob(request):
-                        seen, summary, lost = seen + len(news.rounds), _summary(news.status), False
-                        yield list(news.rounds), summary
+                    for response in stub.WatchJob(request):
+                        summary = _summary(response.status)
+                        seen += len(response.rounds)
+                        lost = False
+                        yield list(response.rounds), summary
             except UnreachableError:
                 if summary is None or not persist:
                     raise
@@ -131,6 +146,7 @@ class Remote:
         return Evidence.model_validate_json(response.evidence)
 
     def fetch(self, job_id: str) -> Iterator[tuple[str, bytes]]:
+        """Yield the files of a job's results in pieces, each with its file's path."""
         with self._calls() as stub:
             for part in stub.FetchJob(pb.FetchJobRequest(job_id=printable(job_id))):
                 yield part.path, part.data

@@ -11,6 +11,7 @@ from blindsum_common.results.summary import RoundRecord, Summary
 def with_events(
     news: Iterable[tuple[list[str], Summary]], folder: Path
 ) -> Iterator[tuple[list[str], Summary]]:
+    """Pass on a job's updates, writing each round to `folder` as TensorBoard scalars."""
     try:
         from tensorboardX import SummaryWriter
     except ImportError:

@@ -10,7 +10,10 @@ from blindsum_common.text import listing
 
 
 def unconfirmed_sites(listed: Sequence[dict[str, Any]], job: Job | None = None) -> list[str]:
-    """The names of those in `Remote.sites` whose daemons have said that they lack a peer."""
+    """Name the sites in `Remote.sites` that report an unconfirmed peer.
+
+    If a `job` lists its sites, only those count.
+    """
     named = job.sites if job else None
     return [
         site["name"]
@@ -27,6 +30,7 @@ def extra_noise(job: Job, sites: int, unconfirmed: int) -> float:
 
 
 def job_warnings(job: Job, listed: Sequence[dict[str, Any]]) -> list[str]:
+    """Return a warning if unconfirmed sites would hold this job up or add to its noise."""
     names = unconfirmed_sites(listed, job)
     if names and job.vertical:
         return [
@@ -39,15 +43,17 @@ def job_warnings(job: Job, listed: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def trust_text(site: dict[str, Any]) -> str:
-    """One site's entry in the table of `blindsum sites`."""
+    """Return a site's entry in the peers column of `blindsum sites`."""
     if site["trusts_coordinator"]:
         return "trusts the coordinator"
     count = site["unconfirmed_peers"]
-    return "unknown" if count is None else f"{count:,} unconfirmed" if count else "confirmed"
+    if count is None:
+        return "unknown"
+    return f"{count:,} unconfirmed" if count else "confirmed"
 
 
 def federation_lines(listed: Sequence[dict[str, Any]]) -> list[str]:
-    """What the unconfirmed sites would cost a job with the default settings, at all sites."""
+    """Say what the unconfirmed sites would cost a job with default settings at all sites."""
     if not (names := unconfirmed_sites(listed)):
         return []
     return [unconfirmed_text(names, extra_noise(default_job(), len(listed), len(names)))]

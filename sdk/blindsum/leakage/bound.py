@@ -18,10 +18,16 @@ _LARGEST_EPSILON = 20.0
 
 
 def audit(scores: Floats, included: Array, epsilon: float | None, delta: float) -> Audit:
-    """A higher score means more likely included. Their order must not depend on `included`."""
-    count, error = len(scores), (1 - CONFIDENCE) / len(_STRATEGIES)
+    """Guess from their scores which canaries were included, and bound epsilon from below.
+
+    A higher score means more likely included. The order of the canaries must not depend on
+    `included`, since it breaks ties. `epsilon` is what the job reports, and is only recorded.
+    """
+    count = len(scores)
+    error = (1 - CONFIDENCE) / len(_STRATEGIES)
     ranked = included[np.argsort(-scores, kind="stable")]
-    results, ceiling = [], 0.0
+    results = []
+    ceiling = 0.0
     for top, bottom in ((int(a * count), int(b * count)) for a, b in _STRATEGIES):
         guesses = top + bottom
         correct = int(ranked[:top].sum() + (~ranked[count - bottom :]).sum())
@@ -41,7 +47,7 @@ def audit(scores: Floats, included: Array, epsilon: float | None, delta: float) 
 
 
 def lower_bound(canaries: int, guesses: int, correct: int, delta: float, error: float) -> float:
-    """The largest epsilon that this many right guesses rule out, but for a chance of `error`."""
+    """Return the largest epsilon that this many right guesses reject, at significance `error`."""
     low, high = 0.0, _LARGEST_EPSILON
     while correct and high - low > 1e-5:
         middle = (low + high) / 2
@@ -53,6 +59,7 @@ def lower_bound(canaries: int, guesses: int, correct: int, delta: float, error: 
 
 
 def _p_value(canaries: int, guesses: int, correct: int, epsilon: float, delta: float) -> float:
+    """Bound the chance of `correct` or more right guesses under (epsilon, delta)-DP."""
     right = np.arange(guesses + 1)
     factorials = np.concatenate([[0.0], np.cumsum(np.log(right[1:]))])
     ways = factorials[-1] - factorials - factorials[::-1]

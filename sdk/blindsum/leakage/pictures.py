@@ -7,15 +7,19 @@ from typing import TypeAlias
 import torch
 from PIL import Image, ImageDraw
 
-GRADIENTS, CLASSES = "gradient-inversion.png", "model-inversion.png"
+GRADIENTS = "gradient-inversion.png"
+CLASSES = "model-inversion.png"
 Sheet: TypeAlias = dict[str, torch.Tensor]  # A row of images for each caption.
 
 _LEAST_SIDE = 4
-_TILE, _GAP, _CAPTION = 112, 6, 120
+# In pixels: an image's longer side, the gap between images, and the width for captions.
+_TILE = 112
+_GAP = 6
+_CAPTION = 120
 
 
 def as_images(inputs: torch.Tensor) -> torch.Tensor | None:
-    """By example, channel, row and column, if they have the shape of grey or colour images."""
+    """Return inputs as [example, channel, row, column], or None if not shaped like images."""
     if inputs.dim() == 3:
         inputs = inputs[:, None]
     if inputs.dim() == 4 and inputs.shape[1] not in (1, 3):
@@ -25,11 +29,12 @@ def as_images(inputs: torch.Tensor) -> torch.Tensor | None:
 
 
 def sheet(rows: Mapping[str, torch.Tensor]) -> Sheet:
-    """Empty unless they are images."""
+    """Keep the captioned rows that are shaped like grey or colour images."""
     return {name: it for name, row in rows.items() if (it := as_images(row)) is not None}
 
 
 def png(rows: Sheet) -> bytes:
+    """Draw the rows of images, with their captions, as one PNG file."""
     pitch, count = _TILE + _GAP, max(map(len, rows.values()))
     page = Image.new("RGB", (_CAPTION + count * pitch, _GAP + len(rows) * pitch), "white")
     for row, (caption, images) in enumerate(rows.items()):
@@ -43,7 +48,7 @@ def png(rows: Sheet) -> bytes:
 
 
 def _tile(image: torch.Tensor) -> Image.Image:
-    """Stretched to full contrast, so that a faint likeness is not missed."""
+    """Resize an image and stretch it to full contrast, so that a faint likeness is not missed."""
     shades = (image - image.min()) / (image.max() - image.min()).clamp(min=1e-30)
     pixels = (255 * shades).round().byte().expand(3, -1, -1).permute(1, 2, 0).cpu().numpy()
     scale = _TILE / max(image.shape[1:])

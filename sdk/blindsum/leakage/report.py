@@ -25,7 +25,10 @@ class NotApplicableError(Exception):
 
 
 class Likeness(BaseModel):
-    """Mean cosines between reconstructions and the truth, leaving out the average example."""
+    """The mean cosine similarity of reconstructions to the truth, and its level by chance.
+
+    The average input is subtracted first, so that what all examples share does not count.
+    """
 
     similarity: float
     chance: float
@@ -36,6 +39,8 @@ class Likeness(BaseModel):
 
 
 class Recovery(Likeness):
+    """The result of gradient inversion: similarity, and how many examples were singled out."""
+
     identified: int  # How many reconstructions are nearest to their own example,
     candidates: int  # among this many.
 
@@ -44,6 +49,8 @@ class Recovery(Likeness):
 
 
 class Audit(BaseModel):
+    """An empirical lower bound on epsilon, from guessing which canaries were included."""
+
     epsilon_bound: float
     confidence: float
     ceiling: float  # The bound if every guess had been right.
@@ -61,18 +68,23 @@ class Audit(BaseModel):
         bound = f"epsilon >= {int(self.epsilon_bound * 100) / 100:.2f}"
         if self.reported_epsilon is None:
             return bound
-        return f"{bound} ({'OVER ' * self.exceeded}reported {epsilon_text(self.reported_epsilon)})"
+        label = "OVER reported" if self.exceeded else "reported"
+        return f"{bound} ({label} {epsilon_text(self.reported_epsilon)})"
 
 
 Finding = TypeVar("Finding", bound=Likeness | Audit)
 
 
 class Pair(BaseModel, Generic[Finding]):
+    """One test's findings with the job's protections off, and with the job as written."""
+
     off: Finding
     on: Finding
 
 
 class Report(BaseModel):
+    """The findings of all leakage tests: the contents of `leakage.json`."""
+
     version: Literal[1] = 1
     job: str
     protected: bool  # Whether the job as written has differential privacy.
@@ -100,10 +112,10 @@ class Report(BaseModel):
             return [*lines, "Nothing was tested."]
         for title, audit in self._audits().items():
             weak = audit.reported_epsilon is not None and audit.ceiling <= audit.reported_epsilon
+            caveat = ", so this test could not have failed" if weak else ""
             lines.append(
                 f"{title}: a lower bound at {audit.confidence:.0%} confidence. {audit.canaries:,} "
-                f"canaries can show at most {audit.ceiling:.2f} for the job as written"
-                f"{', so this test could not have failed' * weak}."
+                f"canaries can show at most {audit.ceiling:.2f} for the job as written{caveat}."
             )
         if self.model_inversion:
             lines.append("Model inversion finds a class's average, which DP does not try to hide.")

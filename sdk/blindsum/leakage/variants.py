@@ -6,11 +6,11 @@ from blindsum_common.compression.methods import compressor_for
 from blindsum_common.job.spec import Job
 from blindsum_common.secagg.quantization import SPARSE
 
-_STANDSTILL = 1e-9
+_NEGLIGIBLE_LEARNING_RATE = 1e-9
 
 
 def unprotected(job: Job) -> Job:
-    """With no noise, clipping, masks or compression."""
+    """Return the job with no noise, clipping, secure aggregation or compression."""
     raw = job.model_dump(exclude={"compression"})
     if job.privacy.per_example and not job.training.is_local:
         # A step that was tuned for clipped gradients can diverge on whole ones.
@@ -20,9 +20,11 @@ def unprotected(job: Job) -> Job:
 
 
 def observed(job: Job, **training: Any) -> Job:
-    """With the same clipping and noise, but a model that stands still, so no test can wreck it.
+    """Return the job with the same clipping and noise, but a model that hardly moves.
 
-    Where uploads are not hidden, each site is a group of its own, and so a total is one upload.
+    So no test can make the model diverge. Where the coordinator would see each site's upload, each
+    site becomes a group of its own, so that a total is one upload. `training` overrides other
+    settings.
     """
     raw = job.model_dump()
     raw["training"] |= {"server_learning_rate": _STANDSTILL, "patience": None, **training}

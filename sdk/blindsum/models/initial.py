@@ -1,4 +1,4 @@
-"""Models that the analyst builds from a Python task: the first, and a distilled student."""
+"""Models that the analyst builds from a Python task: the initial one, and a distilled student."""
 
 import contextlib
 import tempfile
@@ -35,7 +35,10 @@ from blindsum_common.text import listing, nearest
 
 
 def initial_model(job: Job, folder: Path) -> tuple[Manifest, bytes]:
-    """The manifest, and a safetensors file of its tensors. `folder` holds the job file."""
+    """Build and check a job's model, and return its manifest and its tensors as safetensors.
+
+    `folder` holds the job file.
+    """
     with _built(job, folder) as (model, manifest):
         if isinstance(job.task, PythonTask) and job.task.weights is not None:
             _load_weights(model, folder / job.task.weights)
@@ -50,7 +53,7 @@ def initial_model(job: Job, folder: Path) -> tuple[Manifest, bytes]:
 
 
 def student_model(job: Job, folder: Path, path: Path) -> bytes:
-    """A safetensors file of the student that the soft labels at `path` teach."""
+    """Train a student on the soft labels at `path`, and return it as a safetensors file."""
     fixed = read_result(path, "distill")
     with _built(job, folder) as (model, _):
         if fixed.keys() != {INPUTS, LABELS, *named_tensors(model)}:
@@ -60,7 +63,7 @@ def student_model(job: Job, folder: Path, path: Path) -> bytes:
 
 
 def read_result(path: Path, kind: str) -> dict[str, torch.Tensor]:
-    """The tensors of a file in the results folder of a job of this kind."""
+    """Load the tensors of a file in the results folder of a job of this kind."""
     try:
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
@@ -75,7 +78,7 @@ def _saved(tensors: dict[str, torch.Tensor]) -> bytes:
 
 
 def check_split(job: Job, task: VerticalTask, folder: Path) -> None:
-    """Build every party's modules once, so that a mistake in them is found before any site's."""
+    """Build every party's modules once, so that a mistake shows before any site runs them."""
     with _bundled(job, folder) as code:
         for party in task.parties:
             build_part(task, party, code)
@@ -89,6 +92,7 @@ def _built(job: Job, folder: Path) -> Iterator[tuple[nn.Module, Manifest]]:
 
 @contextlib.contextmanager
 def _bundled(job: Job, folder: Path) -> Iterator[TaskCode]:
+    """Make the job's code importable, and turn its errors into InputError with a remedy."""
     if (spec := job.code) is None:
         raise ValueError("this job has no code to build its model")
     # The code runs from a copy of the bundle, so that a file left out is missed here first.
@@ -144,6 +148,7 @@ def _explain(error: BaseException, spec: Code, copy: Path, folder: Path) -> str:
 
 
 def _load_weights(model: nn.Module, path: Path) -> None:
+    """Copy the tensors of a safetensors file into the model. The file may omit some."""
     if not path.is_file():
         raise InputError(
             f"task.weights names {path}, which is not a file. "

@@ -1,4 +1,4 @@
-"""Ultralytics' checkpoints are pickles, so they are read and written only by the analyst."""
+"""Reading and writing Ultralytics' checkpoints. They are pickles, so only the analyst does this."""
 
 import io
 import shutil
@@ -24,7 +24,10 @@ _CPU = torch.device("cpu")
 
 
 def initial_detector(job: Job, spec: YoloTask, folder: Path) -> tuple[Manifest, bytes]:
-    """The manifest, and a safetensors file of its tensors. `folder` holds the job file."""
+    """Build a job's detector, and return its manifest and its tensors as safetensors.
+
+    `folder` holds the job file.
+    """
     ultralytics("nn.tasks")  # Before seeding, in case importing draws random numbers.
     source = None if spec.weights is None else _read(folder / spec.weights)
     with seeded(job.seed, _CPU):
@@ -35,7 +38,10 @@ def initial_detector(job: Job, spec: YoloTask, folder: Path) -> tuple[Manifest, 
 
 
 def checkpoint(spec: YoloTask, path: Path) -> bytes:
-    """What `ultralytics.YOLO` loads, from the tensors at `path`. It names no path or site."""
+    """Convert the tensors at `path` to a checkpoint that `ultralytics.YOLO` loads.
+
+    The checkpoint names no path or site.
+    """
     tensors = read_result(path, "yolo")
     model = build_detector(spec, _shapes(tensors))
     if _shapes(tensors) != _shapes(model.state_dict()):
@@ -72,10 +78,13 @@ def _read(path: Path) -> Any:
 
 
 def _transfer(source: Any, model: Any, spec: YoloTask) -> None:
-    """Tensors match by name, and so do classes. A class that is new keeps its fresh output."""
+    """Copy a pretrained detector's tensors into the model, matching classes by name.
+
+    A class that the source lacks keeps its freshly initialised output.
+    """
     given, own, outputs = source.state_dict(), model.state_dict(), class_outputs(model)
     for name in own | given:
-        first = int(name in outputs)
+        first = 1 if name in outputs else 0  # The number of classes may differ.
         if not (name in own and name in given) or (
             own[name].shape[first:] != given[name].shape[first:]
         ):

@@ -12,7 +12,7 @@ from blindsum_common.tasks.python import PythonTask
 from blindsum_common.tasks.yolo import YoloTask
 from blindsum_common.text import count_of, listing
 
-_HIDING = {
+_SECURE_AGGREGATION = {
     "masking": "Each site's vector was masked, so that only a total could be opened",
     "sharing": "Each site's vector was secret-shared, so that only a total could be opened",
     "homomorphic": "Each site's vector was encrypted, and only totals were decrypted",
@@ -20,7 +20,7 @@ _HIDING = {
 
 
 def columns(job: Job) -> Iterator[tuple[str, str, str]]:
-    """Each column's name, role and range."""
+    """Yield each column's name, role and range. Python and YOLO tasks declare no columns."""
     if isinstance(task := job.task, PythonTask | YoloTask):
         return
     yield task.target, "target", _range(task.outcome)
@@ -35,7 +35,7 @@ def columns(job: Job) -> Iterator[tuple[str, str, str]]:
 
 
 def flows(job: Job, summary: Summary) -> Iterator[tuple[str, str, str]]:
-    """From whom, to whom, and what."""
+    """Yield each flow of data in the job: its sender, its recipient, and what was sent."""
     yield from _flows_of_training(job, summary)
     yield "The coordinator", "Analysts, viewers and sites", "Status, scores and any assessment"
 
@@ -62,7 +62,8 @@ def _flows_of_training(job: Job, summary: Summary) -> Iterator[tuple[str, str, s
         "Validation scores": bool(job.training.validation),
     }
     # A sum that failed has still left the sites.
-    noise += "; as far as the job came" * (summary.state != "finished")
+    if summary.state != "finished":
+        noise += "; as far as the job came"
     if job.privacy.unit != "site" and summary.accepted:
         yield "Each site", "The coordinator and the other sites", f"Its size, {noise}"
     for what in filter(sent.get, sent):
@@ -72,6 +73,7 @@ def _flows_of_training(job: Job, summary: Summary) -> Iterator[tuple[str, str, s
 
 
 def guarantee(job: Job, summary: Summary) -> str:
+    """State the privacy guarantee that the job gave, and against whom it holds."""
     if summary.label_epsilon is not None:
         return (
             f"Each label was randomised, with epsilon {epsilon_text(summary.label_epsilon)}. "
@@ -95,6 +97,7 @@ def guarantee(job: Job, summary: Summary) -> str:
 
 
 def safeguards(job: Job) -> Iterator[str]:
+    """Yield a sentence for each protection that applied to the job."""
     yield "Rows stayed at the sites. Every connection used mutual TLS."
     yield "Each site checked the job against its own policy before reading any data."
     if job.vertical:
@@ -104,8 +107,8 @@ def safeguards(job: Job) -> Iterator[str]:
         if job.aggregation.protocol == "homomorphic":
             against = "only against a coordinator that follows the protocol and acts alone"
         least = job.group_size if job.aggregation.grouped else job.min_sites
-        hiding = _HIDING[job.aggregation.protocol]
-        yield f"{hiding}, of {count_of(least, 'site')} or more, {against}."
+        method = _SECURE_AGGREGATION[job.aggregation.protocol]
+        yield f"{method}, of {count_of(least, 'site')} or more, {against}."
     if job.privacy.enabled:
         yield (
             f"Each {job.privacy.unit}'s contribution was clipped and noised at the site, and "
@@ -119,6 +122,7 @@ def safeguards(job: Job) -> Iterator[str]:
 
 
 def risks(job: Job, summary: Summary) -> Iterator[str]:
+    """Yield a sentence for each risk that remains despite the safeguards."""
     if job.vertical:
         yield "The parties learnt which people they share, and embeddings can reveal features."
         if summary.label_epsilon is None and not job.vertical.score:

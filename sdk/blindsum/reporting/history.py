@@ -20,21 +20,25 @@ from blindsum_common.settings.toml import validate
 
 @dataclass(frozen=True)
 class History:
+    """The summary, rounds and evidence of one job, from which a report is written."""
+
     summary: Summary
     rounds: list[RoundRecord]
     evidence: Evidence
 
     @classmethod
     def ask(cls, remote: Remote, job_id: str) -> Self:
-        """As far as the job has come."""
+        """Fetch a job's history so far from the coordinator, without waiting for it to end."""
         lines: list[str] = []
         for more, summary in remote.watch(job_id, persist=False):
-            if len(lines := lines + more) >= summary.rounds:
+            lines += more
+            if len(lines) >= summary.rounds:
                 break
         return cls(summary, [*map(RoundRecord.model_validate_json, lines)], remote.evidence(job_id))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read a job's history from a results folder."""
         try:
             lines = (folder / ROUNDS_FILE).read_bytes().splitlines()
             return cls(

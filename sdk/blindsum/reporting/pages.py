@@ -1,4 +1,4 @@
-"""Filling the two templates, so that whatever a user or a member wrote stays text."""
+"""Filling the report's two templates, and escaping whatever a user or a member wrote."""
 
 import re
 from pathlib import Path
@@ -17,6 +17,7 @@ from blindsum_common.text import printable
 
 
 def write_report(history: History, out: Path) -> list[Path]:
+    """Write `report.html` and `dpia.md` to the folder `out`, and return their paths."""
     job, summary, rounds = history.job, history.summary, history.rounds
     context = {
         "job": job,

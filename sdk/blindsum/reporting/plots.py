@@ -20,11 +20,12 @@ Series = Mapping[str, Sequence[float | None]]
 
 
 def plots(rounds: Sequence[RoundRecord]) -> Iterator[tuple[str, str]]:
-    """The title and the picture of each that has anything to show."""
+    """Yield the title and the data URL of each chart that has anything to show."""
     charts: dict[str, Series] = {}
     errors: dict[str, list[Interval | None]] = {}
     for name in dict.fromkeys(name for it in rounds for name in it.metrics):
-        charts[title := f"Validation {name}"] = {"": [it.metrics.get(name) for it in rounds]}
+        title = f"Validation {name}"
+        charts[title] = {"": [it.metrics.get(name) for it in rounds]}
         errors[title] = [it.metrics_interval.get(name) for it in rounds]
     scores = rounds[-1].contributions if rounds else {}
     lowest = sorted(scores, key=scores.__getitem__)[:_MOST_LINES]
@@ -54,7 +55,7 @@ def plots(rounds: Sequence[RoundRecord]) -> Iterator[tuple[str, str]]:
 
 def _draw(rounds: list[int], series: Series, intervals: list[Interval | None] | None) -> str:
     with matplotlib.rc_context(_STYLE):
-        figure, file = Figure((3.6, 2.3), layout="constrained"), io.BytesIO()
+        figure = Figure((3.6, 2.3), layout="constrained")
         axes = figure.subplots()
         for name, values in series.items():
             if known := [(at, value) for at, value in enumerate(values) if value is not None]:
@@ -73,5 +74,6 @@ def _draw(rounds: list[int], series: Series, intervals: list[Interval | None] | 
         axes.spines[["top", "right"]].set_visible(False)
         if any(series):
             axes.legend(frameon=False, fontsize=7)
+        file = io.BytesIO()
         figure.savefig(file, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -26,16 +26,21 @@ from blindsum_common.tasks.bundle import write_bundle
 
 
 class Host:
-    """An actor, with the workers of many sites."""
+    """A Ray actor that runs the workers of several sites."""
 
     def __init__(self, code: Mapping[str, bytes], split: Split | None) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="blindsum-")
-        self._root, self._split = Path(self._scratch.name), split
+        self._root = Path(self._scratch.name)
+        self._split = split
         self._workers: dict[str, inline.InlineWorker] = {}
         write_bundle(code, private_folder(self._root / "code"))
 
     async def open(self, setup: Setup, content: bytes | None) -> None:
-        """A site's own file comes as `content`. Anything else must be at its path on this node."""
+        """Create a site's worker on this node.
+
+        `content` is the site's data file. If it is None, the data must be at their path on this
+        node.
+        """
         folder = private_folder(self._root / setup.site.encode().hex())
         places = {"code": self._root / "code", "state": private_folder(folder / "state")}
         if content is not None:
@@ -45,29 +50,34 @@ class Host:
         self._workers[setup.site] = inline.InlineWorker(moved, split=self._split)
 
     async def call(self, site: str, method: str, *arguments: Any) -> Any:
-        """The result, and the parts of any WorkError."""
+        """Call a site's worker, and return (result, None), or (None, a WorkError's arguments)."""
         try:
             return await getattr(self._workers[site], method)(*arguments), None
         except WorkError as error:
             return None, (error.kind, str(error), error.trace)
 
     async def leave(self, site: str) -> None:
+        """Close a site's worker, if it has one here."""
         if worker := self._workers.pop(site, None):
             await worker.close()
 
     async def clean(self) -> None:
+        """Delete this actor's copies of code, data and state."""
         self._scratch.cleanup()
 
 
 class RayWorker:
+    """A `Worker` that forwards each call to the actor that hosts its site."""
+
     def __init__(self, setup: Setup, hosts: Sequence[Any], sends_data: bool) -> None:
-        self._setup, self._sends_data = setup, sends_data
+        self._setup = setup
+        self._sends_data = sends_data
         self._host = hosts[zlib.crc32(setup.site.encode()) % len(hosts)]
 
     async def prepare(self) -> Prepared:
         data = self._setup.data
         content = data.read_bytes() if self._sends_data and data.is_file() else None
-        with _losing():
+        with _ray_errors_as_crashes():
             await self._host.open.remote(self._setup, content)
         prepared: Prepared = await self._call("prepare")
         return prepared
@@ -80,11 +90,11 @@ class RayWorker:
         await self._call("commit")
 
     async def close(self) -> None:
-        with contextlib.suppress(WorkError), _losing():
+        with contextlib.suppress(WorkError), _ray_errors_as_crashes():
             await self._host.leave.remote(self._setup.site)
 
     async def _call(self, method: str, *arguments: Any) -> Any:
-        with _losing():
+        with _ray_errors_as_crashes():
             result, failure = await self._host.call.remote(self._setup.site, method, *arguments)
         if failure:
             raise WorkError(*failure)
@@ -94,6 +104,10 @@ class RayWorker:
 def run(
     simulated: SimulatedFederation, out: Path, show: Show, bad: Misbehaviour, address: str | None
 ) -> tuple[Summary, str]:
+    """Simulate a job on the Ray cluster at `address`, or on a local one.
+
+    Returns the job's last summary, and a message that says what was written to `out`.
+    """
     # Ray reads these as it is imported. The second keeps a local cluster on loopback.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
@@ -125,7 +139,8 @@ def run(
 
 
 @contextlib.contextmanager
-def _losing() -> Iterator[None]:
+def _ray_errors_as_crashes() -> Iterator[None]:
+    """Report a failure of Ray as a crash of the site's worker."""
     from ray.exceptions import RayError
 
     try:

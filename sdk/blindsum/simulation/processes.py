@@ -24,6 +24,10 @@ _STOP_SECONDS = 10
 def run(
     simulated: SimulatedFederation, out: Path, show: Show, *, coordinator_log: bool = False
 ) -> tuple[Summary, str]:
+    """Simulate a job with a process for the coordinator and one for each site.
+
+    Returns the job's last summary, and a message that says what was written to `out`.
+    """
     with _federation(simulated, coordinator_log):
         remote = Remote(simulated.analyst.path)
         job_id = remote.submit(simulated.submission)
@@ -37,6 +41,7 @@ def run(
 
 @contextlib.contextmanager
 def _federation(simulated: SimulatedFederation, coordinator_log: bool) -> Iterator[None]:
+    """Keep the coordinator and all daemons running within this context."""
     threads = str(max(1, (os.cpu_count() or 1) // len(simulated.sites)))
     environment = {"OMP_NUM_THREADS": threads, **os.environ}
     coordinator = _Child(
@@ -51,7 +56,7 @@ def _federation(simulated: SimulatedFederation, coordinator_log: bool) -> Iterat
             daemon.wait_until_ready()
         yield
     finally:
-        coordinator.relays = False
+        coordinator.forwards_log = False
         for children in (daemons, [coordinator]):
             for child in children:
                 child.process.terminate()
@@ -65,7 +70,7 @@ class _Child:
     def __init__(
         self, side: str, folder: Path, name: str, environment: dict[str, str], verbose: bool
     ) -> None:
-        self.relays = True
+        self.forwards_log = True
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "blindsum", side, "run", str(folder), "--json"],
             stdin=subprocess.DEVNULL,
@@ -77,18 +82,19 @@ class _Child:
         self._log = (
             make_log(sys.stdout) if verbose else make_log(sys.stderr, level="warning").bind(at=name)
         )
-        self._spoke = False
+        self._has_logged = False
         self._started = threading.Event()
         self._reader = threading.Thread(target=self._relay, daemon=True)
         self._reader.start()
 
     def wait_until_ready(self) -> None:
-        """Its first line says that it is listening, or connected."""
+        """Wait for the process's first log line, which says that it is listening or connected."""
         self._started.wait()
-        if not self._spoke:
+        if not self._has_logged:
             raise BlindsumError(f"The process of {self._name} did not start. Its error is above.")
 
     def reap(self) -> None:
+        """Wait for the process to exit, and kill it if it takes too long."""
         try:
             self.process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
@@ -103,8 +109,8 @@ class _Child:
             fields = {key: event[key] for key in ("job", "exception") if key in event}
             # The pipe is read to its end even if ours is closed, or the process would block on it.
             with contextlib.suppress(BrokenPipeError):
-                if self.relays:
+                if self.forwards_log:
                     getattr(self._log, event["level"])(event["event"], **fields)
-            self._spoke = True
+            self._has_logged = True
             self._started.set()
         self._started.set()

@@ -10,7 +10,10 @@ from blindsum_common.job.capacity import jobs_text
 
 
 def budget_facts(budget: Budget, labels: LabelTerms | None, epsilon: float) -> dict[str, Any]:
-    """`epsilon` is that of the jobs to count."""
+    """Return a dataset's budget and jobs, for printing as JSON.
+
+    `jobs_left` counts how many more jobs of this `epsilon` would fit.
+    """
     dataset, left = budget.dataset, budget.capacity
     return {
         "dataset": dataset.name,
@@ -29,7 +32,7 @@ def budget_facts(budget: Budget, labels: LabelTerms | None, epsilon: float) -> d
         "renyi_order": budget.order,
         "divergence_spent": budget.committed,
         "divergence_left": left.divergence,
-        "label_epsilon": labels and labels.epsilon,
+        "label_epsilon": labels.epsilon if labels else None,
         "jobs": [
             {
                 "id": account.job_id,
@@ -47,6 +50,7 @@ def budget_facts(budget: Budget, labels: LabelTerms | None, epsilon: float) -> d
 
 
 def show_budget(budget: Budget, labels: LabelTerms | None, epsilon: float) -> None:
+    """Print a dataset's budget and jobs, and how many more jobs of this `epsilon` would fit."""
     dataset, left = budget.dataset, budget.capacity
     say(
         f'Dataset "{dataset.name}" ({dataset.path or "no longer offered"}), for each {dataset.unit}'
@@ -68,7 +72,9 @@ def show_budget(budget: Budget, labels: LabelTerms | None, epsilon: float) -> No
         say(f"label epsilon {labels.epsilon:g} for {labels.target!r}, in jobs that ask for it")
     rows = [
         [
-            *(account.job_id, account.opened[:10], _state(account)),
+            account.job_id,
+            account.opened[:10],
+            _state(account),
             f"{job_epsilon(account):.4g}" if account.protects else "no guarantee",
         ]
         for account in budget.accounts
@@ -78,4 +84,6 @@ def show_budget(budget: Budget, labels: LabelTerms | None, epsilon: float) -> No
 
 
 def _state(account: Account) -> str:
-    return "spent" if account.closed else "in use" if account.released else "reserved"
+    if account.closed:
+        return "spent"
+    return "in use" if account.released else "reserved"

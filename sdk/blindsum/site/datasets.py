@@ -1,4 +1,4 @@
-"""Offering a file at a site, and showing its administrator what was settled about it."""
+"""Registering a file as a site's dataset, and showing its administrator how it will be read."""
 
 import dataclasses
 import shlex
@@ -21,12 +21,15 @@ _SHOWN = 200
 
 
 class SiteDatasets:
+    """Registers, looks up and describes the datasets of the site in a folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = MemberFolder(folder).require_site()
         self.ledger = Ledger(self.folder.ledger)
         settle_registered(self.folder, self.ledger, warn)
 
     def registered(self, name: str) -> Budget:
+        """Return the budget of a registered dataset, or raise InputError if there is none."""
         if budget := self.ledger.budget(name):
             return budget
         known = ", ".join(budget.dataset.name for budget in self.ledger.budgets()) or "none"
@@ -40,8 +43,9 @@ class SiteDatasets:
             raise InputError("--person is empty. Name a column, or leave the option out.")
         if choices.person is not None and choices.one_row_each:
             raise InputError("Give --person or --one-row-each, not both.")
-        path, known = Path(dataset.path or ""), self.ledger.budget(dataset.name)
-        path.stat()
+        path = Path(dataset.path or "")
+        known = self.ledger.budget(dataset.name)
+        path.stat()  # Raises OSError if the file is missing.
         if known and cell_key(known.dataset.person or "") == cell_key(dataset.person or ""):
             dataset = dataclasses.replace(dataset, person=known.dataset.person)
         before = known.dataset.registration if known else None
@@ -55,6 +59,7 @@ class SiteDatasets:
         return self.registered(dataset.name), examined
 
     def show(self, budget: Budget, examined: Examined) -> None:
+        """Print what was found in a dataset's file: its size, format, columns and any warnings."""
         if budget.twins:
             names = ", ".join(f'"{twin.name}"' for twin in budget.twins)
             warn(
@@ -92,13 +97,16 @@ def _form_lines(form: Form) -> Iterator[str]:
         yield f"Form: {form.encoding}, separator {separator}, {lines},"
     if form.format != "parquet":
         place = f"header on line {form.lines_above + 1}" if form.header_lines else "no header"
-        yield f"{place}{', with row names' * form.row_names},"
-    others = f" except in {listing([*map(quoted, form.decimal_exceptions)], 10)}"
+        yield f"{place}, with row names," if form.row_names else f"{place},"
+    others = ""
+    if form.decimal_exceptions:
+        others = f" except in {listing([*map(quoted, form.decimal_exceptions)], 10)}"
     mark = "point" if form.decimal == "." else "comma"
-    yield f"decimal {mark}{others * bool(form.decimal_exceptions)}."
+    yield f"decimal {mark}{others}."
 
 
 def _flags(options: FormOptions) -> Iterator[str]:
+    """Yield the command-line flags that would give these options, except `--columns`."""
     for name, value in vars(options).items():
         flag = "--" + name.replace("_", "-")
         if value is True:

@@ -15,7 +15,11 @@ from blindsum_common.text import listing
 
 
 def reconcile(site: MemberFolder, spent: Spent, left: Sequence[str], *, confirm: bool) -> bool:
-    """Returns whether the ledger is free to release afterwards."""
+    """Show the gaps in a site's ledger, and close them if given `spent` or `confirm`.
+
+    `spent` is the cost of forgotten jobs, and `left` names forgotten jobs to withdraw from. Returns
+    whether the ledger is then free of gaps, so that the site may release again.
+    """
     ledger = Ledger(site.ledger)
     try:
         Echo(site, ledger).check(Remote(site.path).ledger_copy())
@@ -26,8 +30,10 @@ def reconcile(site: MemberFolder, spent: Spent, left: Sequence[str], *, confirm:
         say("The ledger has no gap.")
         return True
     for gap in gaps:
-        counted = f" Counted from the evidence: {listing(gap.recovered, 20)}."
-        say(f"{gap.found[:10]}: {gap.cause}.{counted * bool(gap.recovered)}")
+        line = f"{gap.found[:10]}: {gap.cause}."
+        if gap.recovered:
+            line += f" Counted from the evidence: {listing(gap.recovered, 20)}."
+        say(line)
     fingerprints = ledger.fingerprints()
     for budget in ledger.budgets():
         if (dataset := budget.dataset).path is None and dataset.name not in fingerprints:
@@ -51,6 +57,7 @@ def reconcile(site: MemberFolder, spent: Spent, left: Sequence[str], *, confirm:
 
 
 def parse_spending(spent: Sequence[str], left: Sequence[str]) -> Spent:
+    """Parse the values of `--spent`, and check that those of `--leave` are job ids."""
     for job_id in left:
         if not JOB_ID.fullmatch(job_id):
             raise InputError(f"--leave {job_id!r} is not a job's id. The site's log has them.")

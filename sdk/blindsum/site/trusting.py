@@ -31,13 +31,20 @@ def pin(site: MemberFolder, name: str, given: str | None) -> None:
 
 
 def confirm(site: MemberFolder, agreed: str) -> dict[str, str]:
+    """Confirm all sites that the coordinator lists, if the list has the `agreed` fingerprint.
+
+    Returns each listed site's fingerprint, by name.
+    """
     listed = _ask_coordinator(site)
     confirm_federation(site, listed, agreed)
     return listed
 
 
 def listed_sites(site: MemberFolder) -> dict[str, str] | None:
-    """The coordinator's list. A site's own pins can be shown without it."""
+    """Ask the coordinator for each site's fingerprint, or warn and return None if that fails.
+
+    A site's own pins can be shown without the list.
+    """
     try:
         return _ask_coordinator(site)
     except BlindsumError as error:
@@ -46,7 +53,9 @@ def listed_sites(site: MemberFolder) -> dict[str, str] | None:
 
 
 def show(site: MemberFolder, listed: dict[str, str] | None, *, json: bool) -> None:
-    own, key = site.membership.name, fingerprint(site.identity().public)
+    """Print this site's fingerprint, which peers it has confirmed, and what that means for it."""
+    own = site.membership.name
+    key = fingerprint(site.identity().public)
     federation = None if listed is None else list_fingerprint(site, listed)
     pins = load_pins(site.pins) or Pins(exclusive=False)
     trusting = load_policy(site.policy).trust_coordinator and not pins.exclusive
