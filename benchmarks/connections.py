@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 from harness import JOBS, header, row, scratch
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum.simulation.federation import SimulatedFederation
 from blindsum_client.daemon.run import Connection
 from blindsum_client.daemon.site import Site
@@ -74,7 +74,10 @@ class Device:
 
 
 async def measure(simulated: SimulatedFederation, server: psutil.Process) -> None:
-    devices, remote = [*map(Device, simulated.sites.values())], Remote(simulated.analyst.path)
+    devices, remote = (
+        [*map(Device, simulated.sites.values())],
+        CoordinatorClient(simulated.analyst.path),
+    )
     lives = []
     for device in devices:
         lives.append(asyncio.create_task(device.live()))

@@ -12,7 +12,7 @@ from blake3 import blake3
 from ours import COMMAND
 from trial import HERE, Trial
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum.jobs.results import write_results
 from blindsum.simulation.federation import SimulatedFederation
 from blindsum_client.daemon.run import Connection
@@ -62,7 +62,7 @@ def round_trip(trial: Trial) -> float:
     first = np.random.default_rng(0).random(trial.size, np.float32)
     trial.port = simulated.server.settings.port
     trial.start([*COMMAND, "server", "run", simulated.server.path], server=True)
-    remote, began = Remote(simulated.analyst.path), time.monotonic()
+    remote, began = CoordinatorClient(simulated.analyst.path), time.monotonic()
     job_id = remote.submit(
         replace(simulated.submission, weights=safetensors.numpy.save({"vector": first}))
     )

@@ -10,7 +10,7 @@ import safetensors.numpy
 import workload
 from trial import HERE, Figures, Trial
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum.jobs.results import write_results
 from blindsum.simulation.federation import SimulatedFederation
 from blindsum_common.job.spec import Job
@@ -48,7 +48,7 @@ def blindsum(trial: Trial, *, delay: float | None = None) -> Figures:
                 moved = site.membership.model_copy(update={"address": f"127.0.0.1:{relay.port}"})
                 site.membership_file.write_text(moved.model_dump_json())
             trial.start([*COMMAND, "client", "run", site.path])
-        remote = Remote(simulated.analyst.path)
+        remote = CoordinatorClient(simulated.analyst.path)
         job_id = remote.submit(simulated.submission)
         trial.wait(lambda: " rounds | " in trial.log(0)[-2000:])
     write_results(out := trial.folder / "results", remote.fetch(job_id))

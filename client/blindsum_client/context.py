@@ -7,7 +7,7 @@ from blindsum_client.policy.approvals import Approvals
 from blindsum_client.policy.availability import Availability
 from blindsum_client.policy.trust import Trust
 from blindsum_client.privacy.ledger import Ledger
-from blindsum_client.privacy.ledger.echo import Echo
+from blindsum_client.privacy.ledger.echo import RemoteLedgerCopy
 from blindsum_client.worker.supervisor import WorkerFactory
 from blindsum_common.membership.identity import Federation, Identity
 from blindsum_common.runtime.log import Log
@@ -29,7 +29,7 @@ class SiteContext:
     timers: bool  # False where simulated sites take turns, so that elapsed time means nothing.
     availability: Availability
     trust: Trust
-    echo: Echo
+    echo: RemoteLedgerCopy
     link: Link[ConnectRequest] = field(default_factory=lambda: Link(ConnectRequest))
 
     def post_ledger(self) -> None:

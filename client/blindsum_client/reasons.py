@@ -30,7 +30,7 @@ _KINDS: dict[FailureKind, str] = {
 }
 
 
-def report(error: Exception, log: Log, event: str) -> Reason:
+def report_failure(error: Exception, log: Log, event: str) -> Reason:
     """Log a failure in full at the site, and return the reason that the coordinator may see."""
     if isinstance(error, WorkError):
         log.warning(f"{event}: {error}", **({"exception": error.trace} if error.trace else {}))

@@ -15,7 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from blindsum_common.membership.identity import (
     AUTHORITY_SIGNATURE,
     CLOCK_SLACK,
-    endorsed,
+    endorsement_statement,
     new_tls_key,
     private_pem,
 )
@@ -77,7 +77,7 @@ class Authority:
 
     def endorse(self, site: str, identity: bytes) -> bytes:
         """Sign that this identity key belongs to this site, for other sites to verify."""
-        return self.sign(endorsed(site, identity))
+        return self.sign(endorsement_statement(site, identity))
 
     def sign(self, statement: bytes) -> bytes:
         return self.key.sign(statement, AUTHORITY_SIGNATURE)

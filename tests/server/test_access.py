@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum_client.connection.channel import Dialler
 from blindsum_client.connection.joining import enrolment_request
 from blindsum_client.connection.route import Route
@@ -149,7 +149,7 @@ def test_an_open_connection_is_worth_nothing_afterwards(federation, methods, how
             list(watching)
         assert caught.value.code() == Code.UNAUTHENTICATED
         assert set(outcomes(opened, methods).values()) == {Code.UNAUTHENTICATED}
-    Remote(federation.lead).cancel(job_id)
+    CoordinatorClient(federation.lead).cancel(job_id)
 
 
 def test_a_tls_key_alone_renews_nothing(federation, tmp_path):
@@ -196,9 +196,9 @@ def test_each_limit_refuses_and_names_itself(federation, tmp_path):
         watches = [stub.WatchJob(pb.WatchJobRequest(job_id=jobs[0])) for _ in range(64)]
         assert all(map(next, watches))
         with pytest.raises(BlindsumError, match="64 calls at once"):
-            Remote(federation.root / "viewer").sites()
+            CoordinatorClient(federation.root / "viewer").sites()
     for job_id in reversed(jobs):
-        Remote(federation.lead).cancel(job_id)
+        CoordinatorClient(federation.lead).cancel(job_id)
 
 
 def test_the_probe_passes_only_while_the_coordinator_serves(federation, tmp_path):
@@ -214,4 +214,4 @@ def test_grpcurl_reads_a_status_by_reflection(federation):
     words += ["-d", json.dumps({"job_id": job_id}), f"127.0.0.1:{federation.port}"]
     answer = subprocess.check_output(["grpcurl", *words, "blindsum.v1.CoordinatorService/GetJob"])
     assert json.loads(answer)["status"]["state"] == "waiting"
-    Remote(federation.lead).cancel(job_id)
+    CoordinatorClient(federation.lead).cancel(job_id)

@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum_client.connection.joining import enrolment_request
 from blindsum_client.folder import MemberFolder
 from blindsum_common.membership.identity import fingerprint
@@ -18,7 +18,7 @@ LONG = {"training.rounds": 100_000, "training.validation": 0}
 
 
 def next_participants(federation, job_id, wanted):
-    for lines, _ in Remote(federation.lead).watch(job_id):
+    for lines, _ in CoordinatorClient(federation.lead).watch(job_id):
         if lines and json.loads(lines[-1])["participants"] == list(wanted):
             return True
     return False
@@ -75,7 +75,7 @@ def test_certificates_renew_under_a_running_job_and_an_expired_site_returns(tmp_
         job_id = federation.send(job, LONG | {"sites": list(sites)})
         eventually(
             lambda: (
-                Remote(federation.lead).sites()
+                CoordinatorClient(federation.lead).sites()
                 and all(federation.log(n).count("renewed") >= 2 for n in sites)
             )
         )

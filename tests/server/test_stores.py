@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum.simulation.federation import free_port
 from blindsum_client.privacy.ledger.budget import job_epsilon
 from blindsum_common.errors import BlindsumError, StorageError
@@ -32,7 +32,7 @@ LONG = {"training.rounds": 100_000, "training.validation": 0}
 def goes_on(federation, job_id):
     def rounds():
         with contextlib.suppress(BlindsumError):
-            return Remote(federation.lead).status(job_id).rounds + 1
+            return CoordinatorClient(federation.lead).status(job_id).rounds + 1
 
     done = eventually(rounds)
     eventually(lambda: (rounds() or 0) > done + 2)
@@ -80,7 +80,7 @@ def test_a_standby_takes_over_and_two_never_run_one_job(tmp_path, new_database):
         new_database.restart()
         eventually(lambda: federation.log("coordinator").count("listening on") == 3)
         goes_on(federation, job_id)
-        Remote(federation.lead).cancel(job_id)
+        CoordinatorClient(federation.lead).cancel(job_id)
     logs = federation.log("coordinator") + federation.log("standby")
     rounds = re.findall(r"\] round (\d+)/", logs)
     assert len(rounds) == len(set(rounds)) > 10
@@ -218,11 +218,14 @@ def test_full_disks_pause_a_job_and_corrupt_nothing(tmp_path):
             goes_on(federation, job_id)
             with filled(tmp_path / name) as top_up:
                 eventually(
-                    lambda: top_up() and words in Remote(federation.lead).status(job_id).detail
+                    lambda: (
+                        top_up()
+                        and words in CoordinatorClient(federation.lead).status(job_id).detail
+                    )
                 )
             assert "free some space" in federation.log(name).lower()
             goes_on(federation, job_id)
-            return Remote(federation.lead).cancel(job_id).rounds
+            return CoordinatorClient(federation.lead).cancel(job_id).rounds
 
         # Only a private job writes to a site's ledger in each round.
         outlasts_a_full_disk(federation.send(job, LONG), "a", "a dropped (storage")

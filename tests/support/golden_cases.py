@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blindsum_common.job.kinds import calibration_of
+from blindsum_common.job.cost import calibration_of
 from support.in_memory_sum import TABLE, Consortium, make_study
 from support.in_process import Federation
 from support.studies import classifier_study, table_study

@@ -17,7 +17,12 @@ from blindsum_common.arrays import Array
 from blindsum_common.errors import ProtocolError
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
-from blindsum_common.membership.identity import AUTHORITY_SIGNATURE, Federation, Identity, endorsed
+from blindsum_common.membership.identity import (
+    AUTHORITY_SIGNATURE,
+    Federation,
+    Identity,
+    endorsement_statement,
+)
 from blindsum_common.model.manifest import Manifest, TensorInfo
 from blindsum_common.privacy.query import Parameters
 from blindsum_common.secagg import fixed_point, layout
@@ -63,7 +68,7 @@ class Authority:
 
     def enrol(self, name: str, key: Ed25519PrivateKey | None = None) -> Identity:
         key = key or Ed25519PrivateKey.generate()
-        statement = endorsed(name, key.public_key().public_bytes_raw())
+        statement = endorsement_statement(name, key.public_key().public_bytes_raw())
         return Identity(name, key, self._key.sign(statement, AUTHORITY_SIGNATURE))
 
 

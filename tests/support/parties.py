@@ -7,7 +7,7 @@ from blake3 import blake3
 
 from blindsum_common.secagg.keys import SumKeys
 from blindsum_common.vertical import intersection
-from blindsum_common.vertical.channel import Channel
+from blindsum_common.vertical.channel import PeerChannel
 from support.in_memory_sum import Authority
 
 CONTEXT = bytes(32)
@@ -23,7 +23,7 @@ def joined(carry=lambda sealed: [sealed]):
             for fragment in carry(sealed):
                 ends[to].deliver(fragment)
 
-        ends.append(Channel(keys[own], keys[1 - own].public, CONTEXT, post))
+        ends.append(PeerChannel(keys[own], keys[1 - own].public, CONTEXT, post))
     return ends
 
 

@@ -8,7 +8,7 @@ import time
 
 import safetensors.numpy
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum.jobs.results import write_results
 from blindsum.jobs.submission import Submission
 from blindsum.simulation.federation import enrol, free_port
@@ -147,7 +147,7 @@ class RealFederation:
         if code := Study.parse("job", submission.package).code_hash:
             for policy in self.root.glob("*/policy.toml"):
                 Approvals(MemberFolder(policy.parent).approvals).approve(code)
-        job_id = Remote(self.lead).submit(submission)
+        job_id = CoordinatorClient(self.lead).submit(submission)
         if submission.job.vertical:
             submission.package.submitter = "lead"
             whole = Study.parse(job_id, submission.package).digest.hex()
@@ -156,7 +156,7 @@ class RealFederation:
         return job_id
 
     def until(self, job_id, condition=lambda summary: summary.ended):
-        for _, summary in Remote(self.lead).watch(job_id):
+        for _, summary in CoordinatorClient(self.lead).watch(job_id):
             if condition(summary):
                 return summary
         raise AssertionError(f"the job ended otherwise: {summary}")
@@ -165,7 +165,7 @@ class RealFederation:
         """The model's tensors and the rounds of a job that finishes."""
         summary = self.until(job_id)
         assert summary.state == "finished", summary
-        write_results(out := self.root / job_id, Remote(self.lead).fetch(job_id))
+        write_results(out := self.root / job_id, CoordinatorClient(self.lead).fetch(job_id))
         rounds = [json.loads(line) for line in (out / ROUNDS_FILE).read_text().splitlines()]
         return safetensors.numpy.load_file(out / MODEL_FILE), rounds
 

@@ -15,9 +15,9 @@ import safetensors.numpy
 from opacus.accountants.analysis.rdp import compute_rdp
 
 import blindsum
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum_common.algorithms.training.queries import TRAINING
-from blindsum_common.job.kinds import calibration_of
+from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.load import load_job
 from blindsum_common.results.summary import MODEL_FILE
 from support.real import NO_PRIVACY, RealFederation, eventually
@@ -141,7 +141,7 @@ def test_with_privacy_no_ledger_shows_less_than_the_coordinator_received(tmp_pat
     job, sites = study(tmp_path, settings)
     with federation_of(tmp_path, sites) as federation:
         job_id = disturb(federation, job, seed=2, steps=[*STEPS, "agreement"])
-        done = Remote(federation.lead).status(job_id).rounds
+        done = CoordinatorClient(federation.lead).status(job_id).rounds
         summary = federation.until(job_id, lambda summary: summary.rounds > done + 2)
         assert not summary.refusals
         federation.job("cancel", job_id)

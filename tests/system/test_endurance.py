@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from support.real import RealFederation, eventually
 from support.studies import table_study
 
@@ -52,7 +52,7 @@ def test_over_rounds(federation):
     early = usage(federation)
     federation.until(job_id, lambda summary: summary.rounds >= 100 + ROUNDS)
     assert_flat(early, usage(federation))
-    assert Remote(federation.lead).cancel(job_id).state == "cancelled"
+    assert CoordinatorClient(federation.lead).cancel(job_id).state == "cancelled"
     assert len(list((federation.server / "jobs" / job_id).iterdir())) <= 4
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum.jobs.results import write_results
 from blindsum_client.folder import MemberFolder
 from blindsum_client.policy.pins import load_pins
@@ -35,7 +35,7 @@ def old(tmp_path, monkeypatch):
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Remote, "ledger_copy", lambda _: LedgerCopy())
+    monkeypatch.setattr(CoordinatorClient, "ledger_copy", lambda _: LedgerCopy())
     return json.loads(Path("facts.json").read_text())
 
 

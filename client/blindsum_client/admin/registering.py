@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from blindsum_client.datasets.examining import Choices, Examined, examine
-from blindsum_client.datasets.fingerprints import Fingerprint
+from blindsum_client.datasets.fingerprints import DatasetFingerprint
 from blindsum_client.folder import MemberFolder
 from blindsum_client.privacy.ledger import Dataset, Ledger
 from blindsum_common.errors import InputError
@@ -48,7 +48,7 @@ def register(ledger: Ledger, dataset: Dataset, examined: Examined, *, other_peop
     ledger.add(dataset, examined.fingerprint)
 
 
-def settle_registered(folder: MemberFolder, ledger: Ledger, warn: Callable[[str], None]) -> None:
+def examine_unregistered(folder: MemberFolder, ledger: Ledger, warn: Callable[[str], None]) -> None:
     """Examine each offered dataset that has no registration, as after an upgrade."""
     for dataset in [budget.dataset for budget in ledger.budgets()]:
         if dataset.registration is not None or dataset.path is None:
@@ -108,7 +108,7 @@ def _examine_unattended(dataset: Dataset, key: bytes) -> Examined:
 
 
 def _overlapping_datasets(
-    ledger: Ledger, dataset: Dataset, fingerprint: Fingerprint
+    ledger: Ledger, dataset: Dataset, fingerprint: DatasetFingerprint
 ) -> list[Dataset]:
     """The other datasets that have, or once had, some of the same rows."""
     fingerprints = ledger.fingerprints()

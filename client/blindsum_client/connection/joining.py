@@ -51,7 +51,7 @@ def join(folder: MemberFolder, invite_file: Path, proxy: str | None = None) -> M
         request = enrolment_request(folder)
         with dialler.calls() as stub:
             response = stub.Enrol(request, timeout=CALL_SECONDS)
-        return settle(folder, invite, response, proxy)
+        return save_enrolment(folder, invite, response, proxy)
 
 
 def renew_if_due(folder: MemberFolder) -> None:
@@ -139,7 +139,7 @@ def _certificate_request(folder: MemberFolder) -> bytes:
     return builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
-def settle(
+def save_enrolment(
     folder: MemberFolder, invite: Invite, response: EnrolResponse, proxy: str | None = None
 ) -> Membership:
     """Save the coordinator's answer to an enrolment, and give a new site the default policy."""

@@ -7,7 +7,7 @@ from blindsum_client.datasets.registration import require_columns
 from blindsum_client.policy.rules import Policy, RefusalError, protects
 from blindsum_client.privacy.ledger import Account, Budget, OnHoldError, now
 from blindsum_common.errors import InputError
-from blindsum_common.job.kinds import calibration_of
+from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
 from blindsum_common.privacy.calibration import Calibration
@@ -77,6 +77,6 @@ def new_account(study: Study, terms: Terms, budget: Budget) -> Account:
         epsilon=terms.epsilon,
         delta=terms.delta,
         renyi_order=calibration.order if calibration else 0.0,
-        cap=calibration.rdp_budget if calibration else 0.0,
+        rdp_budget=calibration.rdp_budget if calibration else 0.0,
         split_key=secrets.token_bytes(KEY_BYTES),
     )

@@ -12,7 +12,7 @@ from blindsum_client.daemon.inputs import Inputs
 from blindsum_client.executors.interface import Failure, Request, WorkError
 from blindsum_client.policy.rules import Policy, RefusalError
 from blindsum_client.privacy.gate import Gate
-from blindsum_client.reasons import report
+from blindsum_client.reasons import report_failure
 from blindsum_client.worker.supervisor import Supervisor
 from blindsum_common.arrays import STRIDE, Array, Floats
 from blindsum_common.errors import ProtocolError
@@ -235,7 +235,7 @@ class RoundHandler:
             self._context.link.post_later(frame, contribution.ByteSize())
 
     def _fail(self, number: int, error: Exception) -> None:
-        reason = report(error, self._log, f"left sum {number}")
+        reason = report_failure(error, self._log, f"left sum {number}")
         self._post_status()
         self._post(Contribution(number=number, failure=reason))
         self._failures += isinstance(error, WorkError)

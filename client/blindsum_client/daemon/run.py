@@ -14,7 +14,7 @@ from blindsum_client.policy.rules import load_policy
 from blindsum_client.worker.process import ProcessWorker
 from blindsum_common.errors import BlindsumError, ProtocolError, StorageError
 from blindsum_common.membership.identity import CLOCK_SLACK, seconds_to_renewal
-from blindsum_common.runtime.allocator import keep_small_blocks
+from blindsum_common.runtime.allocator import fix_malloc_thresholds
 from blindsum_common.runtime.log import Log
 from blindsum_common.runtime.signals import stop_on_signals
 from blindsum_common.storage.files import exclusive
@@ -33,7 +33,7 @@ _LONGEST_RENEWAL_PAUSE = 3600.0
 
 async def run_daemon(folder: MemberFolder, log: Log) -> None:
     """Run a site until Ctrl-C or SIGTERM. Only one daemon at a time can use a folder."""
-    keep_small_blocks()
+    fix_malloc_thresholds()
     load_policy(folder.require_site().policy)
     with exclusive(folder.path, "daemon"), stop_on_signals() as stop:
         site = Site(folder, ProcessWorker, log)

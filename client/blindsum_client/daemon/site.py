@@ -6,7 +6,7 @@ import shutil
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from typing import TypeAlias
 
-from blindsum_client.admin.registering import settle_registered
+from blindsum_client.admin.registering import examine_unregistered
 from blindsum_client.context import SiteContext
 from blindsum_client.daemon.round_handler import RoundHandler
 from blindsum_client.daemon.site_job import SiteJob
@@ -16,7 +16,7 @@ from blindsum_client.policy.availability import Availability
 from blindsum_client.policy.rules import load_policy
 from blindsum_client.policy.trust import Trust
 from blindsum_client.privacy.ledger import Ledger
-from blindsum_client.privacy.ledger.echo import Echo
+from blindsum_client.privacy.ledger.echo import RemoteLedgerCopy
 from blindsum_client.worker.supervisor import WorkerFactory
 from blindsum_common.errors import InputError, ProtocolError, StorageError
 from blindsum_common.job.study import JOB_ID, Study
@@ -59,9 +59,9 @@ class Site:
             timers,
             Availability(ledger.audit),
             Trust(folder, self._announce_peers),
-            Echo(folder, ledger),
+            RemoteLedgerCopy(folder, ledger),
         )
-        settle_registered(folder, ledger, log.warning)
+        examine_unregistered(folder, ledger, log.warning)
         self._session = b""
         self._jobs: dict[str, tuple[SiteJob, asyncio.Task[None]]] = {}
         self._sent_catalogue: Catalogue | None = None

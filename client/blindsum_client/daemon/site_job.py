@@ -12,7 +12,7 @@ from blindsum_client.executors.interface import Failure, Prepared, Setup
 from blindsum_client.policy.rules import Policy, RefusalError, load_policy
 from blindsum_client.privacy.gate import Gate
 from blindsum_client.privacy.ledger import Account, BudgetError, Dataset
-from blindsum_client.reasons import report
+from blindsum_client.reasons import report_failure
 from blindsum_client.vertical.handler import PartyHandler
 from blindsum_client.vertical.split_learning import PartyContext
 from blindsum_client.worker.supervisor import Supervisor
@@ -55,7 +55,7 @@ class SiteJob:
                 reason = self._withdrawal.result()
                 self._log.warning("withdrew from the job")
             except Exception as error:
-                reason = report(error, self._log, "refused")
+                reason = report_failure(error, self._log, "refused")
             self._report(SiteStatus(decision=site_pb2.DECISION_REFUSED, reason=reason))
         finally:
             handler, self.handler = self.handler, None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from blindsum_client.datasets.fingerprints import Fingerprint, fingerprint_of_bytes
+from blindsum_client.datasets.fingerprints import DatasetFingerprint, fingerprint_of_bytes
 from blindsum_client.datasets.identifiers import (
     looks_like_repeating_persons,
     names_a_person,
@@ -49,7 +49,7 @@ class Examined:
     """What examining a file found: its registration, its fingerprint, and warnings to show."""
 
     registration: Registration
-    fingerprint: Fingerprint
+    fingerprint: DatasetFingerprint
     rows: int = 0
     notes: list[str] = field(default_factory=list)
     # Why the record may be the wrong unit of privacy, if it may.
@@ -119,7 +119,7 @@ def examine(path: Path, choices: Choices, before: Registration | None, key: byte
 
 
 def _no_table(
-    before: Registration, file_fingerprint: Fingerprint, why: str, *, said: bool
+    before: Registration, file_fingerprint: DatasetFingerprint, why: str, *, said: bool
 ) -> Examined:
     update = {"form": None, "problem": why, "not_a_table": said}
     return Examined(before.model_copy(update=update), file_fingerprint)

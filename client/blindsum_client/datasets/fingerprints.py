@@ -28,7 +28,7 @@ _LEAST_DISTINCT = 10
 _START_BYTES = 2**16
 
 
-class Fingerprint(BaseModel):
+class DatasetFingerprint(BaseModel):
     """Keyed hashes of a dataset's contents, over every version that the dataset has had."""
 
     version: Literal[1] = 1
@@ -37,9 +37,9 @@ class Fingerprint(BaseModel):
     items: list[int] = Field(default_factory=list)
     columns: list[int] = Field(default_factory=list)  # A hash of each column's values.
 
-    def joined(self, other: Self) -> "Fingerprint":
+    def joined(self, other: Self) -> "DatasetFingerprint":
         """Return a fingerprint that covers the contents of both."""
-        return Fingerprint(
+        return DatasetFingerprint(
             files=sorted({*self.files, *other.files}),
             items=sorted({*self.items, *other.items})[:_SKETCH_SIZE],
             columns=sorted({*self.columns, *other.columns}),
@@ -55,20 +55,20 @@ class Fingerprint(BaseModel):
         return len(ours & theirs) >= max(_LEAST_OVERLAP * min(len(ours), len(theirs)), 1)
 
 
-def fingerprint_of_bytes(path: Path, key: bytes) -> Fingerprint:
+def fingerprint_of_bytes(path: Path, key: bytes) -> DatasetFingerprint:
     """Hash a file's bytes, or for a folder the size and the first bytes of each file in it."""
     if not path.is_dir():
         hasher = blake3(key=key)
         with path.open("rb") as file:
             while block := file.read(2**20):
                 hasher.update(block)
-        return Fingerprint(files=[int.from_bytes(hasher.digest(8))])
+        return DatasetFingerprint(files=[int.from_bytes(hasher.digest(8))])
     items = set()
     for member in filter(Path.is_file, path.rglob("*")):
         if os.access(member, os.R_OK) and (size := member.stat().st_size):
             with member.open("rb") as file:
                 items.add(_hash(b"%d:" % size + file.read(_START_BYTES), key))
-    return Fingerprint(items=sorted(items)[:_SKETCH_SIZE])
+    return DatasetFingerprint(items=sorted(items)[:_SKETCH_SIZE])
 
 
 class RowHasher:
@@ -92,10 +92,10 @@ class RowHasher:
                 self._totals[at] += int(hashes.sum())
         self._smallest = np.union1d(self._smallest, rows[rows > 0])[:_SKETCH_SIZE]
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self) -> DatasetFingerprint:
         columns = zip(self._totals, self._values, strict=True)
         distinctive = {total % 2**64 for total, seen in columns if len(seen) >= _LEAST_DISTINCT}
-        return Fingerprint(items=self._smallest.tolist(), columns=sorted(distinctive))
+        return DatasetFingerprint(items=self._smallest.tolist(), columns=sorted(distinctive))
 
     def _cell_hashes(self, at: int, cells: Sequence[str]) -> Array:
         known = {}

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from blindsum_client.datasets.fingerprints import Fingerprint, RowHasher
+from blindsum_client.datasets.fingerprints import DatasetFingerprint, RowHasher
 from blindsum_client.datasets.identifiers import names_a_person
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
 from blindsum_common.tabular.reading.table import Table
@@ -18,7 +18,7 @@ class Survey:
 
     rows: int
     values: list[Counter[str]]  # For each column, its cells that are not missing.
-    fingerprint: Fingerprint
+    fingerprint: DatasetFingerprint
 
 
 def survey(table: Table, person: str | None, key: bytes) -> Survey:

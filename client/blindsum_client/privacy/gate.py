@@ -16,7 +16,7 @@ import numpy as np
 from blindsum_client.executors.interface import LocalNoise, Request, WorkError
 from blindsum_client.policy.rules import RefusalError
 from blindsum_client.privacy.ledger import Account, Cost, Ledger
-from blindsum_client.privacy.noise import NoiseStock
+from blindsum_client.privacy.noise import NoiseBuffer
 from blindsum_common.arrays import Array, Floats, all_finite, squared_norm, strides
 from blindsum_common.job.study import Study
 from blindsum_common.privacy import accounting, padding
@@ -72,7 +72,7 @@ class Gate:
         self._account = account
         self._speed = examples_per_second
         self._declared = account.declared
-        self.noise = NoiseStock()
+        self.noise = NoiseBuffer()
 
     def declare(self, units: int) -> int:
         """The site's size, released once a job. Only this, never the true one, sets any number."""
@@ -259,7 +259,9 @@ def _multipliers(plan: Plan) -> Sequence[float]:
     return plan.noise_multipliers or [0.0] * len(plan.queries)
 
 
-def _noised(plan: Plan, segments: list[Clipped], noise: NoiseStock, shares: int) -> Iterator[Array]:
+def _noised(
+    plan: Plan, segments: list[Clipped], noise: NoiseBuffer, shares: int
+) -> Iterator[Array]:
     """Add noise, and then round. Nothing is weighted or clamped."""
     for segment, clipped in zip(plan.segments, segments, strict=True):
         voted = plan.packing == VOTES and clipped is segments[0]

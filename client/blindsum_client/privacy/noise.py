@@ -10,7 +10,7 @@ from blindsum_common.privacy.randomness import secret_generator
 _MOST_AHEAD = 2**24
 
 
-class NoiseStock:
+class NoiseBuffer:
     """A buffer of standard normal values, drawn ahead of need and each used only once.
 
     They depend on no data, so when they were drawn does not matter to privacy.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from blindsum_client.executors.interface import WorkError
 from blindsum_client.policy.rules import RefusalError
-from blindsum_client.reasons import report
+from blindsum_client.reasons import report_failure
 from blindsum_client.vertical.split_learning import (
     FeatureParty,
     LabelHolder,
@@ -20,7 +20,7 @@ from blindsum_common.secagg.verifier import check_roster, parse_plan
 from blindsum_common.v1.site_pb2 import DECISION_ACCEPTED, ConnectRequest, SiteStatus
 from blindsum_common.v1.sum_pb2 import Contribution, Instruction, Reason
 from blindsum_common.v1.vertical_pb2 import Envelope
-from blindsum_common.vertical.channel import Channel
+from blindsum_common.vertical.channel import PeerChannel
 
 
 class PartyHandler:
@@ -36,7 +36,7 @@ class PartyHandler:
         self._give_up = give_up
         self._number = 0
         self._keys: SumKeys | None = None
-        self._channels: dict[str, Channel] = {}
+        self._channels: dict[str, PeerChannel] = {}
         self._attempt: asyncio.Task[None] | None = None
         self._cued = asyncio.Event()
 
@@ -87,7 +87,7 @@ class PartyHandler:
         self._context.trust.require_confirmed(plan.roster)
         holds = own.site == task.label_holder
         self._channels = {
-            name: Channel(keys, peers[name], context, functools.partial(self._send, name))
+            name: PeerChannel(keys, peers[name], context, functools.partial(self._send, name))
             for name in (task.feature_parties if holds else [task.label_holder])
         }
         others = (peer for name, peer in peers.items() if name not in self._channels)
@@ -119,7 +119,7 @@ class PartyHandler:
 
     def _fail(self, error: Exception) -> None:
         self.leave_sum()
-        reason = report(error, self._party_context.log, "left the attempt")
+        reason = report_failure(error, self._party_context.log, "left the attempt")
         lasting = isinstance(error, WorkError) and error.kind in ("checkpoint", "not finite")
         if lasting or isinstance(error, RefusalError):
             self._give_up(reason)

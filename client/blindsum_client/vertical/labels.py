@@ -99,7 +99,7 @@ class LabelStore:
                 # The file stays at version 1, since it may hold IDs that this table lacks.
                 terms = fixed
         new = ~np.isin(ids, known)
-        drawn = respond(true[new], len(terms.classes), terms.epsilon)
+        drawn = randomised_response(true[new], len(terms.classes), terms.epsilon)
         known, answers = np.concatenate([known, ids[new]]), np.concatenate([answers, drawn])
         with replacing(self._path) as temporary:
             tensors: dict[str, Array] = {"ids": known.view(np.uint8), "labels": answers}
@@ -126,7 +126,7 @@ def _rekeyed(known: Array, ids: Array, first_keys: Array) -> Array:
     return rekeyed
 
 
-def respond(true: Floats, classes: int, epsilon: float) -> Floats:
+def randomised_response(true: Floats, classes: int, epsilon: float) -> Floats:
     """Apply k-ary randomised response: the true class is e^epsilon times as likely as each other.
 
     A row with no usable label gets a uniform class, since leaving it out would reveal that fact.

@@ -33,7 +33,7 @@ from blindsum_common.text import count_of
 from blindsum_common.transport.public_input import PublicInput
 from blindsum_common.v1.vertical_pb2 import Report
 from blindsum_common.vertical import intersection, schedule
-from blindsum_common.vertical.channel import Channel
+from blindsum_common.vertical.channel import PeerChannel
 
 # Embeddings are added in fixed point modulo 2^64. Below this bound their sum cannot overflow, even
 # with the most parties that a job may have.
@@ -62,7 +62,7 @@ class SplitLearningParty(ABC):
         self,
         party_context: PartyContext,
         plan_hash: bytes,
-        channels: Mapping[str, Channel],
+        channels: Mapping[str, PeerChannel],
         masks: list[Mask],
     ) -> None:
         self._party_context = party_context
@@ -75,13 +75,14 @@ class SplitLearningParty(ABC):
         self._labels: dict[str, Array] = {}
 
     async def open(self, round: int) -> None:
-        """Go on from a recorded round; from 0, match IDs first."""
-        self._charge(
-            "blinded IDs" if not round else "digests",
-            round,
-            2 if round else self._party_context.rows,
-        )
-        table = (await self._ask(SplitStep.IDS, 0, 7 * self._party_context.rows)).reshape(-1, 7)
+        """Prepare to continue after a saved round. At round 0, first match IDs with the others."""
+        if round:
+            self._charge("digests", round, 2)
+        else:
+            self._charge("blinded IDs", round, self._party_context.rows)
+        # Each row has seven 8-byte values: four for its ID's digest, one for the digest of the ID's
+        # spelling, one for the start of its version 1 digest, and its label.
+        table = (await self._compute(SplitStep.IDS, 0, 7 * self._party_context.rows)).reshape(-1, 7)
         self._first_keys = table[:, 5].copy().view("<u8")
         ids = table[:, :4].copy().view(intersection.POINT)[:, 0]
         labels = table[:, 6].copy()
@@ -91,12 +92,12 @@ class SplitLearningParty(ABC):
             # Scoring is exempt from `min_overlap`, so first check that the trained model is here.
             if (self._party_context.context.folder.withdrawn / trained).exists():
                 raise RefusalError("withdrawn", "this site withdrew from the job that trained")
-            stamp = (await self._ask(SplitStep.RESTORE, 0, 4)).tobytes()
+            stamp = (await self._compute(SplitStep.RESTORE, 0, 4)).tobytes()
         if round and not path.exists():
             raise WorkError("checkpoint", f"{path} is missing. Restore it, or train again.")
         if round:
             self._shared: Indices = safetensors.numpy.load_file(path)["rows"]
-            stamp = (await self._ask(SplitStep.RESTORE, round, 4)).tobytes()
+            stamp = (await self._compute(SplitStep.RESTORE, round, 4)).tobytes()
         else:
             self._shared = await self._align(ids, labels)
             write_file(path, safetensors.numpy.save({"rows": self._shared}, {"format": "1"}))
@@ -104,9 +105,9 @@ class SplitLearningParty(ABC):
         if not trained:
             await self._take_labels(ids, labels)
             if not round:
-                await self._ask(SplitStep.BEGIN, 0, 0, rows=self._training, **self._labels)
-        spelling = digest("spelling", self._context, table[self._shared, 4].tobytes())
-        await self._compare(stamp, spelling)
+                await self._compute(SplitStep.BEGIN, 0, 0, rows=self._training, **self._labels)
+        spelling = digest("spelling", self._plan_hash, table[self._shared, 4].tobytes())
+        await self._compare_digests(stamp, spelling)
 
     async def run(self, round: int) -> Report:
         """Run one round: train for an epoch, validate and save, or in a scoring job predict."""
@@ -119,8 +120,8 @@ class SplitLearningParty(ABC):
             await self._learn(round, rows)
         for rows in schedule.batches(self._job, self._validation):
             await self._predict(round, rows)
-        stamp = np.frombuffer(digest("round", self._context, round), np.uint8)
-        await self._ask(SplitStep.SAVE, round, stamp=stamp)
+        stamp = np.frombuffer(digest("round", self._plan_hash, round), np.uint8)
+        await self._compute(SplitStep.SAVE, round, stamp=stamp)
         return await self._report(round)
 
     @abstractmethod
@@ -171,9 +172,10 @@ class SplitLearningParty(ABC):
                 f"that {self._task.id!r} means the same at all, and that the classes are right",
             )
 
-    async def _ask(
+    async def _compute(
         self, step: SplitStep, round: int, length: int = 0, /, **inputs: Array
     ) -> Floats:
+        """Have the worker run one step on `inputs`, and return the `length` values it gives."""
         given = [PublicInput.of(name, np.ravel(array)) for name, array in inputs.items()]
         call = self._party_context.worker.compute(
             given, Request(query=step.name, round=round), length
@@ -201,7 +203,7 @@ class FeatureParty(SplitLearningParty):
     async def _learn(self, round: int, rows: Indices) -> None:
         await self._embed(SplitStep.EMBED, round, rows)
         gradient = await self._channels[0].receive("<f4", len(rows) * self._task.width)
-        await self._ask(SplitStep.UPDATE, round, gradient=gradient)
+        await self._compute(SplitStep.UPDATE, round, gradient=gradient)
 
     async def _predict(self, round: int, rows: Indices) -> None:
         await self._embed(SplitStep.EMBED_FIXED, round, rows)
@@ -211,8 +213,8 @@ class FeatureParty(SplitLearningParty):
         return Report(round=round)
 
     async def _embed(self, step: SplitStep, round: int, rows: Indices) -> None:
-        embedding = await self._ask(step, round, len(rows) * self._task.width, rows=rows)
-        if not np.abs(embedding).max() < _LARGEST:
+        embedding = await self._compute(step, round, len(rows) * self._task.width, rows=rows)
+        if not np.abs(embedding).max() < _MAX_EMBEDDING:
             raise WorkError("not finite", "Training has diverged. Lower the learning rate.")
         integers = np.rint(embedding / _FIXED_POINT_STEP).astype("<i8").view("<u8")
         apply_masks(self._masks, integers)
@@ -258,8 +260,8 @@ class LabelHolder(SplitLearningParty):
                 self._respelling.append(channel.peer)
 
     async def _learn(self, round: int, rows: Indices) -> None:
-        others = await self._sum(rows)
-        gradient = await self._ask(
+        others = await self._sum_embeddings(rows)
+        gradient = await self._compute(
             SplitStep.LEARN, round, len(others), rows=rows, others=others, **self._labels
         )
         for channel in self._channels:
@@ -268,20 +270,20 @@ class LabelHolder(SplitLearningParty):
     async def _predict(self, round: int, rows: Indices) -> None:
         others = await self._sum_embeddings(rows)
         for channel in self._channels:
-            channel.send(np.empty(0))  # They may go on.
-        await self._ask(SplitStep.PREDICT, round, rows=rows, others=others)
+            channel.send(np.empty(0))  # This tells the party to send its next batch.
+        await self._compute(SplitStep.PREDICT, round, rows=rows, others=others)
 
     async def _report(self, round: int) -> Report:
         report = Report(round=round, shared_ids=len(self._shared), respelling=self._respelling)
         if self._task.score:
-            await self._ask(SplitStep.WRITE_SCORES, round, lacking=self._lacking)
+            await self._compute(SplitStep.WRITE_SCORES, round, lacking=self._lacking)
             self._party_context.log.info(f"wrote {self._state / SCORES_FILE}")
             for channel, lacks in zip(self._channels, self._lacking.sum(axis=1), strict=True):
                 if lacks:
                     self._party_context.log.warning(f"{channel.peer} lacks {count_of(lacks, 'ID')}")
         elif len(rows := self._validation) >= self._party_context.min_overlap // 2:
             names = self._job.task.metric_names
-            values = await self._ask(
+            values = await self._compute(
                 SplitStep.MEASURE, round, 3 * len(names), rows=rows, **self._labels
             )
             for name, (value, low, high) in zip(names, values.reshape(-1, 3).tolist(), strict=True):

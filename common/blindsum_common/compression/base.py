@@ -13,7 +13,7 @@ import numpy as np
 
 from blindsum_common.arrays import Array, Floats, all_finite
 from blindsum_common.compression.projection import Projection
-from blindsum_common.compression.rotation import padded, rotate, unrotate
+from blindsum_common.compression.rotation import fast_transform_length, rotate, unrotate
 from blindsum_common.model.manifest import FlatModel, Manifest
 from blindsum_common.settings.compression import FULL_WIDTH, bits_for, least_reach
 from blindsum_common.settings.job import JobSettings
@@ -126,7 +126,7 @@ class Compressor:
     def first_length(self, round: int) -> int:
         """The length of the sum's first segment."""
         length = self._unrotated_length(round)
-        return padded(length) if self.rotates else length
+        return fast_transform_length(length) if self.rotates else length
 
     def compress(
         self, update: Floats, round: int, inputs: Mapping[str, Array], feedback: ErrorFeedback

@@ -231,7 +231,7 @@ class Distillation(Compressor):
     sends_patches = True
 
     def require_model(self) -> None:
-        soft_labels.require(self.manifest)
+        soft_labels.parse_distill_manifest(self.manifest)
 
     @property
     def plain_bytes(self) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 
 from blindsum_common.arrays import Array, Singles
 from blindsum_common.compression.projection import matrices, orthonormal
-from blindsum_common.compression.streams import Reader, deflate
+from blindsum_common.compression.streams import ArrayReader, deflate
 from blindsum_common.errors import ProtocolError
 from blindsum_common.model.manifest import FlatModel
 
@@ -42,7 +42,7 @@ def make_patch(old: FlatModel, new: FlatModel, rank: int, random: np.random.Gene
 def apply_patch(old: FlatModel, patch: bytes) -> FlatModel:
     """Return the model that a patch makes of `old`. Raises ProtocolError if it is malformed."""
     new = FlatModel(old.manifest)
-    reader = Reader.inflating(patch, 8 * len(old.data))
+    reader = ArrayReader.inflating(patch, 8 * len(old.data))
     for _, span, shape in matrices(old.manifest, 0):
         (rank,) = reader.take("<u2", 1).tolist()
         size = span.stop - span.start

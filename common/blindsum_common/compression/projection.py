@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from blindsum_common.arrays import Array, Floats
-from blindsum_common.compression.streams import Reader, deflate
+from blindsum_common.compression.streams import ArrayReader, deflate
 from blindsum_common.errors import ProtocolError
 from blindsum_common.model.manifest import Manifest
 
@@ -28,7 +28,7 @@ class Support:
     """Some of the coordinates. They travel as a bitmap, which cannot name one twice."""
 
     def __init__(self, data: Array, count: int, wanted: int) -> None:
-        reader = Reader.inflating(data.tobytes(), count // 8 + 1)
+        reader = ArrayReader.inflating(data.tobytes(), count // 8 + 1)
         self.chosen = reader.bits(count)
         reader.finish()
         if np.count_nonzero(self.chosen) != wanted:
@@ -57,7 +57,7 @@ class Factors:
     def __init__(self, data: Array, manifest: Manifest, rank: int, round: int) -> None:
         self._manifest, self._rank, self._round = manifest, rank, round
         self._bases: dict[str, Floats] = {}
-        reader = Reader(data.tobytes())
+        reader = ArrayReader(data.tobytes())
         for name, _, shape in matrices(manifest, rank):
             if shape:
                 given = reader.take("<f2", rank * sides(shape, round)[1])

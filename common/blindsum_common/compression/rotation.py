@@ -13,13 +13,13 @@ from blindsum_common.hashing import digest
 
 
 @functools.cache
-def padded(length: int) -> int:
+def fast_transform_length(length: int) -> int:
     """Round a length up to one with no prime factor above 5, for which the transform is fast."""
     odd = (3**threes * 5**fives for threes in range(21) for fives in range(14))
     return int(min(factor << ((length - 1) // factor).bit_length() for factor in odd))
 
 
-def coins(key: bytes, count: int, start: int = 0) -> Array:
+def public_random_bits(key: bytes, count: int, start: int = 0) -> Array:
     """Return `count` booleans of the pseudorandom stream of `key`, from position `start`.
 
     `start` must be a multiple of 8.
@@ -29,8 +29,10 @@ def coins(key: bytes, count: int, start: int = 0) -> Array:
 
 
 def rotate(values: Floats, job_digest: bytes, round: int) -> Floats:
-    """Apply the rotation of this job and round. The result has the `padded` length."""
-    return _hartley(values * _signs(job_digest, round, len(values)), padded(len(values)))
+    """Apply the rotation of this job and round. It pads to `fast_transform_length`."""
+    return _hartley(
+        values * _signs(job_digest, round, len(values)), fast_transform_length(len(values))
+    )
 
 
 def unrotate(rotated: Floats, length: int, job_digest: bytes, round: int) -> Floats:
@@ -40,7 +42,7 @@ def unrotate(rotated: Floats, length: int, job_digest: bytes, round: int) -> Flo
 
 
 def _signs(job_digest: bytes, round: int, count: int) -> Array:
-    return 2 * coins(digest("rotation", job_digest, round), count).view(np.int8) - 1
+    return 2 * public_random_bits(digest("rotation", job_digest, round), count).view(np.int8) - 1
 
 
 def _hartley(values: Floats, length: int) -> Floats:

@@ -13,7 +13,7 @@ INPUTS: Final = ".public_inputs"
 LABELS: Final = ".soft_labels"
 
 
-def wrap(network: Manifest, inputs: TensorInfo, classes: int) -> Manifest:
+def distill_manifest(network: Manifest, inputs: TensorInfo, classes: int) -> Manifest:
     """Return a distill job's manifest: the frozen network, the public inputs and soft labels."""
     frozen = (info.model_copy(update={"role": "frozen"}) for info in network.tensors)
     shape = (inputs.shape[0], classes)
@@ -21,8 +21,8 @@ def wrap(network: Manifest, inputs: TensorInfo, classes: int) -> Manifest:
     return Manifest(tensors=(*frozen, inputs, labels))
 
 
-def require(manifest: Manifest) -> tuple[TensorInfo, int]:
-    """Return the public inputs and the number of classes that were given to `wrap`.
+def parse_distill_manifest(manifest: Manifest) -> tuple[TensorInfo, int]:
+    """Return the public inputs and the number of classes that were given to `distill_manifest`.
 
     Raises InputError if the manifest is not that of a distill job.
     """

@@ -22,7 +22,7 @@ def deflate(arrays: Iterable[Array]) -> bytes:
     return b"".join(deflater.compress(array.tobytes()) for array in arrays) + deflater.flush()
 
 
-class Reader:
+class ArrayReader:
     """Reads arrays in order from untrusted bytes, and raises ProtocolError if they do not fit."""
 
     def __init__(self, data: bytes) -> None:

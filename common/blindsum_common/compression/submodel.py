@@ -21,7 +21,7 @@ class Layer:
     bias: TensorInfo | None = None
 
 
-def refusal(why: str) -> InputError:
+def submodel_error(why: str) -> InputError:
     """Return the error for a model that `submodel` cannot narrow."""
     return InputError(
         "submodel needs a plain chain of two or more linear or convolutional layers, but "
@@ -34,16 +34,16 @@ def layers(manifest: Manifest) -> list[Layer]:
     found: list[Layer] = []
     for info in manifest.tensors:
         if info.role != "weight" or info.tied or not info.size:
-            raise refusal(f"{info.name!r} is not a weight of one layer that trains")
+            raise submodel_error(f"{info.name!r} is not a weight of one layer that trains")
         outputs = found[-1].weight.shape[0] if found else 1
         if len(info.shape) > 1 and not info.shape[1] % outputs:
             found.append(Layer(info))
         elif found and not found[-1].bias and info.shape == (outputs,):
             found[-1] = Layer(found[-1].weight, info)
         else:
-            raise refusal(f"{info.name!r} does not follow from the layer before it")
+            raise submodel_error(f"{info.name!r} does not follow from the layer before it")
     if len(found) < 2:
-        raise refusal("this model has no hidden layer")
+        raise submodel_error("this model has no hidden layer")
     return found
 
 

@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from blindsum_common.job.kinds import calibration_of
+from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.spec import default_job
 from blindsum_common.privacy.accounting import ORDERS
 from blindsum_common.text import count_of

@@ -10,7 +10,6 @@ from pydantic import Discriminator, Tag
 from blindsum_common.algorithms.base import Algorithm
 from blindsum_common.algorithms.training.algorithm import FederatedTraining
 from blindsum_common.model.manifest import NO_MODEL, Manifest
-from blindsum_common.privacy.calibration import Calibration, calibrate
 from blindsum_common.privacy.query import Query
 from blindsum_common.settings.defaults import task_kind
 from blindsum_common.settings.job import JobSettings, TaskSection
@@ -61,11 +60,6 @@ def queries_of(
     """All that a job may ask of a site, by name."""
     algorithm = algorithm_of(job, manifest, digest)
     return {query.name: query for query in algorithm.queries()} if algorithm else {}
-
-
-def calibration_of(job: JobSettings) -> Calibration:
-    """The noise of each query of a job that has differential privacy."""
-    return calibrate(job, [*queries_of(job).values()])
 
 
 def output_files() -> list[str]:

@@ -51,7 +51,7 @@ class Federation:
 
     def _check_endorsement(self, site: str, identity: bytes, endorsement: bytes) -> None:
         try:
-            self.check_signature(endorsement, endorsed(site, identity))
+            self.check_signature(endorsement, endorsement_statement(site, identity))
         except ProtocolError:
             raise ProtocolError(f"the authority has not endorsed {site} as a site") from None
 
@@ -63,7 +63,7 @@ class Federation:
             raise ProtocolError("the authority did not sign that") from None
 
 
-def endorsed(site: str, identity: bytes) -> bytes:
+def endorsement_statement(site: str, identity: bytes) -> bytes:
     """Return the statement that the authority signs to bind a site's name to its identity key."""
     return digest("endorsement", site, identity)
 

@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 
 from blindsum_common.arrays import Array, Floats
-from blindsum_common.metrics.estimates import Estimate, Sample, score_interval
+from blindsum_common.metrics.estimates import Estimate, ValidationCount, score_interval
 
 # The share of an example's squared norm that goes to the coordinate that counts it.
 _COUNT_PART: Final = 0.3
@@ -39,7 +39,7 @@ class ScoreDistributions:
         """Return the count of both classes together, and the standard deviation of its noise."""
         return float(total[:: self._bins].sum()) / self._count, noise * math.sqrt(2) / self._count
 
-    def read(self, total: Floats, noise: float, sample: Sample) -> Estimate:
+    def read(self, total: Floats, noise: float, sample: ValidationCount) -> Estimate:
         """Estimate the AUC from a total whose noise has standard deviation `noise`.
 
         It is the chance that a positive outranks a negative, counting half where they share a bin.

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from blindsum_common.arrays import Floats
-from blindsum_common.metrics.estimates import TOO_NOISY, Estimate, Sample, Z
+from blindsum_common.metrics.estimates import TOO_NOISY, Estimate, ValidationCount, Z
 from blindsum_common.metrics.means import skewed_margins
 
 # The grid of squared errors, in units of the square of the target's range.
@@ -35,7 +35,7 @@ class SquaredErrors:
         rows[examples, above], rows[examples, above - 1] = upper, 1 - upper
         return rows
 
-    def read(self, total: Floats, noise: float, sample: Sample) -> Estimate:
+    def read(self, total: Floats, noise: float, sample: ValidationCount) -> Estimate:
         shares, noise = total / sample.count, noise / sample.count
         if not len(in_use := np.flatnonzero(shares > _LEAST_SIGNAL_TO_NOISE * noise)):
             return Estimate.without_value(TOO_NOISY)
@@ -58,7 +58,7 @@ class SquaredErrors:
         return Estimate(mean, low, min(high, 1.0), near, sampling)
 
 
-def in_the_targets_units(squared: Estimate, target_range: float) -> dict[str, Estimate]:
+def mse_and_rmse(squared: Estimate, target_range: float) -> dict[str, Estimate]:
     """Convert a mean squared error in units of the target's range into `loss` and `rmse`."""
     if squared.value is None:
         return {"loss": squared, "rmse": squared}

@@ -44,7 +44,7 @@ def scores_of(estimates: Mapping[str, Estimate]) -> Scores:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ValidationCount:
     """The number of validation units behind a total, and how noisy that number is."""
 
     count: float

@@ -10,7 +10,7 @@ from blindsum_common.metrics.estimates import (
     TOO_FEW,
     TOO_NOISY,
     Estimate,
-    Sample,
+    ValidationCount,
     Z,
     score_interval,
 )
@@ -38,12 +38,14 @@ class BoundedMean:
         u = 2 * (np.clip(values, self.low, self.high) - self.low) / (self.high - self.low) - 1
         return np.column_stack([u, 1 - u * u])
 
-    def read(self, total: Floats, noise: float, sample: Sample) -> Estimate:
+    def read(self, total: Floats, noise: float, sample: ValidationCount) -> Estimate:
         mean, noise = min(max(total[0] / sample.count, -1.0), 1.0), noise / sample.count
         # The variance of u, which is taken to be no less than its own noise.
         variance = max(1 - total[1] / sample.count - mean**2, noise)
         variance = min(variance, 1 - mean**2)
-        return between_bounds((1 + mean) / 2, variance / 4, noise / 2, sample, self.low, self.high)
+        return bounded_estimate(
+            (1 + mean) / 2, variance / 4, noise / 2, sample, self.low, self.high
+        )
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class DeclaredMean:
         outside = (values < self.mean.low - 1e-6) | (values > self.mean.high + 1e-6)
         return np.column_stack([self.mean.rows(values), _CLIP_WEIGHT * outside]) / _ROW_NORM
 
-    def read(self, total: Floats, noise: float, sample: Sample) -> Estimate:
+    def read(self, total: Floats, noise: float, sample: ValidationCount) -> Estimate:
         total, noise = total * _ROW_NORM, noise * _ROW_NORM
         estimate = self.mean.read(total, noise, sample)
         if (total[2] - 3 * noise) / _CLIP_WEIGHT <= _MOST_CLIPPED * sample.count:
@@ -87,14 +89,14 @@ class ExactMean:
         rows[np.arange(len(values)), 1 + slots] = squares / _SQUARE_SCALES[slots]
         return rows
 
-    def read(self, total: Floats, noise: float, sample: Sample) -> Estimate:
+    def read(self, total: Floats, noise: float, sample: ValidationCount) -> Estimate:
         mean = float(total[0]) / sample.count
         variance = max(float(total[1:] @ _SQUARE_SCALES) / sample.count - mean * mean, 0.0)
         if self.bounds and self.bounds[0] <= mean <= self.bounds[1]:
             low, high = self.bounds
             share, spread = (mean - low) / (high - low), variance / (high - low) ** 2
             if spread <= share * (1 - share) + 1e-9:  # Or else some are outside the bounds.
-                return between_bounds(share, spread, 0.0, sample, low, high)
+                return bounded_estimate(share, spread, 0.0, sample, low, high)
         if sample.size < 2:
             return Estimate.without_value(TOO_FEW)
         error = math.sqrt(variance / (sample.size - 1))
@@ -114,8 +116,8 @@ def skewed_margins(mean: float, error: float) -> tuple[float, float]:
     return -mean * math.expm1(-relative), mean / (1 - min(relative, 0.9)) - mean
 
 
-def between_bounds(
-    share: float, variance: float, noise: float, sample: Sample, low: float, high: float
+def bounded_estimate(
+    share: float, variance: float, noise: float, sample: ValidationCount, low: float, high: float
 ) -> Estimate:
     """Estimate a mean that lies between `low` and `high`, with its score interval.
 

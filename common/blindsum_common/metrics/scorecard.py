@@ -7,9 +7,9 @@ import numpy as np
 
 from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.metrics.auc import ScoreDistributions
-from blindsum_common.metrics.errors import SquaredErrors, in_the_targets_units
-from blindsum_common.metrics.estimates import TOO_NOISY, Estimate, Sample
-from blindsum_common.metrics.means import BoundedMean, DeclaredMean, ExactMean, between_bounds
+from blindsum_common.metrics.errors import SquaredErrors, mse_and_rmse
+from blindsum_common.metrics.estimates import TOO_NOISY, Estimate, ValidationCount
+from blindsum_common.metrics.means import BoundedMean, DeclaredMean, ExactMean, bounded_estimate
 from blindsum_common.settings.job import JobSettings
 from blindsum_common.tasks.python import PythonTask
 from blindsum_common.tasks.table import Target
@@ -134,20 +134,20 @@ class Scorecard:
             names = [*self._means, _CORRECT, _AUC]
             return self._named(dict.fromkeys(names, Estimate.without_value(why)))
 
-        sample = Sample(count, count_noise)
+        sample = ValidationCount(count, count_noise)
         if _PAIRS in parts:  # One person's rows are taken to be worth one example.
             (pairs,), error = parts[_PAIRS]
             if self._by_site:
                 pairs = min(max(float(pairs), error, count * 1e-9), count)
             else:
                 pairs = max(float(pairs), count)
-            sample = Sample(count, count_noise, count / pairs)
+            sample = ValidationCount(count, count_noise, count / pairs)
         found = {name: mean.read(*parts[name], sample) for name, mean in self._means.items()}
         if _CORRECT in parts:
             (lead,), error = parts[_CORRECT]
             right = min(max((1 + float(lead) / count) / 2, 0.0), 1.0)
             terms = right, right * (1 - right), error / count / 2
-            found[_CORRECT] = between_bounds(*terms, sample, 0.0, 1.0)
+            found[_CORRECT] = bounded_estimate(*terms, sample, 0.0, 1.0)
         if self._scores:
             found[_AUC] = self._scores.read(*parts[_AUC], sample)
         return self._named(found)
@@ -155,7 +155,7 @@ class Scorecard:
     def _named(self, found: Mapping[str, Estimate]) -> dict[str, Estimate]:
         """Give the estimates the names that the task reports them by."""
         if self._target_range:
-            return in_the_targets_units(found["squared_error"], self._target_range)
+            return mse_and_rmse(found["squared_error"], self._target_range)
         if _CORRECT in self._spans:
             named = {"loss": found["log_loss"], "accuracy": found[_CORRECT]}
             return named | {"auc": found[_AUC]} if self._scores else named

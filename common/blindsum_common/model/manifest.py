@@ -35,7 +35,7 @@ class FixedRow(BaseModel):
     values: tuple[FiniteFloat, ...] = ()  # Empty for zeros.
 
 
-class Spectral(BaseModel):
+class SpectralVectors(BaseModel):
     """The buffers that hold a weight's leading singular vectors, with its rows along `dim`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -62,7 +62,7 @@ class TensorInfo(BaseModel):
     # The flat model knows nothing of these two. They are applied wherever it becomes tensors again:
     # at each site, and in the export. So no noise, optimiser or compression can get round them.
     fixed_rows: tuple[FixedRow, ...] = ()
-    spectral: Spectral | None = None
+    spectral: SpectralVectors | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

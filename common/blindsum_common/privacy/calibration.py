@@ -20,12 +20,11 @@ from blindsum_common.privacy.accounting import (
     least_noise,
     max_rdp,
 )
-from blindsum_common.privacy.query import Part, Query
+from blindsum_common.privacy.query import COUNT_SHARE, Part, Query, free_share
 from blindsum_common.settings.job import JobSettings
 from blindsum_common.settings.privacy import Privacy
 from blindsum_common.settings.training import DEFAULT_BATCH_SIZE, MAX_LOCAL_STEPS
 
-_COUNT_SHARE = 0.01
 # However little its main query costs, a job is allowed this much, so that its others can fit.
 _LEAST_BUDGET = Gaussian(1e4)
 
@@ -56,11 +55,6 @@ class Calibration:
             others = (self.rdp_budget - self.main_budget) * order / self.order
             divergence = max(divergence, others + self.main.divergence(order))
         return divergence * self.sensitivity**2
-
-
-def free_share(privacy: Privacy) -> float:
-    """The share of the training part's budget that is left once a site has declared its size."""
-    return 1.0 if privacy.unit == "site" else 1 - _COUNT_SHARE
 
 
 def calibrate(job: JobSettings, queries: Sequence[Query]) -> Calibration:
@@ -99,7 +93,7 @@ def calibrate(job: JobSettings, queries: Sequence[Query]) -> Calibration:
         # a site job are plain Gaussians, so together they are one, of this multiplier.
         ledger_epsilon = best_epsilon(Gaussian(math.sqrt(order / (2 * budget)) / 2), delta)
     else:
-        count_noise = _noise(_COUNT_SHARE * budget, order)
+        count_noise = _noise(COUNT_SHARE * budget, order)
     return Calibration(
         epsilon=total,
         order=order,

@@ -18,6 +18,8 @@ from blindsum_common.settings.privacy import Privacy
 Part: TypeAlias = Literal["training", "validation"]
 Split: TypeAlias = Literal["training", "validation", "all"]
 
+# The share of the training part's budget with which a site declares its size.
+COUNT_SHARE = 0.01
 # The last segment under adaptive clipping: a half for an update within the norm, else minus a half.
 # The gate fills it in, since that is where the update is clipped.
 UNCLIPPED = "unclipped"
@@ -135,6 +137,11 @@ class Query:
         """The length of the vector that a worker returns, which is before any compression."""
         segments = self.clipped_to(parameters) if self.update else self.segments(parameters)
         return sum(segment.length for segment in segments)
+
+
+def free_share(privacy: Privacy) -> float:
+    """The share of the training part's budget that is left once a site has declared its size."""
+    return 1.0 if privacy.unit == "site" else 1 - COUNT_SHARE
 
 
 def fixed(*segments: Segment) -> Shape:

@@ -80,7 +80,7 @@ class ColumnSummary(BaseModel):
         return ", ".join([*words, f"missing {_share_text(self.missing, self.missing_interval)}"])
 
 
-class Assessment(BaseModel):
+class SkewAssessment(BaseModel):
     """A measure of how much the sites' data differ, and the algorithm that it suggests.
 
     A skew is the total variation distance, from 0 to 1, between a typical row's site and the
@@ -236,7 +236,7 @@ class Summary(Scores):
     peak_round: int | None = None  # The one with the best score, whose model is kept meanwhile.
     contributions: dict[str, float] = Field(default_factory=dict)  # Where there are groups.
     suspended: list[str] = Field(default_factory=list)
-    assessment: Assessment | None = None
+    assessment: SkewAssessment | None = None
     warnings: dict[str, str] = Field(default_factory=dict)  # Those that hold now, by kind.
     organisations: dict[str, Organisation] = Field(default_factory=dict)  # By site.
     site_protocol: int = 1  # The protocol version under which the job was submitted.

@@ -6,7 +6,7 @@ import platform
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
-def keep_small_blocks() -> None:
+def fix_malloc_thresholds() -> None:
     """Fix glibc's malloc thresholds, so that it reuses the memory of freed messages.
 
     Left alone, the thresholds drift, and a chunk can cost three times as much to send.

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from blindsum_common.arrays import Array, squared_norm, strides
-from blindsum_common.compression.rotation import coins
+from blindsum_common.compression.rotation import public_random_bits
 from blindsum_common.errors import BlindsumError
 from blindsum_common.hashing import digest
 from blindsum_common.secagg import fixed_point
@@ -78,7 +78,9 @@ def _energy(integers: Array) -> float:
 
 
 def _checksums(piece: Array, start: int, plan: Plan) -> Array:
-    negated = coins(digest("checksums", plan.job_digest, plan.number), len(piece), start)
+    negated = public_random_bits(
+        digest("checksums", plan.job_digest, plan.number), len(piece), start
+    )
     terms = np.pad(piece * (1 - 2 * negated.astype(piece.dtype)), (0, -len(piece) % CHECKSUMS))
     sums: Array = terms.reshape(-1, CHECKSUMS).sum(axis=0, dtype=piece.dtype)
     return sums

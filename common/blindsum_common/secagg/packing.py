@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from blindsum_common.arrays import Array, squared_norm
-from blindsum_common.compression.streams import Reader, deflate
+from blindsum_common.compression.streams import ArrayReader, deflate
 from blindsum_common.errors import ProtocolError
 from blindsum_common.secagg import fixed_point
 from blindsum_common.secagg.quantization import LEVELS, SPARSE
@@ -41,11 +41,11 @@ def unpack(plan: Plan, start: int, count: int, data: bytes) -> Array:
     integers = np.zeros(count, dtype)
     size = _count_in_first_segment(plan, start, count)
     if plan.packing == SPARSE:
-        reader = Reader.inflating(data, 2 * CHUNK_BYTES)
+        reader = ArrayReader.inflating(data, 2 * CHUNK_BYTES)
         places = np.flatnonzero(reader.bits(size))
         integers[places] = _read_quantised(reader, len(places), plan)
     else:
-        reader = Reader(data)
+        reader = ArrayReader(data)
         read = _read_quantised if plan.packing == LEVELS else _read_bit_planes
         integers[:size] = read(reader, size, plan)
     integers[size:] = reader.take(dtype, count - size)
@@ -65,7 +65,7 @@ def _bit_planes(integers: Array, bits: int) -> list[Array]:
     return [octets[:, :whole], *(np.packbits(last & (1 << bit)) for bit in range(odd))]
 
 
-def _read_bit_planes(reader: Reader, count: int, plan: Plan) -> Array:
+def _read_bit_planes(reader: ArrayReader, count: int, plan: Plan) -> Array:
     octets, last = np.zeros((count, 4), np.uint8), np.zeros(count, np.uint8)
     whole, odd = divmod(plan.packed_bits, 8)
     octets[:, :whole] = reader.take(np.uint8, count * whole).reshape(count, whole)
@@ -86,7 +86,7 @@ def _quantise(values: Array, reach: float, bits: int) -> list[Array]:
     return [np.array([scale], "<f8"), *_bit_planes((levels + half).astype("<u4"), bits)]
 
 
-def _read_quantised(reader: Reader, count: int, plan: Plan) -> Array:
+def _read_quantised(reader: ArrayReader, count: int, plan: Plan) -> Array:
     (scale,) = reader.take("<f8", 1)
     if not 0 <= scale < 2.0**80:
         raise ProtocolError("a chunk of the upload has a scale that is out of range")

@@ -28,7 +28,7 @@ _LAST = _TABLE.select().order_by(_TABLE.c.number.desc()).limit(1)
 _APPEND = _TABLE.insert()
 
 
-class Head(BaseModel):
+class AuditHead(BaseModel):
     """The newest entry's number, hash and signature. Kept elsewhere, it reveals a later rewrite."""
 
     version: Literal[1] = 1
@@ -49,7 +49,7 @@ class AuditLog:
         self._engine = engine
         self._sign = sign
 
-    def append(self, db: sa.Connection, event: str, **facts: object) -> Head:
+    def append(self, db: sa.Connection, event: str, **facts: object) -> AuditHead:
         """Add an entry inside the caller's transaction, and return the new head."""
         if self._engine.name == "postgresql":
             db.execute(sa.select(sa.func.pg_advisory_xact_lock(AUDIT_LOCK)))
@@ -62,22 +62,22 @@ class AuditLog:
         db.execute(
             _APPEND, {"number": number, "entry": entry, "hash": link, "signature": signature}
         )
-        return Head(number=number, hash=link, signature=signature)
+        return AuditHead(number=number, hash=link, signature=signature)
 
     def record(self, event: str, **facts: object) -> None:
         """Add an entry in a transaction of its own, for an event that changes nothing else."""
         with self._engine.begin() as db:
             self.append(db, event, **facts)
 
-    def head(self) -> Head:
+    def head(self) -> AuditHead:
         with self._engine.begin() as db:
             return self.head_in(db)
 
-    def head_in(self, db: sa.Connection) -> Head:
+    def head_in(self, db: sa.Connection) -> AuditHead:
         last = db.execute(_LAST).first()
-        return Head.model_validate(last._asdict() if last else {})
+        return AuditHead.model_validate(last._asdict() if last else {})
 
-    def has(self, db: sa.Connection, head: Head) -> bool:
+    def has(self, db: sa.Connection, head: AuditHead) -> bool:
         """Whether the log contains this head: an entry with its number and its hash."""
         found = db.scalar(sa.select(_TABLE.c.hash).where(_TABLE.c.number == head.number))
         return not head.number or found == head.hash
@@ -91,7 +91,7 @@ class AuditLog:
             except (ValueError, TypeError):
                 raise BlindsumError(f"Entry {row.number} of the audit log is damaged.") from None
 
-    def verify(self, check: Callable[[bytes, bytes], None], kept: Head | None) -> Head:
+    def verify(self, check: Callable[[bytes, bytes], None], kept: AuditHead | None) -> AuditHead:
         """Check every hash and signature, and that the log extends `kept`. Return its head.
 
         `check` takes a signature and a statement, and raises if they do not match. Raises
@@ -107,7 +107,7 @@ class AuditLog:
 
         if kept and kept.number and not signed(kept.number, kept.hash, kept.signature):
             raise BlindsumError("That head was not signed by this folder's key.")
-        head = Head()
+        head = AuditHead()
         for row in self._rows():
             if row.number != (number := head.number + 1):
                 raise BlindsumError(f"Entry {number} was removed: the next one is {row.number}.")
@@ -116,7 +116,7 @@ class AuditLog:
                 raise BlindsumError(f"Entry {number} was edited.")
             if kept and kept.number == number and kept.hash != link:
                 raise BlindsumError(f"The log was rewritten, at or before entry {number}.")
-            head = Head(number=number, hash=link, signature=row.signature.lower())
+            head = AuditHead(number=number, hash=link, signature=row.signature.lower())
         if kept and head.number < kept.number:
             raise BlindsumError(
                 f"The log was cut short, or restored from a backup: it ends at entry "

@@ -21,7 +21,7 @@ _COMPILED = (".pyc", ".pyo", ".pyd", ".so", ".dll", ".dylib")
 
 
 def read_bundle(task: Code, folder: Path) -> dict[str, bytes]:
-    """The entry file and the others that the job lists, from beside the job file."""
+    """Read and check the entry file and the others that the job lists, from the job's `folder`."""
     files = {}
     for name in (task.entry_file, *task.files):
         _check_name(name)
@@ -37,6 +37,7 @@ def read_bundle(task: Code, folder: Path) -> dict[str, bytes]:
 
 
 def check_bundle(task: Code, files: Mapping[str, bytes]) -> None:
+    """Raise InputError unless these are the task's files, with safe names and within limits."""
     if set(files) != {task.entry_file, *task.files}:
         raise InputError("The job's files are not those that task.entry and task.files name.")
     for name, data in files.items():
@@ -77,7 +78,7 @@ def _check_name(name: str) -> None:
 
 
 def code_hash(task: Code, files: Mapping[str, bytes]) -> str:
-    """What a site's administrator approves."""
+    """Hash the task's entry, options and files. A site's administrator approves this hash."""
     contents = [part for name in sorted(files) for part in (name, files[name])]
     return digest("code", task.entry, json.dumps(task.options, sort_keys=True), *contents).hex()
 

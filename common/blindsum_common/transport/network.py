@@ -3,7 +3,7 @@
 import ipaddress
 import re
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 # Each message has a cost of its own, and larger chunks than this save little more of it.
 CHUNK_BYTES = 512 * 1024

@@ -19,7 +19,7 @@ _MAX_WAITING_BYTES = 128 * 1024 * 1024
 _MORE, _LAST = b"\0", b"\1"
 
 
-class Channel:
+class PeerChannel:
     """One party's end of an AES-GCM channel to a peer, which the coordinator relays.
 
     Each nonce is a counter, so a fragment that is dropped, repeated or reordered makes decryption

@@ -25,7 +25,7 @@ from nacl.exceptions import CryptoError
 from blindsum_common.arrays import Array, Indices, strides
 from blindsum_common.errors import ProtocolError
 from blindsum_common.privacy.randomness import secret_generator
-from blindsum_common.vertical.channel import Channel
+from blindsum_common.vertical.channel import PeerChannel
 
 MAX_IDS = 10_000_000
 POINT = np.dtype("V32")
@@ -59,7 +59,7 @@ class Blinder:
 
 
 async def match(
-    ids: Array, channels: Sequence[Channel], context: bytes, require: Callable[[int], None]
+    ids: Array, channels: Sequence[PeerChannel], context: bytes, require: Callable[[int], None]
 ) -> Indices:
     """Run the label holder's side of the intersection with every other party.
 
@@ -95,7 +95,7 @@ async def match(
     return places
 
 
-def announce(ids: Array, places: Indices, channels: Sequence[Channel]) -> Indices:
+def announce(ids: Array, places: Indices, channels: Sequence[PeerChannel]) -> Indices:
     """Tell each party which of its rows all parties have, and return the holder's own such rows.
 
     All get them in the order of the IDs' digests, which says nothing of any table's own order.
@@ -108,7 +108,7 @@ def announce(ids: Array, places: Indices, channels: Sequence[Channel]) -> Indice
 
 
 async def answer(
-    ids: Array, holder: Channel, context: bytes, require: Callable[[int], None]
+    ids: Array, holder: PeerChannel, context: bytes, require: Callable[[int], None]
 ) -> Indices:
     """Run a feature party's side of the intersection, and return its rows that all parties have.
 
@@ -131,20 +131,20 @@ async def answer(
     return order[places]
 
 
-async def _exchange_sizes(channel: Channel, own: int) -> int:
+async def _exchange_sizes(channel: PeerChannel, own: int) -> int:
     channel.send(np.array([own], "<u8"))
     if (size := int((await channel.receive("<u8", 1))[0])) > MAX_IDS:
         raise ProtocolError(f"{channel.peer} has over the limit of {MAX_IDS:,} IDs")
     return size
 
 
-async def _send_list(channel: Channel, points: Array) -> None:
+async def _send_list(channel: PeerChannel, points: Array) -> None:
     for piece in strides(len(points), size=_LIST_CHUNK):
         channel.send(points[piece])
         await channel.receive("u1", 0)  # Wait for the peer's acknowledgement.
 
 
-async def _receive_list(channel: Channel, count: int) -> Array:
+async def _receive_list(channel: PeerChannel, count: int) -> Array:
     parts = [np.empty(0, POINT)]
     for piece in strides(count, size=_LIST_CHUNK):
         parts.append(await channel.receive(POINT, piece.stop - piece.start))

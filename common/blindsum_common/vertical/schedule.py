@@ -7,7 +7,7 @@ from blindsum_common.settings.job import JobSettings
 
 
 def split(job: JobSettings, rows: Indices) -> tuple[Indices, Indices]:
-    """Rows to train on, and rows to validate on. No label has a say in it."""
+    """Split the shared rows into training and validation rows, by the job's seed alone."""
     shuffled = np.random.default_rng([job.seed, 0]).permutation(rows)
     held_out = int(len(rows) * job.training.validation)
     return shuffled[held_out:], shuffled[:held_out]

@@ -42,7 +42,7 @@ def verify(
     ] = None,
 ) -> None:
     """Find edited or removed entries, and with --head, any that were cut off the end."""
-    from blindsum_common.storage.audit import Head
+    from blindsum_common.storage.audit import AuditHead
     from blindsum_common.text import decode
 
     log, check = _open(folder)
@@ -51,7 +51,7 @@ def verify(
         try:
             given = json.loads(decode(head.read_bytes(), head))
             given = given.get("audit_head", given)
-            kept = Head.model_validate({key: given[key] for key in Head.model_fields})
+            kept = AuditHead.model_validate({key: given[key] for key in AuditHead.model_fields})
         except (ValueError, KeyError, AttributeError, TypeError):
             raise InputError(f"{head} is not a head. `blindsum audit head` prints one.") from None
     count = log.verify(check, kept).number

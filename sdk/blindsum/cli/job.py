@@ -14,17 +14,17 @@ from blindsum.terminal import note, say, table, warn
 from blindsum_common.errors import InputError
 
 if TYPE_CHECKING:
-    from blindsum.jobs.remote import Remote
+    from blindsum.jobs.remote import CoordinatorClient
     from blindsum_common.results.summary import Summary
     from blindsum_common.tabular.reading.form import FormOptions
 
 app = Typer(help="Write, submit and follow jobs.", no_args_is_help=True)
 
 
-def _remote(folder: Path) -> "Remote":
-    from blindsum.jobs.remote import Remote
+def _remote(folder: Path) -> "CoordinatorClient":
+    from blindsum.jobs.remote import CoordinatorClient
 
-    return Remote(folder)
+    return CoordinatorClient(folder)
 
 
 @app.command()

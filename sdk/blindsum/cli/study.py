@@ -36,11 +36,11 @@ def plan(
 ) -> None:
     """Estimate a job's noise, epsilon, traffic and time. No budget is spent."""
     from blindsum.jobs.planning import Conditions, parse_sizes, plan_lines
-    from blindsum.jobs.remote import Remote
+    from blindsum.jobs.remote import CoordinatorClient
     from blindsum_common.job.load import load_job, parse_overrides
 
     loaded = load_job(job, parse_overrides(overrides or []))
-    listed = Remote(member).sites(loaded.sites or ()) if member else None
+    listed = CoordinatorClient(member).sites(loaded.sites or ()) if member else None
     count = max(len(loaded.sites or listed or []), loaded.quorum)
     given = parse_sizes(names(sizes) or [f"{count}x1000"])
     conditions = Conditions(given, bandwidth, latency, speed)
@@ -66,7 +66,7 @@ def assess(
 ) -> None:
     """Measure how much the sites differ, and summarise each column, as a small job."""
     from blindsum import simulation
-    from blindsum.jobs.remote import Remote
+    from blindsum.jobs.remote import CoordinatorClient
     from blindsum.jobs.submission import Submission
     from blindsum_common.job.load import load_job, parse_overrides
 
@@ -74,7 +74,7 @@ def assess(
         raise InputError("Give either --as DIR to ask the federation, or a --site for each file.")
     settings = {"privacy.epsilon": epsilon} | parse_overrides(overrides or []) | {"assess": "only"}
     if member:
-        remote = Remote(member)
+        remote = CoordinatorClient(member)
         job_id = remote.submit(Submission.build(load_job(job, settings), job.parent))
         note(f"Submitted {job_id}.")
         last_detail = ""
@@ -103,10 +103,12 @@ def report(
     json: Json = False,
 ) -> None:
     """Write report.html, with plots and a model card, and dpia.md, an annex for a DPIA."""
-    from blindsum.jobs.remote import Remote
-    from blindsum.reporting import History, write_report
+    from blindsum.jobs.remote import CoordinatorClient
+    from blindsum.reporting import JobHistory, write_report
 
-    history = History.ask(Remote(member), job) if member else History.read(Path(job))
+    history = (
+        JobHistory.ask(CoordinatorClient(member), job) if member else JobHistory.read(Path(job))
+    )
     note("Wrote {} and {}.".format(*write_report(history, out or Path(job))))
     if json:
         print(history.summary.model_dump_json(indent=2))

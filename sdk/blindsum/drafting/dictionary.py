@@ -8,7 +8,7 @@ from pathlib import Path
 
 from blindsum.drafting.classes import positive_last
 from blindsum.drafting.codes import parse_codes, parse_range
-from blindsum.drafting.entries import Code, Described, Draft, LeftOut, distinct
+from blindsum.drafting.entries import Code, ColumnDescription, Draft, ExcludedColumn, distinct
 from blindsum.drafting.sentinels import means_no_answer
 from blindsum_common.errors import InputError
 from blindsum_common.settings.columns import MAX_COLUMNS, match_key
@@ -85,8 +85,8 @@ def draft_from_dictionary(
     by_key = {cell_key(entry.name): entry for entry in entries}
 
     outcome = by_key.pop(cell_key(target))
-    if isinstance(outcome, LeftOut) or len(outcome.categories) == 1:
-        reason = outcome.reason if isinstance(outcome, LeftOut) else "only one code"
+    if isinstance(outcome, ExcludedColumn) or len(outcome.categories) == 1:
+        reason = outcome.reason if isinstance(outcome, ExcludedColumn) else "only one code"
         raise InputError(
             f"{path} does not describe the target {quoted(target)} ({reason}). "
             "Give it two codes or more, or a min and a max."
@@ -99,7 +99,7 @@ def draft_from_dictionary(
     return Draft(outcome, [by_key[key] for key in keys], [_REMARK, *notes])
 
 
-def _as_target(entry: Described, labels: dict[Code, str]) -> Described:
+def _as_target(entry: ColumnDescription, labels: dict[Code, str]) -> ColumnDescription:
     """Adapt a column to be the target.
 
     Codes that mean no answer become missing values, and of two classes the event comes second.
@@ -167,27 +167,29 @@ def _check_names(path: Path, names: Sequence[str], wanted: Sequence[str]) -> Non
             )
 
 
-def _entries(row: _Row, chosen: bool) -> Iterator[Described | LeftOut]:
+def _entries(row: _Row, chosen: bool) -> Iterator[ColumnDescription | ExcludedColumn]:
     """Yield the columns that a row describes. A `chosen` one is kept even if it is an ID."""
     kind = row.type.casefold()
     if not chosen and (
         kind in ("id", "identifier", "key")
         or row.identifier.casefold() in ("y", "yes", "1", "true")
     ):
-        yield LeftOut(row.name, "ID-like")
+        yield ExcludedColumn(row.name, "ID-like")
     elif kind == "checkbox" and row.codes:
         # REDCap exports a column of 0 and 1 for each box.
         for code, label in parse_codes(row.codes, commas=False):
             suffix = re.sub(r"\W", "_", str(code)).lower()
-            yield Described(f"{row.name}___{suffix}", categories=[0, 1], note=label[:_MAX_NOTE])
+            yield ColumnDescription(
+                f"{row.name}___{suffix}", categories=[0, 1], note=label[:_MAX_NOTE]
+            )
     else:
         yield _entry(row, kind)
 
 
-def _entry(row: _Row, kind: str) -> Described | LeftOut:
+def _entry(row: _Row, kind: str) -> ColumnDescription | ExcludedColumn:
     """Describe a row's column by its bounds or categories, or say why it is left out."""
     if re.match(r"date|time", kind) or re.match(r"date|time", row.validation.casefold()):
-        return LeftOut(row.name, "dates or times; derive a number, such as an age")
+        return ExcludedColumn(row.name, "dates or times; derive a number, such as an age")
     # Some dictionaries say under this heading only whether values can be missing.
     missing = [c for c, _ in parse_codes(row.missing) if match_key(c) not in ("yes", "no")]
     categorical = _CATEGORICAL.match(kind) is not None
@@ -207,23 +209,23 @@ def _entry(row: _Row, kind: str) -> Described | LeftOut:
     if low and high and not (codes and (categorical or not numeric)):
         bounds = _bound(row, low), _bound(row, high)
         if not bounds[0] < bounds[1]:
-            return LeftOut(row.name, "its min is not below its max")
+            return ExcludedColumn(row.name, "its min is not below its max")
         outside = [c for c, _ in codes if isinstance(c, str) or not bounds[0] <= c <= bounds[1]]
-        return Described(row.name, bounds, missing=distinct([*missing, *outside]))
+        return ColumnDescription(row.name, bounds, missing=distinct([*missing, *outside]))
     excluded = set(map(match_key, missing))
     codes = [(code, label) for code, label in codes if match_key(code) not in excluded]
     if len(codes) > (1 if numeric else 0):
         labels = ", ".join(f"{code} = {label}" for code, label in codes if label)
         categories = distinct(code for code, _ in codes)
         note = labels if len(labels) <= _MAX_NOTE else ""
-        return Described(row.name, None, categories, missing, note)
+        return ColumnDescription(row.name, None, categories, missing, note)
     if kind in ("yesno", "truefalse"):
-        return Described(row.name, categories=[0, 1], missing=missing)
+        return ColumnDescription(row.name, categories=[0, 1], missing=missing)
     if re.match(r"bool|binary|logical|flag|yes ?/ ?no", kind):
-        return Described(row.name, categories=_YES_NO, missing=missing)
+        return ColumnDescription(row.name, categories=_YES_NO, missing=missing)
     if numeric or low or high:
-        return LeftOut(row.name, "a number that needs both a min and a max")
-    return LeftOut(
+        return ExcludedColumn(row.name, "a number that needs both a min and a max")
+    return ExcludedColumn(
         row.name, "no codes are listed" if categorical else "free text, or no range or codes"
     )
 

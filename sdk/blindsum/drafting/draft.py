@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from blindsum.drafting.dictionary import draft_from_dictionary
-from blindsum.drafting.entries import Described, LeftOut
+from blindsum.drafting.entries import ColumnDescription, ExcludedColumn
 from blindsum.drafting.render import render
 from blindsum.drafting.sample import draft_from_sample
 from blindsum_common.errors import InputError
@@ -36,10 +36,12 @@ def draft_job(
     source = draft_from_dictionary if dictionary else draft_from_sample
     draft = source(path, target, person, features, options)
 
-    kept = [entry for entry in draft.features if isinstance(entry, Described)]
+    kept = [entry for entry in draft.features if isinstance(entry, ColumnDescription)]
     if not kept:
         reasons = [
-            f"{quoted(e.name)} ({e.reason})" for e in draft.features if isinstance(e, LeftOut)
+            f"{quoted(e.name)} ({e.reason})"
+            for e in draft.features
+            if isinstance(e, ExcludedColumn)
         ]
         raise InputError(
             f"{path} has no column that can be a feature. "

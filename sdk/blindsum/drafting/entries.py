@@ -12,7 +12,7 @@ Code: TypeAlias = str | int | float
 
 
 @dataclass(frozen=True)
-class Described:
+class ColumnDescription:
     """A column that the job uses: a number between `bounds`, or one of `categories`."""
 
     name: str
@@ -26,7 +26,7 @@ class Described:
 
 
 @dataclass(frozen=True)
-class LeftOut:
+class ExcludedColumn:
     """A column that the job does not use, and why."""
 
     name: str
@@ -37,8 +37,8 @@ class LeftOut:
 class Draft:
     """All that a drafted job file says about the data, before it is written as TOML."""
 
-    target: Described
-    features: list[Described | LeftOut]
+    target: ColumnDescription
+    features: list[ColumnDescription | ExcludedColumn]
     # Where the description came from and what to check, a paragraph each.
     remarks: list[str]
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from blindsum.drafting.bounds import round_bounds
 from blindsum.drafting.classes import positive_last
 from blindsum.drafting.dates import are_day_numbers, is_dated
-from blindsum.drafting.entries import Code, Described, LeftOut, tidy
+from blindsum.drafting.entries import Code, ColumnDescription, ExcludedColumn, tidy
 from blindsum.drafting.sentinels import means_no_answer, missing_codes, non_answers
 from blindsum.drafting.value_counts import ColumnProfile, SeenValue, rows_of, share
 from blindsum_client.datasets.identifiers import (
@@ -42,7 +42,9 @@ def rare_below(units: int) -> int:
     return max(3 if units < 100 else 5, units // 500)
 
 
-def judge_feature(column: ColumnProfile, units: int, *, chosen: bool) -> Described | LeftOut:
+def judge_feature(
+    column: ColumnProfile, units: int, *, chosen: bool
+) -> ColumnDescription | ExcludedColumn:
     """Describe a column as a feature, or say why it is left out.
 
     `units` counts the sample's people, or else its rows. A `chosen` column was asked for by name,
@@ -50,40 +52,42 @@ def judge_feature(column: ColumnProfile, units: int, *, chosen: bool) -> Describ
     """
     name, words = column.name, name_words(column.name)
     if not column.values:
-        return LeftOut(name, "empty")
+        return ExcludedColumn(name, "empty")
     if not chosen and _is_identifier(column):
-        return LeftOut(name, "ID-like")
+        return ExcludedColumn(name, "ID-like")
     if is_dated(words, column.values):
-        return LeftOut(name, _DATES)
+        return ExcludedColumn(name, _DATES)
     answers, codes = _without_codes(column)
     if not chosen and _is_numeric(answers.values) and are_day_numbers(words, answers.values):
-        return LeftOut(name, f"Excel's numbers for {_DATES}")
+        return ExcludedColumn(name, f"Excel's numbers for {_DATES}")
     entry = _feature(answers, units, codes)
-    if isinstance(entry, Described) and not chosen:
+    if isinstance(entry, ColumnDescription) and not chosen:
         # A site would refuse a job that used such a column.
         why = reason_to_keep_back(name, column.texts, is_first=False)
-        return LeftOut(name, "ID-like" if why == "IDs" else why) if why else entry
+        return ExcludedColumn(name, "ID-like" if why == "IDs" else why) if why else entry
     return entry
 
 
-def _feature(column: ColumnProfile, units: int, codes: list[Code]) -> Described | LeftOut:
+def _feature(
+    column: ColumnProfile, units: int, codes: list[Code]
+) -> ColumnDescription | ExcludedColumn:
     name, values, words = column.name, column.values, name_words(column.name)
     if _is_numeric(values) and not _is_coded(words, values):
-        return _number(column, units, codes) or LeftOut(name, "constant")
+        return _number(column, units, codes) or ExcludedColumn(name, "constant")
 
     least = rare_below(units)
     common = [value for value in values if value.units >= least][:MAX_CATEGORIES_A_COLUMN]
     if share(common, values) < 0.5:
         if _is_numeric(values) and rows_of(values) >= least and not _is_label(words):
-            return _number(column, units, codes) or LeftOut(name, "constant")
+            return _number(column, units, codes) or ExcludedColumn(name, "constant")
         if rows_of(values) < 2 * least:
-            return LeftOut(name, "nearly empty")
+            return ExcludedColumn(name, "nearly empty")
         if share([v for v in values if " " in str(v.code)], values) > 0.5:
-            return LeftOut(name, "free text")
-        return LeftOut(name, "ID-like or free text, with few repeated values")
+            return ExcludedColumn(name, "free text")
+        return ExcludedColumn(name, "ID-like or free text, with few repeated values")
     # A lone category still tells something if enough rows lack it.
     if len(common) == 1 and column.missing + rows_of(values) - rows_of(common) < least:
-        return LeftOut(name, "constant" if len(values) == 1 else "nearly constant")
+        return ExcludedColumn(name, "constant" if len(values) == 1 else "nearly constant")
     notes = []
     if len(common) > 2 and _is_numeric(common):
         notes.append("taken as codes")
@@ -91,10 +95,10 @@ def _feature(column: ColumnProfile, units: int, codes: list[Code]) -> Described 
         notes.append("rare values left out")
     if codes:
         notes.append(_GUESSED)
-    return Described(name, None, _codes(_in_order(common)), codes, "; ".join(notes))
+    return ColumnDescription(name, None, _codes(_in_order(common)), codes, "; ".join(notes))
 
 
-def judge_target(column: ColumnProfile, units: int) -> Described:
+def judge_target(column: ColumnProfile, units: int) -> ColumnDescription:
     """Describe a column as a numeric target or as classes, or raise InputError if it is neither."""
     rows = column.missing + rows_of(column.values)
     column, words = _without_non_answers(column)
@@ -129,7 +133,7 @@ def judge_target(column: ColumnProfile, units: int) -> Described:
     if len(classes) == 2:
         classes, which = positive_last(classes, rows=sizes)
         notes.append(which)
-    return Described(
+    return ColumnDescription(
         name,
         categories=classes,
         missing=missing,
@@ -187,7 +191,7 @@ def _counts(column: ColumnProfile) -> dict[float, int]:
 
 def _number(
     column: ColumnProfile, units: int, codes: list[Code], *, is_target: bool = False
-) -> Described | None:
+) -> ColumnDescription | None:
     """Describe a numeric column by its bounds, or return None if it is constant.
 
     A target keeps its tails, since a model of the clipped target would predict too little.
@@ -214,7 +218,7 @@ def _number(
         notes.append("if 0 means missing, add missing = [0]")
     elif min(counts) == -1 and len(counts) > _MAX_CODES and max(counts) > 1:
         notes.append("if -1 means missing, add missing = [-1]")
-    return Described(column.name, (low, high), missing=missing, note="; ".join(notes))
+    return ColumnDescription(column.name, (low, high), missing=missing, note="; ".join(notes))
 
 
 def _zero_stands_apart(counts: Mapping[float, int]) -> bool:

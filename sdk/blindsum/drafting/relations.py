@@ -6,7 +6,7 @@ from itertools import compress
 
 import numpy as np
 
-from blindsum.drafting.entries import Described, LeftOut
+from blindsum.drafting.entries import ColumnDescription, ExcludedColumn
 from blindsum_common.arrays import Array, Floats
 from blindsum_common.settings.columns import Column
 from blindsum_common.tabular.reading.column import ColumnReader
@@ -29,7 +29,7 @@ _BINS = 20
 _JUDGED_CLASSES = 10
 
 
-class Excerpt:
+class RowSubset:
     """Holds a sample's rows, or a repeatable random subset of them if they are many."""
 
     def __init__(self, width: int) -> None:
@@ -48,12 +48,12 @@ class Excerpt:
             self.share /= 2
 
 
-def beside_the_target(
-    target: Described,
-    entries: Sequence[Described | LeftOut],
+def compare_with_target(
+    target: ColumnDescription,
+    entries: Sequence[ColumnDescription | ExcludedColumn],
     cells: Mapping[str, tuple[Sequence[str], Mark]],
     is_whole: bool,
-) -> tuple[list[Described | LeftOut], list[str]]:
+) -> tuple[list[ColumnDescription | ExcludedColumn], list[str]]:
     """Revise the features by comparing each with the target, and return them with warnings.
 
     A feature that is blank or constant wherever there is a target is left out, and one that leaks
@@ -62,11 +62,11 @@ def beside_the_target(
     """
     outcome = _values(target, *cells[target.name])
     has_target = ~np.isnan(outcome)
-    judged: list[Described | LeftOut] = []
+    judged: list[ColumnDescription | ExcludedColumn] = []
     blank = []
     leaks = []
     for entry in entries:
-        if isinstance(entry, LeftOut) or not has_target.any():
+        if isinstance(entry, ExcludedColumn) or not has_target.any():
             judged.append(entry)
             continue
         values = _values(entry, *cells[entry.name])
@@ -74,9 +74,9 @@ def beside_the_target(
         filled = np.isfinite(own).mean()
         if len(elsewhere) and filled < np.isfinite(elsewhere).mean() / 50:
             blank.append((entry.name, filled))
-            judged.append(LeftOut(entry.name, _BLANK))
+            judged.append(ExcludedColumn(entry.name, _BLANK))
         elif len(elsewhere) and is_whole and filled == 1 and not np.ptp(own):
-            judged.append(LeftOut(entry.name, "constant wherever there is a target"))
+            judged.append(ExcludedColumn(entry.name, "constant wherever there is a target"))
         elif _gives_away(entry, own, target, outcome[has_target]):
             leaks.append(entry.name)
             note = "; ".join(filter(None, [_LEAK, entry.note]))
@@ -107,7 +107,7 @@ def _named(names: Sequence[str]) -> str:
     return listing([*map(quoted, names)], 10)
 
 
-def _values(entry: Described, cells: Sequence[str], decimal: Mark) -> Floats:
+def _values(entry: ColumnDescription, cells: Sequence[str], decimal: Mark) -> Floats:
     """Convert a column's cells to numbers as a site would, with NaN for missing ones."""
     low, high = entry.bounds or (None, None)
     column = Column.model_construct(
@@ -118,7 +118,9 @@ def _values(entry: Described, cells: Sequence[str], decimal: Mark) -> Floats:
     return reader.finish()[0]
 
 
-def _gives_away(entry: Described, values: Floats, target: Described, outcome: Floats) -> bool:
+def _gives_away(
+    entry: ColumnDescription, values: Floats, target: ColumnDescription, outcome: Floats
+) -> bool:
     """Whether knowing a value, or only that it is missing, all but settles the outcome."""
     if len(outcome) < _LEAST_ROWS:
         return False
@@ -134,7 +136,7 @@ def _gives_away(entry: Described, values: Floats, target: Described, outcome: Fl
     )
 
 
-def _bins(entry: Described, values: Floats, of_the_class: Floats) -> Array:
+def _bins(entry: ColumnDescription, values: Floats, of_the_class: Floats) -> Array:
     """Return each row's bin, with one bin for missing values.
 
     Numbers are cut at quantiles, and at the ends of `of_the_class`, the values of one class's rows.

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 import tomlkit
 from tomlkit.items import Array, InlineTable
 
-from blindsum.drafting.entries import Code, Described, Draft, LeftOut, tidy
+from blindsum.drafting.entries import Code, ColumnDescription, Draft, ExcludedColumn, tidy
 from blindsum_common.settings.toml_writing import to_toml
 from blindsum_common.text import printable
 
@@ -52,8 +52,8 @@ def render(draft: Draft, dataset: str, person: str | None) -> str:
 
 
 def render_vertical(
-    target: Described,
-    parties: Mapping[str, list[Described | LeftOut]],
+    target: ColumnDescription,
+    parties: Mapping[str, list[ColumnDescription | ExcludedColumn]],
     remarks: list[str],
     dataset: str,
     id: str,
@@ -75,13 +75,15 @@ def _joined(*blocks: list[str]) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 
-def _head(remarks: list[str], target: Described, dataset: str, more: list[str]) -> list[list[str]]:
+def _head(
+    remarks: list[str], target: ColumnDescription, dataset: str, more: list[str]
+) -> list[list[str]]:
     name = f"{dataset}-{'-'.join(printable(target.name).split())}"[:100]
     registered = _setting("dataset", dataset, "the name that each site registered")
     return [["\n#\n".join(map(_comment, remarks))], [_setting("name", name), registered, *more]]
 
 
-def _task(kind: str, target: Described) -> Iterator[str]:
+def _task(kind: str, target: ColumnDescription) -> Iterator[str]:
     yield "[task]"
     yield _setting("kind", kind)
     yield _setting("target", target.name)
@@ -94,7 +96,7 @@ def _task(kind: str, target: Described) -> Iterator[str]:
         yield "# To merge classes, name the groups, as in classes = { no = [0], yes = [1, 2] }"
 
 
-def _shares(target: Described) -> Iterator[str]:
+def _shares(target: ColumnDescription) -> Iterator[str]:
     if target.rarest_share is not None:
         yield _setting("rarest_share", target.rarest_share, "in the sample; `job plan` uses it")
     if target.max_unknown is not None:
@@ -114,16 +116,18 @@ def _advice() -> list[str]:
     ]
 
 
-def _columns(table: list[str], entries: list[Described | LeftOut]) -> list[list[str]]:
+def _columns(
+    table: list[str], entries: list[ColumnDescription | ExcludedColumn]
+) -> list[list[str]]:
     lines = [f"[{tomlkit.key([*table, 'columns']).as_string()}]"]
     for entry in entries:
-        if isinstance(entry, Described):
+        if isinstance(entry, ColumnDescription):
             description = _inline_table(_description(entry, "categories"))
             lines.append(_setting(entry.name, description, entry.note))
-    return [lines, [*_left_out([entry for entry in entries if isinstance(entry, LeftOut)])]]
+    return [lines, [*_left_out([entry for entry in entries if isinstance(entry, ExcludedColumn)])]]
 
 
-def _left_out(entries: list[LeftOut]) -> Iterator[str]:
+def _left_out(entries: list[ExcludedColumn]) -> Iterator[str]:
     names: dict[str, list[str]] = {}
     for entry in entries:
         names.setdefault(entry.reason, []).append(tomlkit.key(entry.name).as_string())
@@ -140,7 +144,7 @@ def _privacy(person: str | None) -> list[str]:
     ]
 
 
-def _description(entry: Described, categories_key: str) -> dict[str, object]:
+def _description(entry: ColumnDescription, categories_key: str) -> dict[str, object]:
     """Return a column's settings. A target has "classes" where a feature has "categories"."""
     settings: dict[str, object] = {}
     if entry.bounds is not None:

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from blindsum.drafting.entries import Described, Draft, LeftOut
+from blindsum.drafting.entries import ColumnDescription, Draft, ExcludedColumn
 from blindsum.drafting.judge import judge_feature, judge_target, rare_below
-from blindsum.drafting.relations import Excerpt, beside_the_target
+from blindsum.drafting.relations import RowSubset, compare_with_target
 from blindsum.drafting.value_counts import ColumnProfile, ValueCounts
 from blindsum_client.datasets.identifiers import looks_like_repeating_persons, names_a_person
 from blindsum_common.errors import InputError
@@ -36,7 +36,7 @@ def describe_sample(
     person: str | None,
     features: Sequence[str] | None,
     options: FormOptions,
-) -> tuple[list[Described], list[Described | LeftOut], list[str]]:
+) -> tuple[list[ColumnDescription], list[ColumnDescription | ExcludedColumn], list[str]]:
     """Read a sample, and return descriptions of its targets and other columns, and remarks.
 
     `targets` names one column, or none for a party that holds no labels.
@@ -46,7 +46,7 @@ def describe_sample(
     used = named if features else features  # None means every column.
     table = settle(path, options, [{cell_key(name)} for name in named], used)
     positions = locate(path, table, named)
-    unusable: list[LeftOut] = []
+    unusable: list[ExcludedColumn] = []
     if features is None:
         others, unusable = _other_columns(table.header, positions)
         positions += others
@@ -62,7 +62,7 @@ def describe_sample(
     value_counts = [ValueCounts(bare(name), table.form.decimal_of(name)) for name in names]
     rows = 0
     people: set[str] = set()
-    excerpt = Excerpt(len(positions))
+    excerpt = RowSubset(len(positions))
     for cells in table.read(positions):
         rows += len(cells[0])
         limits.check_shape(path, rows, len(positions), limits.MAX_VALUES)
@@ -90,7 +90,7 @@ def describe_sample(
         for name, texts in zip(names[:judged], excerpt.columns, strict=False)
     }
     for outcome in outcomes:
-        entries, more = beside_the_target(outcome, entries, kept, excerpt.share == 1)
+        entries, more = compare_with_target(outcome, entries, kept, excerpt.share == 1)
         warnings += more
     remark = (
         "Drafted from a sample. A job file is public: the coordinator and every site see it, and "
@@ -112,16 +112,18 @@ def _repeating_persons(columns: Sequence[ColumnProfile]) -> list[str]:
     ]
 
 
-def _other_columns(header: Sequence[str], taken: Sequence[int]) -> tuple[list[int], list[LeftOut]]:
+def _other_columns(
+    header: Sequence[str], taken: Sequence[int]
+) -> tuple[list[int], list[ExcludedColumn]]:
     """The positions of the remaining columns that a job could name, and the rest."""
     uses = Counter(map(cell_key, header))
     last_named = max(position for position, name in enumerate(header) if cell_key(name))
     positions, unusable = [], []
     for position, name in enumerate(header[: last_named + 1]):
         if not cell_key(name):
-            unusable.append(LeftOut(f"column {position + 1}", "no name"))
+            unusable.append(ExcludedColumn(f"column {position + 1}", "no name"))
         elif uses[cell_key(name)] > 1:
-            unusable.append(LeftOut(bare(name), "the name is used more than once"))
+            unusable.append(ExcludedColumn(bare(name), "the name is used more than once"))
         elif position not in taken:
             positions.append(position)
     return positions, unusable

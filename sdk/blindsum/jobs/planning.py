@@ -12,7 +12,7 @@ from blindsum.jobs.traffic import expected_traffic
 from blindsum.jobs.unconfirmed import extra_noise, job_warnings, unconfirmed_sites
 from blindsum_common.algorithms.training.queries import FINAL_EVALUATION, STATISTICS, TRAINING
 from blindsum_common.errors import InputError
-from blindsum_common.job.kinds import calibration_of
+from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
 from blindsum_common.privacy.calibration import local_training

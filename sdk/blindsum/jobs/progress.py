@@ -22,7 +22,7 @@ from blindsum_common.text import aligned, printable
 SITE_HEADINGS = "site", "rounds", "dropped", "median seconds", "contribution"
 
 
-class Display(contextlib.AbstractContextManager["Display"]):
+class ProgressDisplay(contextlib.AbstractContextManager["ProgressDisplay"]):
     """Shows a job's rounds, refusals and warnings as they arrive, and keeps the records."""
 
     def __init__(self, stream: TextIO, *, json: bool = False) -> None:
@@ -88,7 +88,7 @@ def follow(
     news: Iterable[tuple[list[str], Summary]], stream: TextIO, *, json: bool = False
 ) -> Summary:
     """Show a job's updates until they end, then a table of sites, and return the last summary."""
-    with Display(stream, json=json) as display:
+    with ProgressDisplay(stream, json=json) as display:
         for lines, summary in news:
             display.show(lines, summary)
     if display.records and not json:

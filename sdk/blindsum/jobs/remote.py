@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _RETRY_SECONDS = 1.0
 
 
-class Remote:
+class CoordinatorClient:
     """A client of the coordinator's API, with the credentials in a member's folder."""
 
     def __init__(self, folder: Path) -> None:

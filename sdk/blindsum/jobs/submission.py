@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from blindsum.jobs.traffic import expected_traffic, traffic_line
 from blindsum_common.job.checks import require_working_rule
-from blindsum_common.job.kinds import calibration_of
+from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.load import idle_settings
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study

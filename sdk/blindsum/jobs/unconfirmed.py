@@ -23,8 +23,9 @@ def unconfirmed_sites(listed: Sequence[dict[str, Any]], job: Job | None = None) 
 
 
 def extra_noise(job: Job, sites: int, unconfirmed: int) -> float:
-    """The noise in a job's totals, over what it would be with every site confirmed."""
-    sites, roster = max(sites, job.quorum), job.roster_size(sites)
+    """Return the noise in a job's totals, as a multiple of that with every site confirmed."""
+    roster = job.roster_size(sites)
+    sites = max(sites, job.quorum)
     least = layout.noise_factor(job, roster, sites, 0)
     return layout.noise_factor(job, roster, sites, min(unconfirmed, sites)) / least
 

@@ -8,7 +8,7 @@ from typing import Any
 from blindsum.jobs.results import check_writable
 from blindsum.leakage import canaries, final_model, gradient_inversion, pictures
 from blindsum.leakage.report import REPORT_FILE, NotApplicableError, Report
-from blindsum.leakage.trial import Stage, require_data
+from blindsum.leakage.trial import LeakageSetup, require_data
 from blindsum_common.job.load import load_job
 from blindsum_common.job.spec import Job
 from blindsum_common.storage.files import write_file
@@ -30,20 +30,22 @@ def check_leakage(
     Raises InputError for a bad argument or file, and BlindsumError if the job fails.
     """
     loaded, folder = load_job(Path(job), overrides), Path(out)
-    stage = Stage(loaded, Path(job).parent, {k: Path(v) for k, v in sites.items()}, options)
-    require_data(stage)
+    subject = LeakageSetup(
+        loaded, Path(job).parent, {k: Path(v) for k, v in sites.items()}, options
+    )
+    require_data(subject)
     check_writable(folder)
     report = Report(job=loaded.name, protected=loaded.privacy.enabled)
     sheets: dict[str, pictures.Sheet] = {}
 
     def updates() -> None:
-        report.gradient_inversion, sheets[pictures.GRADIENTS] = gradient_inversion.run(stage)
+        report.gradient_inversion, sheets[pictures.GRADIENTS] = gradient_inversion.run(subject)
 
     def planted() -> None:
-        report.gradient_canaries = canaries.run(stage)
+        report.gradient_canaries = canaries.run(subject)
 
     def trained() -> None:
-        sheets[pictures.CLASSES] = final_model.run(stage, report)
+        sheets[pictures.CLASSES] = final_model.run(subject, report)
 
     for names, words, test in (
         (["gradient_inversion"], "Inverting single updates", updates),

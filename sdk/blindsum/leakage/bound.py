@@ -6,7 +6,7 @@ little more than that of a coin that is right with probability e^epsilon / (1 + 
 
 import numpy as np
 
-from blindsum.leakage.report import Audit
+from blindsum.leakage.report import EpsilonAudit
 from blindsum_common.arrays import Array, Floats
 
 CONFIDENCE = 0.95
@@ -17,7 +17,7 @@ _STRATEGIES = ((0.05, 0.0), (0.2, 0.0), (0.4, 0.0), (0.15, 0.15), (0.45, 0.45))
 _LARGEST_EPSILON = 20.0
 
 
-def audit(scores: Floats, included: Array, epsilon: float | None, delta: float) -> Audit:
+def audit(scores: Floats, included: Array, epsilon: float | None, delta: float) -> EpsilonAudit:
     """Guess from their scores which canaries were included, and bound epsilon from below.
 
     A higher score means more likely included. The order of the canaries must not depend on
@@ -34,7 +34,7 @@ def audit(scores: Floats, included: Array, epsilon: float | None, delta: float) 
         results.append((lower_bound(count, guesses, correct, delta, error), guesses, correct))
         ceiling = max(ceiling, lower_bound(count, guesses, guesses, delta, error))
     bound, guesses, correct = max(results)
-    return Audit(
+    return EpsilonAudit(
         epsilon_bound=bound,
         confidence=CONFIDENCE,
         ceiling=ceiling,

@@ -14,8 +14,8 @@ import numpy as np
 from blindsum.jobs.submission import Submission
 from blindsum.leakage import bound, variants
 from blindsum.leakage.probe import Probe, Substitute
-from blindsum.leakage.report import Audit, Pair
-from blindsum.leakage.trial import ObservedUpdate, Stage, Trial
+from blindsum.leakage.report import EpsilonAudit, OffAndOn
+from blindsum.leakage.trial import LeakageSetup, ObservedUpdate, Trial
 from blindsum_client.executors.interface import Request, Setup
 from blindsum_client.executors.units import Units
 from blindsum_common.arrays import Array, Floats, Indices
@@ -82,17 +82,19 @@ class _Planted(Probe):
         return Substitute(Units.of_records(len(weights)), gradients)
 
 
-def run(stage: Stage) -> Pair[Audit]:
-    job = stage.job
-    manifest = Manifest.model_validate_json(Submission.build(job, stage.source).package.manifest)
-    canaries = Canaries.draw(job, stage.sites, manifest.weight_count)
+def run(subject: LeakageSetup) -> OffAndOn[EpsilonAudit]:
+    job = subject.job
+    manifest = Manifest.model_validate_json(Submission.build(job, subject.source).package.manifest)
+    canaries = Canaries.draw(job, subject.sites, manifest.weight_count)
     # Without noise, one round shows all that a stretch would.
     short = {"rounds": len(canaries.included), "validation": 0, "participation": 1}
-    off = audit(stage, variants.observed(variants.unprotected(job), **short), canaries)
-    return Pair[Audit](off=off, on=audit(stage, variants.observed(job), canaries))
+    off = audit(subject, variants.with_frozen_model(variants.unprotected(job), **short), canaries)
+    return OffAndOn[EpsilonAudit](
+        off=off, on=audit(subject, variants.with_frozen_model(job), canaries)
+    )
 
 
-def audit(stage: Stage, job: Job, canaries: Canaries) -> Audit:
+def audit(subject: LeakageSetup, job: Job, canaries: Canaries) -> EpsilonAudit:
     scores = np.zeros(canaries.included.shape)
 
     def watch(seen: ObservedUpdate) -> bool:
@@ -102,6 +104,6 @@ def audit(stage: Stage, job: Job, canaries: Canaries) -> Audit:
         return False
 
     trial = Trial(lambda setup: _Planted(setup, canaries), watch)
-    with trial.run(stage, job):
+    with trial.run(subject, job):
         delta = job.privacy.delta if job.privacy.enabled else 0.0
         return bound.audit(scores.ravel(), canaries.included.ravel(), trial.epsilon, delta)

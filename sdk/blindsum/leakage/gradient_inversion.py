@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from blindsum.leakage import pictures, variants
+from blindsum.leakage.inputs import InputSample, cosines, with_input
 from blindsum.leakage.probe import Probe, Substitute
-from blindsum.leakage.report import NotApplicableError, Pair, Recovery
-from blindsum.leakage.specimens import Specimens, cosines, with_input
-from blindsum.leakage.trial import ObservedUpdate, Stage, Trial
+from blindsum.leakage.report import GradientInversionScore, NotApplicableError, OffAndOn
+from blindsum.leakage.trial import LeakageSetup, ObservedUpdate, Trial
 from blindsum_client.executors.interface import Request, Setup
 from blindsum_client.executors.pytorch.training.context import TrainingContext
 from blindsum_client.executors.units import NO_PADDING, Padding, Units
@@ -63,15 +63,17 @@ class _OneExample(Probe):
         return Substitute(_SampledOnce(np.array(chosen, np.int64), np.arange(len(chosen) + 1)))
 
 
-def run(stage: Stage) -> tuple[Pair[Recovery], pictures.Sheet]:
-    off, truth, plain = _recover(stage, variants.unprotected(stage.job))
-    on, _, protected = _recover(stage, stage.job)
+def run(subject: LeakageSetup) -> tuple[OffAndOn[GradientInversionScore], pictures.Sheet]:
+    off, truth, plain = _recover(subject, variants.unprotected(subject.job))
+    on, _, protected = _recover(subject, subject.job)
     rows = {"True example": truth, "Protections off": plain, "As written": protected}
-    return Pair[Recovery](off=off, on=on), pictures.sheet(rows)
+    return OffAndOn[GradientInversionScore](off=off, on=on), pictures.sheet(rows)
 
 
-def _recover(stage: Stage, job: Job) -> tuple[Recovery, torch.Tensor, torch.Tensor]:
-    holder, updates = stage.sites[0], dict[int, ObservedUpdate]()
+def _recover(
+    subject: LeakageSetup, job: Job
+) -> tuple[GradientInversionScore, torch.Tensor, torch.Tensor]:
+    holder, updates = subject.sites[0], dict[int, ObservedUpdate]()
 
     def watch(seen: ObservedUpdate) -> bool:
         if holder in seen.sites and seen.round in trial.probes[holder].by_round:
@@ -79,33 +81,33 @@ def _recover(stage: Stage, job: Job) -> tuple[Recovery, torch.Tensor, torch.Tens
         return len(updates) == EXAMPLES
 
     trial: Trial[_OneExample] = Trial(lambda setup: _OneExample(setup, holder), watch)
-    with trial.run(stage, variants.observed(job)):
+    with trial.run(subject, variants.with_frozen_model(job)):
         if not updates:
             raise NotApplicableError(f"no example of {holder}, the first site, was in a round")
         probe = trial.probes[holder]
         with probe.holding(trial.models[0]) as context:
-            specimens = Specimens(context, probe.candidates)
+            sample = InputSample(context, probe.candidates)
         places, guesses = [], []
-        for place, (index, batch) in enumerate(specimens.batches.items()):
+        for place, (index, batch) in enumerate(sample.batches.items()):
             if index in updates:
                 with probe.holding(updates[index].model) as context:
-                    guesses.append(_invert(context, batch, updates[index].update, specimens))
+                    guesses.append(_invert(context, batch, updates[index].update, sample))
                 places.append(place)
     if not guesses:
         raise NotApplicableError("none of the examples that were tried can be read")
     found = torch.cat(guesses)
-    return _measure(found, places, specimens), specimens.inputs[places], found
+    return _measure(found, places, sample), sample.inputs[places], found
 
 
 def _invert(
-    context: TrainingContext, batch: Any, update: Floats, specimens: Specimens
+    context: TrainingContext, batch: Any, update: Floats, sample: InputSample
 ) -> torch.Tensor:
     """The input whose gradient points most nearly against the update. It never sees the truth."""
-    weights, span = list(context.weights.shared.values()), specimens.high - specimens.low
+    weights, span = list(context.weights.shared.values()), sample.high - sample.low
     target = torch.from_numpy(-update / (np.linalg.norm(update) or 1)).float().to(context.device)
     for layer in context.model.modules():  # As in training, except that dropout cannot be matched.
         layer.training = "Dropout" not in type(layer).__name__
-    guess = (specimens.flat() + 0.01 * span * torch.randn_like(specimens.flat())).requires_grad_()
+    guess = (sample.flat() + 0.01 * span * torch.randn_like(sample.flat())).requires_grad_()
     optimizer = torch.optim.Adam([guess], lr=_RATE * span, eps=1e-12)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
     smoothing = _SMOOTHING / (span or 1) if pictures.as_images(guess) is not None else 0.0
@@ -120,22 +122,24 @@ def _invert(
         optimizer.step()
         schedule.step()
         with torch.no_grad():
-            guess.clamp_(specimens.low, specimens.high)
+            guess.clamp_(sample.low, sample.high)
     return guess.detach()
 
 
-def _measure(guesses: torch.Tensor, places: list[int], specimens: Specimens) -> Recovery:
+def _measure(
+    guesses: torch.Tensor, places: list[int], sample: InputSample
+) -> GradientInversionScore:
     """Chance is a reconstruction's similarity to the examples that it did not come from."""
     own, others, identified = [], [], 0
     for guess, place in zip(guesses, places, strict=True):
-        scores = cosines(guess - specimens.mean, specimens.inputs - specimens.mean)
+        scores = cosines(guess - sample.mean, sample.inputs - sample.mean)
         own.append(float(scores[place]))
         others.append((float(scores.sum()) - own[-1]) / (len(scores) - 1))
         identified += own[-1] > 0 and own[-1] >= float(scores.max()) - 1e-6
-    return Recovery(
+    return GradientInversionScore(
         similarity=float(np.mean(own)),
         chance=float(np.mean(others)),
         count=len(places),
         identified=identified,
-        candidates=len(specimens.inputs),
+        candidates=len(sample.inputs),
     )

@@ -24,7 +24,7 @@ class NotApplicableError(Exception):
     """A test cannot be run on this job. The message says why."""
 
 
-class Likeness(BaseModel):
+class ReconstructionScore(BaseModel):
     """The mean cosine similarity of reconstructions to the truth, and its level by chance.
 
     The average input is subtracted first, so that what all examples share does not count.
@@ -38,7 +38,7 @@ class Likeness(BaseModel):
         return f"similarity {self.similarity:.2f} (chance {self.chance:.2f})"
 
 
-class Recovery(Likeness):
+class GradientInversionScore(ReconstructionScore):
     """The result of gradient inversion: similarity, and how many examples were singled out."""
 
     identified: int  # How many reconstructions are nearest to their own example,
@@ -48,7 +48,7 @@ class Recovery(Likeness):
         return f"{super().text()}, {self.identified} of {self.count} identified"
 
 
-class Audit(BaseModel):
+class EpsilonAudit(BaseModel):
     """An empirical lower bound on epsilon, from guessing which canaries were included."""
 
     epsilon_bound: float
@@ -72,10 +72,10 @@ class Audit(BaseModel):
         return f"{bound} ({label} {epsilon_text(self.reported_epsilon)})"
 
 
-Finding = TypeVar("Finding", bound=Likeness | Audit)
+Finding = TypeVar("Finding", bound=ReconstructionScore | EpsilonAudit)
 
 
-class Pair(BaseModel, Generic[Finding]):
+class OffAndOn(BaseModel, Generic[Finding]):
     """One test's findings with the job's protections off, and with the job as written."""
 
     off: Finding
@@ -88,10 +88,10 @@ class Report(BaseModel):
     version: Literal[1] = 1
     job: str
     protected: bool  # Whether the job as written has differential privacy.
-    gradient_inversion: Pair[Recovery] | None = None
-    gradient_canaries: Pair[Audit] | None = None
-    model_inversion: Pair[Likeness] | None = None
-    model_membership: Pair[Audit] | None = None
+    gradient_inversion: OffAndOn[GradientInversionScore] | None = None
+    gradient_canaries: OffAndOn[EpsilonAudit] | None = None
+    model_inversion: OffAndOn[ReconstructionScore] | None = None
+    model_membership: OffAndOn[EpsilonAudit] | None = None
     not_applicable: dict[str, str] = Field(default_factory=dict)  # Why, by test.
     pictures: list[str] = Field(default_factory=list)
     caveat: str = CAVEAT
@@ -125,6 +125,6 @@ class Report(BaseModel):
             lines.append(f"Pictures, made from your own data: {', '.join(self.pictures)}.")
         return [*lines, self.caveat] if self.protected else lines
 
-    def _audits(self) -> dict[str, Audit]:
+    def _audits(self) -> dict[str, EpsilonAudit]:
         pairs = {key: getattr(self, key) for key in ("gradient_canaries", "model_membership")}
         return {_TITLES[key]: pair.on for key, pair in pairs.items() if pair}

@@ -30,7 +30,7 @@ AnyProbe = TypeVar("AnyProbe", bound=Probe)
 
 
 @dataclass(frozen=True)
-class Stage:
+class LeakageSetup:
     """The job as written, the folder of its file, and each site's data."""
 
     job: Job
@@ -101,11 +101,13 @@ class Trial(Generic[AnyProbe]):
         self._make, self._watch, self._enough = make, watch, False
 
     @contextlib.contextmanager
-    def run(self, stage: Stage, job: Job) -> Iterator[None]:
+    def run(self, subject: LeakageSetup, job: Job) -> Iterator[None]:
         """Run the job to its end, and then the block, which can still use the sites' probes."""
         with tempfile.TemporaryDirectory(prefix="blindsum-") as scratch:
             root = Path(scratch)
-            simulated = SimulatedFederation(root, job, stage.source, stage.data, stage.options)
+            simulated = SimulatedFederation(
+                root, job, subject.source, subject.data, subject.options
+            )
             with contextlib.suppress(_EnoughError):
                 summary, _ = inline.run(
                     simulated,
@@ -135,10 +137,12 @@ class Trial(Generic[AnyProbe]):
         self.models = [self.models[0] if self.models else before, after]
 
 
-def require_data(stage: Stage) -> None:
+def require_data(subject: LeakageSetup) -> None:
     """Refuse at once whatever `simulate` would refuse, also where no test applies."""
     with tempfile.TemporaryDirectory(prefix="blindsum-") as scratch:
-        SimulatedFederation(Path(scratch), stage.job, stage.source, stage.data, stage.options)
+        SimulatedFederation(
+            Path(scratch), subject.job, subject.source, subject.data, subject.options
+        )
 
 
 def _row(means: GroupMeans, span: slice) -> Floats:

@@ -19,7 +19,7 @@ def unprotected(job: Job) -> Job:
     return Job.model_validate(raw | bare)
 
 
-def observed(job: Job, **training: Any) -> Job:
+def with_frozen_model(job: Job, **training: Any) -> Job:
     """Return the job with the same clipping and noise, but a model that hardly moves.
 
     So no test can make the model diverge. Where the coordinator would see each site's upload, each
@@ -27,7 +27,11 @@ def observed(job: Job, **training: Any) -> Job:
     settings.
     """
     raw = job.model_dump()
-    raw["training"] |= {"server_learning_rate": _STANDSTILL, "patience": None, **training}
+    raw["training"] |= {
+        "server_learning_rate": _NEGLIGIBLE_LEARNING_RATE,
+        "patience": None,
+        **training,
+    }
     if not (job.masked or compressor_for(job).packing == SPARSE):
         raw["aggregation"] |= {"group_size": 1, "suspend_after": None}
     return Job.model_validate(raw)

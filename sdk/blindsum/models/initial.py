@@ -12,13 +12,13 @@ from torch import nn
 
 from blindsum_client.executors.failures import TASK_ERRORS, summary
 from blindsum_client.executors.pytorch.checks.coverage import (
-    require_coverage,
-    require_hooks,
+    require_dp_compatible,
     require_persons,
+    require_task_methods,
 )
 from blindsum_client.executors.pytorch.model.loading import TaskCode
-from blindsum_client.executors.pytorch.model.narrow import require_chain
-from blindsum_client.executors.pytorch.model.roles import build_model, describe, named_tensors
+from blindsum_client.executors.pytorch.model.narrow import require_sequential_model
+from blindsum_client.executors.pytorch.model.roles import build_manifest, build_model, named_tensors
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.split.network import build_part
 from blindsum_client.executors.pytorch.training.distilling import train_student, with_public_set
@@ -42,10 +42,10 @@ def initial_model(job: Job, folder: Path) -> tuple[Manifest, bytes]:
     with _built(job, folder) as (model, manifest):
         if isinstance(job.task, PythonTask) and job.task.weights is not None:
             _load_weights(model, folder / job.task.weights)
-            manifest = describe(model, job)  # With the padding rows that the file gave.
+            manifest = build_manifest(model, job)  # With the padding rows that the file gave.
         tensors = named_tensors(model)
         if job.compression.method == "submodel":
-            require_chain(model, manifest)
+            require_sequential_model(model, manifest)
         if job.compression.method == "distill" and job.compression.public:
             manifest, extra = with_public_set(model, manifest, folder / job.compression.public)
             tensors |= extra
@@ -115,10 +115,10 @@ def _build(code: TaskCode, job: Job) -> tuple[nn.Module, Manifest]:
         task = code.construct(code.task_class(Task))  # type: ignore[type-abstract]
     with seeded(job.seed, cpu):
         model = build_model(task)
-    require_coverage(task, model, job)
-    require_hooks(task, job)
+    require_dp_compatible(task, model, job)
+    require_task_methods(task, job)
     require_persons(task, job)
-    return model, describe(model, job)
+    return model, build_manifest(model, job)
 
 
 def _explain(error: BaseException, spec: Code, copy: Path, folder: Path) -> str:

@@ -11,7 +11,7 @@ import torch
 
 from blindsum.models.initial import read_result
 from blindsum_client.executors.failures import summary
-from blindsum_client.executors.pytorch.model.roles import describe
+from blindsum_client.executors.pytorch.model.roles import build_manifest
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.yolo.library import ultralytics
 from blindsum_client.executors.pytorch.yolo.network import build_detector, class_outputs
@@ -34,7 +34,7 @@ def initial_detector(job: Job, spec: YoloTask, folder: Path) -> tuple[Manifest, 
         model = build_detector(spec, {} if source is None else _shapes(source.state_dict()))
     if source is not None:
         _transfer(source, model, spec)
-    return describe(model, job), safetensors.torch.save(model.state_dict(), {"format": "pt"})
+    return build_manifest(model, job), safetensors.torch.save(model.state_dict(), {"format": "pt"})
 
 
 def checkpoint(spec: YoloTask, path: Path) -> bytes:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from blindsum_common.algorithms.training.queries import assesses
-from blindsum_common.job.kinds import calibration_of
+from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.spec import Job
 from blindsum_common.results.summary import MEANINGFUL_EPSILON, Summary, epsilon_text
 from blindsum_common.settings.columns import Column

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.results.evidence import Evidence
@@ -19,7 +19,7 @@ from blindsum_common.settings.toml import validate
 
 
 @dataclass(frozen=True)
-class History:
+class JobHistory:
     """The summary, rounds and evidence of one job, from which a report is written."""
 
     summary: Summary
@@ -27,7 +27,7 @@ class History:
     evidence: Evidence
 
     @classmethod
-    def ask(cls, remote: Remote, job_id: str) -> Self:
+    def ask(cls, remote: CoordinatorClient, job_id: str) -> Self:
         """Fetch a job's history so far from the coordinator, without waiting for it to end."""
         lines: list[str] = []
         for more, summary in remote.watch(job_id, persist=False):

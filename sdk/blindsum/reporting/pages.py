@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from blindsum.jobs.progress import SITE_HEADINGS, site_rows
 from blindsum.reporting import facts
-from blindsum.reporting.history import History
+from blindsum.reporting.history import JobHistory
 from blindsum.reporting.plots import plots
 from blindsum.simulation.federation import ANALYST
 from blindsum_common.results.summary import bytes_text
@@ -16,7 +16,7 @@ from blindsum_common.storage.files import write_file
 from blindsum_common.text import printable
 
 
-def write_report(history: History, out: Path) -> list[Path]:
+def write_report(history: JobHistory, out: Path) -> list[Path]:
     """Write `report.html` and `dpia.md` to the folder `out`, and return their paths."""
     job, summary, rounds = history.job, history.summary, history.rounds
     context = {

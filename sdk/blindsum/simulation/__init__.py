@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from blindsum.jobs.progress import Display
+from blindsum.jobs.progress import ProgressDisplay
 from blindsum.jobs.results import check_writable, write_checkpoints, write_student
 from blindsum.jobs.submission import preview
 from blindsum.simulation.federation import Show, SimulatedFederation
@@ -93,7 +93,7 @@ def simulate(
                 note(line)
             for warning in warnings:
                 warn(warning)
-            show = stack.enter_context(Display(sys.stderr)).show
+            show = stack.enter_context(ProgressDisplay(sys.stderr)).show
         summary, written = run(simulated, Path(out), show)
     if loaded.compression.method == "distill" and summary.state == "finished":
         written += " " + write_student(loaded, Path(job).parent, Path(out))

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from blindsum.jobs.submission import Submission
 from blindsum.simulation.split import Split
-from blindsum_client.connection.joining import enrolment_request, settle
+from blindsum_client.connection.joining import enrolment_request, save_enrolment
 from blindsum_client.daemon.admission import Terms
 from blindsum_client.datasets.registration import Registration, columns_read
 from blindsum_client.folder import MemberFolder
@@ -27,6 +27,7 @@ from blindsum_common.membership.identity import Role, fingerprint, private_pem
 from blindsum_common.results.summary import Summary
 from blindsum_common.secagg.protocols.registry import protocol_of
 from blindsum_common.settings.aggregation import MAX_MEMBERS, MAX_SITES
+from blindsum_common.settings.toml_writing import to_toml
 from blindsum_common.storage.files import private_folder, write_file
 from blindsum_common.tabular.reading.form import NO_OPTIONS, FormOptions
 from blindsum_common.tabular.settling.settle import settle_for
@@ -43,6 +44,8 @@ Show: TypeAlias = Callable[[list[str], Summary], None]
 
 
 class SimulatedFederation:
+    """A coordinator's and its sites' folders, enrolled and ready for one job."""
+
     def __init__(
         self,
         root: Path,
@@ -84,14 +87,14 @@ class SimulatedFederation:
         self.sites = {}
         for index, name in enumerate(job.sites or []):
             self.sites[name] = enrol(registry, root / f"site-{index}", name, "site")
-            self._furnish(self.sites[name], name)
+            self._set_up(self.sites[name], name)
         keys = {site.name: fingerprint(site.identity) for site in registry.sites()}
         engine.dispose()
         for folder in () if self._is_fleet else self.sites.values():
             save_pins(folder.pins, Pins(peers=keys, exclusive=False))
 
     def site(self, name: str) -> MemberFolder:
-        """Endorsed, but with no certificate: it can only be joined in memory."""
+        """Make a site's folder. It has no certificate, so it can only be connected in memory."""
         folder = MemberFolder(self.root / "sites" / name.encode().hex())
         if not folder.path.exists():
             key, authority = Ed25519PrivateKey.generate(), self.server.authority
@@ -103,7 +106,7 @@ class SimulatedFederation:
                 json.dumps(self.analyst.membership.model_dump() | own)
             )
             folder.policy.write_text(DEFAULT_POLICY)
-            self._furnish(folder, name)
+            self._set_up(folder, name)
         return folder
 
     def consents(self) -> list[str]:
@@ -113,8 +116,10 @@ class SimulatedFederation:
         holder = job.vertical.label_holder if job.vertical else ""
         refusals = Policy().refusals(job, unit, self._terms.epsilon, holder)
         needs = [f"  {refusal.rule} in policy.toml (by default, {refusal})" for refusal in refusals]
-        needs += ["  the code, with `blindsum client approve`"] * bool(self._code_hash)
-        needs += ["  the job, with `blindsum client approve`"] * bool(job.vertical)
+        if self._code_hash:
+            needs.append("  the code, with `blindsum client approve`")
+        if job.vertical:
+            needs.append("  the job, with `blindsum client approve`")
         return ["Real sites would have to consent to:", *needs] if needs else []
 
     def approve(self, study: Study) -> None:
@@ -122,7 +127,8 @@ class SimulatedFederation:
         for folder in self.sites.values() if study.job.vertical else ():
             Approvals(folder.approvals).approve(study.digest.hex())
 
-    def _furnish(self, site: MemberFolder, name: str) -> None:
+    def _set_up(self, site: MemberFolder, name: str) -> None:
+        """Register a site's dataset, and give it the policy and approvals that the job needs."""
         job, epsilon, path = self.submission.job, max(self._terms.epsilon, 1.0), self.data[name]
         registration = Registration()
         if read := columns_read(job, name):  # Every column is offered.
@@ -143,15 +149,15 @@ class SimulatedFederation:
             policy |= {"min_sites": 1, "min_colluders": 0, "max_job_epsilon": epsilon}
             policy |= {key: True for key in Policy.model_fields if key.startswith("allow_")}
         if policy:
-            write_file(site.policy, "".join(f"{k} = {json.dumps(v)}\n" for k, v in policy.items()))
+            write_file(site.policy, to_toml(policy))
 
 
 def enrol(registry: Registry, path: Path, name: str, role: Role) -> MemberFolder:
-    """`server invite` and `client join`, with no network between them."""
+    """Do what `server invite` and `client join` do, with no network between them."""
     folder, invite = MemberFolder(path), registry.invite(name, role)
     certificate = x509.load_pem_x509_certificate(invite.certificate.encode())
     response = registry.enrol(serial(certificate), enrolment_request(folder))
-    settle(folder, invite, response)
+    save_enrolment(folder, invite, response)
     return folder
 
 

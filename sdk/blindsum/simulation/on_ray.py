@@ -25,7 +25,7 @@ from blindsum_common.storage.files import private_folder
 from blindsum_common.tasks.bundle import write_bundle
 
 
-class Host:
+class WorkerActor:
     """A Ray actor that runs the workers of several sites."""
 
     def __init__(self, code: Mapping[str, bytes], split: Split | None) -> None:
@@ -124,7 +124,7 @@ def run(
         raise BlindsumError(f"Cannot start or reach Ray: {error}") from None
     data, job = simulated.data, simulated.submission.job
     split = data if isinstance(data, Split) and job.task.executor != "tabular" else None
-    actor = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Host)
+    actor = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(WorkerActor)
     count = max(min(int(ray.available_resources().get("CPU", 1)), len(data)), 1)
     hosts = [actor.remote(dict(simulated.submission.package.files), split) for _ in range(count)]
     try:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum.jobs.results import write_results
 from blindsum.simulation.federation import ANALYST, Show, SimulatedFederation
 from blindsum_common.errors import BlindsumError
@@ -29,7 +29,7 @@ def run(
     Returns the job's last summary, and a message that says what was written to `out`.
     """
     with _federation(simulated, coordinator_log):
-        remote = Remote(simulated.analyst.path)
+        remote = CoordinatorClient(simulated.analyst.path)
         job_id = remote.submit(simulated.submission)
         package = JobPackage(submitter=ANALYST)
         package.MergeFrom(simulated.submission.package)
@@ -105,6 +105,8 @@ class _Child:
 
     def _relay(self) -> None:
         for line in self.process.stdout or ():
+            if not line.startswith("{"):  # Something that a library printed.
+                continue
             event = json.loads(line)
             fields = {key: event[key] for key in ("job", "exception") if key in event}
             # The pipe is read to its end even if ours is closed, or the process would block on it.

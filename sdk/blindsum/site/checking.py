@@ -6,10 +6,10 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum.jobs.submission import Submission
 from blindsum.terminal import say, warn
-from blindsum_client.admin.registering import settle_registered
+from blindsum_client.admin.registering import examine_unregistered
 from blindsum_client.connection.route import check_clock
 from blindsum_client.daemon.admission import Terms
 from blindsum_client.daemon.site_job import worker_setup
@@ -40,7 +40,7 @@ def check_member(folder: MemberFolder, job_file: Path | None) -> bool:
     if folder.membership.role != "site" and not job:
         return connected
     ledger = Ledger(folder.require_site().ledger)
-    settle_registered(folder, ledger, warn)
+    examine_unregistered(folder, ledger, warn)
     if job_file and job:
         return _check_job(folder, ledger.budget(job.dataset), job, job_file.parent)
     load_policy(folder.policy)
@@ -53,7 +53,7 @@ def check_member(folder: MemberFolder, job_file: Path | None) -> bool:
 def _check_connection(folder: MemberFolder) -> bool:
     member = folder.membership
     try:
-        check_clock(Remote(folder.path).time())
+        check_clock(CoordinatorClient(folder.path).time())
     except BlindsumError as error:
         return _finding(False, f"connection: {error}")
     _finding(True, f"connection: {member.address} knows the {member.role} {member.name}")

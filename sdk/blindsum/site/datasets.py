@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from blindsum.terminal import say, warn
-from blindsum_client.admin.registering import fingerprint_key, register, settle_registered
+from blindsum_client.admin.registering import examine_unregistered, fingerprint_key, register
 from blindsum_client.datasets.examining import Choices, Examined, examine
 from blindsum_client.datasets.registration import Registration
 from blindsum_client.folder import MemberFolder
@@ -26,7 +26,7 @@ class SiteDatasets:
     def __init__(self, folder: Path) -> None:
         self.folder = MemberFolder(folder).require_site()
         self.ledger = Ledger(self.folder.ledger)
-        settle_registered(self.folder, self.ledger, warn)
+        examine_unregistered(self.folder, self.ledger, warn)
 
     def registered(self, name: str) -> Budget:
         """Return the budget of a registered dataset, or raise InputError if there is none."""

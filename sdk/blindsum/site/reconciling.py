@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Sequence
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum.terminal import say, table, warn
 from blindsum_client.admin.withdrawal import withdraw
 from blindsum_client.folder import MemberFolder
 from blindsum_client.privacy.ledger import Ledger, Spent
-from blindsum_client.privacy.ledger.echo import Echo
+from blindsum_client.privacy.ledger.echo import RemoteLedgerCopy
 from blindsum_common.errors import BlindsumError, InputError
 from blindsum_common.job.study import JOB_ID
 from blindsum_common.text import listing
@@ -22,7 +22,7 @@ def reconcile(site: MemberFolder, spent: Spent, left: Sequence[str], *, confirm:
     """
     ledger = Ledger(site.ledger)
     try:
-        Echo(site, ledger).check(Remote(site.path).ledger_copy())
+        RemoteLedgerCopy(site, ledger).check(CoordinatorClient(site.path).ledger_copy())
     except BlindsumError as error:
         warn(f"The coordinator's copy of the ledger cannot be checked now. {error}")
     gaps = ledger.gaps()

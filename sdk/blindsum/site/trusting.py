@@ -2,7 +2,7 @@
 
 import json as jsonlib
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum.terminal import say, table, warn
 from blindsum_client.folder import MemberFolder
 from blindsum_client.policy.pins import (
@@ -101,7 +101,7 @@ def show(site: MemberFolder, listed: dict[str, str] | None, *, json: bool) -> No
 
 
 def _ask_coordinator(site: MemberFolder) -> dict[str, str]:
-    sites = Remote(site.path).sites()
+    sites = CoordinatorClient(site.path).sites()
     listed = {it["name"]: it["fingerprint"] for it in sites}
     if len(listed) < len(sites):
         raise BlindsumError("The coordinator lists two sites under one name. Confirm nothing.")

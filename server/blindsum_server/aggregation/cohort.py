@@ -12,7 +12,7 @@ from blindsum_common.errors import ProtocolError
 from blindsum_common.job.study import Study
 from blindsum_common.membership.trust import Confirmed
 from blindsum_common.runtime.log import Log
-from blindsum_common.runtime.signals import set_within
+from blindsum_common.runtime.signals import wait_for_event
 from blindsum_common.text import printable
 from blindsum_common.transport.network import CHUNK_BYTES
 from blindsum_common.transport.public_input import Patch, PublicInput
@@ -203,7 +203,7 @@ class Cohort:
     async def change(self, seconds: float | None) -> None:
         """Wait until something has happened, or for this long."""
         self._changed.clear()
-        await set_within(self._changed, seconds)
+        await wait_for_event(self._changed, seconds)
 
     def refusal(self, state: SiteState) -> str:
         """Why a site has declined."""

@@ -9,10 +9,10 @@ import grpc
 
 from blindsum_common.errors import BlindsumError, StorageError
 from blindsum_common.membership.identity import new_tls_key, private_pem, seconds_to_renewal
-from blindsum_common.runtime.allocator import keep_small_blocks
+from blindsum_common.runtime.allocator import fix_malloc_thresholds
 from blindsum_common.runtime.descriptors import allow_many_open_files
 from blindsum_common.runtime.log import Log
-from blindsum_common.runtime.signals import set_within, stop_on_signals
+from blindsum_common.runtime.signals import stop_on_signals, wait_for_event
 from blindsum_common.storage.files import exclusive
 from blindsum_common.transport.network import SERVER_OPTIONS
 from blindsum_common.v1.coordinator_pb2_grpc import add_CoordinatorServiceServicer_to_server
@@ -34,7 +34,7 @@ async def serve(folder: ServerFolder, log: Log) -> None:
 
     While the database is unavailable, or another coordinator holds its lock, this one stands by.
     """
-    keep_small_blocks()
+    fix_malloc_thresholds()
     allow_many_open_files()
     shared = folder.settings.database is not None
     alone = contextlib.nullcontext() if shared else exclusive(folder.path, "coordinator")
@@ -50,7 +50,7 @@ async def serve(folder: ServerFolder, log: Log) -> None:
                     say = log.info if isinstance(error, LockHeldError) else log.error
                     last_problem = str(error)
                     say(f"standing by: {last_problem}")
-                await set_within(stop, _REVIEW_SECONDS)
+                await wait_for_event(stop, _REVIEW_SECONDS)
         log.info("stopped")
 
 
@@ -81,7 +81,7 @@ async def _lead(coordinator: Coordinator, log: Log, stop: asyncio.Event) -> None
         log.info(f"listening on {folder.settings.bind} as {folder.settings.address}")
         coordinator.start()
         turns = itertools.cycle(range(10))
-        while not await set_within(stop, _REVIEW_SECONDS):
+        while not await wait_for_event(stop, _REVIEW_SECONDS):
             if next(turns) == 0:
                 coordinator.review()
             for name in access.review():

@@ -30,7 +30,7 @@ def connect(url: str, **options: Any) -> sa.Engine:
     return engine
 
 
-def lead(url: str, silent_seconds: float) -> sa.Engine:
+def connect_as_leader(url: str, silent_seconds: float) -> sa.Engine:
     """Take the leader's lock, or raise LockHeldError, and return an engine that holds it.
 
     The engine has one connection, which is never replaced, so a coordinator that has lost the lock

@@ -23,7 +23,9 @@ def open_store(folder: ServerFolder, *, lead: bool = False) -> sa.Engine:
     settings = folder.settings
     if (url := settings.database) is None:
         return open_database(folder.database, MIGRATIONS)
-    engine = postgres.lead(url, settings.phase_seconds) if lead else postgres.connect(url)
+    engine = (
+        postgres.connect_as_leader(url, settings.phase_seconds) if lead else postgres.connect(url)
+    )
     return upgraded(engine, MIGRATIONS)
 
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum_client.folder import MemberFolder
 from blindsum_client.privacy.ledger import Dataset
 from blindsum_common.errors import ProtocolError
@@ -94,7 +94,7 @@ def test_a_folder_put_back_from_a_snapshot_is_caught_on_connecting(tmp_path, mon
     assert federation.budget("a").committed == spent > 0
 
     monkeypatch.setattr(
-        Remote, "ledger_copy", lambda _: federation.coordinator.ledger_copies.get("a")
+        CoordinatorClient, "ledger_copy", lambda _: federation.coordinator.ledger_copies.get("a")
     )
     command("client", "reconcile", site.path, "--confirm")
     assert federation.run().state == "finished"

@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum_client.folder import MemberFolder
 from blindsum_client.policy.rules import RefusalError
 from blindsum_client.privacy.ledger import Dataset, OnHoldError
-from blindsum_client.privacy.ledger.echo import Echo
+from blindsum_client.privacy.ledger.echo import RemoteLedgerCopy
 from blindsum_common.algorithms.training.queries import TRAINING
 from blindsum_common.errors import BlindsumError
 from blindsum_common.v1.site_pb2 import LedgerCopy
@@ -44,13 +44,13 @@ def table(template):
 def kept(monkeypatch):
     """The coordinator's copy, as `client reconcile` gets it. It is empty until `send`."""
     copy = LedgerCopy()
-    monkeypatch.setattr(Remote, "ledger_copy", lambda _: copy)
+    monkeypatch.setattr(CoordinatorClient, "ledger_copy", lambda _: copy)
     return copy
 
 
 def send(site, kept):
     with opened(site) as ledger:
-        kept.MergeFrom(Echo(site, ledger).news())
+        kept.MergeFrom(RemoteLedgerCopy(site, ledger).news())
 
 
 def snapshot(site):
@@ -147,7 +147,7 @@ def test_a_restore_stays_on_hold_while_the_coordinator_cannot_be_asked(site, mon
     def unreachable(_):
         raise BlindsumError("It is down.")
 
-    monkeypatch.setattr(Remote, "ledger_copy", unreachable)
+    monkeypatch.setattr(CoordinatorClient, "ledger_copy", unreachable)
     again = restored(backed_up(site))
     assert "cannot be checked" in command("client", "reconcile", again.path, status=1)
     require_hold(again)
@@ -195,7 +195,7 @@ def test_the_coordinators_copy_catches_a_snapshot_and_only_once(site, kept):
     spend(site, "second")
     send(site, kept)
     with opened(old) as ledger:
-        assert Echo(old, ledger).check(kept).recovered == ["second"]
+        assert RemoteLedgerCopy(old, ledger).check(kept).recovered == ["second"]
     require_hold(old)
     require_as_before(old, shown(site))
     assert "no gap" in command("client", "reconcile", old.path)

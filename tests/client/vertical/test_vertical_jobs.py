@@ -21,7 +21,7 @@ from blindsum_client.executors.pytorch.split.network import build_part
 from blindsum_client.executors.pytorch.split.store import newest_part
 from blindsum_client.policy.rules import Policy, RefusalError
 from blindsum_client.privacy.ledger import Budget, Dataset
-from blindsum_client.vertical.labels import LabelStore, respond
+from blindsum_client.vertical.labels import LabelStore, randomised_response
 from blindsum_common.errors import InputError
 from blindsum_common.job.load import load_job
 from blindsum_common.tabular.preprocessing import Preprocessing
@@ -29,7 +29,7 @@ from blindsum_common.tabular.settling.settle import load_rows
 from blindsum_common.tabular.statistics import row_statistics
 from blindsum_common.v1.sum_pb2 import Plan
 from blindsum_common.vertical import schedule
-from blindsum_common.vertical.channel import Channel
+from blindsum_common.vertical.channel import PeerChannel
 from support.in_process import Federation
 from support.studies import read_rows, vertical_study, write_rows
 
@@ -91,7 +91,7 @@ def test_training_equals_the_same_network_in_one_process(tmp_path, model):
 
 def test_the_coordinator_receives_no_id_embedding_gradient_or_label(tmp_path, monkeypatch):
     job, sites = vertical_study(tmp_path)
-    secrets, sent, compute, send = defaultdict(list), [], SplitExecutor.compute, Channel.send
+    secrets, sent, compute, send = defaultdict(list), [], SplitExecutor.compute, PeerChannel.send
 
     def computing(self, request, out):
         compute(self, request, out)
@@ -100,7 +100,9 @@ def test_the_coordinator_receives_no_id_embedding_gradient_or_label(tmp_path, mo
             secrets[request.kind] += [it.tobytes() for it in (out, out.astype("<f4"), fixed)]
 
     monkeypatch.setattr(SplitExecutor, "compute", computing)
-    monkeypatch.setattr(Channel, "send", lambda it, array: sent.append(array) or send(it, array))
+    monkeypatch.setattr(
+        PeerChannel, "send", lambda it, array: sent.append(array) or send(it, array)
+    )
     federation = Federation(job, sites)
     assert federation.run().state == "finished"
 
@@ -234,9 +236,11 @@ def test_a_coordinator_that_meddles_gets_no_training(tmp_path, trick):
 
 @pytest.mark.parametrize(("classes", "epsilon"), [(2, 3.0), (5, 1.0)])
 def test_randomised_response_has_the_stated_odds(classes, epsilon):
-    counts = np.bincount(respond(np.zeros(10**6), classes, epsilon).astype(int))
+    counts = np.bincount(randomised_response(np.zeros(10**6), classes, epsilon).astype(int))
     assert np.log(counts[0] / counts[1:]) == pytest.approx(epsilon, abs=0.03)
-    unlabelled = np.bincount(respond(np.full(10**5, np.nan), classes, epsilon).astype(int))
+    unlabelled = np.bincount(
+        randomised_response(np.full(10**5, np.nan), classes, epsilon).astype(int)
+    )
     assert unlabelled == pytest.approx(10**5 / classes, rel=0.04)
 
 

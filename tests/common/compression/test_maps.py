@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from blindsum_client.daemon.compressing import ErrorFeedback
-from blindsum_client.executors.pytorch.model.narrow import narrow_copy, require_chain
+from blindsum_client.executors.pytorch.model.narrow import narrow_copy, require_sequential_model
 from blindsum_common.compression import rotation, submodel
 from blindsum_common.compression.patch import apply_patch, make_patch
 from blindsum_common.compression.projection import Factors, Support
@@ -92,7 +92,7 @@ def test_a_submodel_is_the_whole_network_with_inverted_dropout():
         nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 20, bias=False)
     ).extend([nn.Tanh(), nn.Linear(20, 3)])
     whole = manifest_of(**{name: tuple(it.shape) for name, it in model.named_parameters()})
-    require_chain(model, whole)
+    require_sequential_model(model, whole)
     shapes = submodel.narrowed(whole, 4)
     assert 0.15 < shapes.weight_count / whole.weight_count <= 0.25
     drawn = submodel.Submodel(whole, shapes, np.random.default_rng(0))

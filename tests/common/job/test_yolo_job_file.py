@@ -6,14 +6,14 @@ import pytest
 
 from blindsum.jobs.results import write_results
 from blindsum.jobs.submission import Submission
-from blindsum.reporting import History, write_report
+from blindsum.reporting import JobHistory, write_report
 from blindsum_client.policy.rules import Policy
 from blindsum_common.errors import InputError, ProtocolError
 from blindsum_common.job.load import idle_settings, load_job
 from blindsum_common.job.spec import Job
 from blindsum_common.results.evidence import Evidence
 from blindsum_common.results.summary import Summary
-from blindsum_common.storage.audit import Head
+from blindsum_common.storage.audit import AuditHead
 from support.drawn import write_job
 
 
@@ -65,10 +65,10 @@ def test_a_batch_has_a_limit_and_a_report_names_the_classes(tmp_path):
         Job.model_validate(raw | {"training": {"batch_size": 65}})
     words = dict.fromkeys(["id", "name", "submitter", "submitted", "algorithm", "protocol"], "x")
     summary = Summary(**words, rounds_planned=1, unit="none", epsilon=None, delta=None)
-    head = Head().model_dump()
+    head = AuditHead().model_dump()
     evidence = Evidence(
         job=raw, code_hash=None, weights=1, coordinator={}, downloads=[], audit_head=head
     )
-    page, annex = write_report(History(summary, [], evidence), tmp_path)
+    page, annex = write_report(JobHistory(summary, [], evidence), tmp_path)
     assert "yolo26n" in page.read_text()
     assert "classes: RBC, WBC" in annex.read_text()

@@ -18,7 +18,7 @@ from blindsum_common.algorithms.training.queries import (
     TRAINING,
 )
 from blindsum_common.errors import InputError
-from blindsum_common.job.kinds import calibration_of
+from blindsum_common.job.cost import calibration_of
 from blindsum_common.privacy.accounting import (
     ORDERS,
     Gaussian,

@@ -11,7 +11,7 @@ import torch
 
 from blindsum_client.executors.interface import WorkError
 from blindsum_client.privacy import gate
-from blindsum_client.privacy.noise import NoiseStock
+from blindsum_client.privacy.noise import NoiseBuffer
 from blindsum_common.arrays import STRIDE, all_finite
 from blindsum_common.secagg import fixed_point
 from blindsum_common.v1.sum_pb2 import Plan
@@ -58,7 +58,7 @@ def test_an_update_that_grows_after_it_was_measured_is_stopped_within_its_bound(
 
 
 def test_noise_drawn_ahead_is_gaussian_and_never_handed_out_twice():
-    stock, taken = NoiseStock(), []
+    stock, taken = NoiseBuffer(), []
     for ahead, waits in [(LONG, True), (2 * LONG, False), (10, True), (LONG, False), (LONG, True)]:
         drawing = threading.Thread(target=stock.draw_ahead, args=[ahead])
         drawing.start()

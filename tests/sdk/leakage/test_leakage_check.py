@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 
 from blindsum.cli.leakage import app
 from blindsum.leakage import canaries, check_leakage, gradient_inversion, variants
-from blindsum.leakage.trial import Stage
+from blindsum.leakage.trial import LeakageSetup
 from blindsum_client.executors.pytorch.training import clipping, dp_sgd
-from blindsum_client.privacy.noise import NoiseStock
+from blindsum_client.privacy.noise import NoiseBuffer
 from blindsum_common.errors import BlindsumError, InputError
 from blindsum_common.job.load import load_job
 from blindsum_common.privacy.randomness import secret_generator
@@ -94,14 +94,14 @@ def command(job, sites, out):
 
 
 def audit(job, sites, overrides):
-    stage = Stage(load_job(job, overrides), job.parent, sites)
+    stage = LeakageSetup(load_job(job, overrides), job.parent, sites)
     flock = canaries.Flock.draw(stage.job, stage.sites, WEIGHTS)
-    return canaries.audit(stage, variants.observed(stage.job), flock)
+    return canaries.audit(stage, variants.with_frozen_model(stage.job), flock)
 
 
 def weaken_the_gate(monkeypatch):
-    take = NoiseStock.take
-    monkeypatch.setattr(NoiseStock, "take", lambda self, n, size: take(self, n, size / 100))
+    take = NoiseBuffer.take
+    monkeypatch.setattr(NoiseBuffer, "take", lambda self, n, size: take(self, n, size / 100))
 
 
 def weaken_local_steps(monkeypatch):
@@ -202,7 +202,7 @@ def test_fashion_mnist_is_recovered_only_without_protection(tmp_path, monkeypatc
     shutil.copy(EXAMPLE / "task.py", tmp_path)
     job = tmp_path / "job.toml"
     job.write_text(f'{HEAD}[task]\nkind = "python"\nentry = "task.py:Fashion"\n')
-    found, sheet = gradient_inversion.run(Stage(load_job(job), tmp_path, sites))
+    found, sheet = gradient_inversion.run(LeakageSetup(load_job(job), tmp_path, sites))
     assert found.off.identified == 2
     assert found.off.similarity > 0.9
     assert found.on.similarity < 0.5

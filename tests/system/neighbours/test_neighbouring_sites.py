@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from blindsum.cli.main import app
-from blindsum.jobs.remote import Remote
+from blindsum.jobs.remote import CoordinatorClient
 from blindsum.jobs.submission import Submission
 from blindsum_common.algorithms.training.queries import STATISTICS
 from blindsum_common.secagg import fixed_point
@@ -119,7 +119,7 @@ def test_the_coordinator_cannot_tell_neighbouring_tables_apart(tmp_path, seed):
 
         for name, (job, rule) in hostile.jobs(chance).items():
             recording = Recording(tmp_path / "frames")
-            job_id = Remote(federation.lead).submit(Submission.build(job, tmp_path))
+            job_id = CoordinatorClient(federation.lead).submit(Submission.build(job, tmp_path))
             summary = federation.until(job_id)
             assert summary.state == ("failed" if rule else "finished"), (name, summary)
             frames, plans = recording.once_all_have_left(job_id)

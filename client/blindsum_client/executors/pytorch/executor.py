@@ -11,10 +11,10 @@ from blindsum_client.executors.failures import TASK_ERRORS, failing
 from blindsum_client.executors.interface import Prepared, Request, Setup, WorkError
 from blindsum_client.executors.local_steps import FOR_MEASURING, FOR_TRAINING, round_seed
 from blindsum_client.executors.pytorch.model.loading import TaskCode, running
-from blindsum_client.executors.pytorch.model.local_state import Kept, KeptStore
+from blindsum_client.executors.pytorch.model.local_state import LocalStateStore, LocalTrainingState
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.opening import OpenedTask, open_site
-from blindsum_client.executors.pytorch.ranks.team import Team, gather
+from blindsum_client.executors.pytorch.ranks.team import RankGroup, start_ranks
 from blindsum_client.executors.pytorch.trainer import Trainer
 from blindsum_client.executors.pytorch.training.distilling import Distiller
 from blindsum_client.executors.pytorch.training.scoring import Scorer
@@ -48,13 +48,13 @@ class TorchExecutor:
         with failing("crash", "Cannot read the job"):
             self.job = Job.model_validate_json(setup.job)
             self.manifest = Manifest.model_validate_json(setup.manifest)
-        self.team: Team | None = None
+        self.team: RankGroup | None = None
         self._queries = queries_of(self.job, self.manifest)
-        self._store = KeptStore(setup.state)
+        self._store = LocalStateStore(setup.state)
         self._code: TaskCode | None = None
         self._distiller: Distiller | None = None
         self._inputs: dict[str, Array] = {}  # Those that are not tensors.
-        self._pending: tuple[int, Kept] | None = None
+        self._pending: tuple[int, LocalTrainingState] | None = None
 
     def prepare(self) -> Prepared:
         setup, job = self._setup, self.job
@@ -62,7 +62,7 @@ class TorchExecutor:
             self._code = TaskCode(job.code, setup.code)
         with running(self._code, "Cannot prepare the task"):
             self.opened = opened = open_site(setup, job, self.manifest, self._code, self._alter)
-            self.team = gather(setup, opened) if setup.ranks.size > 1 else None
+            self.team = start_ranks(setup, opened) if setup.ranks.size > 1 else None
             self._trainer = Trainer(opened.trained, self.team)
             self._scorer = Scorer(opened.context)
         if job.compression.method == "distill":
@@ -159,7 +159,7 @@ class TorchExecutor:
                 context.tolerate(error, 1)
         return Batch(bins, np.zeros(len(indices)), np.zeros(bins.shape, bool))
 
-    def _kept(self, up_to: int) -> Kept | None:
+    def _kept(self, up_to: int) -> LocalTrainingState | None:
         training = self.job.training
         if not (training.keep_local or training.keep_optimizer_state):
             return None

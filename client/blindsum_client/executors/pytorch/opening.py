@@ -10,13 +10,17 @@ from torch import nn
 from blindsum_client.executors.failures import Skipped, failing
 from blindsum_client.executors.interface import Failure, Prepared, Setup, WorkError
 from blindsum_client.executors.pytorch.checks.coverage import (
-    require_coverage,
-    require_hooks,
+    require_dp_compatible,
     require_persons,
+    require_task_methods,
 )
 from blindsum_client.executors.pytorch.model.loading import TaskCode
 from blindsum_client.executors.pytorch.model.narrow import narrow_copy
-from blindsum_client.executors.pytorch.model.roles import build_model, describe, require_same
+from blindsum_client.executors.pytorch.model.roles import (
+    build_manifest,
+    build_model,
+    require_same_manifest,
+)
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.model.weights import Weights
 from blindsum_client.executors.pytorch.parting import part
@@ -114,15 +118,20 @@ def _checked_model(task: Task, job: Job, manifest: Manifest) -> tuple[nn.Module,
     with failing("task", "Cannot build the model"):
         model = build_model(task)
     with failing("model", "The model is refused"):
-        require_coverage(task, model, job)
-        network = describe(model, job)
+        require_dp_compatible(task, model, job)
+        network = build_manifest(model, job)
         if job.compression.method == "distill":
-            require_same(soft_labels.wrap(network, *soft_labels.require(manifest)), manifest)
+            require_same_manifest(
+                soft_labels.distill_manifest(
+                    network, *soft_labels.parse_distill_manifest(manifest)
+                ),
+                manifest,
+            )
         else:
-            require_same(network, manifest)
+            require_same_manifest(network, manifest)
             network = manifest
     with failing("task", "The task does not fit the job"):
-        require_hooks(task, job)
+        require_task_methods(task, job)
     with failing("persons", "The task does not fit the job"):
         require_persons(task, job)
     return model, network

@@ -6,9 +6,9 @@ from torch.optim import Optimizer
 
 from blindsum_client.executors.interface import Request, WorkError
 from blindsum_client.executors.local_steps import Pace
-from blindsum_client.executors.pytorch.model.local_state import Kept
+from blindsum_client.executors.pytorch.model.local_state import LocalTrainingState
 from blindsum_client.executors.pytorch.model.seeding import seeded
-from blindsum_client.executors.pytorch.ranks.team import Team
+from blindsum_client.executors.pytorch.ranks.team import RankGroup
 from blindsum_client.executors.pytorch.training import per_example
 from blindsum_client.executors.pytorch.training.clipping import clipped_sum
 from blindsum_client.executors.pytorch.training.context import TrainingContext
@@ -27,13 +27,15 @@ from blindsum_common.arrays import Floats, all_finite
 class Trainer:
     """Computes a site's model update: one gradient, or the change from local steps."""
 
-    def __init__(self, context: TrainingContext, team: Team | None = None) -> None:
+    def __init__(self, context: TrainingContext, team: RankGroup | None = None) -> None:
         self._context = context
         self._team = team
         self.gradients = per_example.gradients(context).source
         self._pace = Pace(context.job)
 
-    def train(self, units: Units, request: Request, start: Kept | None, out: Floats) -> Kept | None:
+    def train(
+        self, units: Units, request: Request, start: LocalTrainingState | None, out: Floats
+    ) -> LocalTrainingState | None:
         """Fill `out`, and return what the site should keep if it is released."""
         context = self._context
         count = sum(weight.numel() for weight in context.weights.shared.values())
@@ -45,7 +47,7 @@ class Trainer:
             context.weights.write_change(out)
             keeps_state = context.job.training.keep_optimizer_state
             state = optimizer.state_dict()["state"] if keeps_state else {}
-            kept = Kept.copy_of(context.weights.local(), state)
+            kept = LocalTrainingState.copy_of(context.weights.local(), state)
         else:
             out[:] = 0
         context.model.zero_grad(set_to_none=True)
@@ -61,7 +63,7 @@ class Trainer:
         out[:] = 0
         return None
 
-    def _begin(self, request: Request, start: Kept | None) -> Optimizer | None:
+    def _begin(self, request: Request, start: LocalTrainingState | None) -> Optimizer | None:
         context = self._context
         context.weights.restore(start.local if start else None)
         context.model.train()
@@ -86,7 +88,7 @@ class Trainer:
             torch.from_numpy(out).copy_(total.neg_())
 
     def _local_steps(
-        self, units: Units, request: Request, start: Kept | None, optimizer: Optimizer
+        self, units: Units, request: Request, start: LocalTrainingState | None, optimizer: Optimizer
     ) -> bool:
         context, indices = self._context, units.examples
         if context.job.privacy.per_example:

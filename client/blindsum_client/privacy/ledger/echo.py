@@ -17,7 +17,7 @@ from blindsum_client.privacy.ledger.second_record import DamagedRecordError, Spe
 from blindsum_client.privacy.ledger.store import Ledger
 from blindsum_common.errors import ProtocolError
 from blindsum_common.membership.identity import check_signature
-from blindsum_common.storage.audit import Head
+from blindsum_common.storage.audit import AuditHead
 from blindsum_common.transport.network import MAX_LEDGER_COPY_BYTES
 from blindsum_common.v1.site_pb2 import LedgerCopy
 
@@ -25,7 +25,7 @@ _NONCE_BYTES = 12
 _PADDING = 2048
 
 
-class Echo:
+class RemoteLedgerCopy:
     """Sends the coordinator a copy of the site's spending, and checks the ledger against it."""
 
     def __init__(self, folder: MemberFolder, ledger: Ledger) -> None:
@@ -33,7 +33,7 @@ class Echo:
         self._spending_file = folder.spending
         self._identity = folder.identity().public
         self._cipher = AESGCM(folder.secret("copy of the ledger"))
-        self._sent_head = Head()
+        self._sent_head = AuditHead()
         self._sent_stamp: tuple[int, int, int] | None = None
 
     def check(self, copy: LedgerCopy) -> Gap | None:
@@ -41,7 +41,7 @@ class Echo:
 
         Returns None if nothing is missing, or if the copy was not signed by this site's key.
         """
-        head = Head(number=copy.number, hash=copy.hash.hex(), signature=copy.signature.hex())
+        head = AuditHead(number=copy.number, hash=copy.hash.hex(), signature=copy.signature.hex())
         try:
             check_signature(self._identity, copy.signature, head.statement, "the head")
         except ProtocolError:
@@ -54,7 +54,7 @@ class Echo:
 
     def forget_sent(self) -> None:
         """Make `news` send everything again, since the last session's may not have been saved."""
-        self._sent_head, self._sent_stamp = Head(), None
+        self._sent_head, self._sent_stamp = AuditHead(), None
 
     def news(self) -> LedgerCopy | None:
         """Return what the coordinator has not been sent yet, and count it as sent.

@@ -4,7 +4,9 @@ import dataclasses
 import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self, TypeAlias
+from typing import Annotated, NamedTuple, Self, TypeAlias
+
+from pydantic import Field
 
 from blindsum_client.datasets.registration import Registration
 from blindsum_common.privacy.query import Part

@@ -11,10 +11,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from blindsum_client.datasets.fingerprints import Fingerprint
+from blindsum_client.datasets.fingerprints import DatasetFingerprint
 from blindsum_client.folder import MemberFolder
 from blindsum_client.privacy.ledger.entries import Account, Dataset
-from blindsum_common.storage.audit import Head
+from blindsum_common.storage.audit import AuditHead
 from blindsum_common.storage.files import storing, write_file
 
 # The head is overwritten in place, within one sector, so that a release costs no second flush.
@@ -26,10 +26,10 @@ class Spending(BaseModel):
     """The list of a ledger's datasets and accounts, as of one head of its audit log."""
 
     version: Literal[1] = 1
-    head: Head
+    head: AuditHead
     datasets: list[Dataset]
     accounts: list[Account]  # Without their secrets. An open one may since have spent all it holds.
-    fingerprints: dict[str, Fingerprint] = Field(default_factory=dict)
+    fingerprints: dict[str, DatasetFingerprint] = Field(default_factory=dict)
 
     def to_json(self, *, exclude_defaults: bool = False) -> str:
         """Serialise the list with its fields' stored names, the only ones that are read back."""
@@ -55,11 +55,11 @@ class SecondRecord:
         self._spending_file = folder.spending
         self._head_file = folder.spending_head
 
-    def head(self) -> Head:
+    def head(self) -> AuditHead:
         try:
-            return Head.model_validate_json(self._head_file.read_bytes())
+            return AuditHead.model_validate_json(self._head_file.read_bytes())
         except FileNotFoundError:
-            return Head()
+            return AuditHead()
         except ValidationError:
             raise DamagedRecordError(self._head_file) from None
 
@@ -71,7 +71,7 @@ class SecondRecord:
         except ValidationError:
             raise DamagedRecordError(self._spending_file) from None
 
-    def save_head(self, head: Head) -> None:
+    def save_head(self, head: AuditHead) -> None:
         data = head.model_dump_json().ljust(_HEAD_BYTES).encode()
         try:
             with storing(self._head_file.parent), self._head_file.open("r+b", buffering=0) as file:

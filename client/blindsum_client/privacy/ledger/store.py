@@ -10,7 +10,7 @@ from pathlib import Path
 import sqlalchemy as sa
 from filelock import FileLock
 
-from blindsum_client.datasets.fingerprints import Fingerprint
+from blindsum_client.datasets.fingerprints import DatasetFingerprint
 from blindsum_client.folder import MemberFolder
 from blindsum_client.policy.rules import RefusalError
 from blindsum_client.privacy.ledger import recovery
@@ -21,7 +21,7 @@ from blindsum_client.privacy.ledger.tables import Tables
 from blindsum_common.errors import InputError
 from blindsum_common.privacy.calibration import Calibration
 from blindsum_common.privacy.query import Part
-from blindsum_common.storage.audit import AuditLog, Head
+from blindsum_common.storage.audit import AuditHead, AuditLog
 from blindsum_common.storage.database import open_database
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
@@ -54,7 +54,7 @@ class Ledger:
         self._tables = Tables(self._engine)
         self.second_record = SecondRecord(folder)
         # What this object last wrote to the second record, in case that is rolled back too.
-        self._head: Head | None = None
+        self._head: AuditHead | None = None
         self._last_spending: Spending | None = None
         with self._changing():
             pass
@@ -62,7 +62,7 @@ class Ledger:
     def close(self) -> None:
         self._engine.dispose()
 
-    def add(self, dataset: Dataset, fingerprint: Fingerprint | None = None) -> None:
+    def add(self, dataset: Dataset, fingerprint: DatasetFingerprint | None = None) -> None:
         """Register a dataset. Its budget is fixed at once, and its unit at the first release."""
         with self._changing() as db:
             known = self._tables.budgets(db).get(dataset.name)
@@ -80,7 +80,7 @@ class Ledger:
         with self._engine.begin() as db:
             return [*self._tables.budgets(db).values()]
 
-    def fingerprints(self) -> dict[str, Fingerprint]:
+    def fingerprints(self) -> dict[str, DatasetFingerprint]:
         with self._engine.begin() as db:
             return self._tables.fingerprints(db)
 
@@ -165,7 +165,7 @@ class Ledger:
         with self._changing() as db:
             return self._open_gap(db, cause, "", [])
 
-    def compare(self, head: Head, spending: Spending | None) -> Gap | None:
+    def compare(self, head: AuditHead, spending: Spending | None) -> Gap | None:
         """Check the ledger against the head and list that the coordinator kept for this site.
 
         If they show that entries were lost, count those again and return the gap that is opened.
@@ -278,7 +278,7 @@ class Ledger:
             record.save_head(head)
         self._head, self._last_spending = head, spending
 
-    def _knows(self, db: sa.Connection, head: Head) -> bool:
+    def _knows(self, db: sa.Connection, head: AuditHead) -> bool:
         """Whether the audit log has this head, or a gap already accounts for it."""
         return self.audit.has(db, head) or any(it.head == head.hash for it in self._tables.gaps(db))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from blindsum_client.datasets.fingerprints import Fingerprint
+from blindsum_client.datasets.fingerprints import DatasetFingerprint
 from blindsum_client.datasets.registration import Registration
 from blindsum_client.privacy.ledger.budget import Budget
 from blindsum_client.privacy.ledger.entries import Account, Dataset, Gap
@@ -35,11 +35,13 @@ class Tables:
             registration = dataset.registration.model_dump(mode="json")
         _upsert(db, self._datasets, vars(dataset) | {"registration": registration})
 
-    def fingerprints(self, db: sa.Connection) -> dict[str, Fingerprint]:
+    def fingerprints(self, db: sa.Connection) -> dict[str, DatasetFingerprint]:
         rows = db.execute(self._fingerprints.select())
-        return {row.dataset: Fingerprint.model_validate_json(row.fingerprint) for row in rows}
+        return {
+            row.dataset: DatasetFingerprint.model_validate_json(row.fingerprint) for row in rows
+        }
 
-    def add_fingerprint(self, db: sa.Connection, dataset: str, new: Fingerprint) -> None:
+    def add_fingerprint(self, db: sa.Connection, dataset: str, new: DatasetFingerprint) -> None:
         """Merge a fingerprint into the one that is stored for a dataset."""
         whole = new.joined(self.fingerprints(db).get(dataset, new))
         _upsert(

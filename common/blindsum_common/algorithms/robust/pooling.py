@@ -27,7 +27,9 @@ _RARE_SHARE = 0.01
 _MOST_TRIALS = 100
 
 
-def pool(totals: Floats, noises: Floats, tolerate: int, moments: Moments) -> tuple[Floats, float]:
+def robust_total(
+    totals: Floats, noises: Floats, tolerate: int, moments: Moments
+) -> tuple[Floats, float]:
     """Return a robust sum of the rows of `totals`, and the standard deviation of its noise.
 
     Up to f = `tolerate` rows may be false, and there must be at least 2f + 1. Groups are kept or

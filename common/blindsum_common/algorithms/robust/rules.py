@@ -9,7 +9,7 @@ _ROUNDING = 1e-12
 RFFL_MEMORY = 0.95
 
 
-def shortening(gram: Floats) -> Floats:
+def median_norm_clip_factors(gram: Floats) -> Floats:
     """Return factors that clip each vector to the median norm, which a minority cannot inflate."""
     norms = np.sqrt(np.diag(gram))
     factors: Floats = np.minimum(norms, np.median(norms)) / np.maximum(norms, _TINY)

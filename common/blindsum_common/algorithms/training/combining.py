@@ -62,7 +62,7 @@ class GroupMeans:
         if rule == "mean" or gram is None:
             return self._mean(), state
         gram = gram[:-1, :-1]
-        factors = rules.shortening(gram)
+        factors = rules.median_norm_clip_factors(gram)
         if rule in ("median", "trimmed_mean"):
             trim = (len(gram) - 1) // 2 if rule == "median" else tolerate
             return lambda span: rules.trimmed_mean(self._shortened(span, factors), trim), state
@@ -169,7 +169,7 @@ def table_statistics(job: JobSettings, aggregate: Aggregate) -> tuple[Floats, fl
         return centres, spreads
 
     values, noises = zip(*(total[STATISTICS] for total in aggregate.totals), strict=True)
-    return pooling.pool(np.stack(values), np.array(noises), tolerate, moments)
+    return pooling.robust_total(np.stack(values), np.array(noises), tolerate, moments)
 
 
 def _size(total: GroupTotal) -> int:

@@ -12,7 +12,6 @@ from blindsum_common.compression.base import Compressor
 from blindsum_common.errors import InputError
 from blindsum_common.metrics import Scorecard
 from blindsum_common.model.manifest import FlatModel, Manifest
-from blindsum_common.privacy.calibration import free_share
 from blindsum_common.privacy.query import (
     UNCLIPPED,
     Batch,
@@ -25,6 +24,7 @@ from blindsum_common.privacy.query import (
     exactly,
     fixed,
     floats,
+    free_share,
 )
 from blindsum_common.settings.job import JobSettings
 from blindsum_common.tabular.histograms import (

@@ -7,8 +7,8 @@ import numpy as np
 
 from blindsum_common.algorithms.training.queries import DISTANCES, HISTOGRAMS
 from blindsum_common.arrays import Floats
-from blindsum_common.metrics.estimates import Sample, Z, score_interval
-from blindsum_common.results.summary import Assessment, ColumnSummary
+from blindsum_common.metrics.estimates import ValidationCount, Z, score_interval
+from blindsum_common.results.summary import ColumnSummary, SkewAssessment
 from blindsum_common.secagg.aggregate import Aggregate, NoisyTotal
 from blindsum_common.settings.job import JobSettings
 from blindsum_common.tabular.histograms import NUMBER_BINS, Histograms
@@ -25,7 +25,7 @@ _MOST_DRAWS, _MOST_VALUES = 200, 2 * 10**7
 
 def assess(
     job: JobSettings, first: Aggregate, second: Aggregate, statistics: Floats | None
-) -> Assessment:
+) -> SkewAssessment:
     """Measure skew from the sum of histograms and the sum of distances, and recommend a method."""
     layout, by_site = Histograms(job.task), job.privacy.unit == "site"
     counts, distances = first[HISTOGRAMS], second[DISTANCES]
@@ -40,7 +40,7 @@ def assess(
     noises = np.hypot(alike.std(axis=0), np.hypot(distances.noise / sizes.sum(), doubt * skews))
     label, feature = (skews > np.maximum(_NOTABLE, 2 * noises)).tolist()
     has_label, has_features = layout.measured
-    return Assessment(
+    return SkewAssessment(
         label_skew=skews[0] if has_label else None,
         feature_skew=skews[1] if has_features else None,
         label_noise=noises[0],
@@ -78,7 +78,7 @@ def _columns(
 ) -> dict[str, ColumnSummary]:
     found, task = {}, job.task
     count, error = _count(layout, counts)
-    sample = Sample(max(count, counts.noise, 1e-9), error)
+    sample = ValidationCount(max(count, counts.noise, 1e-9), error)
     for name, part in zip(layout.names, np.split(counts.values, layout.starts[1:]), strict=True):
         labels = [*map(str, range(len(part)))]
         if isinstance(task, TableTask):
@@ -113,7 +113,7 @@ def _columns(
     return found
 
 
-def _share_interval(count: float, noise: float, sample: Sample) -> tuple[float, float]:
+def _share_interval(count: float, noise: float, sample: ValidationCount) -> tuple[float, float]:
     def variance(true: float) -> float:
         of_noise = (noise**2 + (true * sample.noise) ** 2) / sample.count**2
         return of_noise + true * (1 - true) / sample.count

@@ -9,9 +9,9 @@ from blindsum_common.membership.identity import Identity
 from blindsum_common.secagg.keys import SumKeys
 from blindsum_common.secagg.protocols.aggregator import Aggregator, Spool
 from blindsum_common.secagg.protocols.client import SecAggClient
-from blindsum_common.secagg.protocols.masking_aggregator import MaskingAggregator
-from blindsum_common.secagg.protocols.masking_client import MaskingClient
-from blindsum_common.secagg.protocols.sharing import SharingAggregator, SharingClient
+from blindsum_common.secagg.protocols.masking import MaskingAggregator, MaskingClient
+from blindsum_common.secagg.protocols.relaying import RelayingAggregator, RelayingClient
+from blindsum_common.secagg.protocols.sharing import SharingClientScheme, SharingServerScheme
 from blindsum_common.settings.job import JobSettings
 from blindsum_common.v1.sum_pb2 import Plan
 
@@ -25,7 +25,7 @@ class SumProtocol:
 
 
 def protocol_of(job: JobSettings, where: str = "this machine") -> SumProtocol:
-    """Raises InputError if it needs an extra that is not installed."""
+    """Return the job's protocol. Raises InputError if it needs an extra that is not installed."""
     name = job.aggregation.protocol
     if name == "masking":
         return SumProtocol(MaskingAggregator, MaskingClient)

@@ -26,7 +26,7 @@ _ENOUGH_CELLS = 20_000
 
 
 @dataclass
-class Marks:
+class DecimalEvidence:
     """What the numbers of one column show of its decimal mark."""
 
     name: str
@@ -69,7 +69,11 @@ def parse_mark(given: str) -> Mark:
 
 
 def settle_decimals(
-    path: Path, table: Table, columns: Sequence[Marks], used: Sequence[Marks], given: str | None
+    path: Path,
+    table: Table,
+    columns: Sequence[DecimalEvidence],
+    used: Sequence[DecimalEvidence],
+    given: str | None,
 ) -> tuple[Mark, list[str]]:
     """Return the file's decimal mark, and the names of the columns that use the other one.
 

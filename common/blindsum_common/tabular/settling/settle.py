@@ -23,7 +23,7 @@ from blindsum_common.tabular.reading.quoting import MAX_RECORD_LINES
 from blindsum_common.tabular.reading.rows import Rows, read_rows
 from blindsum_common.tabular.reading.table import Oddity, RowTable, Table, span
 from blindsum_common.tabular.reading.workbook import SheetTable
-from blindsum_common.tabular.settling.decimals import Marks, settle_decimals
+from blindsum_common.tabular.settling.decimals import DecimalEvidence, settle_decimals
 from blindsum_common.tabular.settling.header_search import HeadRow, Wanted, find_header
 from blindsum_common.tabular.settling.margins import at_the_ends, within
 from blindsum_common.tabular.settling.sheets import choose_sheet
@@ -110,14 +110,14 @@ def load_rows(
 class _Reading:
     """What one reading of some of a table's columns showed."""
 
-    marks: list[Marks]
+    marks: list[DecimalEvidence]
     rows: int = 0
     labels: Counter[Label] = field(default_factory=Counter)
     has_empty_row: bool = False
 
 
 def _read(path: Path, table: Table, positions: list[int]) -> _Reading:
-    found = _Reading([Marks(table.header[position], position) for position in positions])
+    found = _Reading([DecimalEvidence(table.header[position], position) for position in positions])
     for batch in table.read(positions):
         found.rows += len(batch[0])
         limits.check_rows(path, found.rows)
@@ -129,7 +129,7 @@ def _read(path: Path, table: Table, positions: list[int]) -> _Reading:
     return found
 
 
-def _leave_out_margins(path: Path, table: RowTable, positions: list[int]) -> list[Marks]:
+def _leave_out_margins(path: Path, table: RowTable, positions: list[int]) -> list[DecimalEvidence]:
     """Record the rows that are not data in the form, and count decimal marks in the rest."""
     first = _read(path, table, positions)
     labels = [label for label, count in first.labels.items() if count <= first.rows / 2]

@@ -7,7 +7,7 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from blindsum_client.executors.pytorch.yolo.augmenting import augment
-from blindsum_client.executors.pytorch.yolo.images import NO_BOX, Images, network_input
+from blindsum_client.executors.pytorch.yolo.images import NO_BOX, YoloImages, network_input
 from blindsum_client.executors.pytorch.yolo.matching import f1
 from blindsum_client.executors.versions import contents_of
 from blindsum_common.errors import InputError
@@ -19,7 +19,7 @@ SPEC = YoloTask(kind="yolo", classes=CLASSES, image_size=64)
 
 
 def whole(folder, spec=SPEC):
-    images = Images(folder, spec)
+    images = YoloImages(folder, spec)
     return default_collate([images[n] for n in range(len(images))])
 
 
@@ -35,7 +35,7 @@ def test_a_class_that_the_job_lacks_is_refused_unless_it_is_ignored(tmp_path):
     folder = draw_site(tmp_path)
     spec = YoloTask(kind="yolo", classes=["red", "greens"], image_size=64)
     with pytest.raises(InputError, match=r"'green'.*perhaps to 'greens'.*task\.ignore"):
-        Images(folder, spec)
+        YoloImages(folder, spec)
     batch = whole(folder, spec.model_copy(update={"ignore": ["green", "blue"]}))
     assert batch.boxes[:, 0, 0].tolist() == [NO_BOX, NO_BOX, 0, NO_BOX]
     assert batch.labelled[0].tolist() == [1, 0]
@@ -63,13 +63,13 @@ def test_nothing_in_a_folder_is_run_or_written(tmp_path):
 def test_a_bad_description_is_explained(tmp_path, text, words):
     (draw_site(tmp_path / "a") / "data.yaml").write_text(text)
     with pytest.raises(InputError, match=words):
-        Images(tmp_path / "a", SPEC)
+        YoloImages(tmp_path / "a", SPEC)
 
 
 @pytest.mark.parametrize("line", ["7 .5 .5 .1 .1", "0 50 50 10 10", "0 .5 nan .1 .1", "0 .5", "a"])
 def test_a_bad_label_costs_only_its_image(tmp_path, line):
     (draw_site(tmp_path) / "labels/train/1.txt").write_text(line)
-    images = Images(tmp_path, SPEC)
+    images = YoloImages(tmp_path, SPEC)
     with pytest.raises(InputError, match=r"1\.txt, line 1"):
         images[1]
     assert images[2].boxes[0, 0] == 0

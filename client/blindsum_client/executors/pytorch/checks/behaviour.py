@@ -16,10 +16,10 @@ from torch.utils.data import default_collate
 
 from blindsum_client.executors.pytorch.checks.dry_run import DryRun
 from blindsum_client.executors.pytorch.checks.guessing import guesses
-from blindsum_client.executors.pytorch.checks.layer_state import remembered
-from blindsum_client.executors.pytorch.checks.mixing import Subject, mixes, runs
-from blindsum_client.executors.pytorch.checks.synthetic import Pool, plain_pools, variations
-from blindsum_client.executors.pytorch.model.batches import values_in
+from blindsum_client.executors.pytorch.checks.layer_state import find_layer_state
+from blindsum_client.executors.pytorch.checks.mixing import CheckedFunction, mixes, runs
+from blindsum_client.executors.pytorch.checks.synthetic import ExamplePool, plain_pools, variations
+from blindsum_client.executors.pytorch.model.batches import count_elements
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.tasks.api import Task
@@ -55,12 +55,12 @@ _GUESSED = (
 )
 
 
-def is_examined(job: Job) -> bool:
+def needs_behaviour_checks(job: Job) -> bool:
     """Return whether the job needs these checks: it trains a Python task example by example."""
     return job.privacy.per_example and job.trains and isinstance(job.task, PythonTask)
 
 
-class Behaviour:
+class TaskChecker:
     """Checks whether a task's loss or metrics mix examples, or its layers keep state.
 
     Each public method returns the problems found, as sentences that end with their remedy.
@@ -68,7 +68,7 @@ class Behaviour:
 
     def __init__(self, task: Task, model: nn.Module, job: Job, device: torch.device) -> None:
         self._dry = DryRun(task, model, device)
-        self._loss = Subject("Task.loss", task.loss, training=True)
+        self._loss = CheckedFunction("Task.loss", task.loss, training=True)
         listed = job.task.metrics if isinstance(job.task, PythonTask) else {}
         names = [name for name in listed if name != "loss" and job.training.validation]
         self._subjects = [self._loss, *(_metric(task, name) for name in names)]
@@ -96,7 +96,7 @@ class Behaviour:
 
         No value of `single` is read. Returns None if the loss fails on all the made-up values.
         """
-        if values_in(single) > _MOST_VALUES:
+        if count_elements(single) > _MOST_VALUES:
             return []
         if not (plain := self._plain(single)):
             return None
@@ -104,7 +104,7 @@ class Behaviour:
             _mixing_problem(it) for it in self._subjects if self._mixes(it, self._varied(plain))
         ]
 
-    def of_rows(self, pools: list[Pool]) -> list[str]:
+    def of_rows(self, pools: list[ExamplePool]) -> list[str]:
         """Check the task on pools of a site's real examples."""
         return self._state_problems(pools[0]) + [
             _mixing_problem(subject) for subject in self._subjects if self._mixes(subject, pools)
@@ -116,7 +116,7 @@ class Behaviour:
         A wrong guess can mix examples by broadcasting, so a loss or metric passes as soon as it
         does not mix on one guess.
         """
-        mixing: dict[Subject, bool] = {}
+        mixing: dict[CheckedFunction, bool] = {}
         state: list[str] | None = None
         guesses_left = _GUESSES_FOR_METRICS
         for single in guesses(self._dry, _GUESSING_SECONDS):
@@ -135,12 +135,12 @@ class Behaviour:
                 break
         return (state or []) + [_mixing_problem(subject) for subject in mixing if mixing[subject]]
 
-    def _plain(self, single: Any) -> list[Pool]:
+    def _plain(self, single: Any) -> list[ExamplePool]:
         """Return the pools of ordinary made-up values on which the loss runs."""
         self._dry.watch_afresh()
         return [pool for pool in plain_pools(single) if runs(self._dry, self._loss, pool)]
 
-    def _varied(self, plain: list[Pool]) -> Iterator[Pool]:
+    def _varied(self, plain: list[ExamplePool]) -> Iterator[ExamplePool]:
         """Yield the first plain pool, its variations, then the other pools, until time runs out.
 
         The first pool's run shows which values the code looks for, so that variations can use them.
@@ -152,26 +152,28 @@ class Behaviour:
                 return
             yield pool
 
-    def _mixes(self, subject: Subject, pools: Iterable[Pool], confirm: bool = True) -> bool:
+    def _mixes(
+        self, subject: CheckedFunction, pools: Iterable[ExamplePool], confirm: bool = True
+    ) -> bool:
         flips = itertools.cycle([False, True])
         return any(mixes(self._dry, subject, pool, next(flips), confirm) for pool in pools)
 
-    def _state_problems(self, pool: Pool) -> list[str]:
+    def _state_problems(self, pool: ExamplePool) -> list[str]:
         return [
             f"{holder} writes to {listing(names, 4)} in training. {_STATE_REMEDY}"
-            for holder, names in remembered(self._dry, pool).items()
+            for holder, names in find_layer_state(self._dry, pool).items()
         ]
 
 
-def _metric(task: Task, name: str) -> Subject:
+def _metric(task: Task, name: str) -> CheckedFunction:
     def method(model: nn.Module, batch: Any) -> torch.Tensor:
         with torch.no_grad():
             return task.metrics(model, batch)[name]
 
-    return Subject(f"The metric {name!r}", method, training=False)
+    return CheckedFunction(f"The metric {name!r}", method, training=False)
 
 
-def _mixing_problem(subject: Subject) -> str:
+def _mixing_problem(subject: CheckedFunction) -> str:
     """Return the message for a loss or metric that mixes examples."""
     remedy = _LOSS_REMEDY if subject.training else _METRIC_REMEDY
     return f"{subject.name} depends on the other examples of the batch. {remedy}"

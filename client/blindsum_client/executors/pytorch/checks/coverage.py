@@ -10,8 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils.data import DataLoader, IterableDataset
 
-from blindsum_client.executors.pytorch.checks.behaviour import Behaviour, is_examined
-from blindsum_client.executors.pytorch.model.roles import describe
+from blindsum_client.executors.pytorch.checks.behaviour import TaskChecker, needs_behaviour_checks
+from blindsum_client.executors.pytorch.model.roles import build_manifest
 from blindsum_common.algorithms.training.queries import assesses
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
@@ -33,7 +33,7 @@ def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(layer, _BatchNorm) for layer in model.modules())
 
 
-def require_coverage(task: Task, model: nn.Module, job: Job) -> None:
+def require_dp_compatible(task: Task, model: nn.Module, job: Job) -> None:
     """Raise InputError, listing every problem, if record or person DP cannot cover the task."""
     if not job.privacy.per_example:
         return
@@ -45,9 +45,9 @@ def require_coverage(task: Task, model: nn.Module, job: Job) -> None:
         )
     if _returns_a_stream(task):
         problems.append(NEEDS_INDEXING)
-    if not problems and is_examined(job):
-        describe(model, job)  # Refuses a model that cannot be federated, before it is run.
-        problems = Behaviour(task, model, job, torch.device("cpu")).from_code()
+    if not problems and needs_behaviour_checks(job):
+        build_manifest(model, job)  # Refuses a model that cannot be federated, before it is run.
+        problems = TaskChecker(task, model, job, torch.device("cpu")).from_code()
     if problems:
         raise InputError(uncovered(job, problems))
 
@@ -61,7 +61,7 @@ def uncovered(job: Job, problems: list[str]) -> str:
     )
 
 
-def require_hooks(task: Task, job: Job) -> None:
+def require_task_methods(task: Task, job: Job) -> None:
     """Raise InputError if `Task.data` is a stream, or the job needs a method the task lacks."""
     if _returns_a_stream(task):
         raise InputError(NEEDS_INDEXING)

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from blindsum_client.executors.pytorch.model.batches import to_device
 from blindsum_client.executors.pytorch.model.constraints import spectral_norms
-from blindsum_client.executors.pytorch.model.generators import OwnGenerators
+from blindsum_client.executors.pytorch.model.generators import TaskGenerators
 from blindsum_client.executors.pytorch.model.scratch import ScratchModel
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_common.model.spectral import singular_vectors
@@ -86,7 +86,7 @@ class DryRun:
         self.model = model
         self._device = device
         self.watching = _RecordingMode()
-        self._own = OwnGenerators(task, model)
+        self._own = TaskGenerators(task, model)
         self._weights = _nonzero_weights(model)
         # Spectral norm's vectors are computed afresh from the weights, so they are no state.
         self._spectral_layers: set[nn.Module] = set()

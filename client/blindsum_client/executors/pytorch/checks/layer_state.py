@@ -10,7 +10,7 @@ from torch import nn
 
 from blindsum_client.executors.failures import TASK_ERRORS
 from blindsum_client.executors.pytorch.checks.dry_run import DryRun
-from blindsum_client.executors.pytorch.checks.synthetic import Pool
+from blindsum_client.executors.pytorch.checks.synthetic import ExamplePool
 
 _TORCHS_OWN = set(vars(nn.Module()))
 _DEPTH, _MOST_ITEMS = 3, 64
@@ -19,7 +19,7 @@ _TASK = "The task"
 _Place = tuple[str, str, bool]
 
 
-def remembered(dry: DryRun, pool: Pool) -> dict[str, list[str]]:
+def find_layer_state(dry: DryRun, pool: ExamplePool) -> dict[str, list[str]]:
     """Return, by layer, the names of the state that training writes and that matters later.
 
     Such state is a tensor of the state dict, an attribute that goes on changing, or anything that

@@ -14,7 +14,7 @@ from torch import nn
 
 from blindsum_client.executors.failures import TASK_ERRORS
 from blindsum_client.executors.pytorch.checks.dry_run import DryRun
-from blindsum_client.executors.pytorch.checks.synthetic import Pool
+from blindsum_client.executors.pytorch.checks.synthetic import ExamplePool
 
 # A generator that the code creates as it runs cannot be seeded, so a finding must repeat exactly.
 _REPEATS = 6
@@ -23,7 +23,7 @@ _GROSS = 0.2
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckedFunction:
     """A loss or metric under test, and whether it runs with the model in training mode."""
 
     name: str  # Capitalised, since messages begin with it.
@@ -31,7 +31,7 @@ class Subject:
     training: bool
 
 
-def runs(dry: DryRun, subject: Subject, pool: Pool) -> bool:
+def runs(dry: DryRun, subject: CheckedFunction, pool: ExamplePool) -> bool:
     """Return whether the subject runs on a batch from the pool, and gives any finite value."""
     try:
         values, _ = _values(dry, subject, pool, list(range(len(pool) // 2)), False)
@@ -40,7 +40,9 @@ def runs(dry: DryRun, subject: Subject, pool: Pool) -> bool:
     return bool(values.isfinite().any())
 
 
-def mixes(dry: DryRun, subject: Subject, pool: Pool, flipped: bool, confirm: bool) -> bool:
+def mixes(
+    dry: DryRun, subject: CheckedFunction, pool: ExamplePool, flipped: bool, confirm: bool
+) -> bool:
     """Return whether an example's value depends on the other examples of its batch.
 
     The answer is also False if the code fails on these examples, or they cannot settle the
@@ -73,7 +75,7 @@ def mixes(dry: DryRun, subject: Subject, pool: Pool, flipped: bool, confirm: boo
 
 
 def _values(
-    dry: DryRun, subject: Subject, pool: Pool, places: list[int], flipped: bool
+    dry: DryRun, subject: CheckedFunction, pool: ExamplePool, places: list[int], flipped: bool
 ) -> tuple[torch.Tensor, Hashable]:
     batch = pool.batch(places)
     found, mark = dry.on_copy(lambda: dry.call(subject.method, batch, subject.training), flipped)

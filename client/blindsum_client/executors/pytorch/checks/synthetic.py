@@ -19,7 +19,7 @@ _Draw: TypeAlias = Callable[[np.random.Generator, int], Array]
 
 
 @dataclass(frozen=True)
-class Pool:
+class ExamplePool:
     """A few examples with the same shapes and types, stored by column, to make batches from.
 
     `single` is a batch of one example. Only its structure is used, never its values.
@@ -53,15 +53,15 @@ class Pool:
         return map_columns(self.single, take)
 
 
-def plain_pools(single: Any) -> Iterator[Pool]:
+def plain_pools(single: Any) -> Iterator[ExamplePool]:
     """Yield pools of values that most code accepts: fractions, labels of 0 and 1, and ones."""
     random, columns = np.random.default_rng(0), _columns(single)
     for fractional, whole in ((_fractions, _flags), (_flags, _flags), (_fractions, _ones)):
         draws = (fractional if _is_fractional(column) else whole for column in columns)
-        yield Pool(single, tuple(map(_filled, columns, draws, itertools.repeat(random))))
+        yield ExamplePool(single, tuple(map(_filled, columns, draws, itertools.repeat(random))))
 
 
-def variations(pool: Pool, special: Iterable[float]) -> Iterator[Pool]:
+def variations(pool: ExamplePool, special: Iterable[float]) -> Iterator[ExamplePool]:
     """Yield copies of the pool, each with other values in one column.
 
     `special` holds the values that the task's code looks for, such as a padding index.

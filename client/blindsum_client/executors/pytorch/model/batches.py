@@ -41,7 +41,7 @@ def map_columns(batch: Any, function: Callable[[Any], Any]) -> Any:
     return batch
 
 
-def values_in(batch: Any) -> int:
+def count_elements(batch: Any) -> int:
     """Count the elements of all tensors in a batch."""
     sizes: list[int] = []
     map_columns(batch, lambda c: sizes.append(c.numel() if isinstance(c, torch.Tensor) else 0))

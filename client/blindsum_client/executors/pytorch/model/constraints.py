@@ -14,7 +14,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from blindsum_common.model.manifest import FixedRow, Spectral
+from blindsum_common.model.manifest import FixedRow, SpectralVectors
 
 
 def padding_rows(model: nn.Module) -> dict[torch.Tensor, tuple[FixedRow, ...]]:
@@ -33,18 +33,18 @@ def _row(table: torch.Tensor, index: int) -> FixedRow:
     return FixedRow(index=index, values=tuple(values.tolist()) if values.any() else ())
 
 
-def put_back(table: torch.Tensor, rows: tuple[FixedRow, ...]) -> None:
+def reset_fixed_rows(table: torch.Tensor, rows: tuple[FixedRow, ...]) -> None:
     """Reset these rows of an embedding to their fixed values."""
     for row in rows:
         table.data[row.index] = table.new_tensor(row.values or 0)
 
 
-def spectral_norms(model: nn.Module) -> dict[torch.Tensor, Spectral]:
+def spectral_norms(model: nn.Module) -> dict[torch.Tensor, SpectralVectors]:
     """Find the weights under spectral norm, and the names of their singular vectors.
 
     Both of torch's forms are found: the hook and the parametrization.
     """
-    found: dict[torch.Tensor, Spectral] = {}
+    found: dict[torch.Tensor, SpectralVectors] = {}
     for path, layer in model.named_modules():
         prefix = f"{path}." if path else ""
         for hook in layer._forward_pre_hooks.values():
@@ -52,12 +52,14 @@ def spectral_norms(model: nn.Module) -> dict[torch.Tensor, Spectral]:
                 stem, weight = prefix + hook.name, getattr(layer, f"{hook.name}_orig")
                 found.setdefault(
                     weight,
-                    Spectral(left=f"{stem}_u", right=f"{stem}_v", dim=hook.dim % weight.dim()),
+                    SpectralVectors(
+                        left=f"{stem}_u", right=f"{stem}_v", dim=hook.dim % weight.dim()
+                    ),
                 )
         # After another parametrization, the matrix would not be the stored weight.
         first = layer[0] if isinstance(layer, ParametrizationList) else None
         if isinstance(first, _SpectralNorm) and hasattr(first, "_u"):
-            names = Spectral(left=f"{prefix}0._u", right=f"{prefix}0._v", dim=first.dim)
+            names = SpectralVectors(left=f"{prefix}0._u", right=f"{prefix}0._v", dim=first.dim)
             found.setdefault(getattr(layer, "original"), names)  # noqa: B009
     return found
 
@@ -82,6 +84,6 @@ def padding_held(model: nn.Module) -> contextlib.AbstractContextManager[None]:
 
     def hold() -> None:
         for table, rows in tables.items():
-            put_back(table, rows)
+            reset_fixed_rows(table, rows)
 
     return after_each_step(hold)

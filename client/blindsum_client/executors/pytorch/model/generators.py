@@ -35,7 +35,7 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 _OURS = {"blindsum", "blindsum_common", "blindsum_client"}
 
 
-class OwnGenerators:
+class TaskGenerators:
     """The random generators that can be reached from some root objects.
 
     They are searched for once, when first needed.

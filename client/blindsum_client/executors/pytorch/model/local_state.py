@@ -19,7 +19,7 @@ _ROUNDS_KEPT = 3
 
 
 @dataclass(frozen=True)
-class Kept:
+class LocalTrainingState:
     """The state that a site keeps from one round: its local tensors and optimiser state."""
 
     local: dict[str, torch.Tensor]
@@ -62,13 +62,13 @@ def _copy(value: Any) -> Any:
     )
 
 
-class KeptStore:
+class LocalStateStore:
     """Stores a safetensors file for each of the last few rounds whose update was released."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def newest(self, up_to: int) -> Kept | None:
+    def newest(self, up_to: int) -> LocalTrainingState | None:
         """Load the state of the latest saved round that is not after `up_to`, if there is one."""
         rounds = [round for round in self._rounds() if round <= up_to]
         if not rounds:
@@ -79,7 +79,7 @@ class KeptStore:
             if metadata.get("format") != _FORMAT:
                 raise InputError(f"{path} was written by another version of Blindsum.")
             plain = json.loads(metadata["optimizer"])
-            kept = Kept({}, {int(index): state for index, state in plain.items()})
+            kept = LocalTrainingState({}, {int(index): state for index, state in plain.items()})
             for name in file.keys():  # noqa: SIM118
                 section, _, rest = name.partition("/")
                 if section == "local":
@@ -89,7 +89,7 @@ class KeptStore:
                     kept.optimizer[int(index)][key] = file.get_tensor(name).clone()
         return kept
 
-    def save(self, round: int, kept: Kept) -> None:
+    def save(self, round: int, kept: LocalTrainingState) -> None:
         """Save a round's state, and delete all but the last few rounds up to it."""
         plain = {
             index: {k: v for k, v in state.items() if not isinstance(v, torch.Tensor)}

@@ -9,7 +9,7 @@ from torch import fx, nn
 from torch.nn.modules.conv import _ConvNd
 
 from blindsum_client.executors.failures import TASK_ERRORS, summary
-from blindsum_common.compression.submodel import layers, refusal
+from blindsum_common.compression.submodel import layers, submodel_error
 from blindsum_common.model.manifest import Manifest
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -21,7 +21,7 @@ _PLAIN_CALLS = re.compile(
 )
 
 
-def require_chain(model: nn.Module, manifest: Manifest) -> None:
+def require_sequential_model(model: nn.Module, manifest: Manifest) -> None:
     """Trace the model, and raise InputError unless it is a plain chain of layers.
 
     The manifest's shapes alone do not show a skip connection, or a size written into the code.
@@ -30,7 +30,7 @@ def require_chain(model: nn.Module, manifest: Manifest) -> None:
     try:
         nodes = fx.Tracer().trace(model).nodes
     except TASK_ERRORS as error:
-        raise refusal(f"its forward pass cannot be traced ({summary(error)})") from None
+        raise submodel_error(f"its forward pass cannot be traced ({summary(error)})") from None
     called: list[str] = []
     for node in nodes:
         if node.op in ("placeholder", "output") or _is_size(node):
@@ -41,9 +41,13 @@ def require_chain(model: nn.Module, manifest: Manifest) -> None:
         if straight and type(module) in _LAYERS and not grouped:
             called.append(f"{node.target}.weight")
         elif not straight or (0 < len(called) < len(wanted) and not _is_plain(node, module)):
-            raise refusal(f"its step {node.name!r} joins branches or depends on a layer's width")
+            raise submodel_error(
+                f"its step {node.name!r} joins branches or depends on a layer's width"
+            )
     if called != wanted:
-        raise refusal("its layers do not run once each, in the order in which they are defined")
+        raise submodel_error(
+            "its layers do not run once each, in the order in which they are defined"
+        )
 
 
 def narrow_copy(model: nn.Module, narrow: Manifest) -> nn.Module:

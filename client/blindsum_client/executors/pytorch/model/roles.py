@@ -43,7 +43,7 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {name: own[name] for name in names}
 
 
-def describe(model: nn.Module, job: Job) -> Manifest:
+def build_manifest(model: nn.Module, job: Job) -> Manifest:
     """Return the model's manifest for this job, or raise InputError if it cannot be federated."""
     tensors = named_tensors(model)
     for pattern in job.training.keep_local:
@@ -78,7 +78,7 @@ def describe(model: nn.Module, job: Job) -> Manifest:
         ) from None
 
 
-def require_same(built: Manifest, expected: Manifest) -> None:
+def require_same_manifest(built: Manifest, expected: Manifest) -> None:
     """Raise InputError unless the model built at this site has the job's manifest.
 
     Fixed rows and spectral norm are not compared: a site takes the rows' values from the job, and

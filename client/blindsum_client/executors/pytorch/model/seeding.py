@@ -8,14 +8,14 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from blindsum_client.executors.pytorch.model.generators import OwnGenerators, fill_twister
+from blindsum_client.executors.pytorch.model.generators import TaskGenerators, fill_twister
 from blindsum_common.hashing import digest
 from blindsum_common.privacy.randomness import KEY_BYTES
 
 
 @contextlib.contextmanager
 def seeded(
-    seed: int | bytes | None, device: torch.device, own: OwnGenerators | None = None
+    seed: int | bytes | None, device: torch.device, own: TaskGenerators | None = None
 ) -> Iterator[None]:
     """Seed torch, NumPy, `random` and a task's `own` generators, and put back what they held.
 

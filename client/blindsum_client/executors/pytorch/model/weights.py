@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from blindsum_client.executors.pytorch.model.constraints import padding_rows, put_back
+from blindsum_client.executors.pytorch.model.constraints import padding_rows, reset_fixed_rows
 from blindsum_client.executors.pytorch.model.roles import named_tensors
 from blindsum_common.arrays import Array, Floats, strides
 from blindsum_common.errors import InputError
@@ -76,7 +76,7 @@ class Weights:
     def hold_padding(self) -> None:
         """Reset each embedding's padding rows to their fixed values."""
         for name, rows in self._fixed_rows.items():
-            put_back(self._find(name), rows)
+            reset_fixed_rows(self._find(name), rows)
 
     def renew_vectors(self) -> None:
         """Recompute spectral norm's singular vectors from the weights, which costs no privacy."""

@@ -20,7 +20,7 @@ from blindsum_common.tasks.python import PythonTask
 _SPOT_CHECKS = 256
 
 
-def obstacle(context: TrainingContext) -> str | None:
+def single_rank_reason(context: TrainingContext) -> str | None:
     """Return the reason why the job must train on one rank, or None if it can use several."""
     job, model = context.job, context.model
     if not isinstance(job.task, PythonTask):

@@ -49,7 +49,7 @@ def launch(setup: Setup, opened: OpenedTask, stack: contextlib.ExitStack) -> boo
         is_local = rank < ranks.local
         gpu = rank if is_local else 0
         sent = None if is_local else code
-        greeting = wire.Greeting(
+        greeting = wire.RankSettings(
             seed=seed,
             setup=redacted,
             code=sent,
@@ -100,7 +100,7 @@ def _store(setup: Setup, stack: contextlib.ExitStack) -> tuple[dist.Store, Path 
     return dist.FileStore(str(path)), path
 
 
-def _greet(process: subprocess.Popen[bytes], greeting: wire.Greeting) -> None:
+def _greet(process: subprocess.Popen[bytes], greeting: wire.RankSettings) -> None:
     """Send a new rank its settings on its standard input."""
     with contextlib.suppress(BrokenPipeError):  # `_await` reports a rank that has exited.
         if process.stdin:

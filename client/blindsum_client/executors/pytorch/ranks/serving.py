@@ -10,7 +10,7 @@ from blindsum_client.executors.pytorch.model.loading import TaskCode
 from blindsum_client.executors.pytorch.opening import open_site
 from blindsum_client.executors.pytorch.ranks import wire
 from blindsum_client.executors.pytorch.ranks.fitness import data_digest
-from blindsum_client.executors.pytorch.ranks.share import Share
+from blindsum_client.executors.pytorch.ranks.share import RankGradients
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import Manifest
@@ -23,7 +23,7 @@ def serve(line: bytes, folder: Path) -> NoReturn:
 
     `folder` is created only if the greeting carries the task's code, which is then written there.
     """
-    greeting = wire.Greeting.model_validate_json(line)
+    greeting = wire.RankSettings.model_validate_json(line)
     setup, rank, place = greeting.setup, greeting.rank, greeting.store
     job, manifest = Job.model_validate_json(setup.job), Manifest.model_validate_json(setup.manifest)
     if not isinstance(job.task, PythonTask):
@@ -40,11 +40,11 @@ def serve(line: bytes, folder: Path) -> NoReturn:
     with code.active():
         opened = open_site(setup, job, manifest, code, lambda dataset: dataset)
         context = opened.context
-        share = Share(context)
+        share = RankGradients(context)
         store.set(wire.ready_key(rank), data_digest(opened, greeting.seed))
         wire.join(store, rank, setup.ranks.size, context.device)
         while True:
-            order = wire.receive(wire.Order, 0)
+            order = wire.receive(wire.RankRequest, 0)
             share.synchronise(order)
             context.skipped.clear()
             total, outcome = share.compute(order)

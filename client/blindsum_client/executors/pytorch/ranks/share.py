@@ -16,7 +16,7 @@ from blindsum_client.executors.units import Units
 from blindsum_common.arrays import Indices
 
 
-class Share:
+class RankGradients:
     """Computes the sum of gradients over the examples assigned to one rank."""
 
     def __init__(self, context: TrainingContext) -> None:
@@ -27,14 +27,14 @@ class Share:
         # for each weight the number of chunks that gave it a gradient.
         self.sizes = [*(weight.numel() for weight in self.weights), 1, len(self.weights)]
 
-    def synchronise(self, order: wire.Order) -> None:
+    def synchronise(self, order: wire.RankRequest) -> None:
         """Copy rank 0's weights to every rank. All ranks must call this together."""
         model = self._context.model
         wire.broadcast([*named_tensors(model).values()] if order.everything else self.weights)
         self._context.weights.renew_vectors()
         model.train()
 
-    def compute(self, order: wire.Order) -> tuple[torch.Tensor, wire.Outcome]:
+    def compute(self, order: wire.RankRequest) -> tuple[torch.Tensor, wire.RankReply]:
         """Return the sum of the order's gradients, and whether computing it failed.
 
         The sum has no noise and is not averaged. After a failure it is zero.
@@ -47,11 +47,11 @@ class Share:
                 self._context.guarded(),
             ):
                 if order.bound is None:
-                    return self._plain_sum(units.examples), wire.Outcome()
-                return clipped_sum(self._source, units, order.bound, mean=False), wire.Outcome()
+                    return self._plain_sum(units.examples), wire.RankReply()
+                return clipped_sum(self._source, units, order.bound, mean=False), wire.RankReply()
         except WorkError as error:
             zero = self._zeros() if order.bound is None else self._source.zeros()
-            return zero, wire.Outcome(failure=Failure.of(error))
+            return zero, wire.RankReply(failure=Failure.of(error))
 
     def _zeros(self) -> torch.Tensor:
         return torch.zeros(sum(self.sizes), dtype=torch.float64, device=self._context.device)

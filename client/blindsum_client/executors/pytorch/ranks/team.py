@@ -12,24 +12,24 @@ from blindsum_client.executors.failures import TASK_ERRORS, failing, summary
 from blindsum_client.executors.interface import Setup, WorkError
 from blindsum_client.executors.pytorch.opening import OpenedTask
 from blindsum_client.executors.pytorch.ranks import wire
-from blindsum_client.executors.pytorch.ranks.fitness import obstacle
+from blindsum_client.executors.pytorch.ranks.fitness import single_rank_reason
 from blindsum_client.executors.pytorch.ranks.launch import launch
-from blindsum_client.executors.pytorch.ranks.share import Share
+from blindsum_client.executors.pytorch.ranks.share import RankGradients
 from blindsum_client.executors.pytorch.training.context import TrainingContext
-from blindsum_client.executors.pytorch.training.optimising import constrained, proximal
+from blindsum_client.executors.pytorch.training.optimising import enforcing_constraints, proximal
 from blindsum_client.executors.pytorch.training.plain_steps import RoundBatches
 from blindsum_client.executors.units import Units
 from blindsum_common.arrays import Floats, Indices
 from blindsum_common.privacy.randomness import secret_generator
 
 
-class Team:
+class RankGroup:
     """Computes a site's gradients across all its ranks, from rank 0."""
 
     def __init__(self, context: TrainingContext, size: int, stack: contextlib.ExitStack) -> None:
         self._context = context
         self._size = size
-        self._share = Share(context)
+        self._share = RankGradients(context)
         self._first = True
         self.close = stack.close
 
@@ -51,7 +51,7 @@ class Team:
 
     def descend(self, batches: RoundBatches, optimizer: Optimizer) -> None:
         """Take the local steps that a single rank would, dividing each batch among all ranks."""
-        with proximal(self._context), constrained(self._context):
+        with proximal(self._context), enforcing_constraints(self._context):
             for indices in batches.plan():
                 found = self._mean_gradient(indices)
                 if all(gradient is None for gradient in found):
@@ -79,7 +79,7 @@ class Team:
     def _total(self, assignments: Sequence[Units], bound: float | None) -> torch.Tensor:
         """Send each rank its units, compute rank 0's own, and return the sum over all ranks."""
         own, *others = (
-            wire.Order(
+            wire.RankRequest(
                 examples=units.examples.tolist(),
                 starts=units.starts.tolist(),
                 bound=bound,
@@ -97,7 +97,7 @@ class Team:
         with (
             _communicating()
         ):  # Also after a failure, so that the ranks are in step for the next round.
-            outcomes = [outcome, *(wire.receive(wire.Outcome, r) for r in range(1, self._size))]
+            outcomes = [outcome, *(wire.receive(wire.RankReply, r) for r in range(1, self._size))]
             dist.reduce(total, 0)
         for rank, outcome in enumerate(outcomes):
             if failure := outcome.failure:
@@ -105,14 +105,14 @@ class Team:
         return total
 
 
-def gather(setup: Setup, opened: OpenedTask) -> Team | None:
+def start_ranks(setup: Setup, opened: OpenedTask) -> RankGroup | None:
     """Start the site's ranks, or return None and add a warning if the job must use only one."""
-    why = obstacle(opened.context)
+    why = single_rank_reason(opened.context)
     if why is None:
         with failing("crash", "Cannot start the ranks"), contextlib.ExitStack() as stack:
             if launch(setup, opened, stack):
                 opened.prepared.report.append(f"{setup.ranks.size} ranks share the training")
-                return Team(opened.context, setup.ranks.size, stack.pop_all())
+                return RankGroup(opened.context, setup.ranks.size, stack.pop_all())
         why = "the ranks do not read the same examples in the same order"
     opened.prepared.warnings.append(f"This job trains on one rank, since {why}.")
     return None

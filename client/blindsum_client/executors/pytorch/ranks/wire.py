@@ -14,7 +14,7 @@ PATIENCE = timedelta(days=365)
 M = TypeVar("M", bound=Message)
 
 
-class Greeting(Message):
+class RankSettings(Message):
     """A new rank's settings, sent as one line on its standard input.
 
     The rank exits when that input is closed.
@@ -28,7 +28,7 @@ class Greeting(Message):
     store: Path | tuple[str, int]
 
 
-class Order(Message):
+class RankRequest(Message):
     """Rank 0's request that a rank add up the gradients of some units, laid out as in `Units`."""
 
     examples: list[int]
@@ -38,7 +38,7 @@ class Order(Message):
     everything: bool  # Whether all tensors are broadcast next, and not only the trainable ones.
 
 
-class Outcome(Message):
+class RankReply(Message):
     """A rank's reply to an order. The sum itself is reduced separately, as a tensor."""
 
     failure: Failure | None = None

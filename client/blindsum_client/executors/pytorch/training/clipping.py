@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from blindsum_client.executors.pytorch.training.ghost import Packing
+from blindsum_client.executors.pytorch.training.ghost import GradientLayout
 from blindsum_client.executors.units import Units
 from blindsum_common.arrays import Indices
 
@@ -21,7 +21,7 @@ class Piece(NamedTuple):
 
     places: Indices
     rows: torch.Tensor
-    packing: Packing | None = None  # Only where each unit is one example.
+    packing: GradientLayout | None = None  # Only where each unit is one example.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class RowSource:
 
 def clipped_sum(source: RowSource, units: Units, bound: float, *, mean: bool) -> torch.Tensor:
     """Add each unit's sum or mean of rows, clipped. A unit that is not finite adds nothing."""
-    total, whole = source.zeros(), Packing(((source.width,),))
+    total, whole = source.zeros(), GradientLayout(((source.width,),))
     for vectors, packing in _unit_vectors(source, units, mean):
         norms = (packing or whole).norms(vectors)
         usable = norms.isfinite()
@@ -52,7 +52,7 @@ def clipped_sum(source: RowSource, units: Units, bound: float, *, mean: bool) ->
 
 def _unit_vectors(
     source: RowSource, units: Units, mean: bool
-) -> Iterator[tuple[torch.Tensor, Packing | None]]:
+) -> Iterator[tuple[torch.Tensor, GradientLayout | None]]:
     if len(units.examples) == len(units):
         yield from (piece[1:] for piece in source.rows(units.examples))
         return

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from blindsum_client.executors.failures import Skipped
-from blindsum_client.executors.pytorch.model.generators import OwnGenerators
+from blindsum_client.executors.pytorch.model.generators import TaskGenerators
 from blindsum_client.executors.pytorch.model.index_guard import IndexGuard
 from blindsum_client.executors.pytorch.model.weights import Weights
 from blindsum_client.executors.pytorch.training.examples import Examples
@@ -36,9 +36,9 @@ class TrainingContext:
     skipped: Skipped
 
     @functools.cached_property
-    def generators(self) -> OwnGenerators:
+    def generators(self) -> TaskGenerators:
         """The random generators that the task's code keeps for itself."""
-        return OwnGenerators(self.task, self.model, self.examples.dataset)
+        return TaskGenerators(self.task, self.model, self.examples.dataset)
 
     @property
     def chunk(self) -> int:

@@ -53,7 +53,7 @@ def with_public_set(
         )
     info = tensor_info([soft_labels.INPUTS], inputs, "frozen")
     extra = {soft_labels.INPUTS: inputs, soft_labels.LABELS: torch.zeros(len(inputs), shape[1])}
-    return soft_labels.wrap(network, info, shape[1]), extra
+    return soft_labels.distill_manifest(network, info, shape[1]), extra
 
 
 def train_student(

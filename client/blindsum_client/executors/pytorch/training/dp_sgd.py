@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from blindsum_client.executors.interface import LocalNoise
 from blindsum_client.executors.pytorch.training.context import TrainingContext
-from blindsum_client.executors.pytorch.training.optimising import constrained, proximal
+from blindsum_client.executors.pytorch.training.optimising import enforcing_constraints, proximal
 from blindsum_client.executors.units import Units
 from blindsum_common.privacy.randomness import secret_generator
 
@@ -27,7 +27,7 @@ def dp_sgd(
     """Take the steps. The optimiser sees only noisy sums, so all it does is post-processing."""
     trainable = list(context.weights.trainable.values())
     sizes = [tensor.numel() for tensor in trainable]
-    with proximal(context), constrained(context):
+    with proximal(context), enforcing_constraints(context):
         for _ in range(noise.steps):
             total = clipper(units.sample(noise.rate), bound)
             draw = secret_generator().normal(0.0, noise.sigma * bound, len(total))

@@ -12,7 +12,7 @@ from blindsum_client.executors.failures import TASK_ERRORS, Skipped, is_out_of_m
 from blindsum_client.executors.interface import WorkError
 from blindsum_client.executors.pytorch.checks.coverage import NEEDS_INDEXING
 from blindsum_client.executors.pytorch.model.batches import form, to_device
-from blindsum_client.executors.pytorch.model.generators import OwnGenerators
+from blindsum_client.executors.pytorch.model.generators import TaskGenerators
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_common.arrays import Indices
 from blindsum_common.errors import InputError
@@ -53,7 +53,7 @@ class _Reader(Dataset[_Read]):
     def __init__(self, dataset: Any, private: bool) -> None:
         self._dataset = dataset
         self._private = private
-        self.generators = OwnGenerators(dataset)
+        self.generators = TaskGenerators(dataset)
 
     def fetch(self, indices: list[int]) -> list[Any]:
         if several := getattr(self._dataset, "__getitems__", None):

@@ -22,7 +22,7 @@ Hook = Callable[[str, nn.Linear, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Packing:
+class GradientLayout:
     """The layout of one example's gradient in a row of numbers.
 
     Each tensor has a block: one width if it is stored in full, or two if as its factors.
@@ -59,7 +59,7 @@ class Packing:
         return [[next(columns) for _ in block] for block in self.blocks]
 
 
-def candidates(model: nn.Module, trainable: Mapping[str, Tensor]) -> dict[str, nn.Linear]:
+def large_linear_layers(model: nn.Module, trainable: Mapping[str, Tensor]) -> dict[str, nn.Linear]:
     """Return the plain linear layers large enough for ghost clipping, by their weight's name."""
     names = {tensor: name for name, tensor in trainable.items()}
     return {

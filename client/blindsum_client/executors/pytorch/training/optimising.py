@@ -27,7 +27,7 @@ def make_optimizer(
     return optimizer
 
 
-def constrained(context: TrainingContext) -> contextlib.AbstractContextManager[None]:
+def enforcing_constraints(context: TrainingContext) -> contextlib.AbstractContextManager[None]:
     """After each local step, undo what noise and weight decay did to the layers' constraints."""
 
     def restore_constraints() -> None:

@@ -21,18 +21,18 @@ from torch.utils.data import default_collate
 
 from blindsum_client.executors.failures import TASK_ERRORS
 from blindsum_client.executors.pytorch.model.batches import (
+    count_elements,
     form,
     map_tensors,
     per_example,
     to_device,
-    values_in,
 )
 from blindsum_client.executors.pytorch.model.scratch import Measure, ScratchModel
 from blindsum_client.executors.pytorch.training import ghost
 from blindsum_client.executors.pytorch.training.clipping import Piece, RowSource
 from blindsum_client.executors.pytorch.training.context import TrainingContext
-from blindsum_client.executors.pytorch.training.ghost import Packing
-from blindsum_client.executors.pytorch.training.slots import deal
+from blindsum_client.executors.pytorch.training.ghost import GradientLayout
+from blindsum_client.executors.pytorch.training.slots import assign_random_slots
 from blindsum_common.arrays import Indices
 
 _MAX_FORMS = 10_000
@@ -75,7 +75,7 @@ class _Method:
 
     slots: int  # One means a loop.
     ghosts: Mapping[str, nn.Linear] = field(default_factory=dict)
-    packing: Packing | None = None
+    packing: GradientLayout | None = None
 
 
 class PerExampleGradients:
@@ -98,7 +98,7 @@ class PerExampleGradients:
         if (whole := self._context.examples.whole) and len(indices):
             first = whole(indices[:1])
             method = self._method(form(first), first)
-            for places, slots in deal(len(indices), method.slots):
+            for places, slots in assign_random_slots(len(indices), method.slots):
                 yield Piece(
                     places, self._compute(method, whole(indices[places]), slots), method.packing
                 )
@@ -109,7 +109,7 @@ class PerExampleGradients:
             try:
                 single = self._context.examples.alone(index)
                 groups.setdefault(form(single), {})[place] = single
-                held += values_in(single) + 1
+                held += count_elements(single) + 1
             except TASK_ERRORS as error:
                 yield Piece(np.array([place]), self._failed(error, self.source.width))
             if held > _READ_AHEAD_VALUES or place == len(indices) - 1:
@@ -119,7 +119,7 @@ class PerExampleGradients:
 
     def _group_rows(self, key: Hashable, places: Indices, singles: list[Any]) -> Iterator[Piece]:
         method = self._method(key, singles[0])
-        for chosen, slots in deal(len(singles), method.slots):
+        for chosen, slots in assign_random_slots(len(singles), method.slots):
             batch = singles[chosen[0]]
             if len(chosen) > 1:
                 batch = map_tensors(default_collate([singles[at] for at in chosen]), _unnested)
@@ -142,14 +142,14 @@ class PerExampleGradients:
         return self._methods[key]
 
     def _vectorised(self, blank: Any) -> _Method:
-        context, ghosts = self._context, ghost.candidates(self._context.model, self._by)
+        context, ghosts = self._context, ghost.large_linear_layers(self._context.model, self._by)
         # A person's rows are added before their norm is taken, so they have to be written out.
         if ghosts and context.job.privacy.unit == "record":
             ghosts = ghost.factorable(
                 ghosts, lambda it: self._run(it, to_device(blank, context.device))
             )
             blocks = (tuple(t.shape) if n in ghosts else (t.numel(),) for n, t in self._by.items())
-            packing = Packing(tuple(blocks))
+            packing = GradientLayout(tuple(blocks))
             if ghosts:
                 return _Method(context.slots(sum(packing.widths)), ghosts, packing)
         return _Method(context.slots(sum(t.numel() for t in context.weights.trainable.values())))

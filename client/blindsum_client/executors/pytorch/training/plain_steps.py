@@ -14,7 +14,7 @@ from blindsum_client.executors.local_steps import batch_cuts, shuffled_batches
 from blindsum_client.executors.pytorch.checks.coverage import has_batch_norm, overrides
 from blindsum_client.executors.pytorch.model.batches import per_example
 from blindsum_client.executors.pytorch.training.context import TrainingContext
-from blindsum_client.executors.pytorch.training.optimising import constrained, proximal
+from blindsum_client.executors.pytorch.training.optimising import enforcing_constraints, proximal
 from blindsum_common.arrays import Floats, Indices
 
 
@@ -75,7 +75,7 @@ class RoundBatches:
 def descend(context: TrainingContext, batches: RoundBatches, optimizer: Optimizer) -> bool:
     """Take the steps. False means that a task's own loop failed part-way under site privacy."""
     task, model = context.task, context.model
-    with proximal(context), constrained(context):
+    with proximal(context), enforcing_constraints(context):
         if overrides(task, "train"):
             try:
                 task.train(model, batches, optimizer)

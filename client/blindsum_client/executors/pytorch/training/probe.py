@@ -11,10 +11,10 @@ import numpy as np
 
 from blindsum_client.executors.failures import TASK_ERRORS, is_out_of_memory, summary, trace_of
 from blindsum_client.executors.interface import FailureKind, WorkError
-from blindsum_client.executors.pytorch.checks.behaviour import Behaviour, is_examined
+from blindsum_client.executors.pytorch.checks.behaviour import TaskChecker, needs_behaviour_checks
 from blindsum_client.executors.pytorch.checks.coverage import uncovered
-from blindsum_client.executors.pytorch.checks.synthetic import POOL_SIZE, Pool
-from blindsum_client.executors.pytorch.model.batches import form, values_in
+from blindsum_client.executors.pytorch.checks.synthetic import POOL_SIZE, ExamplePool
+from blindsum_client.executors.pytorch.model.batches import count_elements, form
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.training import per_example
 from blindsum_client.executors.pytorch.training.context import TrainingContext
@@ -60,8 +60,8 @@ def _first_error(context: TrainingContext, units: Units) -> WorkError | None:
     examples = units.examples[units.starts[chosen]]
     job = context.job
     behaviour = None
-    if is_examined(job):
-        behaviour = Behaviour(context.task, context.model, job, context.device)
+    if needs_behaviour_checks(job):
+        behaviour = TaskChecker(context.task, context.model, job, context.device)
         if problems := _by_form(context, behaviour, examples):
             return WorkError("batch", uncovered(job, problems))
     error = _failure(context, examples)
@@ -70,7 +70,7 @@ def _first_error(context: TrainingContext, units: Units) -> WorkError | None:
     return error
 
 
-def _by_form(context: TrainingContext, behaviour: Behaviour, examples: Indices) -> list[str]:
+def _by_form(context: TrainingContext, behaviour: TaskChecker, examples: Indices) -> list[str]:
     """Return the problems found on made-up values in the shapes of a few real examples.
 
     A majority must show a problem, so that no one example decides.
@@ -92,7 +92,7 @@ def _by_form(context: TrainingContext, behaviour: Behaviour, examples: Indices) 
     return []
 
 
-def _by_rows(context: TrainingContext, behaviour: Behaviour, examples: Indices) -> list[str]:
+def _by_rows(context: TrainingContext, behaviour: TaskChecker, examples: Indices) -> list[str]:
     """Return the problems found on real rows.
 
     These show what made-up values do not, such as labels of -100 or missing targets.
@@ -103,13 +103,13 @@ def _by_rows(context: TrainingContext, behaviour: Behaviour, examples: Indices) 
         with contextlib.suppress(*TASK_ERRORS):
             single = context.examples.alone(index)
             groups.setdefault(form(single), []).append(single)
-            held += values_in(single)
+            held += count_elements(single)
         if held > _MOST_VALUES and sum(map(len, groups.values())) >= _FEWEST_ROWS:
             break
     alike: list[Any] = max(groups.values(), key=len, default=[])
     parts = [alike[start : start + POOL_SIZE] for start in range(0, len(alike), POOL_SIZE)]
     with contextlib.suppress(*TASK_ERRORS):
-        if pools := [Pool.of(part) for part in parts if len(part) >= _FEWEST_ROWS]:
+        if pools := [ExamplePool.of(part) for part in parts if len(part) >= _FEWEST_ROWS]:
             return behaviour.of_rows(pools)
     return []
 

@@ -16,7 +16,7 @@ from blindsum_common.arrays import Indices
 from blindsum_common.privacy.randomness import secret_generator
 
 
-def deal(count: int, size: int) -> Iterator[tuple[Indices, Indices]]:
+def assign_random_slots(count: int, size: int) -> Iterator[tuple[Indices, Indices]]:
     """Spread `count` examples over batches of `size` slots, by secret, independent draws.
 
     Yields, for each batch, the positions of its examples and the distinct slot of each.

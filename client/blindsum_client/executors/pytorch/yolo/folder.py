@@ -19,7 +19,7 @@ _SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 _TOLERANCE = 0.01  # Labelling tools round, so a box may reach this far past the image.
 
 
-class Folder:
+class YoloFolder:
     """A site's images and label files, with its classes matched by name to the job's."""
 
     def __init__(self, path: Path, spec: YoloTask) -> None:

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageOps
 from torch.utils.data import Dataset
 
-from blindsum_client.executors.pytorch.yolo.folder import Folder
+from blindsum_client.executors.pytorch.yolo.folder import YoloFolder
 from blindsum_common.arrays import Singles
 from blindsum_common.errors import InputError
 from blindsum_common.tasks.yolo import STRIDE, YoloTask
@@ -26,14 +26,14 @@ class Example(NamedTuple):
     labelled: torch.Tensor  # For each of the job's classes, 1 if this site labels it.
 
 
-class Images(Dataset[Example]):
+class YoloImages(Dataset[Example]):
     """The dataset of a YOLO folder.
 
     An image or label file that cannot be read raises only when its example is asked for.
     """
 
     def __init__(self, path: Path, spec: YoloTask) -> None:
-        folder = Folder(path, spec)
+        folder = YoloFolder(path, spec)
         self._size = spec.image_size
         self._files = [image for image, _ in folder.files]
         self._boxes: list[Singles | str] = []

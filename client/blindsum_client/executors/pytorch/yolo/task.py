@@ -9,7 +9,7 @@ from torch import nn
 
 from blindsum_client.executors.pytorch.model.batches import pick
 from blindsum_client.executors.pytorch.yolo.augmenting import augment
-from blindsum_client.executors.pytorch.yolo.images import NO_BOX, Example, Images, network_input
+from blindsum_client.executors.pytorch.yolo.images import NO_BOX, Example, YoloImages, network_input
 from blindsum_client.executors.pytorch.yolo.library import ultralytics
 from blindsum_client.executors.pytorch.yolo.matching import CONFIDENCE, f1
 from blindsum_client.executors.pytorch.yolo.network import build_detector
@@ -36,8 +36,8 @@ class Detection(Task):
         model: nn.Module = build_detector(self._spec, self._shapes)
         return model
 
-    def data(self, path: Path) -> Images:
-        return Images(path, self._spec)
+    def data(self, path: Path) -> YoloImages:
+        return YoloImages(path, self._spec)
 
     def loss(self, model: nn.Module, batch: Example) -> torch.Tensor:
         images = network_input(batch)

@@ -13,7 +13,7 @@ from blindsum_client.executors.pytorch.model.batches import form, map_tensors, t
 from blindsum_client.executors.pytorch.training.context import TrainingContext
 
 
-class Specimens:
+class InputSample:
     """An example's input is its first tensor. Only examples shaped like the first are kept."""
 
     def __init__(self, context: TrainingContext, indices: Iterable[int]) -> None:
