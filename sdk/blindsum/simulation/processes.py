@@ -105,7 +105,7 @@ class _Child:
 
     def _relay(self) -> None:
         for line in self.process.stdout or ():
-            if not line.startswith("{"):  # Something that a library printed.
+            if not line.startswith(b"{"):  # Something that a library printed.
                 continue
             event = json.loads(line)
             fields = {key: event[key] for key in ("job", "exception") if key in event}
