@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 from pydantic import Discriminator, Tag
 
 from blindsum_common.algorithms.base import Algorithm
+from blindsum_common.algorithms.kaplan_meier import KaplanMeier, SurvivalTask
 from blindsum_common.algorithms.training.algorithm import FederatedTraining
 from blindsum_common.model.manifest import NO_MODEL, Manifest
 from blindsum_common.privacy.query import Query
@@ -30,6 +31,7 @@ KINDS = {
     "table": Kind(TableTask, FederatedTraining),
     "python": Kind(PythonTask, FederatedTraining),
     "yolo": Kind(YoloTask, FederatedTraining),
+    "survival": Kind(SurvivalTask, KaplanMeier),
     "vertical": Kind(VerticalTask, None),  # Its parties exchange embeddings, and add no sums.
 }
 
@@ -37,6 +39,7 @@ AnyTask: TypeAlias = Annotated[
     Annotated[TableTask, Tag("<table>")]
     | Annotated[PythonTask, Tag("<python>")]
     | Annotated[YoloTask, Tag("<yolo>")]
+    | Annotated[SurvivalTask, Tag("<survival>")]
     | Annotated[VerticalTask, Tag("<vertical>")],
     Discriminator(
         lambda task: f"<{task_kind(task)}>",
