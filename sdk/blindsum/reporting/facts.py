@@ -8,8 +8,6 @@ from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.spec import Job
 from blindsum_common.results.summary import MEANINGFUL_EPSILON, Summary, epsilon_text
 from blindsum_common.settings.columns import Column
-from blindsum_common.tasks.python import PythonTask
-from blindsum_common.tasks.yolo import YoloTask
 from blindsum_common.text import count_of, listing
 
 _SECURE_AGGREGATION = {
@@ -20,18 +18,18 @@ _SECURE_AGGREGATION = {
 
 
 def columns(job: Job) -> Iterator[tuple[str, str, str]]:
-    """Yield each column's name, role and range. Python and YOLO tasks declare no columns."""
-    if isinstance(task := job.task, PythonTask | YoloTask):
-        return
-    yield task.target, "target", _range(task.outcome)
-    if job.vertical:
-        yield job.vertical.id, "identifier, for matching", "any"
-        for party, own in job.vertical.parties.items():
-            yield from (
-                (name, f"feature at {party}", _range(it)) for name, it in own.columns.items()
-            )
-    elif task.kind == "table":
-        yield from ((name, "feature", _range(it)) for name, it in task.columns.items())
+    """Yield the name, role and range of each column that the job reads."""
+    if task := job.vertical:
+        yield task.target, "target", _range(task.outcome)
+        yield task.id, "identifier, for matching", "any"
+        for party, own in task.parties.items():
+            for name, column in own.columns.items():
+                yield name, f"feature at {party}", _range(column)
+    elif schema := job.task.schema_at(""):
+        if schema.target:
+            yield schema.target, "target", _range(schema.described[schema.target])
+        for name, column in schema.columns.items():
+            yield name, "feature", _range(column)
 
 
 def flows(job: Job, summary: Summary) -> Iterator[tuple[str, str, str]]:
