@@ -130,7 +130,10 @@ class Preprocessing(Section):
         logits = self._unscale(outputs)
         if logits.shape[1] == 1:
             logits = np.hstack([np.zeros_like(logits), logits])
-        result: Floats = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        logits = logits - logits.max(axis=1, keepdims=True)
+        # The floor changes no sum, and keeps a row from being slow through subnormal numbers.
+        terms = np.exp(np.maximum(logits, -100.0))
+        result: Floats = logits - np.log(terms.sum(axis=1, keepdims=True))
         return result
 
     def _unscale(self, outputs: Floats) -> Floats:

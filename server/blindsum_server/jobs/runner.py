@@ -147,13 +147,14 @@ class Runner(BaseRunner):
         self, number: int, checkpoint: Checkpoint, record: RoundRecord | None, ended: _OpenRound
     ) -> None:
         """Store a round, beside the next one's sum. It is finished, and logged, only then."""
+        sites = sorted({*self._summary.sites, *ended.sites})
+        if record is None and not self._summary.ended:
+            # The checkpoint takes the place of one that is in use, and may no longer hold these.
+            self._record(sites=sites, **ended.summary)
         await asyncio.to_thread(self._folder.save, number, checkpoint)
-        if not self._summary.ended:
-            sites = sorted({*self._summary.sites, *ended.sites})
-            records = [record] if record else []
-            self._record(*records, rounds=number, sites=sites, **ended.summary)
-            for line in records:
-                self._log.info(line.line(self._summary.rounds_planned), **line.model_dump())
+        if record and not self._summary.ended:
+            self._record(record, rounds=number, sites=sites, **ended.summary)
+            self._log.info(record.line(self._summary.rounds_planned), **record.model_dump())
         rounds, kept = self._summary.rounds, self._summary.kept_round
         await off_loop(self._size, self._folder.prune, rounds, kept)
 

@@ -142,3 +142,18 @@ MEAN_AGE = Query("age", fixed(Segment("age", 1, 1.0)), ages, budget_share=0.01)
 def test_a_query_that_is_wrong_on_purpose_fails(query, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "training_queries", lambda *_: [query])
     assert breaches(example("table", "record", tmp_path)) == expected
+
+
+@pytest.mark.parametrize("algorithm", ["fedsgd", "fedavg"])
+def test_without_padding_no_row_decides_whether_a_query_fails(algorithm, tmp_path):
+    task = tomllib.loads(COLUMNS) | {"target": "outcome", "classes": ["unheard of", "nobody's"]}
+    settings = {"privacy": {"unit": "site"}, "training": {"algorithm": algorithm}}
+    job = Job.model_validate({"name": "n", "dataset": "clinic", "task": task} | settings)
+    site, outcomes = Neighbours(job, tmp_path), set()
+    executors = [site.base, *(executor for executor, _ in site.others())]
+    assert {len(it.table.usable) for it in executors} == {0, 1}
+    for query in site.study.queries.values():
+        for inputs in site.inputs(query):
+            (answered,) = {bool(site.answer(it, query, inputs)) for it in executors}
+            outcomes.add(answered)
+    assert outcomes == {True, False}

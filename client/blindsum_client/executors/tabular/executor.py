@@ -76,6 +76,8 @@ class TabularExecutor:
     def compute(self, request: Request, out: Floats) -> None:
         with failing("crash", f"Cannot compute {request.query!r}"):
             rows = self._queries[request.query]
+            # An input that makes the query fail then does so on a blank row, whatever the others.
+            rows = rows.measured(request.parameters(self.inputs))
             out[:] = self._answer(
                 replace(rows, read=self.table.read), self.table.units(rows.query), request
             )

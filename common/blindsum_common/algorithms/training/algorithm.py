@@ -41,7 +41,7 @@ from blindsum_common.metrics import Scorecard, higher_is_better, scores_of
 from blindsum_common.model.manifest import FlatModel, Manifest
 from blindsum_common.privacy.query import Query
 from blindsum_common.secagg import layout
-from blindsum_common.secagg.aggregate import Aggregate
+from blindsum_common.secagg.aggregate import Aggregate, NoisyTotal
 from blindsum_common.settings.job import JobSettings
 from blindsum_common.tabular.statistics import with_faults
 from blindsum_common.tasks.table import TableTask
@@ -76,13 +76,13 @@ class FederatedTraining(Algorithm[TrainingState]):
         progress = state.progress
         if not progress.round and (step := self._preparation(state)):
             return step
-        if state.due:
+        if state.progress.due:
             inputs = self._inputs(state) | {"model": state.result().data}
-            query = self._queries[state.due]
+            query = self._queries[state.progress.due]
             return Step(
                 [query], progress.round, inputs, state.patches, suspended=progress.suspended
             )
-        if state.stopped or progress.round >= self.rounds:
+        if state.progress.stopped or progress.round >= self.rounds:
             return None
         round = progress.round + 1
         # The draw follows from the state, so a restart repeats it.
@@ -113,15 +113,16 @@ class FederatedTraining(Algorithm[TrainingState]):
         self, state: TrainingState, step: Step, why: TooFewSitesError
     ) -> tuple[TrainingState, Findings]:
         """An evaluation can be done without, and a spent budget ends training with its model."""
-        if state.due:
-            return replace(state, due="", in_round=False), Findings(ends_round=state.in_round)
+        if state.progress.due:
+            after = replace(state, progress=state.progress.but(due=""), in_round=False)
+            return after, Findings(ends_round=state.in_round)
         if isinstance(why, BudgetSpentError) and state.progress.round:
             return self._stopped(state, str(why)), Findings()
         raise why
 
     def conclusion(self, state: TrainingState) -> str:
         progress = state.progress
-        notes = [f"stopped early: {state.stopped}"] if state.stopped else []
+        notes = [f"stopped early: {state.progress.stopped}"] if state.progress.stopped else []
         if progress.skipped:
             notes.append(
                 f"{count_of(progress.skipped, 'round')} skipped, since too few groups opened"
@@ -158,8 +159,8 @@ class FederatedTraining(Algorithm[TrainingState]):
         ruins = [finding.text for finding in self._screened(state) if finding.ruins]
         if ruins and self.job.trains:
             raise BlindsumError(f"stopped before training: {'; '.join(ruins)}")
-        if state.histograms:
-            inputs = {HISTOGRAMS: state.histograms[HISTOGRAMS].values}
+        if state.histograms is not None and not state.assessed:
+            inputs = {HISTOGRAMS: state.histograms[2:]}
             return Step([self._queries[DISTANCES]], 0, inputs)
         wanted = {STATISTICS: state.statistics is None, HISTOGRAMS: not state.assessed}
         queries = [query for name, query in self._queries.items() if wanted.get(name)]
@@ -170,14 +171,17 @@ class FederatedTraining(Algorithm[TrainingState]):
     def _prepared(
         self, state: TrainingState, names: set[str], aggregate: Aggregate
     ) -> tuple[TrainingState, Findings]:
-        if state.histograms:
-            found = assess(self.job, state.histograms, aggregate, state.statistics)
+        if state.histograms is not None:
+            noise, sites = state.histograms[:2].tolist()
+            counts = NoisyTotal(state.histograms[2:], noise)
+            found = assess(self.job, counts, round(sites), aggregate, state.statistics)
             findings = Findings(
                 summary={"assessment": found}, notes=[" | ".join(found.lines()[:2])]
             )
             return replace(state, histograms=None, assessed=True), findings
         if HISTOGRAMS in names:
-            state = replace(state, histograms=aggregate)
+            values, noise = aggregate[HISTOGRAMS]
+            state = replace(state, histograms=np.r_[noise, len(aggregate.survivors), values])
         if STATISTICS in names:
             values, noise = table_statistics(self.job, aggregate)
             state = replace(state, statistics=np.concatenate([[noise], values]))
@@ -221,7 +225,7 @@ class FederatedTraining(Algorithm[TrainingState]):
                 "is suspended: its contribution score stayed low",
             ),
         )
-        return replace(state, due=due, in_round=bool(due)), findings
+        return replace(state, progress=progress.but(due=due), in_round=bool(due)), findings
 
     def _evaluated(
         self, before: TrainingState, query: Query, aggregate: Aggregate
@@ -235,7 +239,7 @@ class FederatedTraining(Algorithm[TrainingState]):
             estimates[select],
             higher_is_better=higher_is_better(job, select),
         )
-        state = replace(before, progress=progress, due="", in_round=False, metrics_round=round)
+        state = replace(before, progress=progress.but(due=""), in_round=False, metrics_round=round)
         best = None
         if is_best:
             state = replace(state, peak_round=round)
@@ -248,14 +252,13 @@ class FederatedTraining(Algorithm[TrainingState]):
         """Stop training if the scores have been clearly worse for `training.patience` in a row."""
         training, progress = self.job.training, state.progress
         worse = progress.evaluations_since_best >= (training.patience or math.inf)
-        if worse and not state.stopped and progress.round < self.rounds:
+        if worse and not state.progress.stopped and progress.round < self.rounds:
             return self._stopped(state, f"{training.select} had clearly got worse")
         return state
 
     def _stopped(self, state: TrainingState, why: str) -> TrainingState:
-        return replace(
-            state, stopped=why, due=FINAL_EVALUATION if self.job.training.validation else ""
-        )
+        due = FINAL_EVALUATION if self.job.training.validation else ""
+        return replace(state, progress=state.progress.but(stopped=why, due=due))
 
     def _inputs(self, state: TrainingState) -> dict[str, Array]:
         given = {"frozen": state.frozen, STATISTICS: state.statistics}

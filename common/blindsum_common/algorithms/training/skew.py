@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from blindsum_common.algorithms.training.queries import DISTANCES, HISTOGRAMS
+from blindsum_common.algorithms.training.queries import DISTANCES
 from blindsum_common.arrays import Floats
 from blindsum_common.metrics.estimates import ValidationCount, Z, score_interval
 from blindsum_common.results.summary import ColumnSummary, SkewAssessment
@@ -24,17 +24,17 @@ _MOST_DRAWS, _MOST_VALUES = 200, 2 * 10**7
 
 
 def assess(
-    job: JobSettings, first: Aggregate, second: Aggregate, statistics: Floats | None
+    job: JobSettings, counts: NoisyTotal, sites: int, second: Aggregate, statistics: Floats | None
 ) -> SkewAssessment:
-    """Measure skew from the sum of histograms and the sum of distances, and recommend a method."""
+    """Measure skew from the histograms of so many sites and the sum of their distances."""
     layout, by_site = Histograms(job.task), job.privacy.unit == "site"
-    counts, distances = first[HISTOGRAMS], second[DISTANCES]
+    distances = second[DISTANCES]
     sizes = np.array([size or 1 for total in second.totals for size in total.sizes])
     shares, doubt = layout.shares(counts.values), 0.0
     if job.privacy.per_example:  # Declared sizes have a floor, which overstates small sites.
         count, error = _count(layout, counts)
         count = max(count, error)
-        sizes, doubt = sizes / sizes.mean() * count / len(first.survivors), error / count
+        sizes, doubt = sizes / sizes.mean() * count / sites, error / count
     alike = _if_alike(layout, shares, sizes, counts.noise, sampled=not by_site)
     skews = (distances.values / sizes.sum() - alike.mean(axis=0)).clip(0, 1)
     noises = np.hypot(alike.std(axis=0), np.hypot(distances.noise / sizes.sum(), doubt * skews))

@@ -11,7 +11,6 @@ from blindsum_common.algorithms.base import Snapshot, Step
 from blindsum_common.arrays import Array, Floats
 from blindsum_common.compression.base import RoundCodec
 from blindsum_common.model.manifest import FlatModel, Manifest
-from blindsum_common.secagg.aggregate import Aggregate
 from blindsum_common.transport.public_input import Patch
 
 
@@ -46,6 +45,8 @@ class Progress(BaseModel):
     contributions: Mapping[str, ContributionScore] = Field(default_factory=dict)
     suspended: tuple[str, ...] = ()
     reputations: Mapping[str, float] = Field(default_factory=dict)  # RFFL's.
+    due: str = ""  # The evaluation that comes next, if one does.
+    stopped: str = ""  # Why training ended early.
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -60,6 +61,8 @@ class TrainingState:
     optimiser: Mapping[str, Array] = field(default_factory=dict)
     average: Floats | None = None  # Of the weights, over the last rounds.
     statistics: Floats | None = None  # A table's moments, after the deviation of their noise.
+    # Until skew is assessed: their noise, the number of sites in their sum, and then the counts.
+    histograms: Floats | None = None
     histories: Mapping[str, Array] = field(default_factory=dict)  # FoolsGold's, by site.
     codec_memory: Mapping[str, Array] = field(default_factory=dict)  # Picks the next projection.
 
@@ -67,10 +70,7 @@ class TrainingState:
     frozen: Array | None = None
     patches: tuple[Patch, ...] = ()  # After a restart, sites get the whole model.
     assessed: bool = False
-    histograms: Aggregate | None = None  # Until the distances from them are in.
-    due: str = ""  # The evaluation that comes next, if one does.
-    in_round: bool = False  # Whether the round that has been trained waits for that.
-    stopped: str = ""  # Why training ended early.
+    in_round: bool = False  # Whether the round that has been trained waits for its evaluation.
     metrics_round: int | None = None
     peak_round: int | None = None
 
@@ -83,7 +83,11 @@ class TrainingState:
         return model
 
     def snapshot(self) -> Snapshot:
-        optional = {"average": self.average, "statistics": self.statistics}
+        optional = {
+            "average": self.average,
+            "statistics": self.statistics,
+            "histograms": self.histograms,
+        }
         arrays = {name: array for name, array in optional.items() if array is not None}
         arrays |= {f"optimiser.{name}": array for name, array in self.optimiser.items()}
         arrays |= {f"history.{site}": array for site, array in self.histories.items()}
@@ -103,6 +107,7 @@ class TrainingState:
             under("optimiser."),
             arrays.get("average"),
             arrays.get("statistics"),
+            arrays.get("histograms"),
             under("history."),
             under("coding."),
         )

@@ -57,7 +57,7 @@ class SecAggClient:
             or integers.ndim != 1
             or not integers.size
         ):
-            raise ValueError("a chunk is a flat array from ring.encode, and not empty")
+            raise ValueError("a chunk is a flat array from fixed_point.encode, and not empty")
         message = Contribution(number=self.plan.number)  # It is filled in place to spare a copy.
         data = self._hide(integers)
         if self.plan.packing:
