@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 import blindsum
+from blindsum_common.algorithms.training import algorithm
+from blindsum_common.algorithms.training.state import TrainingState
 from blindsum_common.results.summary import MODEL_FILE, ROUNDS_FILE, RoundRecord, Summary
-from blindsum_server.jobs import runner
-from blindsum_server.storage.checkpoint import Checkpoint
 
 JOBS = Path(__file__).parent / "jobs"
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -55,14 +55,14 @@ def watching(see: Callable[[dict[str, Tensor]], None]) -> Iterator[None]:
 
     A job's own validation rows are drawn secretly and afresh, so two jobs never share them.
     """
-    advance = runner.advance
+    server_update = algorithm.server_update
 
-    def watched(*arguments: Any) -> Checkpoint:
-        after = advance(*arguments)
+    def watched(*arguments: Any) -> TrainingState:
+        after = server_update(*arguments)
         see({info.name: torch.tensor(values) for info, values in after.model.tensors()})
         return after
 
-    with mock.patch.object(runner, "advance", watched):
+    with mock.patch.object(algorithm, "server_update", watched):
         yield
 
 

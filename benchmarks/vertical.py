@@ -12,7 +12,7 @@ from harness import EXAMPLES, existing, header, module, row, scratch
 from sklearn.metrics import roc_auc_score
 
 import blindsum
-from blindsum_client.executors.interface import Request, Step
+from blindsum_client.executors.interface import Request, SplitStep
 from blindsum_client.executors.pytorch.split.executor import SplitExecutor
 from blindsum_common.arrays import Floats
 
@@ -63,11 +63,12 @@ def guessed(sites: dict[str, Path], folder: Path, epsilon: float | None) -> None
     seen: list[tuple[list[str], Floats]] = []
     compute, rounds = SplitExecutor.compute, 3
 
-    def watching(engine: SplitExecutor, request: Request, out: Floats) -> None:
-        if (engine._setup.site, request.kind, request.round) == ("insurer", Step.UPDATE, rounds):
-            ids = [engine._rows.ids[at] for at in engine._inputs["rows"].view(np.int64)]
-            seen.append((ids, engine._given("gradient").numpy()))
-        compute(engine, request, out)
+    def watching(executor: SplitExecutor, request: Request, out: Floats) -> None:
+        asked = executor._setup.site, request.query, request.round
+        if asked == ("insurer", SplitStep.UPDATE.name, rounds):
+            ids = [executor._rows.ids[at] for at in executor._inputs["rows"].view(np.int64)]
+            seen.append((ids, executor._given("gradient").numpy()))
+        compute(executor, request, out)
 
     settings = {"training.rounds": rounds, "privacy.label_epsilon": epsilon}
     with mock.patch.object(SplitExecutor, "compute", watching):

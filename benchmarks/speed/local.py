@@ -61,16 +61,16 @@ def _ours(network: str, count: int, folder: Path) -> Callable[[], None]:
     )
     package = Submission.build(job, HERE).package
     places = {"code": HERE, "state": folder, "data": folder, "person": None, "data_key": "00" * 16}
-    engine = TorchExecutor(
+    executor = TorchExecutor(
         Setup(site="a", job=package.job, manifest=package.manifest, split_key="00" * 16, **places)
     )
-    engine.prepare()
+    executor.prepare()
     model = FlatModel(Manifest.model_validate_json(package.manifest))
     model.weights[:] = np.random.default_rng(0).normal(0, 0.03, len(model.weights))
-    engine.load("model", model.data)
+    executor.load("model", model.data)
     noise = LocalNoise(sigma=1, rate=BATCH / count, steps=STEPS, expected_units=BATCH)
-    request = Request(kind=TRAINING, round=1, bound=1, resolution=0, local_noise=noise)
-    return lambda: engine.compute(request, np.empty(len(model.weights)))
+    request = Request(query=TRAINING, round=1, clip=1, local_noise=noise)
+    return lambda: executor.compute(request, np.empty(len(model.weights)))
 
 
 def _opacus(model: nn.Module, data: TensorDataset, mode: str) -> Callable[[], None]:
@@ -109,8 +109,8 @@ def table_loading(rows: int) -> tuple[float, float]:
 
 _LOAD = """
 import pathlib, sys, time
-from blindsum.job.load import load_job
-from blindsum_client.tables import load_rows
+from blindsum_common.job.load import load_job
+from blindsum_common.tabular.settling.settle import load_rows
 
 def peak():
     return int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e3

@@ -13,12 +13,13 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from blindsum_common.algorithms.training.queries import HISTOGRAMS, STATISTICS
 from blindsum_common.errors import ProtocolError
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
+from blindsum_common.privacy.query import Parameters
 from blindsum_common.secagg import fixed_point, layout
 from blindsum_common.secagg.keys import check_keys
-from blindsum_common.secagg.kinds import kinds_of
 from blindsum_common.transport.link import Link, unpack
 from blindsum_common.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
 from blindsum_common.v1.sum_pb2 import Contribution, Instruction, Plan, SiteKeys
@@ -92,12 +93,12 @@ def package(data: bytes) -> None:
     else:
         offer = _merged(JobPackage(), data)
     study = Study.parse("job", offer)
-    # Both ends lay out every kind of sum from what they have accepted.
+    # Both ends lay out every query's sum from what they have accepted.
     roster = [SiteKeys(site=f"s{index}", units=100) for index in range(4)]
-    for kind in kinds_of(study):
-        draft = Plan(kind=kind, roster=roster, noise_multiplier=2, clip=1)
-        if not layout.is_noised(study.job, kind):
-            draft.ranges.extend([1.0] * len(layout.parts(study, draft)))
+    for name, query in study.queries.items():
+        draft = Plan(queries=[name], roster=roster, noise_multipliers=[2], clip=1)
+        if not query.noised_by_gate(study.job.privacy):
+            draft.ranges.extend(1.0 for _ in query.segments(Parameters()))
         layout.weights(study.job, layout.complete(study, draft))
 
 
@@ -113,10 +114,11 @@ def package_seeds() -> list[bytes]:
 
 def plan(data: bytes) -> None:
     """A plan at a site. A cunning coordinator derives the rest from its own edited choices."""
-    (job, kind, units, cunning, cut), edit = _choices(data, 5)
+    (job, which, units, cunning, cut), edit = _choices(data, 5)
     consortium = _consortium(job % len(_SETTINGS), [100, 0, 1, layout.MAX_UNITS][units % 4])
-    study, kinds = consortium.study, kinds_of(consortium.study)
-    sent = _edited(consortium.plan(kinds[kind % len(kinds)], clip=1.0), cut, edit)
+    study = consortium.study
+    sums = [*([name] for name in study.queries), [STATISTICS, HISTOGRAMS]]
+    sent = _edited(consortium.plan(*sums[which % len(sums)], clip=1.0), cut, edit)
     if cunning % 2:
         # If this fails, the site meets the same choices, and must refuse them by itself.
         with contextlib.suppress(Exception):
@@ -127,10 +129,13 @@ def plan(data: bytes) -> None:
 
 
 def plan_seeds() -> list[bytes]:
-    edit = Plan(round=2, noise_multiplier=3.5, clip=0.25).SerializeToString()
+    edit = Plan(round=2, clip=0.25).SerializeToString()
+    # Merging would lengthen these lists, so their seeds first cut the honest one.
+    noise = Plan(noise_multipliers=[3.5]).SerializeToString()
     ranges = Plan(ranges=[2.0, 8.0]).SerializeToString()
     return [
-        *(bytes([job, kind, 0, 1, 0]) + edit for job in range(5) for kind in range(6)),
+        *(bytes([job, which, 0, 1, 0]) + edit for job in range(5) for which in range(7)),
+        bytes([0, 3, 0, 1, 6]) + noise,
         bytes([1, 3, 0, 1, 6]) + ranges,
     ]
 

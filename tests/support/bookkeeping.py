@@ -12,7 +12,8 @@ from blindsum.simulation.federation import enrol
 from blindsum_client.daemon.admission import Terms, new_account
 from blindsum_client.privacy.gate import Gate
 from blindsum_client.privacy.ledger import Ledger
-from blindsum_common.algorithms.training.queries import EVALUATION, TRAINING
+from blindsum_common.algorithms.training.queries import TRAINING
+from blindsum_common.job.kinds import queries_of
 from blindsum_common.job.spec import Job
 from blindsum_common.v1.sum_pb2 import Plan
 from blindsum_server.folder import ServerFolder
@@ -67,26 +68,30 @@ class Accepted:
     """A job that a ledger has accepted. `gate` is the one that charges a real job's releases."""
 
     def __init__(self, ledger, job_id, terms):
-        study = types.SimpleNamespace(id=job_id, job=terms.job, digest=b"digest")
+        self.queries = queries_of(terms.job)
+        study = types.SimpleNamespace(
+            id=job_id, job=terms.job, digest=b"digest", queries=self.queries
+        )
         budget = ledger.budget(terms.job.dataset)
         account = new_account(study, terms, budget)
         account = ledger.reserve(account, terms.calibration, budget.dataset.unit)
         self.ledger, self.id, self.terms = ledger, job_id, terms
         self.gate = Gate("a", study, terms.calibration, ledger, account, None)
 
-    def release(self, kind):
-        sigma = self.terms.calibration.noise[kind]
-        gate = self.gate
-        gate._charge(gate._part(kind), gate._mechanism(kind, sigma), Plan(kind=kind))
+    def release(self, name):
+        """Pay for one run of the query of this name."""
+        query = self.queries[name]
+        mechanism = self.gate._mechanism(query, self.terms.calibration.noise[name])
+        for part in query.parts_charged(self.terms.job.privacy):
+            self.gate._charge(part, mechanism, name, Plan(queries=[name]))
 
     def run(self, rounds=None, units=5000):
         """Make all the releases that the job plans, or only its first rounds, and end it."""
-        job = self.terms.job
         self.gate.declare(units)
-        times = {TRAINING: job.rounds_per_site, EVALUATION: len(job.evaluation_rounds)}
-        for kind in self.terms.calibration.noise if rounds is None else [TRAINING]:
-            for _ in range(times.get(kind, 1) if rounds is None else rounds):
-                self.release(kind)
+        planned = {name: query.runs for name, query in self.queries.items()}
+        for name, runs in (planned if rounds is None else {TRAINING: rounds}).items():
+            for _ in range(runs):
+                self.release(name)
         self.ledger.end(self.id)
 
 

@@ -188,7 +188,8 @@ def test_each_group_has_its_own_threshold_and_noise_and_they_run_at_once(tmp_pat
     assert federation.run().state == "finished"
     assert sorted(len(plan.roster) for plan in plans.values()) == [3] * 3 + [4] * 4
     for plan in plans.values():
-        assert plan.segments[0].noise == pytest.approx(plan.noise_multiplier * plan.clip / 2**0.5)
+        (sigma,) = plan.noise_multipliers
+        assert plan.segments[0].noise == pytest.approx(sigma * plan.clip / 2**0.5)
 
 
 def test_flipped_labels_hurt_a_table_model(tmp_path):

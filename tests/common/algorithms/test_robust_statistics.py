@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from blindsum_common.algorithms.training.combining import table_statistics
+from blindsum_common.algorithms.training.queries import STATISTICS
 from blindsum_common.algorithms.training.screening import screen
 from blindsum_common.job.spec import Job
+from blindsum_common.secagg.aggregate import Aggregate, GroupTotal
 from blindsum_common.tabular.preprocessing import number_moments
 from blindsum_common.tabular.statistics import Faults, row_statistics
 from blindsum_common.v1.sum_pb2 import Plan
-from blindsum_server.aggregation.collector import Aggregate, Total
 from support.in_process import Federation
 from support.studies import table_study
 
@@ -39,9 +40,18 @@ def group(seed, rows=2000, dose=50.0, spread=5.0, events=0.03, unknown=0.0):
 
 def pooled(groups, noise=0.0, **settings):
     plan = Plan(bits=64, roster=[{"site": "a"}], noise_shares=1)
-    plan.segments.add(length=len(groups[0]), step=STEP, noise=noise, limit=2.0**38, bound=np.inf)
-    totals = [Total(plan, np.rint(it / STEP).astype("<i8").view("<u8"), ["a"]) for it in groups]
-    return table_statistics(job_of(**settings), Aggregate(totals, [], {}))
+    plan.segments.add(
+        name=STATISTICS,
+        length=len(groups[0]),
+        step=STEP,
+        noise=noise,
+        limit=2.0**38,
+        l2_sensitivity=np.inf,
+    )
+    totals = [
+        GroupTotal(plan, np.rint(it / STEP).astype("<i8").view("<u8"), ["a"]) for it in groups
+    ]
+    return table_statistics(job_of(**settings), Aggregate(totals))
 
 
 def assert_sound(values, rows):

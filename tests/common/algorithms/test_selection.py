@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from blindsum_common.algorithms.training.selection import note_score
+from blindsum_common.algorithms.training.selection import with_score
+from blindsum_common.algorithms.training.state import Progress
 from blindsum_common.metrics import Estimate
 from blindsum_common.results.summary import BEST_FILE, MODEL_FILE
-from blindsum_server.storage.checkpoint import Progress
 from support.in_process import Federation
 from support.studies import table_study
 
@@ -13,7 +13,8 @@ from support.studies import table_study
 def ends_clearly_worse(losses, noises):
     progress = Progress()
     for loss, noise in zip(losses, noises, strict=True):
-        note_score(progress, Estimate(loss, noise=noise, sampling=0.002), higher_is_better=False)
+        estimate = Estimate(loss, noise=noise, sampling=0.002)
+        progress, _ = with_score(progress, estimate, higher_is_better=False)
     return progress.evaluations_since_best
 
 
@@ -40,5 +41,5 @@ def test_the_best_model_of_a_job_that_got_no_worse_is_its_last(tmp_path):
 def test_a_loss_that_is_withheld_for_being_clipped_still_counts_as_worse():
     progress, clipped = Progress(), Estimate(9.9, noise=0.1, withheld="outside its bounds")
     for estimate in Estimate(3.0, noise=0.1), clipped:
-        note_score(progress, estimate, higher_is_better=False)
+        progress, _ = with_score(progress, estimate, higher_is_better=False)
     assert progress.evaluations_since_best == 1

@@ -311,11 +311,11 @@ def test_a_job_that_is_cancelled_while_its_round_cannot_be_saved_stays_cancelled
     federation, failed = Federation(*table_study(tmp_path), {"training.rounds": 50}), []
     save = JobFolder.save
 
-    def full(folder, checkpoint):
-        if checkpoint.progress.round == 2:
+    def full(folder, round, checkpoint):
+        if round == 2:
             failed.append(True)
             raise StorageError("full")
-        save(folder, checkpoint)
+        save(folder, round, checkpoint)
 
     def stall(site, frame):
         plan = Plan.FromString(frame.instruction.plan)

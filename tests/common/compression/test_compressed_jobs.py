@@ -9,13 +9,14 @@ import safetensors.numpy
 import blindsum
 from blindsum.jobs.submission import Submission
 from blindsum.jobs.traffic import expected_traffic
-from blindsum_client.daemon.compressing import Compressor
+from blindsum_client.daemon.compressing import SiteCompression
 from blindsum_client.daemon.site_job import worker_setup
 from blindsum_client.executors.interface import Request
 from blindsum_client.executors.pytorch.executor import TorchExecutor
 from blindsum_client.policy.rules import Policy
 from blindsum_client.privacy.ledger import Dataset
 from blindsum_common.algorithms.training.queries import TRAINING
+from blindsum_common.compression.methods import PROJECTION
 from blindsum_common.job.load import load_job
 from blindsum_common.job.study import Study
 from blindsum_common.results.summary import MODEL_FILE, ROUNDS_FILE, RoundRecord
@@ -82,17 +83,17 @@ def test_under_record_privacy_nothing_of_one_round_reaches_the_next(tmp_path, me
     federation = Federation(
         *classifier_study(tmp_path), {"training.rounds": 3} | compression(method, bits=16)
     )
-    seen, before_gate = [], Compressor.before_gate
+    seen, before_gate = [], SiteCompression.before_gate
 
-    def watched(self, plan, vector, projection):
-        if projection:
-            seen.append(before_gate(self, plan, np.zeros(len(vector)), projection))
-        compressed = before_gate(self, plan, vector, projection)
+    def watched(self, plan, vector, inputs):
+        if PROJECTION in inputs:
+            seen.append(before_gate(self, plan, np.zeros(len(vector)), inputs))
+        compressed = before_gate(self, plan, vector, inputs)
         assert np.linalg.norm(compressed) <= np.linalg.norm(vector) * (1 + 1e-12)
         return compressed
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Compressor, "before_gate", watched)
+        patch.setattr(SiteCompression, "before_gate", watched)
         assert federation.run().state == "finished"
     assert len(seen) >= 9
     assert not any(vector.any() for vector in seen)
@@ -231,14 +232,14 @@ def test_the_student_follows_every_input_whatever_came_before(tmp_path):
     )
     labels = tensors.pop(".soft_labels").ravel().view(np.uint8)
     dead = {name: 0 * tensor for name, tensor in tensors.items()}
-    request, found = Request(kind=TRAINING, round=1, bound=np.inf, resolution=0), []
+    request, found = Request(query=TRAINING, round=1), []
     for history in [tensors], [dead, tensors]:
         dataset = Dataset("clinic", str(sites["a"]), None, None, 1, 1e-5)
-        engine = TorchExecutor(worker_setup("a", study, dataset, tmp_path / "site", bytes(16)))
-        engine.prepare()
-        engine.load("model", labels)
+        executor = TorchExecutor(worker_setup("a", study, dataset, tmp_path / "site", bytes(16)))
+        executor.prepare()
+        executor.load("model", labels)
         for frozen in history:
-            engine.load("frozen", np.frombuffer(safetensors.numpy.save(frozen), np.uint8))
-            engine.compute(request, out := np.empty(600))
+            executor.load("frozen", np.frombuffer(safetensors.numpy.save(frozen), np.uint8))
+            executor.compute(request, out := np.empty(600))
         found.append(out)
     assert np.array_equal(*found)

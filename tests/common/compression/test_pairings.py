@@ -6,6 +6,7 @@ import pytest
 import safetensors.numpy
 
 from blindsum.jobs.submission import Submission
+from blindsum_common.compression.methods import compressor_for
 from blindsum_common.errors import InputError
 from blindsum_common.job.load import load_job
 from blindsum_common.results.summary import MODEL_FILE, SOFT_LABELS_FILE
@@ -56,7 +57,7 @@ def test_the_least_bits_follow_from_the_sites_and_the_noise(sites, privacy, leas
         names = [f"s{n}" for n in range(sites)]
         return make_job(sites=names, privacy={"unit": privacy}, compression={"bits": bits})
 
-    assert job(least).rotates
+    assert compressor_for(job(least)).rotates
     with pytest.raises(ValueError, match=f"Set compression.bits = {least}"):
         job(least - 1)
 

@@ -16,7 +16,9 @@ from blindsum_common.algorithms.training.queries import (
     HISTOGRAMS,
     STATISTICS,
     TRAINING,
+    evaluation_rounds,
 )
+from blindsum_common.compression.methods import compressor_for
 from blindsum_common.errors import InputError
 from blindsum_common.job.cost import calibration_of
 from blindsum_common.privacy.accounting import (
@@ -70,11 +72,11 @@ def test_an_accountant_that_gives_nan_does_not_make_a_release_free(monkeypatch):
 
 
 def test_the_least_noise_fits_and_less_does_not():
-    cap = max_rdp(3.0, 7.5, 1e-5)
-    assert 3.0 - 1e-8 < epsilon(cap, 7.5, 1e-5) <= 3.0
-    sigma = least_noise(cap, 7.5, 0.1, 300)
-    assert Gaussian(sigma, 0.1, 300).divergence(7.5) <= cap
-    assert Gaussian(sigma * 0.9999, 0.1, 300).divergence(7.5) > cap
+    budget = max_rdp(3.0, 7.5, 1e-5)
+    assert 3.0 - 1e-8 < epsilon(budget, 7.5, 1e-5) <= 3.0
+    sigma = least_noise(budget, 7.5, 0.1, 300)
+    assert Gaussian(sigma, 0.1, 300).divergence(7.5) <= budget
+    assert Gaussian(sigma * 0.9999, 0.1, 300).divergence(7.5) > budget
 
 
 @pytest.mark.parametrize("divergence", [1e-30, 0.0, -1.0, math.nan])
@@ -98,8 +100,9 @@ def planned(job, declared):
     if not by_site:
         training.append(Gaussian(calibration.count_noise))
     if job.task.kind == "table":
-        training += [Gaussian(noise[kind]) for kind in (STATISTICS, HISTOGRAMS, DISTANCES)]
-    validation = [Gaussian(noise[EVALUATION]) for _ in job.evaluation_rounds]
+        training += [Gaussian(noise[name]) for name in (STATISTICS, HISTOGRAMS, DISTANCES)]
+    interim = evaluation_rounds(job, compressor_for(job))
+    validation = [Gaussian(noise[EVALUATION]) for _ in interim]
     if job.training.validation:
         validation.append(Gaussian(noise[FINAL_EVALUATION]))
     return [training + validation] if by_site else [training, validation]
@@ -145,13 +148,13 @@ def test_all_that_a_job_releases_stays_within_its_epsilon(privacy, training, tas
     calibration, delta = calibration_of(job), job.privacy.delta
     order = calibration.order
     assert calibration.epsilon == (job.privacy.epsilon or calibration.epsilon) > 0
-    assert epsilon(calibration.cap, order, delta) <= calibration.epsilon
-    assert calibration.training_epsilon <= calibration.epsilon
+    assert epsilon(calibration.rdp_budget, order, delta) <= calibration.epsilon
+    assert calibration.main_epsilon <= calibration.epsilon
 
     for declared in (1, 30, 100_000) if job.noises_locally else (100,):
         parts = [part for part in planned(job, declared) if part]
         for part in parts:
-            assert sum(release.divergence(order) for release in part) <= calibration.cap
+            assert sum(release.divergence(order) for release in part) <= calibration.rdp_budget
             assert by_opacus(part, [order], delta) <= calibration.epsilon
         if job.privacy.unit == "site":
             # One record can turn the site's whole update round.
@@ -176,7 +179,7 @@ def test_charging_round_by_round_reaches_the_last_round_and_no_further():
     for release in planned(job, 0)[0]:
         for _ in range(release.steps):
             spent += Gaussian(release.sigma, release.rate).divergence(order)
-    assert spent <= calibration.cap < spent + Gaussian(1.1).divergence(order)
+    assert spent <= calibration.rdp_budget < spent + Gaussian(1.1).divergence(order)
 
 
 def test_local_steps_follow_the_declared_size():

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-from blindsum_common.secagg.kinds import kinds_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,9 +17,10 @@ from support.in_memory_sum import NO_PRIVACY, Consortium, make_job, make_study
 seeded = settings(derandomize=True, deadline=None, database=None)
 
 
-def lay_out(study, sizes, kind=TRAINING, **choices):
+def lay_out(study, sizes, query=TRAINING, noise_multiplier=0.0, **choices):
     roster = [SiteKeys(site=f"s{index}", units=size) for index, size in enumerate(sizes)]
-    return layout.complete(study, Plan(kind=kind, roster=roster, **choices))
+    draft = Plan(queries=[query], noise_multipliers=[noise_multiplier], roster=roster, **choices)
+    return layout.complete(study, draft)
 
 
 @pytest.mark.parametrize("colluders", [0, 1, 2, 5, 40])
@@ -52,7 +52,7 @@ def test_each_of_ten_sites_adds_sigma_c_over_the_root_of_the_fewest_honest(setti
     study = make_study(**settings | {"privacy": settings.get("privacy", {}) | {"clip": 0.7}})
     plan = lay_out(study, [100] * 9 + [100_000], noise_multiplier=1.5)
     (segment,) = plan.segments
-    assert segment.bound == 0.7
+    assert segment.l2_sensitivity == 0.7
     assert segment.noise == pytest.approx(1.5 * 0.7 / math.sqrt(honest), rel=1e-14)
     assert set(layout.weights(study.job, plan).values()) == {1.0}
 
@@ -62,9 +62,9 @@ def test_local_dp_sgd_is_weighted_while_its_other_sums_are_noised():
     plan = lay_out(study, [10, 30, 60], ranges=[1.0], noise_multiplier=2)
     assert not any(segment.noise for segment in plan.segments)
     assert layout.weights(study.job, plan) == pytest.approx({"s0": 0.1, "s1": 0.3, "s2": 0.6})
-    for kind in set(kinds_of(study)) - {TRAINING}:
-        (segment,) = lay_out(study, [10, 30, 60], kind, noise_multiplier=2).segments
-        assert segment.noise == pytest.approx(2 * segment.bound / math.sqrt(2))
+    for name in study.queries.keys() - {TRAINING}:
+        (segment,) = lay_out(study, [10, 30, 60], name, noise_multiplier=2).segments
+        assert segment.noise == pytest.approx(2 * segment.l2_sensitivity / math.sqrt(2))
 
 
 @settings(seeded, max_examples=300)
@@ -73,22 +73,22 @@ def test_local_dp_sgd_is_weighted_while_its_other_sums_are_noised():
     st.lists(st.sampled_from([1, 30, 10**4, 10**7, 10**9]), min_size=3, max_size=60),
     st.floats(-2, 6),
     st.floats(-6, 6),
-    st.integers(0, 3),
+    st.integers(0, 5),
 )
 def test_a_noised_sum_is_one_mechanism_on_a_fine_grid_that_cannot_wrap(
     privacy, sizes, log_sigma, log_clip, which
 ):
     sigma, clip = 10**log_sigma, 10**log_clip
     study = make_study(privacy=privacy | {"clip": clip})
-    plan = lay_out(study, sizes, kinds_of(study)[which], noise_multiplier=sigma, clip=clip)
+    plan = lay_out(study, sizes, [*study.queries][which], noise_multiplier=sigma, clip=clip)
     honest = plan.threshold - plan.colluders
-    precision = sum(s.bound**2 / (honest * s.noise**2) for s in plan.segments)
+    precision = sum(s.l2_sensitivity**2 / (honest * s.noise**2) for s in plan.segments)
     assert precision == pytest.approx(1 / sigma**2, rel=1e-12, abs=0)
     units = len(sizes) if privacy else sum(sizes)
     for segment in plan.segments:
         assert segment.noise >= 4 * segment.step
         assert math.frexp(segment.step)[0] == 0.5
-        largest = units * segment.bound + 9 * segment.noise * math.sqrt(len(sizes))
+        largest = units * segment.l2_sensitivity + 9 * segment.noise * math.sqrt(len(sizes))
         assert largest < segment.limit < segment.step * 2 ** (plan.bits - 1)
 
 
@@ -104,7 +104,7 @@ def test_the_limit_allows_for_more_validation_units_than_declared_ones():
     study = make_study(training={"validation": 0.9})
     (segment,) = lay_out(study, [15] * 3, FINAL_EVALUATION, noise_multiplier=2).segments
     # A site that declares its floor can hold three times that, and nine times more held out.
-    assert segment.limit > 3 * 15 * 3 * 9 * segment.bound
+    assert segment.limit > 3 * 15 * 3 * 9 * segment.l2_sensitivity
 
 
 @pytest.mark.parametrize("leaves", [{}, {"s5": "upload", "s6": "upload"}])

@@ -40,6 +40,14 @@ def scale(message, name, factor):
     setattr(message, name, type(value)(value * factor))
 
 
+def scale_noise(plan, factor):
+    plan.noise_multipliers[0] *= factor
+
+
+def ask_for(plan, query):
+    plan.queries[:] = [query]
+
+
 ALTERATIONS = {
     "lower threshold": (lambda p: setattr(p, "threshold", 4), "threshold"),
     "higher threshold": (lambda p: setattr(p, "threshold", 7), "threshold"),
@@ -49,16 +57,16 @@ ALTERATIONS = {
     "wider clip": (lambda p: scale(p, "clip", 2), "clip"),
     "less noise": (lambda p: scale(p.segments[0], "noise", 0.999), "segments"),
     "coarser step": (lambda p: scale(p.segments[0], "step", 2), "segments"),
-    "wider bound": (lambda p: scale(p.segments[0], "bound", 2), "segments"),
+    "more sensitive": (lambda p: scale(p.segments[0], "l2_sensitivity", 2), "segments"),
     "longer segment": (lambda p: scale(p.segments[0], "length", 2), "segments"),
     "extra segment": (lambda p: p.segments.add(name="more", length=1), "segments"),
     "no segment": (lambda p: p.segments.pop(), "segments"),
     "ranges beside noise": (lambda p: p.ranges.append(1.0), "ranges"),
-    "multiplier only on paper": (lambda p: scale(p, "noise_multiplier", 2), "segments"),
-    "no multiplier": (lambda p: scale(p, "noise_multiplier", 0), "multiplier"),
-    "NaN multiplier": (lambda p: scale(p, "noise_multiplier", float("nan")), "multiplier"),
+    "multiplier only on paper": (lambda p: scale_noise(p, 2), "segments"),
+    "no multiplier": (lambda p: scale_noise(p, 0), "multiplier"),
+    "NaN multiplier": (lambda p: scale_noise(p, float("nan")), "multiplier"),
     "unnamed model": (lambda p: p.inputs.pop(), "inputs"),
-    "unknown kind": (lambda p: setattr(p, "kind", 9), "no such sum"),
+    "unknown query": (lambda p: ask_for(p, "rows"), "no such sum"),
     "round past the end": (lambda p: setattr(p, "round", 301), "no such sum"),
     "another number": (lambda p: setattr(p, "number", 2), "no unused keys"),
 }
@@ -72,9 +80,11 @@ def test_altered_terms(consortium, name):
     refuses(consortium, plan, why)
 
 
-def test_a_kind_of_sum_that_the_job_lacks():
+def test_a_query_that_the_job_lacks():
     consortium = Consortium(make_study(training={"validation": 0}), 3)
-    refuses(consortium, consortium.plan(EVALUATION), "no such sum")
+    plan = consortium.plan()
+    ask_for(plan, EVALUATION)
+    refuses(consortium, plan, "no such sum")
 
 
 def test_a_roster_below_the_jobs_minimum(consortium):
@@ -229,12 +239,12 @@ def test_keys_asked_for_again_are_the_same_keys(consortium):
         ({}, lambda p: setattr(p.inputs[-1], "digest", b"\1" * 32)),
         ({}, lambda p: setattr(p.inputs[0], "digest", b"\1" * 32)),
         ({}, lambda p: setattr(p, "round", 2)),
-        ({}, lambda p: scale(p, "noise_multiplier", 2)),
-        ({}, lambda p: (setattr(p, "kind", STATISTICS), p.ClearField("inputs"))),
+        ({}, lambda p: scale_noise(p, 2)),
+        ({}, lambda p: (ask_for(p, STATISTICS), p.ClearField("inputs"))),
         (NO_PRIVACY, lambda p: p.ranges.__setitem__(0, 2.0)),
         ({"unit": "site", "clip_quantile": 0.5}, lambda p: scale(p, "clip", 2)),
     ],
-    ids=["model", "statistics", "round", "noise", "kind", "range", "clip"],
+    ids=["model", "statistics", "round", "noise", "query", "range", "clip"],
 )
 def test_nobody_uploads_if_one_site_was_shown_another_valid_plan(privacy, change):
     consortium = Consortium(make_study(privacy=privacy), 4)
