@@ -127,8 +127,12 @@ def _main_query(privacy: Privacy, queries: Sequence[Query]) -> Query | None:
         raise ValueError("only one query can take the rest of the budget, of the training part")
     if any(query.sample_rate != 1 for query in queries if query not in mains):
         raise ValueError("only the main query can be sampled")
+    if not all(query.budget_share is None or query.budget_share > 0 for query in queries):
+        raise ValueError("a query's share of the budget must be above zero")
     if min(_share_left(privacy, queries, part) for part in ("training", "validation")) < -1e-9:
         raise ValueError("the queries' shares add up to more than the budget")
+    if mains and _share_left(privacy, queries, "training") < 1e-9:
+        raise ValueError("the other queries' shares leave nothing for the main one")
     return mains[0] if mains else None
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from blindsum_client.executors.pytorch.table import build_network
 from numpy.testing import assert_allclose, assert_array_equal
 
-from blindsum_client.executors.pytorch.table import build_network
 from blindsum_common.tabular.network import forward, initial_tensors, input_width
 from blindsum_common.tabular.preprocessing import Preprocessing
 from blindsum_common.tabular.statistics import row_statistics, statistics_shape
