@@ -202,11 +202,19 @@ class Gate:
             cost,
             kind=what,
             round=plan.round if plan else 0,
-            values=fixed_point.length(plan) if plan else 1,
+            values=self._values_sent(plan, what) if plan else 1,
             protocol=self._job.aggregation.protocol if plan else "none",
             peers=[keys.site for keys in plan.roster if keys.site != self._site] if plan else [],
             cost=terms,
         )
+
+    def _values_sent(self, plan: Plan, name: str) -> int:
+        """How much of the upload is this query's. Without noise, each segment has a counter too."""
+        if len(plan.queries) == 1:
+            return fixed_point.length(plan)
+        query = self._study.queries[name]
+        segments = query.segments(layout.parameters(self._job, plan, query))
+        return sum(segment.length + bool(plan.ranges) for segment in segments)
 
     def _padded_units(self, query: Query) -> int:
         """A public bound on the number of units that a query reads, or zero for no padding."""

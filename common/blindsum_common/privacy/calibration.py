@@ -60,6 +60,8 @@ class Calibration:
 def calibrate(job: JobSettings, queries: Sequence[Query]) -> Calibration:
     """Find each query's noise. Raises ValueError if the queries' shares cannot all be met."""
     privacy, delta = job.privacy, job.privacy.delta
+    if not privacy.enabled:
+        raise ValueError("the job asks for no differential privacy")
     main = _main_query(privacy, queries)
     share = _share_left(privacy, queries, "training") if main else 0.0
     rate = main.sample_rate if main else None
@@ -80,7 +82,7 @@ def calibrate(job: JobSettings, queries: Sequence[Query]) -> Calibration:
         budget = needs[order] * (1 + 1e-9)
         total = epsilon(budget, order, delta)
     else:
-        raise ValueError("the job asks for no differential privacy")
+        raise ValueError("without an epsilon, there must be a main query with a sample rate")
 
     noise = {main.name: sigma} if main else {}
     for query in queries:

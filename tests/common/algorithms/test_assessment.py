@@ -14,6 +14,7 @@ from support.in_memory_sum import make_job
 from support.in_process import Federation
 from support.real import blindsum as command
 from support.studies import CLASSIFIER_TASK, classifier_study, read_rows, table_study, write_rows
+from support.sweeps import slow_except
 
 ROOT = Path(__file__).parents[3]
 STROKE = ROOT.parent / "shared" / "data" / "stroke-trial"
@@ -44,7 +45,7 @@ def dealt(sites, key):
 def test_no_histogram_from_a_coordinator_lets_one_person_move_a_distance_by_more_than_1(
     claimed, bins, rows
 ):
-    layout = Histograms(make_job())
+    layout = Histograms(make_job().task)
     shares, examples = layout.shares(np.array(claimed)), layout.rows(np.array(bins))
     others, person = examples[rows:].sum(axis=0), examples[:rows].mean(axis=0)
     moved = layout.distances(others + person, shares) - layout.distances(others, shares)
@@ -60,7 +61,9 @@ def test_the_skew_is_the_mean_total_variation_distance(tmp_path):
     assert (found.recommended, found.mu) == ("fedprox", 0.1)  # The marker follows the outcome.
 
 
-@pytest.mark.parametrize("unit", ["record", "person", "site", "none"])
+@pytest.mark.parametrize(
+    "unit", slow_except(["record", "person", "site", "none"], "record", "site")
+)
 def test_small_alike_sites_show_no_skew_whatever_the_unit(tmp_path, unit):
     loose = {"privacy__epsilon": 5000} if unit == "site" else {}
     study = table_study(tmp_path, "abcdef", rows=60)
@@ -78,6 +81,7 @@ def test_label_skew_alone_gets_a_weak_pull(tmp_path):
     assert "fedsgd" in found.lines()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not STROKE.exists(), reason="needs the stroke trial")
 def test_the_stroke_trials_countries_differ_and_the_same_rows_dealt_evenly_do_not(tmp_path):
     runpy.run_path(str(ROOT / "examples/stroke/prepare.py"))["prepare"](STROKE, tmp_path)
@@ -88,6 +92,7 @@ def test_the_stroke_trials_countries_differ_and_the_same_rows_dealt_evenly_do_no
     assert assessed(job, dealt(sites, lambda _: random.random())).recommended == "fedavg"
 
 
+@pytest.mark.slow
 def test_an_assessment_alone_summarises_each_column_within_its_own_epsilon(tmp_path):
     job, sites = table_study(tmp_path, rows=3000)
     options = [f"--site={name}={path}" for name, path in sites.items()]

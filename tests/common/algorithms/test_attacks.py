@@ -1,7 +1,6 @@
 """Each rule against the attack in its own paper, and against those that could turn it."""
 
 import asyncio
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,18 +13,22 @@ from blindsum.jobs.submission import Submission
 from blindsum.models.scoring import evaluate
 from blindsum.simulation.misbehaviour import Misbehaviour
 from blindsum_common.algorithms.robust import rules
-from blindsum_common.algorithms.training.combining import Means
+from blindsum_common.algorithms.training.combining import GroupMeans
+from blindsum_common.algorithms.training.state import Progress, TrainingState
+from blindsum_common.compression.methods import compressor_for
 from blindsum_common.errors import InputError
 from blindsum_common.job.load import load_job
 from blindsum_common.job.spec import default_job
 from blindsum_common.job.study import Study
+from blindsum_common.model.manifest import FlatModel
 from blindsum_common.results.summary import MODEL_FILE
+from blindsum_common.secagg.aggregate import GroupTotal
 from blindsum_common.settings.aggregation import Aggregation
 from blindsum_common.v1.sum_pb2 import Plan
-from blindsum_server.aggregation.collector import Total
-from blindsum_server.storage.checkpoint import Progress
+from support.in_memory_sum import make_study
 from support.in_process import Federation
 from support.studies import table_study, vector_study, write_table
+from support.sweeps import slow_except
 
 RULES = ["median", "trimmed_mean", "krum", "multi_krum", "foolsgold", "rffl"]
 WIDTH, SITES, STEP = 200, 24, 2.0**-20
@@ -33,9 +36,10 @@ AIM = np.eye(WIDTH)[0] * WIDTH**0.5
 
 
 def total(sites, rows):
-    plan = Plan(bits=64, roster=[{"site": str(site)} for site in sites])
+    """Without noise, sites of one size send their rows times equal weights, which add up to 1."""
+    plan = Plan(bits=64, roster=[{"site": str(site), "units": 1} for site in sites])
     plan.segments.add(length=WIDTH, step=STEP)
-    return Total(plan, np.rint(rows.sum(axis=0) / STEP).astype("<i8"), [*map(str, sites)])
+    return GroupTotal(plan, np.rint(rows.mean(axis=0) / STEP).astype("<i8"), [*map(str, sites)])
 
 
 def last_updates(rule, attack, bad=2, size=1):
@@ -43,14 +47,17 @@ def last_updates(rule, attack, bad=2, size=1):
     random = np.random.default_rng(0)
     job = default_job().model_copy(update={"aggregation": Aggregation(rule=rule, tolerate=2)})
     job = job.model_copy(update={"privacy": job.privacy.model_copy(update={"unit": "none"})})
-    state, found = SimpleNamespace(histories={}, progress=Progress()), []
+    manifest = make_study(WIDTH).manifest
+    compressor = compressor_for(job, manifest)
+    state, found = TrainingState(Progress(), FlatModel(manifest)), []
     biases = random.normal(0, 0.5, (SITES, WIDTH))
     for _ in range(30):
         rows = 1 + biases + random.normal(0, 0.1, biases.shape)
         rows[:bad] = attack(rows[:bad], random)
         groups = random.permutation(SITES).reshape(-1, size)
-        means = Means(job, [total(group, rows[group]) for group in groups], WIDTH)
-        found.append(means.update(means.gram(), 2, state)(slice(0, WIDTH)))
+        means = GroupMeans(compressor, [total(group, rows[group]) for group in groups])
+        update, state = means.combine(means.gram(), 2, state)
+        found.append(update(slice(0, WIDTH)))
     return np.mean(found[-10:], axis=0)
 
 
@@ -99,7 +106,7 @@ def test_only_an_impossible_total_uses_up_a_fault(opened, impossible, withstood)
 
 @pytest.mark.parametrize(
     ("rule", "sites", "bad"),
-    [("krum", 5, 1), ("multi_krum", 9, 3)],
+    slow_except([("krum", 5, 1), ("multi_krum", 9, 3)], ("krum", 5, 1)),
 )
 def test_garbage_costs_no_round_even_with_no_group_to_spare(tmp_path, rule, sites, bad):
     study = vector_study(tmp_path, {f"s{n}": np.ones((1, 4)) for n in range(sites)})
@@ -138,6 +145,7 @@ def test_a_sybil_has_only_the_first_class_and_calls_it_the_second(form):
         bad.data("a", form(TensorDataset(torch.arange(2), torch.tensor([1, 2]))))
 
 
+@pytest.mark.slow
 def test_sybils_bend_a_table_model_under_the_mean_but_not_under_foolsgold(tmp_path):
     study, test = table_study(tmp_path, "abcdefg"), write_table(tmp_path / "test.csv", seed=9)
     settings = {"privacy.unit": "none", "training.rounds": 12, "training.validation": 0}

@@ -1,6 +1,7 @@
 """Whole jobs in groups, with sites that go wrong."""
 
 import asyncio
+import itertools
 import json
 
 import numpy as np
@@ -17,8 +18,10 @@ from blindsum_common.v1.sum_pb2 import Plan
 from support.in_process import Federation
 from support.real import blindsum as command
 from support.studies import VECTOR_TASK, table_study, vector_study, write_table
+from support.sweeps import slow_except
 
 NAMES = "abcdefghijkl"
+RULES = ["mean", "median", "trimmed_mean", "krum", "multi_krum"]
 PLAIN = {"privacy.unit": "none"}
 
 
@@ -34,8 +37,10 @@ def simulate(folder, study, overrides, **misbehave):
     return summary, safetensors.numpy.load_file(folder / "out" / MODEL_FILE)
 
 
-@pytest.mark.parametrize("protocol", ["masking", "sharing", "none"])
-@pytest.mark.parametrize("rule", ["mean", "median", "trimmed_mean", "krum", "multi_krum"])
+@pytest.mark.parametrize(
+    ("rule", "protocol"),
+    slow_except(itertools.product(RULES, ["masking", "sharing", "none"]), ("median", "masking")),
+)
 def test_a_rule_withstands_the_update_that_ruins_the_mean(tmp_path, rule, protocol):
     overrides = PLAIN | {"aggregation.rule": rule, "aggregation.protocol": protocol}
     _, model = simulate(tmp_path, near_one(tmp_path, NAMES + "mno"), overrides, a="negate")
@@ -50,6 +55,7 @@ def test_groups_by_the_mean_give_the_model_of_one_sum(tmp_path):
     np.testing.assert_allclose(model["weight"], 140 / 28, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "bad"), [("rffl", {"a": "negate"}), ("foolsgold", dict.fromkeys("abc", "copy"))]
 )
@@ -68,6 +74,7 @@ def test_the_rules_with_a_memory_leave_their_targets_out(tmp_path, rule, bad):
         assert summary.contributions["a"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["negate", "garbage"])
 def test_scores_single_out_a_bad_site_and_suspend_it_alone(tmp_path, kind):
     overrides = PLAIN | {
@@ -84,6 +91,7 @@ def test_scores_single_out_a_bad_site_and_suspend_it_alone(tmp_path, kind):
     assert model["weight"].mean() == pytest.approx(25, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["shares", "upload", "opening", "silence"])
 def test_a_site_that_spoils_every_sum_cannot_stop_a_private_table_job(tmp_path, way):
     overrides = {"aggregation.rule": "median", "training.rounds": 3}
@@ -110,6 +118,7 @@ def test_a_site_that_spoils_every_sum_cannot_stop_a_private_table_job(tmp_path, 
     assert not any(line["skipped"] for line in federation.rounds)
 
 
+@pytest.mark.slow
 def test_sampling_keeps_a_group_to_spare_and_an_honest_overflow_widens(tmp_path):
     rows = {name: np.full((1, 2), 40.0 if name == "b" else 1.0) for name in NAMES + "mnopqr"}
     overrides = {"aggregation.rule": "median", "training.participation": 0.5, "training.rounds": 6}
@@ -151,11 +160,13 @@ def moving(folder, usual, **others):
     return federation
 
 
+@pytest.mark.slow
 def test_one_honest_site_can_outgrow_a_buffers_range(tmp_path):
     federation = moving(tmp_path, [1, 2, 2, 2, 2], a=[1, 2, 50, 2, 2])
     assert [line["sites"] for line in federation.rounds] == [12] * 4
 
 
+@pytest.mark.slow
 def test_one_site_cannot_coarsen_the_weights_when_others_overflow_a_buffer(tmp_path):
     federation = moving(tmp_path, [0.01, 99, 99, 99, 99], a=[1e30, 2, 2, 2, 2])
     assert federation.model["weight"] == pytest.approx(0.04, abs=1e-4)
@@ -198,6 +209,7 @@ def test_flipped_labels_hurt_a_table_model(tmp_path):
     assert evaluate(tmp_path / "out", test).metrics["auc"] < 0.3
 
 
+@pytest.mark.slow
 def test_too_few_sites_are_refused_with_the_numbers_that_would_do(tmp_path):
     job, sites = table_study(tmp_path, NAMES[:10])
     words = [word for name, path in sites.items() for word in ("--site", f"{name}={path}")]

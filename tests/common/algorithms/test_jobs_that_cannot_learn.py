@@ -37,6 +37,7 @@ def test_classes_that_match_no_row_stop_the_job(tmp_path, settings):
     assert_stopped_cheaply(federation, f"'outcome' {words}")
 
 
+@pytest.mark.slow
 def test_one_site_that_spells_a_class_otherwise_stops_the_job_until_that_is_settled(tmp_path):
     job, sites = table_study(tmp_path, rows=600)
     change(sites["c"], OUTCOME, lambda cell: cell.replace("well", "healthy"))

@@ -17,6 +17,7 @@ from blindsum_common.v1.sum_pb2 import Plan
 from blindsum_server.storage.checkpoint import JobFolder
 from support.in_process import Federation
 from support.studies import VECTOR_TASK, python_job, table_study, vector_study, write_table
+from support.sweeps import slow_except
 
 NO_DP = {"privacy.unit": "none"}
 
@@ -111,6 +112,7 @@ def test_fedsgd_equals_pooled_training_in_torch(tmp_path, name, reference):
     assert model["weight"][0].tolist() == pytest.approx(weight.tolist(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_yogi_converges_and_differs_from_adam(tmp_path):
     def weights(name):
         overrides = {"training.server_optimizer": name, "training.server_learning_rate": 0.2}
@@ -156,6 +158,7 @@ def test_a_job_whose_sites_retire_ends_well_with_its_model(tmp_path):
     assert federation.model
 
 
+@pytest.mark.slow
 def test_adaptive_clipping_finds_the_quantile(tmp_path):
     rows = {f"s{norm}": [[norm, 0.0]] for norm in (10, 20, 30, 40, 50)}
     overrides = {"privacy.unit": "site", "privacy.clip_quantile": 0.5, "training.rounds": 90}
@@ -181,6 +184,7 @@ def test_early_stopping_keeps_the_best_and_the_last(tmp_path):
 BATCH_NORM = "return nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))"
 
 
+@pytest.mark.slow
 def test_buffers_are_averaged_and_keep_their_types_under_fedadam(tmp_path):
     sites = regression_sites(tmp_path)
     for path in sites.values():
@@ -214,7 +218,7 @@ def test_local_tensors_never_travel(tmp_path):
     assert summary.metrics["loss"] < 3
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+@pytest.mark.parametrize("dtype", slow_except(["bfloat16", "float16", "float64"], "bfloat16"))
 def test_a_model_keeps_its_precision(tmp_path, dtype):
     code = with_model(f"return nn.Linear(2, 1, bias=False).to(torch.{dtype})")
     code = code.replace("model(x)", f"model(x.to(torch.{dtype}))")
@@ -223,7 +227,7 @@ def test_a_model_keeps_its_precision(tmp_path, dtype):
     assert tensors["weight"][0].tolist() == pytest.approx([2, -3], abs=0.06)
 
 
-@pytest.mark.parametrize("unit", ["none", "record", "site"])
+@pytest.mark.parametrize("unit", slow_except(["none", "record", "site"], "record"))
 def test_frozen_tensors_travel_once_and_tied_ones_stay_tied(tmp_path, unit):
     body = """a, b, wide = nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 50_000)
         b.weight = a.weight
@@ -244,8 +248,8 @@ def test_frozen_tensors_travel_once_and_tied_ones_stay_tied(tmp_path, unit):
     ("fault", "kind"),
     [
         ('raise ValueError("Jane Doe")', "task"),
-        ('raise MemoryError("Jane Doe")', "memory"),
-        ('y = y * float("nan")', "not finite"),
+        pytest.param('raise MemoryError("Jane Doe")', "memory", marks=pytest.mark.slow),
+        pytest.param('y = y * float("nan")', "not finite", marks=pytest.mark.slow),
     ],
 )
 def test_a_failing_task_fails_at_its_site_alone(tmp_path, fault, kind):
@@ -278,13 +282,16 @@ def test_a_noise_multipliers_epsilon_is_shown_first(tmp_path, overrides, epsilon
 
 @pytest.mark.parametrize(
     "overrides",
-    [
+    slow_except(
+        [
+            {},
+            {"task.model": "mlp"},
+            {"privacy.person": "patient"},
+            {"training.algorithm": "fedprox", "training.rounds": 3},
+            NO_DP,
+        ],
         {},
-        {"task.model": "mlp"},
-        {"privacy.person": "patient"},
-        {"training.algorithm": "fedprox", "training.rounds": 3},
-        NO_DP,
-    ],
+    ),
 )
 def test_a_table_model_learns_and_its_private_metrics_are_near_the_truth(tmp_path, overrides):
     job, sites = table_study(tmp_path, rows=2000)

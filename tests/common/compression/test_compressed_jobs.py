@@ -25,6 +25,7 @@ from blindsum_common.v1.sum_pb2 import Plan
 from support.in_process import Federation
 from support.real import blindsum as command
 from support.studies import blobs, classifier_study, vector_study
+from support.sweeps import slow_except
 
 LOCAL = {"training.algorithm": "fedavg", "privacy.unit": "none", "training.rounds": 12}
 UNMASKED = {"aggregation.protocol": "none"}
@@ -41,18 +42,21 @@ def accuracy(tensors):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        compression("none"),
-        compression("quantize", bits=4),
-        compression("quantize", bits=1) | UNMASKED,
-        compression("topk", ratio=4),
-        compression("topk", ratio=0.05) | UNMASKED,
+    slow_except(
+        [
+            compression("none"),
+            compression("quantize", bits=4),
+            compression("quantize", bits=1) | UNMASKED,
+            compression("topk", ratio=4),
+            compression("topk", ratio=0.05) | UNMASKED,
+            compression("lowrank", rank=2, bits=8),
+            compression("sign") | {"training.server_learning_rate": 0.01},
+            compression("submodel"),
+            compression("none") | {"aggregation.protocol": "sharing"},
+            compression("topk") | {"aggregation.protocol": "homomorphic"},
+        ],
         compression("lowrank", rank=2, bits=8),
-        compression("sign") | {"training.server_learning_rate": 0.01},
-        compression("submodel"),
-        compression("none") | {"aggregation.protocol": "sharing"},
-        compression("topk") | {"aggregation.protocol": "homomorphic"},
-    ],
+    ),
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
 def test_each_method_learns_with_about_the_traffic_that_it_announced(tmp_path, settings):
@@ -69,6 +73,7 @@ def test_each_method_learns_with_about_the_traffic_that_it_announced(tmp_path, s
         assert found == pytest.approx(expected, rel=0.3), key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [compression("topk"), compression("topk") | UNMASKED])
 def test_error_feedback_delivers_in_the_end_what_was_left_out(tmp_path, more):
     row = np.linspace(1, 2, 200)
@@ -78,7 +83,7 @@ def test_error_feedback_delivers_in_the_end_what_was_left_out(tmp_path, more):
     assert np.median(federation.model["weight"][0] / row) == pytest.approx(36, abs=2)
 
 
-@pytest.mark.parametrize("method", ["topk", "lowrank"])
+@pytest.mark.parametrize("method", slow_except(["topk", "lowrank"], "topk"))
 def test_under_record_privacy_nothing_of_one_round_reaches_the_next(tmp_path, method):
     federation = Federation(
         *classifier_study(tmp_path), {"training.rounds": 3} | compression(method, bits=16)
@@ -132,6 +137,7 @@ def downloads(federation):
     return found
 
 
+@pytest.mark.slow
 def test_a_site_that_missed_rounds_catches_up_by_patches(tmp_path):
     settings = LOCAL | compression("topk") | {"training.participation": 0.5}
     federation = Federation(*classifier_study(tmp_path, "abcdef"), settings)
@@ -141,6 +147,7 @@ def test_a_site_that_missed_rounds_catches_up_by_patches(tmp_path):
     assert not any(line["dropped"] for line in federation.rounds)
 
 
+@pytest.mark.slow
 def test_a_patch_that_gives_the_wrong_model_is_refused_and_the_whole_one_sent(tmp_path):
     federation = Federation(*classifier_study(tmp_path), LOCAL | compression("quantize"))
     sent = downloads(federation)
@@ -157,7 +164,7 @@ def test_a_patch_that_gives_the_wrong_model_is_refused_and_the_whole_one_sent(tm
     assert "a patch did not give the model" in federation.log("a")
 
 
-@pytest.mark.parametrize("method", ["topk", "lowrank"])
+@pytest.mark.parametrize("method", slow_except(["topk", "lowrank"], "topk"))
 def test_a_restarted_coordinator_goes_on_with_its_scale_and_projection(tmp_path, method):
     settings = LOCAL | compression(method, bits=8, ratio=4) | {"training.validation": 0}
     federation, plans = Federation(*classifier_study(tmp_path), settings), []
@@ -176,6 +183,7 @@ def test_a_restarted_coordinator_goes_on_with_its_scale_and_projection(tmp_path,
     assert all(plan.expected_norm for plan in plans if plan.round > 1)
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_soft_labels_and_the_analyst_can_train_it_again(tmp_path):
     job, sites = classifier_study(tmp_path)
     settings = {"privacy.unit": "none", "training.local_epochs": 5, "training.rounds": 2}
@@ -190,6 +198,7 @@ def test_a_student_learns_from_soft_labels_and_the_analyst_can_train_it_again(tm
     assert all(np.allclose(student[name], again[name], atol=1e-4) for name in student)
 
 
+@pytest.mark.slow
 def test_real_daemons_state_their_traffic_and_log_the_ratio(tmp_path):
     job, sites = classifier_study(tmp_path)
     settings = LOCAL | compression("lowrank", rank=2, bits=8)
@@ -205,6 +214,7 @@ def test_real_daemons_state_their_traffic_and_log_the_ratio(tmp_path):
     assert accuracy(safetensors.numpy.load_file(out / MODEL_FILE)) > 0.93
 
 
+@pytest.mark.slow
 def test_a_short_vector_in_the_narrowest_ring_keeps_its_scale(tmp_path):
     job, sites = vector_study(tmp_path, {name: [np.ones(10)] for name in "abc"})
     settings = {"privacy.unit": "none", "training.rounds": 60} | compression("quantize", bits=3)

@@ -14,15 +14,19 @@ from support import pairings
 from support.in_memory_sum import make_job, make_study
 from support.in_process import Federation
 from support.studies import CLASSIFIER_TASK, classifier_study, table_study
+from support.sweeps import slow_except
 
 CELLS = list(itertools.product(pairings.ROWS, pairings.METHODS))
+QUICK_CELLS = [("A table's MLP", "submodel"), ("Masks, no DP", "distill"), ("Unmasked", "sign")]
 
 
 def test_the_manual_has_the_table_that_the_code_gives():
     assert pairings.table() in (Path(__file__).parents[3] / "docs/compression.md").read_text()
 
 
-@pytest.mark.parametrize(("row", "method"), [c for c in CELLS if not pairings.refusal(*c)])
+@pytest.mark.parametrize(
+    ("row", "method"), slow_except((c for c in CELLS if not pairings.refusal(*c)), *QUICK_CELLS)
+)
 def test_every_allowed_pairing_trains(tmp_path, row, method):
     overrides = pairings.overrides(row, method) | {"training.rounds": 3, "training.validation": 0}
     overrides |= {"compression.student_epochs": 1, "compression.rank": 2}

@@ -58,7 +58,7 @@ WRONG = [
     (JOB + "rounds = 3", "It belongs at training.rounds."),
     (under_task("seed = 1"), "task.seed is not a known key. It belongs at the top of the file"),
     (under_task('entry = "task.py:T"'), "check task.kind"),
-    (under_task('kind = "tabel"'), "kind should be 'table'"),
+    (under_task('kind = "tabel"'), "kind should be one of 'table'"),
     (JOB + '[privacy]\nepsilon = "3"', "privacy.epsilon = '3': should be a number, without quotes"),
     (JOB + "[privacy]\nepsilon = 0", "privacy.epsilon = 0: should be greater than"),
     (JOB + "[privacy]\nepsilon = nan", "should be a finite number"),

@@ -10,6 +10,7 @@ from sklearn import metrics
 from blindsum_common.job.spec import Job
 from blindsum_common.metrics import Scorecard, higher_is_better, scores_of
 from support.clinic import TARGETS, job_of
+from support.sweeps import slow_except
 
 NO_DP = {"unit": "none"}
 PYTHON_JOB = Job.model_validate(
@@ -81,7 +82,7 @@ def test_one_class_has_no_auc_and_no_rows_have_no_metrics(privacy):
     assert [estimate.value for estimate in found.values()] == [None] * 3
 
 
-@pytest.mark.parametrize("kind", TARGETS)
+@pytest.mark.parametrize("kind", slow_except(TARGETS, "multiclass", "number"))
 def test_the_reported_noise_is_the_measured_spread(kind):
     job, noise, random = job_of(kind), 6.0, np.random.default_rng(1)
     card = Scorecard(job, 4000 / noise)
@@ -137,7 +138,9 @@ def test_a_huge_loss_without_privacy_has_an_interval_and_leaves_the_other_slots_
 
 
 @pytest.mark.parametrize("noise", [2.2, 0], ids=["epsilon 3", "no DP"])
-@pytest.mark.parametrize(("prevalence", "count"), [(0.3, 300), (0.02, 3000), (None, 1000)])
+@pytest.mark.parametrize(
+    ("prevalence", "count"), slow_except([(0.3, 300), (0.02, 3000), (None, 1000)], (None, 1000))
+)
 def test_intervals_cover_the_truth_nineteen_times_in_twenty(prevalence, count, noise):
     def draw(count, seed):
         return classified(count, prevalence, seed=seed)[0] if prevalence else regressed(count, seed)

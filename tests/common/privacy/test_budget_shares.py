@@ -91,3 +91,8 @@ def test_only_one_query_takes_the_rest_and_only_of_the_training_part(queries):
 def test_a_query_with_a_share_cannot_be_sampled(rate):
     with pytest.raises(ValueError, match="only the main query can be sampled"):
         calibrated([query(0.1, sample_rate=rate), query(None, "main")])
+
+
+def test_a_noise_multiplier_sets_no_budget_without_a_main_query():
+    with pytest.raises(ValueError, match="there must be a main query"):
+        calibrated([query(0.5)], noise_multiplier=1.1)

@@ -99,6 +99,7 @@ def test_adam_and_averaging_in_pieces_equal_torch_on_the_whole_model(tmp_path):
     np.testing.assert_allclose(federation.model["weight"][clear], expected[clear], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [["--help"], ["job", "status", "some-job", "--as", "lead"]])
 def test_quick_commands_import_neither_torch_nor_the_accountant(tmp_path, words):
     RealFederation(tmp_path).enrol("lead", "analyst")

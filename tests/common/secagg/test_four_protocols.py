@@ -22,11 +22,12 @@ def consortium_of(protocol, sites, weights=8, **privacy):
     return Consortium(study, sites)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @given(st.data())
 def test_all_four_open_the_same_total_whoever_drops_out(data):
     sites, colluders = data.draw(st.integers(3, 8)), data.draw(st.integers(0, 2))
-    weights, kind = (
+    weights, query = (
         data.draw(st.sampled_from([2, 1001])),
         data.draw(st.sampled_from([TRAINING, STATISTICS])),
     )
@@ -38,7 +39,7 @@ def test_all_four_open_the_same_total_whoever_drops_out(data):
     survivors = [name for name in names if leaves.get(name) != "upload"]
     for protocol in ["masking", "none", *RELAYED]:
         consortium = consortium_of(protocol, sites, weights, colluders=colluders)
-        plan = consortium.plan(kind)
+        plan = consortium.plan(query)
         vectors = {name: unwrapping_vector(plan, seed) for seed, name in enumerate(names)}
         run = consortium.begin(plan, vectors=vectors, leaves=leaves, chunk=400)
         try:

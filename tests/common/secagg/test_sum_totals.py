@@ -17,16 +17,17 @@ UNMASKED = {"protocol": "none"}
 
 
 @pytest.mark.parametrize("protocol", ["masking", "none"])
-@pytest.mark.parametrize(("kind", "bits"), [(TRAINING, 32), (STATISTICS, 64)])
+@pytest.mark.parametrize(("query", "bits"), [(TRAINING, 32), (STATISTICS, 64)])
 @pytest.mark.parametrize("sites", range(2, 13))
-def test_every_roster_size_gives_the_plain_sum(sites, kind, bits, protocol):
+def test_every_roster_size_gives_the_plain_sum(sites, query, bits, protocol):
     aggregation = {"protocol": protocol, "min_sites": 2}
     consortium = Consortium(make_study(privacy=NO_PRIVACY, aggregation=aggregation), sites)
-    run = consortium.begin(consortium.plan(kind)).run()
+    run = consortium.begin(consortium.plan(query)).run()
     assert run.plan.bits == bits
     assert run.aggregator.total.tolist() == run.plain_sum(consortium.names)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=200, database=None)
 @given(st.data())
 def test_dropouts_give_the_survivors_sum_or_abort(data):

@@ -41,11 +41,24 @@ def run_sql(folder, script):
         database.executescript(script)
 
 
+def values_in_each_sum(federation):
+    """By a site's log. Statistics and histograms share the first sum."""
+    with contextlib.closing(Ledger(federation.folders["a"].ledger)) as ledger:
+        _, statistics, histograms, *others = (it["values"] for it in ledger.audit.entries())
+    return [statistics + histograms, *others]
+
+
+def test_without_noise_a_site_logs_each_querys_overflow_counter_too(tmp_path):
+    federation = Federation(*table_study(tmp_path), {"privacy.unit": "none"})
+    federation.run()
+    assert 8 * values_in_each_sum(federation)[0] == len(federation.uploads("a")[1])
+
+
 def test_a_site_logs_every_release_with_the_cost_that_its_ledger_holds(federation):
     entries = [*Ledger(federation.folders["a"].ledger).audit.entries()]
     uploads, (account,) = federation.uploads("a").values(), federation.budget("a").accounts
     assert [it["kind"] for it in entries[:4]] == ["size", "statistics", "histograms", "distances"]
-    assert [4 * it["values"] for it in entries[1:]] == [*map(len, uploads)]
+    assert [4 * count for count in values_in_each_sum(federation)] == [*map(len, uploads)]
     assert all(it["peers"] == ["b", "c"] and it["job"] == account.job_id for it in entries[1:])
     for part in "training", "validation":
         costs = (it["cost"]["divergence"] for it in entries if it["cost"]["part"] == part)

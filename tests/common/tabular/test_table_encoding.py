@@ -1,11 +1,13 @@
 """Column statistics, the scaling that follows from them, and the network."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
-from blindsum_client.executors.pytorch.table import build_network
 from numpy.testing import assert_allclose, assert_array_equal
 
+from blindsum.leakage.table_task import TorchTable
 from blindsum_common.tabular.network import forward, initial_tensors, input_width
 from blindsum_common.tabular.preprocessing import Preprocessing
 from blindsum_common.tabular.statistics import row_statistics, statistics_shape
@@ -78,7 +80,7 @@ def test_the_network_is_the_same_with_and_without_torch(kind, model):
         name: tensor + random.standard_normal(tensor.shape, np.float32)
         for name, tensor in initial_tensors(task, seed=0).items()
     }
-    network = build_network(task)
+    network = TorchTable(SimpleNamespace(task=task)).model()
     network.load_state_dict({name: torch.from_numpy(t) for name, t in tensors.items()})
     features = random.standard_normal((20, input_width(task)), np.float32)
     expected = network(torch.from_numpy(features)).detach().numpy()
