@@ -1,4 +1,4 @@
-"""Engines as a daemon would set them up, around a task given as source text."""
+"""Executors as a daemon would set them up, around a table or a task given as source text."""
 
 import itertools
 import math
@@ -12,13 +12,16 @@ import torch
 
 from blindsum.models.initial import initial_model
 from blindsum_client.datasets.registration import Registration
+from blindsum_client.executors.factory import make_executor
 from blindsum_client.executors.interface import Request, Setup
-from blindsum_client.executors.pytorch.executor import TorchExecutor
-from blindsum_common.algorithms.training.queries import EVALUATION, TRAINING
+from blindsum_common.algorithms.training.queries import FINAL_EVALUATION, STATISTICS, TRAINING
+from blindsum_common.job.kinds import queries_of
 from blindsum_common.job.spec import Job
 from blindsum_common.metrics import Scorecard
 from blindsum_common.model.manifest import FlatModel, Manifest
+from blindsum_common.tabular.network import initial_tensors, table_manifest
 from blindsum_common.tabular.settling.settle import settle
+from blindsum_common.tabular.statistics import statistics_shape
 
 PRELUDE = """\
 import sys, time
@@ -53,12 +56,19 @@ PLAIN = {"unit": "none"}
 SITE = {"unit": "site"}
 RECORD = {"unit": "record", "sample_rate": 1.0}
 PERSON = {"unit": "person", "sample_rate": 1.0}
+TABLE_TASK = {"target": "y", "classes": [0, 1], "columns": {"x": {"min": -4, "max": 4}}}
 
 
 def line(count, seed=0):
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(count, 2, generator=generator)
     return [(row.clone(), row @ torch.tensor([2.0, -3.0])) for row in x]
+
+
+def separable(count):
+    """A table for `TABLE_TASK`, with three rows for each person."""
+    x = np.random.default_rng(0).normal(size=count)
+    return "who,x,y\n" + "".join(f"p{i // 3},{v:.3f},{int(v > 0)}\n" for i, v in enumerate(x))
 
 
 def as_bytes(data):
@@ -73,35 +83,45 @@ class Site:
     setup: Setup
 
     def start(self):
-        self.engine = TorchExecutor(self.setup)
-        self.prepared = self.engine.prepare()
+        self.executor = make_executor(self.setup)
+        self.queries = queries_of(self.job, self.manifest)
+        self.prepared = self.executor.prepare()
         if sent := self.manifest.of("frozen", "local"):
             frozen = {info.name: self.tensors[info.name] for info in sent}
-            self.engine.load("frozen", as_bytes(safetensors.torch.save(frozen)))
+            self.executor.load("frozen", as_bytes(safetensors.torch.save(frozen)))
         arrays = {name: tensor.double().numpy() for name, tensor in self.tensors.items()}
         self.flat = FlatModel.from_tensors(self.manifest, arrays)
         self.send()
         return self
 
     def send(self):
-        self.engine.load("model", as_bytes(self.flat.data.tobytes()))
+        self.executor.load("model", as_bytes(self.flat.data.tobytes()))
 
-    def compute(self, kind, length, round=1, bound=1.0, noise=None):
-        out = np.full(length, np.nan)
-        request = Request(kind=kind, round=round, bound=bound, resolution=100, local_noise=noise)
-        self.engine.compute(request, out)
+    def send_statistics(self, total, noise):
+        self.executor.load(STATISTICS, as_bytes(np.append(float(noise), total).tobytes()))
+
+    def compute(self, query, round=1, clip=1.0, noise=None, padded_units=0):
+        request = Request(
+            query=query,
+            round=round,
+            clip=clip,
+            resolution=100,
+            local_noise=noise,
+            padded_units=padded_units,
+        )
+        out = np.full(self.queries[query].computed_length(request.parameters({})), np.nan)
+        self.executor.compute(request, out)
         return out
 
-    def train(self, round=1, bound=1.0, noise=None):
-        length = self.manifest.weight_count + self.manifest.buffer_count
-        return self.compute(TRAINING, length, round, bound, noise)
+    def train(self, round=1, clip=1.0, noise=None, padded_units=0):
+        return self.compute(TRAINING, round, clip, noise, padded_units)
 
     @property
     def card(self):
         return Scorecard(self.job, 100)
 
-    def evaluate(self, round=1, bound=None):
-        return self.compute(EVALUATION, self.card.length, round, bound or self.card.bound)
+    def evaluate(self, round=1):
+        return self.compute(FINAL_EVALUATION, round)
 
     def metrics(self, round=1):
         found = self.card.read(self.evaluate(round), 0.0)
@@ -138,6 +158,16 @@ class Rig:
 
     def site(self, *args, **more):
         return self.plan(*args, **more).start()
+
+    def table(self, text, privacy, task=TABLE_TASK, **training):
+        """A started site, whose statistics are so noisy that the job's bounds scale the columns."""
+        raw = {"name": "t", "dataset": "d", "task": task, "privacy": privacy}
+        job = Job.model_validate(raw | {"training": {"validation": 0} | training})
+        tensors = {name: torch.from_numpy(it) for name, it in initial_tensors(job.task, 0).items()}
+        (path := self.folder() / "rows.csv").write_text(text)
+        site = self.around(job, table_manifest(job.task), tensors, path).start()
+        site.send_statistics(np.zeros(statistics_shape(job.task)[0]), noise=1e9)
+        return site
 
     def around(self, job, manifest, tensors, data, name="a"):
         registration = None

@@ -6,8 +6,8 @@ import safetensors.numpy
 
 import blindsum
 from blindsum_client.executors import holdout
-from client.executors.test_table_engine import TASK, table_site
-from support.rig import PERSON, PLAIN, RECORD, line
+from blindsum_common.algorithms.training.queries import FINAL_EVALUATION, STATISTICS
+from support.rig import PERSON, PLAIN, RECORD, TABLE_TASK, line
 from support.studies import table_study
 
 KEY = bytes(16)
@@ -19,37 +19,36 @@ def table(rows):
 
 def held_out(site):
     """The values of x in the validation part."""
-    opened = site.engine._parts()[0]
-    data = opened.context.examples.table
-    return {*data.rows.values[data.usable[opened.validation.examples], 0].tolist()}
+    rows = site.executor.table
+    return {*rows.read(rows.units(site.queries[FINAL_EVALUATION]).examples).values[:, 0].tolist()}
 
 
 def test_a_row_is_held_out_whatever_the_job_the_order_and_the_other_rows(rig):
     rows = [f"p{n},{n},{n % 7},{n % 2 if n % 5 else 2}\n" for n in range(600)]
-    first = held_out(table_site(rig, table(rows), RECORD, validation=0.2))
+    first = held_out(rig.table(table(rows), RECORD, validation=0.2))
     assert len(first) == pytest.approx(480 * 0.2, abs=30)
 
-    columns = TASK["columns"] | {"z": {"min": 0, "max": 9}}
-    other = TASK | {"classes": [0, 1, 2], "columns": columns}
+    columns = TABLE_TASK["columns"] | {"z": {"min": 0, "max": 9}}
+    other = TABLE_TASK | {"classes": [0, 1, 2], "columns": columns}
     changed = table(["new,1000,0,1\n", *rows[::-1]])
-    second = held_out(table_site(rig, changed, PLAIN, other, validation=0.2))
+    second = held_out(rig.table(changed, PLAIN, other, validation=0.2))
     assert {x for x in second if x % 5 and x < 1000} == first
-    assert first < held_out(table_site(rig, table(rows), RECORD, validation=0.3))
+    assert first < held_out(rig.table(table(rows), RECORD, validation=0.3))
 
 
 def test_a_person_is_held_out_whole_by_their_id_alone(rig):
     rows = [f"p{n % 200},{n},0,{n % 2}\n" for n in range(600)]
-    first = held_out(table_site(rig, table(rows), PERSON, validation=0.2))
+    first = held_out(rig.table(table(rows), PERSON, validation=0.2))
     people = {x % 200 for x in first}
     assert len(first) == 3 * len(people) == pytest.approx(120, abs=50)
-    later = held_out(table_site(rig, table(rows[:399:-1]), PERSON, validation=0.2))
+    later = held_out(rig.table(table(rows[:399:-1]), PERSON, validation=0.2))
     assert {x % 200 for x in later} == people
 
 
 def test_statistics_leave_out_the_held_out_people_even_on_rows_without_a_target(rig):
     rows = [f"p{n % 200},{n},0,{n % 2 if n >= 200 else ''}\n" for n in range(600)]
-    site = table_site(rig, table(rows), PERSON, validation=0.2)
-    counted = site.engine._parts()[0].rows.examples
+    site = rig.table(table(rows), PERSON, validation=0.2)
+    counted = site.executor.table.units(site.queries[STATISTICS]).examples
     assert {*(counted % 200).tolist()} == {*range(200)} - {x % 200 for x in held_out(site)}
     assert counted.min() >= 200  # Rows without a target would dilute their person's mean.
 
@@ -82,8 +81,8 @@ def test_a_python_tasks_tensors_are_held_out_by_their_content(rig):
     """
 
     def targets(rows, more=""):
-        opened = rig.site(rows, body + more, RECORD, validation=0.2).engine._parts()[0]
-        return {rows[at][1].item() for at in opened.validation.examples}
+        parts = rig.site(rows, body + more, RECORD, validation=0.2).executor.opened.parts
+        return {rows[at][1].item() for at in parts.validation.examples}
 
     rows = line(300)
     assert 30 < len(targets(rows)) < 90

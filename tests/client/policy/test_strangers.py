@@ -11,9 +11,9 @@ import pytest
 from blindsum_client.policy.pins import Pins, load_pins, save_pins
 from blindsum_client.privacy.gate import Gate
 from blindsum_client.privacy.ledger import Ledger
+from blindsum_common.algorithms.training import algorithm
 from blindsum_common.secagg import fixed_point
 from blindsum_common.v1.site_pb2 import ConfirmedPeers
-from blindsum_server.jobs import runner
 from support.in_process import Federation
 from support.real import RealFederation, blindsum, eventually
 from support.studies import table_study, vector_study
@@ -26,9 +26,21 @@ def zeros(folder, count, overrides=None):
     return Federation(*vector_study(folder, rows), {"privacy.clip": CLIP} | (overrides or {}))
 
 
+def opened_updates(monkeypatch):
+    """A list that gains each round's total."""
+    totals, server_update = [], algorithm.server_update
+
+    def spy(compressor, state, step, aggregate):
+        totals.extend(aggregate.totals)
+        return server_update(compressor, state, step, aggregate)
+
+    monkeypatch.setattr(algorithm, "server_update", spy)
+    return totals
+
+
 def noise_left_by(federation, real, monkeypatch):
     """Run the job, and subtract from its total the very integers that the other sites sent."""
-    sent, totals, release, advance = defaultdict(list), [], Gate.release, runner.advance
+    sent, totals, release = defaultdict(list), opened_updates(monkeypatch), Gate.release
 
     def spy(gate, plan, vector):
         for piece in release(gate, plan, vector):
@@ -36,7 +48,6 @@ def noise_left_by(federation, real, monkeypatch):
             yield piece
 
     monkeypatch.setattr(Gate, "release", spy)
-    monkeypatch.setattr(runner, "advance", lambda *a: totals.extend(a[2].totals) or advance(*a))
     summary = federation.run()
     (total,) = totals
     left = total.integers.copy()
@@ -101,15 +112,15 @@ def test_trusting_the_coordinator_shares_noise_and_is_reported(tmp_path, monkeyp
 def test_a_mixed_roster_has_the_noise_that_is_reported(
     tmp_path, monkeypatch, overrides, unconfirmed
 ):
-    tallies, advance = [], runner.advance
-    monkeypatch.setattr(runner, "advance", lambda *a: tallies.append(a[2]) or advance(*a))
+    totals = opened_updates(monkeypatch)
     federation = zeros(tmp_path, 7, {"privacy.noise_multiplier": 1.7} | overrides)
     for name in [*federation.folders][:unconfirmed]:
         federation.folders[name].pins.unlink()
     summary = federation.run()
     factor = math.sqrt(unconfirmed + (7 - unconfirmed) / 4)
-    assert tallies[-1].values[:WIDTH].std() == pytest.approx(1.7 * CLIP * factor, rel=0.03)
-    assert tallies[-1].noise == pytest.approx(1.7 * CLIP * factor)
+    last = totals[-1]["weights"]
+    assert last.values[:WIDTH].std() == pytest.approx(1.7 * CLIP * factor, rel=0.03)
+    assert last.noise == pytest.approx(1.7 * CLIP * factor)
     assert summary.noise_sharing.extra_noise == pytest.approx(factor / math.sqrt(7 / 4), abs=1e-3)
     assert "repeating" not in federation.log("coordinator")
 

@@ -74,7 +74,7 @@ def test_a_killed_daemon_that_loses_its_write_ahead_log_gets_nothing_back(tmp_pa
 def test_a_folder_put_back_from_a_snapshot_is_caught_on_connecting(tmp_path, monkeypatch):
     job, tables = table_study(tmp_path)
     federation = Federation(job, tables)
-    for folder in federation.folders.values():  # A rehearsal's own budget holds only one job.
+    for folder in federation.folders.values():  # A simulation's own budget holds only one job.
         with opened(folder) as ledger:
             dataset = ledger.budgets()[0].dataset
         lose(folder, "ledger.db*", "spending.*")
@@ -105,7 +105,10 @@ def test_the_coordinator_hears_of_each_charge_before_what_was_charged(tmp_path):
     federation = Federation(*table_study(tmp_path))
     federation.run()
     with opened(federation.folders["a"]) as ledger:
-        size, *sums = [entry["number"] for entry in ledger.audit.entries(event="release")]
+        charges = [(it["number"], it["kind"]) for it in ledger.audit.entries(event="release")]
+    # The statistics travel in one sum with the histograms, which are charged after them.
+    assert [kind for _, kind in charges[:3]] == ["size", "statistics", "histograms"]
+    size, _, *sums = [number for number, _ in charges]
     head, heads = 0, {}
     for frame in federation.received["a"]:
         head = max(head, frame.ledger.number)

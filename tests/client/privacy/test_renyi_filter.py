@@ -111,7 +111,7 @@ def test_jobs_are_counted_at_a_delta_that_the_ledger_would_accept(site, ledger):
 def test_a_job_stopped_after_a_hundredth_keeps_only_that(ledger):
     job = Accepted(ledger, "stopped", terms_of())
     reserved = ledger.budget("clinic").committed
-    job.run(rounds=0)  # The site's size takes a hundredth of the cap.
+    job.run(rounds=0)  # The site's size takes a hundredth of the budget.
     assert ledger.budget("clinic").committed == pytest.approx(reserved / 100, rel=0.01)
     assert fill(ledger, terms_of()) == 9
 
@@ -180,7 +180,7 @@ def test_a_fresh_ledger_takes_and_finishes_any_job_within_its_epsilon_and_delta(
         budget = Budget(Dataset("clinic", "", None, None, *lifetime), [], [], on_hold=False)
         order = budget.order_for(calibration, terms.delta)
         if terms.job.noises_locally:  # What it costs depends on the size that the site declares.
-            others = (calibration.cap - calibration.training_cap) * order / calibration.order
+            others = (calibration.rdp_budget - calibration.main_budget) * order / calibration.order
             for units in (40, 100_000):
                 one_round = local_training(terms.job, calibration, units).divergence(order)
                 assert budget.has_room(order, others + one_round * terms.job.rounds_per_site)

@@ -8,9 +8,8 @@ from opacus.accountants import RDPAccountant
 from scipy import stats
 
 from blindsum_client.privacy.gate import Gate
+from blindsum_common.algorithms.training import algorithm as training_algorithm
 from blindsum_common.algorithms.training.queries import EVALUATION, FINAL_EVALUATION, TRAINING
-from blindsum_common.v1.sum_pb2 import Plan
-from blindsum_server.jobs import runner
 from support.in_process import Federation
 from support.studies import table_study, vector_study
 
@@ -55,16 +54,16 @@ def test_the_same_measure_finds_unmasked_uploads_out(tmp_path):
 def test_two_neighbouring_tables_differ_in_no_message_but_the_hidden_ones(tmp_path):
     job, sites = table_study(tmp_path)
 
-    def standings():
+    def statuses():
         federation = Federation(job, sites)
         federation.run()
         return [frame.status for frame in federation.received["a"] if frame.HasField("status")]
 
-    before = standings()
+    before = statuses()
     with sites["a"].open("a") as file:
         file.write('someone,1e308,"Jane Doe",\x00,ill\n')
     assert len(before) > 5
-    assert standings() == before
+    assert statuses() == before
 
 
 @pytest.mark.parametrize(
@@ -83,10 +82,13 @@ def test_two_neighbouring_tables_differ_in_no_message_but_the_hidden_ones(tmp_pa
 def test_noise_in_an_opened_total_follows_the_formula(
     tmp_path, monkeypatch, sites, overrides, factor
 ):
-    totals, advance = [], runner.advance
-    monkeypatch.setattr(
-        runner, "advance", lambda *args: totals.append(args[2].values.copy()) or advance(*args)
-    )
+    totals, server_update = [], training_algorithm.server_update
+
+    def spy(compressor, state, step, aggregate):
+        totals.append(aggregate[aggregate.totals[0].plan.segments[0].name].values)
+        return server_update(compressor, state, step, aggregate)
+
+    monkeypatch.setattr(training_algorithm, "server_update", spy)
     rows = {f"s{index}": np.zeros((3, WIDTH)) for index in range(sites)}
     noise = {"privacy.noise_multiplier": 1.7, "privacy.clip": 0.5, "training.rounds": 2}
     Federation(*vector_study(tmp_path, rows), noise | overrides).run()
@@ -128,7 +130,8 @@ def test_the_reported_epsilon_covers_what_was_sent_by_opacus(tmp_path, monkeypat
 
     def spy(gate, plan, vector):
         if gate._site == "a":
-            released.append((Plan.FromString(plan.SerializeToString()), gate.admit(plan)))
+            sigmas = plan.noise_multipliers or [0.0]
+            released.extend(zip(gate.admit(plan), sigmas, strict=True))
             count_noise.append(gate._calibration.count_noise)
         return release(gate, plan, vector)
 
@@ -139,13 +142,13 @@ def test_the_reported_epsilon_covers_what_was_sent_by_opacus(tmp_path, monkeypat
 
     training, validation = RDPAccountant(), RDPAccountant()
     training.step(noise_multiplier=count_noise[0], sample_rate=1.0)
-    for plan, request in released:
+    for request, sigma in released:
         if local := request.local_noise:
             training.history.append((local.sigma, local.rate, local.steps))
         else:
-            part = validation if plan.kind in (EVALUATION, FINAL_EVALUATION) else training
-            rate = 0.1 if plan.kind == TRAINING else 1.0
-            part.step(noise_multiplier=plan.noise_multiplier, sample_rate=rate)
+            part = validation if request.query in (EVALUATION, FINAL_EVALUATION) else training
+            rate = 0.1 if request.query == TRAINING else 1.0
+            part.step(noise_multiplier=sigma, sample_rate=rate)
     independent = max(part.get_epsilon(1e-5) for part in (training, validation))
     assert summary.rounds == 20
     assert independent <= summary.epsilon + 1e-6 <= 3.0 + 1e-6

@@ -95,9 +95,9 @@ def test_the_coordinator_receives_no_id_embedding_gradient_or_label(tmp_path, mo
 
     def computing(self, request, out):
         compute(self, request, out)
-        if request.kind in (SplitStep.EMBED, SplitStep.EMBED_FIXED, SplitStep.LEARN):
+        if SplitStep[request.query] in (SplitStep.EMBED, SplitStep.EMBED_FIXED, SplitStep.LEARN):
             fixed = np.rint(out * 2**32).astype("<i8")
-            secrets[request.kind] += [it.tobytes() for it in (out, out.astype("<f4"), fixed)]
+            secrets[request.query] += [it.tobytes() for it in (out, out.astype("<f4"), fixed)]
 
     monkeypatch.setattr(SplitExecutor, "compute", computing)
     monkeypatch.setattr(

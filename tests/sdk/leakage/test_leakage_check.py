@@ -16,6 +16,8 @@ from blindsum.cli.leakage import app
 from blindsum.leakage import canaries, check_leakage, gradient_inversion, variants
 from blindsum.leakage.trial import LeakageSetup
 from blindsum_client.executors.pytorch.training import clipping, dp_sgd
+from blindsum_client.executors.tabular import clipping as table_clipping
+from blindsum_client.executors.tabular import local_training
 from blindsum_client.privacy.noise import NoiseBuffer
 from blindsum_common.errors import BlindsumError, InputError
 from blindsum_common.job.load import load_job
@@ -94,9 +96,9 @@ def command(job, sites, out):
 
 
 def audit(job, sites, overrides):
-    stage = LeakageSetup(load_job(job, overrides), job.parent, sites)
-    flock = canaries.Flock.draw(stage.job, stage.sites, WEIGHTS)
-    return canaries.audit(stage, variants.with_frozen_model(stage.job), flock)
+    setup = LeakageSetup(load_job(job, overrides), job.parent, sites)
+    planted = canaries.Canaries.draw(setup.job, setup.sites, WEIGHTS)
+    return canaries.audit(setup, variants.with_frozen_model(setup.job), planted)
 
 
 def weaken_the_gate(monkeypatch):
@@ -109,12 +111,14 @@ def weaken_local_steps(monkeypatch):
         def normal(self, mean, deviation, count):
             return secret_generator().normal(mean, deviation / 100, count)
 
-    monkeypatch.setattr(dp_sgd, "secret_generator", Quiet)
+    for module in dp_sgd, local_training:
+        monkeypatch.setattr(module, "secret_generator", Quiet)
 
 
 def loosen_the_clip(monkeypatch):
     # Only tenfold, with the noise as it was: the coordinator discards a total that is far too long.
-    monkeypatch.setattr(clipping, "_MARGIN", 10.0)
+    for module in clipping, table_clipping:
+        monkeypatch.setattr(module, "_MARGIN", 10.0)
 
 
 def test_a_sound_job_passes_and_its_unprotected_twin_leaks(digits, tmp_path):
@@ -172,6 +176,23 @@ def test_the_bound_passes_epsilon_only_with_a_fault(digits, monkeypatch, overrid
     assert sound.epsilon_bound < sound.reported_epsilon
     fault(monkeypatch)
     faulty = audit(*digits, overrides)
+    assert faulty.epsilon_bound > faulty.reported_epsilon == sound.reported_epsilon
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fault"),
+    [
+        ({"privacy.sample_rate": 1, "training.rounds": 2}, loosen_the_clip),
+        ({"training.algorithm": "fedavg", "training.rounds": 3}, weaken_local_steps),
+    ],
+    ids=["clip", "local steps"],
+)
+def test_a_fault_in_the_executor_of_tables_is_found(table, monkeypatch, overrides, fault):
+    overrides = overrides | {"task.model": "mlp", "task.hidden": [20]}  # With room for `WEIGHTS`.
+    sound = audit(*table, overrides)
+    assert sound.epsilon_bound < sound.reported_epsilon
+    fault(monkeypatch)
+    faulty = audit(*table, overrides)
     assert faulty.epsilon_bound > faulty.reported_epsilon == sound.reported_epsilon
 
 

@@ -48,7 +48,7 @@ def test_the_clipped_sum_is_that_of_a_loop(rig, monkeypatch, setup, hidden, priv
     monkeypatch.setattr(
         ghost, "tapped", lambda *given: counts.append(len(given[0])) or tapped(*given)
     )
-    total = site.train(bound=2.0)
+    total = site.train(clip=2.0)
     assert set(counts) == {factored}
 
     scope = {"nn": torch.nn, "Base": object}

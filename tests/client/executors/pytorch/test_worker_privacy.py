@@ -7,6 +7,7 @@ import torch
 from blindsum_client.executors.interface import LocalNoise
 from blindsum_client.executors.pytorch.checks import behaviour
 from blindsum_client.executors.pytorch.model.seeding import seeded
+from blindsum_common.metrics import Scorecard
 from support.rig import PERSON, PLAIN, RECORD, SITE, line
 
 ZERO = torch.tensor(0.0)
@@ -45,8 +46,8 @@ INDICATORS = """
 @pytest.mark.parametrize("name", HOSTILE)
 def test_a_hostile_record_adds_at_most_its_own_clipped_gradient(rig, body, name):
     rows = line(20)
-    without = rig.site(rows, body, RECORD).train(bound=0.5)
-    moved = rig.site([*rows[:7], HOSTILE[name], *rows[7:]], body, RECORD).train(bound=0.5) - without
+    without = rig.site(rows, body, RECORD).train(clip=0.5)
+    moved = rig.site([*rows[:7], HOSTILE[name], *rows[7:]], body, RECORD).train(clip=0.5) - without
     assert np.linalg.norm(without) > 3
     assert np.linalg.norm(moved) == pytest.approx(0.5 if name == "huge" else 0, abs=1e-5)
 
@@ -62,10 +63,10 @@ def test_removing_any_person_moves_the_sum_by_at_most_the_bound(rig):
     rows += [(5 + index % 3, row) for index, row in enumerate(HOSTILE.values())]
     rows += [(8, HOSTILE["huge"])] * 200 + [(None, HOSTILE["huge"]), (float("nan"), rows[0][1])]
     site = rig.site(rows, body, PERSON)
-    whole = site.train(bound=0.5)
+    whole = site.train(clip=0.5)
     assert site.prepared.units == 9
     for person in range(9):
-        rest = rig.site([row for row in rows if row[0] != person], body, PERSON).train(bound=0.5)
+        rest = rig.site([row for row in rows if row[0] != person], body, PERSON).train(clip=0.5)
         expected = 0 if person in (5, 6, 7) else 0.5
         assert np.linalg.norm(whole - rest) == pytest.approx(expected, abs=1e-5)
 
@@ -86,7 +87,7 @@ def test_removing_any_person_moves_the_sum_by_at_most_the_bound(rig):
 )
 def test_nothing_is_remembered_from_one_record_to_the_next(rig, remember, monkeypatch):
     """Such code is refused where it is found, but the guarantee does not rest on finding it."""
-    monkeypatch.setattr(behaviour, "remembered", lambda *_: {})
+    monkeypatch.setattr(behaviour, "find_layer_state", lambda *_: {})
     body = f"""
     def model(self):
         model = super().model()
@@ -107,7 +108,7 @@ def test_nothing_is_remembered_from_one_record_to_the_next(rig, remember, monkey
     rows = line(12)
     site, plain = (rig.site(rows, text, RECORD, validation=0.3) for text in (body, ""))
     for _ in range(2):
-        np.testing.assert_allclose(site.train(bound=100), plain.train(bound=100), rtol=1e-5)
+        np.testing.assert_allclose(site.train(clip=100), plain.train(clip=100), rtol=1e-5)
         np.testing.assert_allclose(site.evaluate(), plain.evaluate(), rtol=1e-5)
 
 
@@ -118,15 +119,15 @@ def test_an_index_out_of_range_cannot_reach_a_neighbour(rig):
         return F.embedding(batch[1], table).square()[:, 0]
     """
     rows = [(x, 0) for x, _ in line(6)]
-    without = rig.site(rows, body, RECORD).train(bound=100)
-    found = rig.site([(torch.ones(2), 2), *rows], body, RECORD).train(bound=100)
+    without = rig.site(rows, body, RECORD).train(clip=100)
+    found = rig.site([(torch.ones(2), 2), *rows], body, RECORD).train(clip=100)
     np.testing.assert_allclose(found, without, rtol=1e-5)
 
 
 @pytest.mark.parametrize("privacy", [RECORD, PERSON])
 def test_samples_are_poisson_at_the_stated_rate(rig, privacy):
     site = rig.site(list(range(400)), INDICATORS, privacy | {"sample_rate": 0.1})
-    taken = np.array([site.train(round=1, bound=10) for _ in range(200)])
+    taken = np.array([site.train(round=1, clip=10) for _ in range(200)])
     if privacy is PERSON:
         np.testing.assert_array_equal(taken[:, ::2], taken[:, 1::2])
         taken = taken[:, ::2]
@@ -144,7 +145,7 @@ def test_local_noise_is_sigma_times_the_bound_at_every_step(rig, count):
     """
     site = rig.site(line(count), body, RECORD, algorithm="fedavg", learning_rate=1)
     noise = LocalNoise(sigma=1.5, rate=0.02, steps=4, expected_units=10)
-    first, second = (site.train(bound=2, noise=noise) for _ in range(2))
+    first, second = (site.train(clip=2, noise=noise) for _ in range(2))
     assert first.std() == pytest.approx(1.5 * 2 * 4**0.5 / 10, rel=0.03)
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.04
 
@@ -164,9 +165,9 @@ def test_dropout_is_secret_and_differs_between_records(rig):
     def loss(self, model, batch): return -model(F.dropout(batch))[:, 0] / 2
     """
     site = rig.site([torch.ones(200)] * 2, body, RECORD)
-    first = site.train(bound=100)
+    first = site.train(clip=100)
     assert set(first) == {0, 1, 2}
-    assert not np.array_equal(first, site.train(bound=100))
+    assert not np.array_equal(first, site.train(clip=100))
 
 
 def test_a_secret_seed_is_more_than_the_32_bits_that_torch_uses():
@@ -194,7 +195,9 @@ def test_one_example_cannot_change_the_score_of_another(rig, monkeypatch):
     assert site.metrics()["size"] == pytest.approx(0.25)
     units = counted(site)
     assert 30 < units < 56
-    assert np.linalg.norm(site.evaluate(bound=0.01)) <= 0.01 * units + 1e-5
+    tight = property(lambda card: 0.01, lambda card, value: None)
+    monkeypatch.setattr(Scorecard, "bound", tight, raising=False)
+    assert np.linalg.norm(site.evaluate()) <= 0.01 * units + 1e-5
 
 
 @pytest.mark.parametrize(("privacy", "per_unit"), [(PLAIN, 1), (RECORD, 1), (PERSON, 1), (SITE, 0)])

@@ -54,7 +54,7 @@ EVERY_KIND = TASK.replace(
 
 
 def draws(site, rounds=(1, 2)):
-    return np.concatenate([site.train(round, bound=100) for round in rounds])
+    return np.concatenate([site.train(round, clip=100) for round in rounds])
 
 
 @pytest.mark.filterwarnings("ignore:This (DataLoader|process)")

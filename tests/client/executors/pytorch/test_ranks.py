@@ -45,7 +45,7 @@ NETWORK = """
         return torch.optim.AdamW(parameters, learning_rate)
 """
 # Example k moves only weight k, so a sum shows how often each was counted.
-TALLY = """
+INDICATORS = """
     def model(self):
         return nn.Linear(4000, 1, bias=False)
     def loss(self, model, batch):
@@ -65,7 +65,7 @@ def shared(monkeypatch):
 
         def start(site, ranks=TWO):
             site.setup = site.setup.model_copy(update={"ranks": ranks})
-            if team := site.start().engine.team:
+            if team := site.start().executor.team:
                 stack.callback(team.close)
             return site
 
@@ -108,11 +108,11 @@ def test_a_rank_started_by_a_command_gives_one_ranks_gradient(rig, shared):
 
 def test_each_person_is_sampled_clipped_and_counted_once_under_one_noise(rig, shared):
     steps = {"algorithm": "fedavg", "learning_rate": 1.0}
-    one, two = pair(rig, shared, list(range(2000)), TALLY, PERSON, **steps)
+    one, two = pair(rig, shared, list(range(2000)), INDICATORS, PERSON, **steps)
 
     def step(site, sigma, rate):
         noise = LocalNoise(sigma=sigma, rate=rate, steps=1, expected_units=1)
-        return site.train(bound=2.0, noise=noise)
+        return site.train(clip=2.0, noise=noise)
 
     # Four equal rows clipped together to 2 give 1 each. Clipped in two parts, they would give more.
     np.testing.assert_allclose(step(two, 0, 1), step(one, 0, 1), atol=1e-5)
@@ -130,10 +130,10 @@ def listening(*processes):
 
 def test_a_worker_equals_one_rank_and_reports_a_dead_one(rig):
     site = rig.site(line(40), NETWORK, RECORD)
-    expected = site.train(bound=0.5)
+    expected = site.train(clip=0.5)
     frozen = {info.name: site.tensors[info.name] for info in site.manifest.of("frozen")}
     inputs = {"frozen": as_bytes(safetensors.torch.save(frozen)), "model": site.flat.data}
-    request = Request(kind=TRAINING, round=1, bound=0.5)
+    request = Request(query=TRAINING, round=1, clip=0.5)
 
     async def run():
         worker = ProcessWorker(site.setup.model_copy(update={"ranks": TWO}))
@@ -181,7 +181,7 @@ def test_ranks_that_order_the_data_differently_are_not_used(rig, shared):
 )
 def test_what_cannot_be_divided_trains_on_one_rank(rig, shared, body, why):
     site = shared(rig.plan(line(8), body, PLAIN, algorithm="fedavg"))
-    assert site.engine.team is None
+    assert site.executor.team is None
     assert why in site.prepared.warnings[-1]
 
 

@@ -150,7 +150,7 @@ def test_local_tensors_move_on_only_when_committed_and_survive_a_restart(rig):
     before, second = site.evaluate(1), site.train(2)
     first = site.train(1)
     np.testing.assert_array_equal(site.evaluate(1), before)
-    site.engine.commit()
+    site.executor.commit()
     after, onward = site.evaluate(1), site.train(2)
     assert after[0] != before[0]
     assert not np.array_equal(onward, second)
@@ -162,7 +162,7 @@ def test_local_tensors_move_on_only_when_committed_and_survive_a_restart(rig):
     np.testing.assert_array_equal(site.train(2), onward)
     for round in range(2, 9):
         site.train(round)
-        site.engine.commit()
+        site.executor.commit()
     files = list(site.setup.state.iterdir())
     assert len(files) == 3
     assert safetensors.safe_open(files[0], "pt").metadata()["format"] == "1"
@@ -173,7 +173,7 @@ def test_momentum_carries_over_if_asked(rig, keep, gain):
     body = "def optimizer(self, weights, rate): return torch.optim.SGD(weights, rate, 0.5)"
     site = rig.site(line(9), body, keep_optimizer_state=keep, **FULL)
     first = site.train(1)
-    site.engine.commit()
+    site.executor.commit()
     np.testing.assert_allclose(site.start().train(2), gain * first, rtol=1e-5)
 
 

@@ -83,7 +83,7 @@ def test_a_cnn_matches_a_loop_over_several_chunks(rig, bound):
     rows = images(150)
     site = rig.site(rows, CNN + CLASSIFY, RECORD)
     expected = by_loop(site, [[row] for row in rows], bound)
-    np.testing.assert_allclose(site.train(bound=bound), expected, atol=1e-4)
+    np.testing.assert_allclose(site.train(clip=bound), expected, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -104,7 +104,7 @@ def test_a_cnn_matches_opacus(rig):
     task.loss(GradSampleModule(model, loss_reduction="sum"), default_collate(rows)).sum().backward()
     optimizer.step()
     expected = torch.cat([weight.grad.reshape(-1) for weight in model.parameters()])
-    np.testing.assert_allclose(site.train(bound=0.7), -expected.numpy(), atol=1e-5)
+    np.testing.assert_allclose(site.train(clip=0.7), -expected.numpy(), atol=1e-5)
 
 
 @pytest.mark.parametrize("middle", MIDDLES)
@@ -113,7 +113,7 @@ def test_tied_frozen_and_unused_tensors_on_unequal_lengths(rig, middle):
     site = rig.site(rows, TEXT.format(middle=middle) + CLASSIFY, RECORD)
     assert site.manifest.tensors[0].tied == ("head.weight",)
     expected = by_loop(site, [[row] for row in rows], 0.3)
-    np.testing.assert_allclose(site.train(bound=0.3), expected, atol=1e-5)
+    np.testing.assert_allclose(site.train(clip=0.3), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("middle", MIDDLES)
@@ -131,7 +131,7 @@ def test_a_person_is_clipped_once_however_the_task_names_them(rig, ids):
     site = rig.site(rows, body, PERSON)
     units = [[r for r, owner in zip(rows, owners, strict=True) if owner == p] for p in set(owners)]
     assert site.prepared.units == 4
-    np.testing.assert_allclose(site.train(bound=20), by_loop(site, units, 20), atol=1e-4)
+    np.testing.assert_allclose(site.train(clip=20), by_loop(site, units, 20), atol=1e-4)
 
 
 @pytest.mark.parametrize("extra", [{}, {"file": "scan.png"}])
@@ -146,7 +146,7 @@ def test_dict_batches_and_an_averaged_loss(rig, extra):
 def test_rounding_never_exceeds_the_bound(rig, dtype):
     body = f"def model(self): return nn.Linear(5000, 1).to(torch.{dtype})"
     row = torch.randn(5000).to(getattr(torch, dtype)), torch.tensor(3.0)
-    norm = np.linalg.norm(rig.site([row], body, RECORD).train(bound=0.3))
+    norm = np.linalg.norm(rig.site([row], body, RECORD).train(clip=0.3))
     assert 0.3 * (1 - 1e-5) < norm <= 0.3
 
 
@@ -162,8 +162,8 @@ def test_getitems_is_used_but_never_on_two_examples_at_once(rig):
         def data(self, path): return Centred(torch.load(path))
     """
     rows = line(20)
-    plain = rig.site(rows, "", RECORD).train(bound=100)
-    np.testing.assert_allclose(rig.site(rows, body, RECORD).train(bound=100), plain)
+    plain = rig.site(rows, "", RECORD).train(clip=100)
+    np.testing.assert_allclose(rig.site(rows, body, RECORD).train(clip=100), plain)
 
 
 RIDGE = """
