@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
@@ -57,6 +58,7 @@ def run(*arguments):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 def test_one_command_prepares_trains_and_scores_an_example(tmp_path):
     words = " ".join("x" * length for length in range(1, 251))
     speeches = [f"A:\n{words}", *(f"{name}:\n{'xx ' * 40}" for name in "BCDEFG")]

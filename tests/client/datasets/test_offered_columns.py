@@ -88,6 +88,7 @@ def test_columns_are_told_apart(columns, verdict):
     assert [name for name, cells in columns.items() if judged(name, cells) != verdict] == []
 
 
+@pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize(
     ("example", "source", "tables", "kept_back"),

@@ -20,6 +20,7 @@ CACHING = """
 """
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_leaves_no_temporary_file(rig, tmp_path_factory, monkeypatch):
     setup, temporary = rig.plan(line(8), CACHING).setup, tmp_path_factory.mktemp("t")
     monkeypatch.setenv("TMPDIR", str(temporary))

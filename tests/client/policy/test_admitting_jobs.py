@@ -32,16 +32,20 @@ def test_the_commented_policy_file_holds_the_defaults():
     ("overrides", "site", "rule"),
     [
         ({"privacy.unit": "none"}, {}, "allow_no_privacy"),
-        ({}, {"person": "patient"}, "allow_no_privacy"),
-        ({"privacy.person": "patient"}, {}, "unit"),
-        ({"privacy.unit": "site"}, {}, "allow_site_unit"),
-        ({"aggregation.protocol": "none"}, {}, "allow_unmasked"),
-        ({"aggregation.min_sites": 2}, {}, "min_sites"),
-        ({"privacy.colluders": 0}, {}, "min_colluders"),
+        pytest.param({}, {"person": "patient"}, "allow_no_privacy", marks=pytest.mark.slow),
+        pytest.param({"privacy.person": "patient"}, {}, "unit", marks=pytest.mark.slow),
+        pytest.param({"privacy.unit": "site"}, {}, "allow_site_unit", marks=pytest.mark.slow),
+        pytest.param(
+            {"aggregation.protocol": "none"}, {}, "allow_unmasked", marks=pytest.mark.slow
+        ),
+        pytest.param({"aggregation.min_sites": 2}, {}, "min_sites", marks=pytest.mark.slow),
+        pytest.param({"privacy.colluders": 0}, {}, "min_colluders", marks=pytest.mark.slow),
         ({"privacy.epsilon": 11}, {}, "max_job_epsilon"),
-        ({}, {"epsilon": 2.9}, "budget"),
-        ({}, {"policy": 'analysts = ["someone else"]'}, "analysts"),
-        ({}, {"policy": "min_sites = [oops"}, "policy"),
+        pytest.param({}, {"epsilon": 2.9}, "budget", marks=pytest.mark.slow),
+        pytest.param(
+            {}, {"policy": 'analysts = ["someone else"]'}, "analysts", marks=pytest.mark.slow
+        ),
+        pytest.param({}, {"policy": "min_sites = [oops"}, "policy", marks=pytest.mark.slow),
     ],
 )
 def test_a_refusal_names_its_rule_reads_no_row_and_the_rest_go_on(tmp_path, overrides, site, rule):

@@ -63,7 +63,7 @@ def charged_noise(federation, site):
     return cost["noise_multiplier"] * CLIP
 
 
-@pytest.mark.parametrize("roster", [3, 30])
+@pytest.mark.parametrize("roster", [3, pytest.param(30, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("protocol", ["masking", "sharing"])
 def test_puppets_leave_a_default_site_the_noise_that_it_was_charged_for(
     tmp_path, monkeypatch, roster, protocol
@@ -75,7 +75,9 @@ def test_puppets_leave_a_default_site_the_noise_that_it_was_charged_for(
     assert summary.noise_sharing.unconfirmed == ["s00"]
 
 
-@pytest.mark.parametrize("change", ["a new site", "another key"])
+@pytest.mark.parametrize(
+    "change", ["a new site", pytest.param("another key", marks=pytest.mark.slow)]
+)
 def test_one_stranger_among_confirmed_peers_earns_nothing(tmp_path, monkeypatch, change):
     federation = zeros(tmp_path, 7)
     pins = load_pins(path := federation.folders["s00"].pins)
@@ -87,6 +89,7 @@ def test_one_stranger_among_confirmed_peers_earns_nothing(tmp_path, monkeypatch,
     assert left == pytest.approx(charged_noise(federation, "s00"), rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_fewest_honest_sites_of_a_confirmed_roster_make_up_the_whole_noise(
     tmp_path, monkeypatch
 ):
@@ -96,6 +99,7 @@ def test_the_fewest_honest_sites_of_a_confirmed_roster_make_up_the_whole_noise(
     assert summary.noise_sharing.lines() == []
 
 
+@pytest.mark.slow
 def test_trusting_the_coordinator_shares_noise_and_is_reported(tmp_path, monkeypatch):
     federation = zeros(tmp_path, 7)
     federation.folders["s00"].pins.unlink()
@@ -106,9 +110,15 @@ def test_trusting_the_coordinator_shares_noise_and_is_reported(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    "overrides", [{}, {"compression.method": "quantize", "training.rounds": 4}]
+    "overrides",
+    [
+        {},
+        pytest.param(
+            {"compression.method": "quantize", "training.rounds": 4}, marks=pytest.mark.slow
+        ),
+    ],
 )
-@pytest.mark.parametrize("unconfirmed", [2, 7])
+@pytest.mark.parametrize("unconfirmed", [2, pytest.param(7, marks=pytest.mark.slow)])
 def test_a_mixed_roster_has_the_noise_that_is_reported(
     tmp_path, monkeypatch, overrides, unconfirmed
 ):
@@ -148,6 +158,7 @@ def test_pins_of_format_version_1_still_exclude_other_sites(tmp_path):
     assert load_pins(path) == Pins(version=1, peers={"b": "00"}, exclusive=True)
 
 
+@pytest.mark.slow
 def test_confirming_the_federation_by_its_fingerprint(tmp_path):
     job, sites = table_study(tmp_path)
 

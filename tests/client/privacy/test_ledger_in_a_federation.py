@@ -28,6 +28,7 @@ ALONE = {
 }
 
 
+@pytest.mark.slow
 def test_a_killed_daemon_that_loses_its_write_ahead_log_gets_nothing_back(tmp_path):
     job, tables = table_study(tmp_path, "a")
     with RealFederation(tmp_path) as federation:
@@ -71,6 +72,7 @@ def test_a_killed_daemon_that_loses_its_write_ahead_log_gets_nothing_back(tmp_pa
         eventually(lambda: listed() == [7])
 
 
+@pytest.mark.slow
 def test_a_folder_put_back_from_a_snapshot_is_caught_on_connecting(tmp_path, monkeypatch):
     job, tables = table_study(tmp_path)
     federation = Federation(job, tables)

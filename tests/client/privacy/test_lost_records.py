@@ -85,7 +85,7 @@ def require_as_before(site, before):
     assert "intact" in command("audit", "verify", site.path)
 
 
-@pytest.mark.parametrize("also", [[], ["spending.head"]])
+@pytest.mark.parametrize("also", [[], pytest.param(["spending.head"], marks=pytest.mark.slow)])
 def test_a_deleted_database_is_rebuilt_from_the_second_record(site, also):
     spend(site, "first")
     before = shown(site)
@@ -239,7 +239,16 @@ def test_reconcile_warns_of_a_dataset_that_came_back_without_its_file(site, kept
     assert shown(site)["jobs_left"] == 8
 
 
-@pytest.mark.parametrize("change", ["none", "copied", "shuffled", "half", "fewer columns"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "none",
+        "copied",
+        pytest.param("shuffled", marks=pytest.mark.slow),
+        pytest.param("half", marks=pytest.mark.slow),
+        pytest.param("fewer columns", marks=pytest.mark.slow),
+    ],
+)
 def test_the_same_rows_under_a_new_name_draw_on_the_same_budget(site, table, tmp_path, change):
     spend(site, "first")
     command("client", "remove", site.path, "clinic")

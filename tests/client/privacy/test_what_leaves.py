@@ -23,7 +23,7 @@ def uniformity(data):
     return min(stats.chisquare(np.bincount(lane, minlength=256)).pvalue for lane in lanes)
 
 
-@pytest.mark.parametrize("overrides", [{}, NO_DP])
+@pytest.mark.parametrize("overrides", [{}, pytest.param(NO_DP, marks=pytest.mark.slow)])
 def test_uploads_are_uniform_and_nothing_else_carries_data(tmp_path, overrides):
     rows = {name: np.full((5, WIDTH), 0.001) for name in "abc"}
     federation = Federation(*vector_study(tmp_path, rows), overrides | {"training.rounds": 3})
@@ -70,13 +70,20 @@ def test_two_neighbouring_tables_differ_in_no_message_but_the_hidden_ones(tmp_pa
     ("sites", "overrides", "factor"),
     [
         (3, {}, math.sqrt(3 / (3 - 1))),
-        (7, {}, math.sqrt(7 / (5 - 1))),
-        (7, {"privacy.colluders": 2}, math.sqrt(7 / (5 - 2))),
-        (7, {"aggregation.min_sites": 7}, math.sqrt(7 / (7 - 1))),
-        (4, {"privacy.noise_mode": "full"}, math.sqrt(4)),
-        (4, {"aggregation.protocol": "none"}, math.sqrt(4)),
+        pytest.param(7, {}, math.sqrt(7 / (5 - 1)), marks=pytest.mark.slow),
+        pytest.param(7, {"privacy.colluders": 2}, math.sqrt(7 / (5 - 2)), marks=pytest.mark.slow),
+        pytest.param(
+            7, {"aggregation.min_sites": 7}, math.sqrt(7 / (7 - 1)), marks=pytest.mark.slow
+        ),
+        pytest.param(4, {"privacy.noise_mode": "full"}, math.sqrt(4), marks=pytest.mark.slow),
+        pytest.param(4, {"aggregation.protocol": "none"}, math.sqrt(4), marks=pytest.mark.slow),
         (4, {"privacy.unit": "site"}, math.sqrt(4 / (3 - 1))),
-        (4, {"privacy.unit": "site", "privacy.noise_mode": "full"}, math.sqrt(4)),
+        pytest.param(
+            4,
+            {"privacy.unit": "site", "privacy.noise_mode": "full"},
+            math.sqrt(4),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_noise_in_an_opened_total_follows_the_formula(
@@ -123,7 +130,7 @@ def test_a_huge_contribution_is_clipped(tmp_path, overrides, length):
     assert np.linalg.norm(federation.model["weight"]) == pytest.approx(length, abs=0.015)
 
 
-@pytest.mark.parametrize("algorithm", ["fedsgd", "fedavg"])
+@pytest.mark.parametrize("algorithm", ["fedsgd", pytest.param("fedavg", marks=pytest.mark.slow)])
 def test_the_reported_epsilon_covers_what_was_sent_by_opacus(tmp_path, monkeypatch, algorithm):
     """Opacus composes the releases as they were really made, not as they were planned."""
     released, release = [], Gate.release

@@ -75,7 +75,7 @@ def in_one_process(job, sites):
     return parts, len(shared)
 
 
-@pytest.mark.parametrize("model", ["mlp", "linear"])
+@pytest.mark.parametrize("model", ["mlp", pytest.param("linear", marks=pytest.mark.slow)])
 def test_training_equals_the_same_network_in_one_process(tmp_path, model):
     job, sites = vertical_study(tmp_path)
     federation = Federation(job, sites, {"task.model": model})
@@ -130,8 +130,22 @@ def test_the_coordinator_receives_no_id_embedding_gradient_or_label(tmp_path, mo
     assert np.mean(np.abs(embeddings.view("<i8")) < 2**56) < 0.02
 
 
-@pytest.mark.parametrize("victim", ["coordinator", "bank", "retailer"])
-@pytest.mark.parametrize("moment", ["matching", "training", "stored"])
+@pytest.mark.parametrize(
+    "victim",
+    [
+        pytest.param("coordinator", marks=pytest.mark.slow),
+        "bank",
+        pytest.param("retailer", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize(
+    "moment",
+    [
+        pytest.param("matching", marks=pytest.mark.slow),
+        "training",
+        pytest.param("stored", marks=pytest.mark.slow),
+    ],
+)
 def test_a_stopped_party_or_coordinator_resumes_to_the_same_model(tmp_path, victim, moment):
     job, sites = vertical_study(tmp_path, 200)
     federation, due, envelopes = Federation(job, sites), asyncio.Event(), []
@@ -168,11 +182,36 @@ def test_a_stopped_party_or_coordinator_resumes_to_the_same_model(tmp_path, vict
     [
         (lambda rows: [*rows, rows[3]], "an ID is in more than one row", "data rows 3 and 361"),
         (lambda rows: [*rows, [" ", 1]], "some rows have no ID", "first in data row 361"),
-        (lambda rows: [*rows, ["7", 1], ["007", 2]], "differ only in case", "'7' and '007'"),
-        (lambda rows: [*rows, ["a b", 1], ["AB", 2]], "differ only in case", "'a b' and 'AB'"),
-        (lambda rows: rows[:40], "minimum of 100", "39 of 360 IDs at most can be shared"),
-        (lambda rows: [rows[0], *([n, 1] for n in range(200))], "share no IDs", "0 of 200 IDs are"),
-        (lambda rows: [["key", "b"], *rows[1:]], "the table has no 'id'", "client update"),
+        pytest.param(
+            lambda rows: [*rows, ["7", 1], ["007", 2]],
+            "differ only in case",
+            "'7' and '007'",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            lambda rows: [*rows, ["a b", 1], ["AB", 2]],
+            "differ only in case",
+            "'a b' and 'AB'",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            lambda rows: rows[:40],
+            "minimum of 100",
+            "39 of 360 IDs at most can be shared",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            lambda rows: [rows[0], *([n, 1] for n in range(200))],
+            "share no IDs",
+            "0 of 200 IDs are",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            lambda rows: [["key", "b"], *rows[1:]],
+            "the table has no 'id'",
+            "client update",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_bad_ids_end_the_job_before_training_and_name_no_id(tmp_path, change, public, private):
@@ -186,6 +225,7 @@ def test_bad_ids_end_the_job_before_training_and_name_no_id(tmp_path, change, pu
     assert private not in summary.detail + federation.log("coordinator")
 
 
+@pytest.mark.slow
 def test_ids_that_parties_spell_differently_are_matched_and_that_is_said(tmp_path):
     job, sites = vertical_study(tmp_path)
     clean = Federation(job, sites).run()
@@ -214,7 +254,14 @@ def test_a_missing_party_is_named(tmp_path):
     )
 
 
-@pytest.mark.parametrize("trick", ["drop a party", "swap a key", "replay"])
+@pytest.mark.parametrize(
+    "trick",
+    [
+        "drop a party",
+        pytest.param("swap a key", marks=pytest.mark.slow),
+        pytest.param("replay", marks=pytest.mark.slow),
+    ],
+)
 def test_a_coordinator_that_meddles_gets_no_training(tmp_path, trick):
     federation, kept = Federation(*vertical_study(tmp_path, 150)), []
 
@@ -264,6 +311,7 @@ def test_labels_are_randomised_once_for_a_dataset(tmp_path):
             labels(load_job(path, {"privacy.label_epsilon": 0.5} | change), slice(9), 1.0)
 
 
+@pytest.mark.slow
 def test_under_label_dp_nothing_depends_on_the_true_labels_again(tmp_path):
     job, sites = vertical_study(tmp_path)
     federation = Federation(job, sites, {"privacy.label_epsilon": 2})

@@ -19,6 +19,7 @@ def test_delta_costs_more_with_more_canaries():
     assert 0 < many < few < lower_bound(100, 100, 75, 0.0, 0.05)
 
 
+@pytest.mark.slow
 def test_randomised_response_is_nearly_met_and_rarely_exceeded():
     random, bounds = np.random.default_rng(0), []
     for _ in range(300):

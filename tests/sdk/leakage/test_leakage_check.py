@@ -121,6 +121,7 @@ def loosen_the_clip(monkeypatch):
         monkeypatch.setattr(module, "_MARGIN", 10.0)
 
 
+@pytest.mark.slow
 def test_a_sound_job_passes_and_its_unprotected_twin_leaks(digits, tmp_path):
     result = command(*digits, tmp_path / "out")
     assert result.exit_code == 0, result.exception
@@ -143,6 +144,7 @@ def test_a_sound_job_passes_and_its_unprotected_twin_leaks(digits, tmp_path):
             assert picture.width > picture.height > 300
 
 
+@pytest.mark.slow
 def test_weak_noise_fails_a_table_job(table, tmp_path, monkeypatch):
     weaken_the_gate(monkeypatch)
     job = table[0]
@@ -163,11 +165,23 @@ def test_weak_noise_fails_a_table_job(table, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "fault"),
     [
-        ({}, weaken_the_gate),
-        ({"privacy.sample_rate": 1, "training.rounds": 2}, loosen_the_clip),
-        ({"training.algorithm": "fedavg", "training.rounds": 3}, weaken_local_steps),
+        pytest.param({}, weaken_the_gate, marks=pytest.mark.slow),
+        pytest.param(
+            {"privacy.sample_rate": 1, "training.rounds": 2},
+            loosen_the_clip,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            {"training.algorithm": "fedavg", "training.rounds": 3},
+            weaken_local_steps,
+            marks=pytest.mark.slow,
+        ),
         ({"privacy.unit": "site", "privacy.epsilon": 1, "training.rounds": 20}, weaken_the_gate),
-        ({"aggregation.protocol": "none", "training.rounds": 6}, weaken_the_gate),
+        pytest.param(
+            {"aggregation.protocol": "none", "training.rounds": 6},
+            weaken_the_gate,
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["noise", "clip", "local steps", "site", "unmasked"],
 )
@@ -182,7 +196,11 @@ def test_the_bound_passes_epsilon_only_with_a_fault(digits, monkeypatch, overrid
 @pytest.mark.parametrize(
     ("overrides", "fault"),
     [
-        ({"privacy.sample_rate": 1, "training.rounds": 2}, loosen_the_clip),
+        pytest.param(
+            {"privacy.sample_rate": 1, "training.rounds": 2},
+            loosen_the_clip,
+            marks=pytest.mark.slow,
+        ),
         ({"training.algorithm": "fedavg", "training.rounds": 3}, weaken_local_steps),
     ],
     ids=["clip", "local steps"],
@@ -196,6 +214,7 @@ def test_a_fault_in_the_executor_of_tables_is_found(table, monkeypatch, override
     assert faulty.epsilon_bound > faulty.reported_epsilon == sound.reported_epsilon
 
 
+@pytest.mark.slow
 def test_a_model_that_memorises_gives_its_members_away(digits, tmp_path):
     random = np.random.default_rng(0)
     tokens = random.integers(17, size=(300, 8, 8)).astype(np.float32)
@@ -212,6 +231,7 @@ def test_a_model_that_memorises_gives_its_members_away(digits, tmp_path):
     assert "no differential privacy" in text
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not FASHION.exists(), reason="Fashion-MNIST is not installed")
 def test_fashion_mnist_is_recovered_only_without_protection(tmp_path, monkeypatch):
     monkeypatch.setattr(gradient_inversion, "EXAMPLES", 2)

@@ -58,14 +58,50 @@ def test_a_plan_refuses_impossible_conditions(tmp_path, option):
 @pytest.mark.parametrize(
     ("study", "settings", "said", "unsaid"),
     [
-        (table_study, {}, "at delta 1e-05 for each record", "can reveal single rows"),
+        pytest.param(
+            table_study,
+            {},
+            "at delta 1e-05 for each record",
+            "can reveal single rows",
+            marks=pytest.mark.slow,
+        ),
         (table_study, {"privacy.unit": "site"}, "counts as epsilon 6.64", "for each row"),
-        (table_study, {"privacy.noise_mode": "full"}, "over all that", "joined by at most"),
+        pytest.param(
+            table_study,
+            {"privacy.noise_mode": "full"},
+            "over all that",
+            "joined by at most",
+            marks=pytest.mark.slow,
+        ),
         (table_study, {"assess": "only"}, "No model was trained", "Model updates"),
-        (table_study, {"aggregation.protocol": "none"}, "saw each site's own", "was masked"),
-        (classifier_study, {"privacy.unit": "none"}, "None: this job ran without", "was clipped"),
-        (vertical_study, {}, "could read each shared person's label", "at delta"),
-        (vertical_study, {"privacy.label_epsilon": 2}, "with epsilon 2.00", "could read each"),
+        pytest.param(
+            table_study,
+            {"aggregation.protocol": "none"},
+            "saw each site's own",
+            "was masked",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            classifier_study,
+            {"privacy.unit": "none"},
+            "None: this job ran without",
+            "was clipped",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            vertical_study,
+            {},
+            "could read each shared person's label",
+            "at delta",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            vertical_study,
+            {"privacy.label_epsilon": 2},
+            "with epsilon 2.00",
+            "could read each",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_annex_says_what_the_job_did_and_no_more(tmp_path, study, settings, said, unsaid):

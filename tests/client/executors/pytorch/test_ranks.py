@@ -82,6 +82,7 @@ def pair(rig, shared, *args, ranks=TWO, **more):
     return one.start(), two
 
 
+@pytest.mark.slow
 def test_local_steps_equal_one_ranks_and_outlast_a_ranks_error(rig, shared):
     steps = {"algorithm": "fedprox", "mu": 0.5, "batch_size": 5, "local_epochs": 2}
     one, two = pair(rig, shared, line(21), NETWORK, **steps)  # The last batch has one example.
@@ -97,6 +98,7 @@ def test_local_steps_equal_one_ranks_and_outlast_a_ranks_error(rig, shared):
     np.testing.assert_allclose(two.train(3), one.train(3), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_rank_started_by_a_command_gives_one_ranks_gradient(rig, shared):
     ranks = Ranks(remote=[RANK], address="127.0.0.1")
     one, two = pair(rig, shared, [*line(70), "unreadable"], NETWORK, SITE, ranks=ranks)
@@ -106,6 +108,7 @@ def test_a_rank_started_by_a_command_gives_one_ranks_gradient(rig, shared):
     assert listening(psutil.Process()) == {"127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_each_person_is_sampled_clipped_and_counted_once_under_one_noise(rig, shared):
     steps = {"algorithm": "fedavg", "learning_rate": 1.0}
     one, two = pair(rig, shared, list(range(2000)), INDICATORS, PERSON, **steps)
@@ -128,6 +131,7 @@ def listening(*processes):
     return {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN}
 
 
+@pytest.mark.slow
 def test_a_worker_equals_one_rank_and_reports_a_dead_one(rig):
     site = rig.site(line(40), NETWORK, RECORD)
     expected = site.train(clip=0.5)
@@ -157,6 +161,7 @@ def test_a_worker_equals_one_rank_and_reports_a_dead_one(rig):
         assert process.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_ranks_that_order_the_data_differently_are_not_used(rig, shared):
     body = f"""
         def data(self, path):

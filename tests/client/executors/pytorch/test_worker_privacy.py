@@ -42,7 +42,9 @@ INDICATORS = """
 """
 
 
-@pytest.mark.parametrize("body", [LOOKING_UP, BRANCHING], ids=["vmap", "loop"])
+@pytest.mark.parametrize(
+    "body", [LOOKING_UP, pytest.param(BRANCHING, marks=pytest.mark.slow)], ids=["vmap", "loop"]
+)
 @pytest.mark.parametrize("name", HOSTILE)
 def test_a_hostile_record_adds_at_most_its_own_clipped_gradient(rig, body, name):
     rows = line(20)
@@ -124,7 +126,7 @@ def test_an_index_out_of_range_cannot_reach_a_neighbour(rig):
     np.testing.assert_allclose(found, without, rtol=1e-5)
 
 
-@pytest.mark.parametrize("privacy", [RECORD, PERSON])
+@pytest.mark.parametrize("privacy", [pytest.param(RECORD, marks=pytest.mark.slow), PERSON])
 def test_samples_are_poisson_at_the_stated_rate(rig, privacy):
     site = rig.site(list(range(400)), INDICATORS, privacy | {"sample_rate": 0.1})
     taken = np.array([site.train(round=1, clip=10) for _ in range(200)])
