@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  Teaches NumPy the name bfloat16.
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError
+from safetensors import SafetensorError, deserialize
 
 from blindsum_common.arrays import Array
 from blindsum_common.errors import InputError
@@ -16,6 +15,7 @@ from blindsum_common.model.spectral import singular_vectors
 
 def read_initial(manifest: Manifest, path: Path) -> tuple[FlatModel, bytes | None]:
     """The first model, and a safetensors file of the tensors that are only sent out, if any."""
+    _load_types(manifest)
     try:
         tensors = safetensors.numpy.load_file(path)
     except (SafetensorError, TypeError, ValueError, AttributeError) as error:
@@ -30,8 +30,19 @@ def read_initial(manifest: Manifest, path: Path) -> tuple[FlatModel, bytes | Non
     return model, safetensors.numpy.save(fixed) if fixed else None
 
 
+def read_fixed(manifest: Manifest, data: bytes) -> dict[str, Array]:
+    """The tensors in the file that `read_initial` made. `safetensors.numpy.load` lacks bfloat16."""
+    _load_types(manifest)
+    found = dict(deserialize(data))
+    return {
+        info.name: np.frombuffer(found[info.name]["data"], info.dtype).reshape(info.shape)
+        for info in manifest.of("frozen", "local")
+    }
+
+
 def state_dict(model: FlatModel, fixed: Mapping[str, Array]) -> dict[str, Array]:
     """Every tensor in its own type, under each of its names, so that strict loading works."""
+    _load_types(model.manifest)
     tensors = dict(fixed)
     for info, view in model.tensors():
         whole = "float" not in info.dtype
@@ -49,3 +60,9 @@ def state_dict(model: FlatModel, fixed: Mapping[str, Array]) -> dict[str, Array]
             for name, vector in zip((pair.left, pair.right), vectors, strict=True):
                 tensors[firsts[name]] = vector.astype(tensors[firsts[name]].dtype)
     return {name: tensors[first] for name, first in firsts.items()}
+
+
+def _load_types(manifest: Manifest) -> None:
+    """Teach NumPy the name bfloat16, which takes a second, only for a model that has the type."""
+    if any(info.dtype == "bfloat16" for info in manifest.tensors):
+        import ml_dtypes  # noqa: F401

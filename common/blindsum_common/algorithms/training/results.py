@@ -6,7 +6,7 @@ from blindsum_common.algorithms.base import Saved
 from blindsum_common.algorithms.training.state import TrainingState
 from blindsum_common.compression import soft_labels
 from blindsum_common.model.manifest import Manifest
-from blindsum_common.model.state_dict import state_dict
+from blindsum_common.model.state_dict import read_fixed, state_dict
 from blindsum_common.results.summary import (
     BEST_FILE,
     MODEL_FILE,
@@ -28,7 +28,7 @@ def model_files(job: JobSettings, manifest: Manifest, saved: Saved) -> dict[str,
         models = {SOFT_LABELS_FILE: last}
     elif saved.best:
         models[BEST_FILE] = TrainingState.from_snapshot(saved.best, manifest)
-    fixed = {} if saved.frozen is None else safetensors.numpy.load(saved.frozen.tobytes())
+    fixed = {} if saved.frozen is None else read_fixed(manifest, saved.frozen.tobytes())
     files = {
         path: safetensors.numpy.save(state_dict(state.result(), fixed), {"format": "pt"})
         for path, state in models.items()
