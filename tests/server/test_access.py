@@ -28,7 +28,7 @@ from blindsum_server.folder import ServerFolder
 from support.real import RealFederation, blindsum
 from support.studies import python_job, table_study
 
-pytestmark = pytest.mark.xdist_group("access")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("access")]
 Code = grpc.StatusCode
 MEMBERS = {"site", "analyst", "viewer"}
 MAY = {

@@ -8,7 +8,9 @@ from blindsum_client.policy.availability import Availability
 from blindsum_client.policy.rules import Policy
 from blindsum_client.privacy.ledger import Ledger
 from blindsum_common.algorithms.training.queries import STATISTICS, TRAINING
+from blindsum_common.job.kinds import queries_of
 from blindsum_common.v1.sum_pb2 import Plan
+from support.clinic import job_of
 from support.in_process import Federation
 from support.real import blindsum
 from support.studies import table_study, vector_study
@@ -48,6 +50,7 @@ def test_a_large_cohort_is_cut_into_groups_and_loses_only_who_leaves(tmp_path, l
     assert any("allow_regrouping" in line for line in federation.simulated.consents())
 
 
+@pytest.mark.slow
 def test_each_group_carries_a_whole_noise_and_scores_still_add_up(tmp_path):
     study = vector_study(tmp_path, {f"s{n}": np.zeros((1, 20_000)) for n in range(6)})
     noise = {"privacy.unit": "site", "privacy.noise_multiplier": 2.0, "aggregation.max_roster": 3}
@@ -85,8 +88,12 @@ def test_sites_keep_to_their_hours_and_their_rounds_a_day(tmp_path):
     assert "s1" not in federation.run().sites
     assert [line["sites"] for line in federation.rounds] == [3] * 4  # After a restart too.
     availability = Availability(Ledger(federation.folders["s0"].ledger).audit)
-    assert availability.resting(Policy(hours=[hours(-2, 2)], max_rounds_a_day=2)) == [TRAINING]
-    assert STATISTICS in availability.resting(Policy(hours=[hours(1, 2), hours(-2, -1)]))
+    queries = queries_of(job_of())
+    spent = Policy(hours=[hours(-2, 2)], max_rounds_a_day=2)
+    assert availability.resting(spent, queries.values()) == [TRAINING]
+    closed = Policy(hours=[hours(1, 2), hours(-2, -1)])
+    assert STATISTICS in queries
+    assert availability.resting(closed, queries.values()) == [*queries]
     assert Policy(hours=["8:00 - 24:00"]).hours == ["08:00-24:00"]
 
 

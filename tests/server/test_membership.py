@@ -10,6 +10,7 @@ from blindsum.jobs.remote import CoordinatorClient
 from blindsum_client.connection.joining import enrolment_request
 from blindsum_client.folder import MemberFolder
 from blindsum_common.membership.identity import fingerprint
+from support.bookkeeping import command
 from support.in_process import Federation
 from support.real import RealFederation, blindsum, eventually
 from support.studies import table_study, write_table
@@ -24,6 +25,7 @@ def next_participants(federation, job_id, wanted):
     return False
 
 
+@pytest.mark.slow
 def test_sites_come_and_go_during_a_job(tmp_path):
     job, sites = table_study(tmp_path)
     with RealFederation(tmp_path) as federation:
@@ -65,6 +67,7 @@ def test_sites_come_and_go_during_a_job(tmp_path):
     assert [account.released for account in federation.budget("c").accounts] == [True]
 
 
+@pytest.mark.slow
 def test_certificates_renew_under_a_running_job_and_an_expired_site_returns(tmp_path):
     job, sites = table_study(tmp_path)
     with RealFederation(tmp_path, f"certificate_days = {30 / 86400}\n") as federation:
@@ -122,7 +125,7 @@ def test_a_site_with_pins_sums_only_with_them(tmp_path, pinned, rounds):
     federation.folders["a"].pins.unlink()
     for name in pinned:
         key = federation.folders[name if name.islower() else "b"].identity().public
-        blindsum(
+        command(
             "client", "trust", federation.folders["a"].path, name.lower(), fingerprint(key).upper()
         )
     summary = federation.run()
@@ -131,6 +134,7 @@ def test_a_site_with_pins_sums_only_with_them(tmp_path, pinned, rounds):
     assert bool(federation.uploads("a")) == (rounds == "abcd")
 
 
+@pytest.mark.slow
 def test_datasets_and_pins_explain_their_mistakes(tmp_path):
     site = RealFederation(tmp_path).enrol("a", data=write_table(tmp_path / "a.csv")).path
     copy = shutil.copy(tmp_path / "a.csv", tmp_path / "copy.csv")

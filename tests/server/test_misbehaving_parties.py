@@ -38,7 +38,7 @@ def test_sites_refuse_less_noise_than_they_calibrated(tmp_path, monkeypatch):
     assert not any(map(federation.uploads, "abc"))
 
 
-def test_a_site_stops_at_the_cap_however_many_rounds_are_asked(tmp_path, monkeypatch):
+def test_a_site_stops_at_its_budget_however_many_rounds_are_asked(tmp_path, monkeypatch):
     """This coordinator throws each total away, ignores budgets, and asks again."""
 
     def discard(total, plan):

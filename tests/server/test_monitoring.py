@@ -11,7 +11,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from blindsum.simulation.federation import free_port
-from blindsum_common.algorithms.training import monitor
+from blindsum_server.jobs import base
 from support.in_process import Federation
 from support.real import RealFederation, blindsum, eventually
 from support.studies import classifier_study, table_study, vector_study
@@ -49,8 +49,8 @@ def test_a_stall_and_a_certificate_near_its_end_are_warned_of_while_they_last(
             coordinator.review()
             assert not {"stall", "certificate"} & coordinator.summary(job_id).warnings.keys()
             with monkeypatch.context() as patch:
-                patch.setattr(monitor, "_LEAST_STALL_SECONDS", 0)
-                patch.setattr(monitor, "_STALL_ROUNDS", 0)
+                patch.setattr(base, "_LEAST_STALL_SECONDS", 0)
+                patch.setattr(base, "_STALL_ROUNDS", 0)
                 patch.setattr(coordinator.registry, "expiries", lambda: {"b": 86400.0})
                 coordinator.review()
             lines = "\n".join(coordinator.summary(job_id).lines())
@@ -72,6 +72,7 @@ def test_promtool_accepts_the_rules_and_the_dashboards_queries(tmp_path):
     subprocess.run(["promtool", "check", "rules", "--lint=none", tmp_path / "queries"], check=True)
 
 
+@pytest.mark.slow
 def test_a_real_job_is_watched_scraped_audited_and_reported(tmp_path):
     job, sites = table_study(tmp_path)
     port, policy = free_port(), 'organisation = "St <b>Anne</b> | =1+1"\ncountry = "CH"\n'

@@ -15,10 +15,10 @@ import safetensors.numpy
 from blindsum.jobs.remote import CoordinatorClient
 from blindsum.simulation.federation import free_port
 from blindsum_client.privacy.ledger.budget import job_epsilon
+from blindsum_common.algorithms.base import Snapshot
 from blindsum_common.errors import BlindsumError, StorageError
-from blindsum_common.model.manifest import FlatModel
 from blindsum_common.storage.database import open_database
-from blindsum_server.storage.checkpoint import Checkpoint, JobFolder, Progress
+from blindsum_server.storage.checkpoint import Checkpoint, JobFolder
 from blindsum_server.storage.store import MIGRATIONS
 from support.in_memory_sum import make_study
 from support.real import NO_PRIVACY, RealFederation, blindsum, eventually
@@ -38,6 +38,7 @@ def goes_on(federation, job_id):
     eventually(lambda: (rounds() or 0) > done + 2)
 
 
+@pytest.mark.slow
 def test_a_standby_takes_over_and_two_never_run_one_job(tmp_path, new_database):
     job, sites = table_study(tmp_path)
     options, spare = ["--database", new_database()], free_port()
@@ -87,6 +88,7 @@ def test_a_standby_takes_over_and_two_never_run_one_job(tmp_path, new_database):
     assert "Traceback" not in logs
 
 
+@pytest.mark.slow
 def test_members_come_and_go_beside_a_coordinator_on_postgresql(tmp_path, new_database):
     with RealFederation(tmp_path, options=["--database", new_database()]) as federation:
         federation.start("coordinator")
@@ -97,6 +99,7 @@ def test_members_come_and_go_beside_a_coordinator_on_postgresql(tmp_path, new_da
         assert "All 3 entries" in blindsum("audit", "verify", federation.server).stdout
 
 
+@pytest.mark.slow
 def test_a_running_federation_is_backed_up_and_restored(tmp_path, new_database):
     job, sites = table_study(tmp_path, "abcd")
     with RealFederation(tmp_path) as federation:
@@ -203,6 +206,7 @@ def filled(folder):
     (folder / "filler").unlink()
 
 
+@pytest.mark.slow
 def test_full_disks_pause_a_job_and_corrupt_nothing(tmp_path):
     width = 300_000  # Uploads this large are spooled to disk.
     job, sites = vector_study(tmp_path, {name: np.ones((1, width)) for name in "abc"})
@@ -239,8 +243,7 @@ def test_full_disks_pause_a_job_and_corrupt_nothing(tmp_path):
 
 
 def test_a_checkpoint_that_a_standby_prunes_halfway_is_a_storage_error(tmp_path, monkeypatch):
-    manifest = make_study().manifest
-    folder = JobFolder(tmp_path, manifest)
+    folder = JobFolder(tmp_path, make_study())
     monkeypatch.setattr("safetensors.numpy.save_file", lambda *_: folder.prune(1, None))
     with pytest.raises(StorageError, match="Another coordinator"):
-        folder.save(Checkpoint(Progress(), FlatModel(manifest)))
+        folder.save(0, Checkpoint(Snapshot({"model": np.zeros(32, np.uint8)})))

@@ -8,6 +8,7 @@ import time
 
 import safetensors.numpy
 
+from blindsum.cli.main import app
 from blindsum.jobs.remote import CoordinatorClient
 from blindsum.jobs.results import write_results
 from blindsum.jobs.submission import Submission
@@ -49,7 +50,8 @@ class RealFederation:
         self.root, self.port, self.processes = root, free_port(), {}
         self.server, self.lead = root / "coordinator", root / "lead"
         self.commands = {}  # By name, what to start in place of the plain command.
-        blindsum("server", "init", self.server, "--host", host, "--port", self.port, *options)
+        words = "server", "init", self.server, "--host", host, "--port", self.port, *options
+        app([*map(str, words)], standalone_mode=False)
         with (self.server / "server.toml").open("a") as file:
             file.write(settings)
 

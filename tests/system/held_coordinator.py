@@ -4,6 +4,7 @@ While the file `hold` beside its folder names a step, it writes `held` there and
 """
 
 import contextlib
+import json
 import sys
 import time
 from pathlib import Path
@@ -43,14 +44,15 @@ def note_upload(aggregator, site, contribution):
             reach("mid-upload")
         else:
             with (ROOT / "uploads").open("a") as file:
-                file.write(f"{site} {plan.number} {plan.kind} {plan.noise_multiplier!r}\n")
+                noise = dict(zip(plan.queries, plan.noise_multipliers, strict=False))
+                file.write(json.dumps([site, plan.number, noise]) + "\n")
 
 
 before(SecAggRound, "_gather_keys", lambda _: reach("keys"))
 before(SecAggRound, "_close_phase", lambda _, aggregator: reach(aggregator.phase))
 before(MaskingAggregator, "_shares_for", lambda it, _: len(it.present) == 4 and reach("all dealt"))
 before(Aggregator, "receive", note_upload)
-before(JobFolder, "save", lambda _, checkpoint: checkpoint.progress.round and reach("checkpoint"))
+before(JobFolder, "save", lambda _, round, checkpoint: round and reach("checkpoint"))
 before(JobStore, "save", lambda _, summary, *rounds: rounds and reach("record"))
 before(JobFolder, "prune", lambda *_: reach("prune"))
 main()

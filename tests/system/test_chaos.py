@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import random
 import sys
@@ -29,7 +30,7 @@ EVENTS = int(os.environ.get("BLINDSUM_CHAOS", "9"))
 STEPS = ["keys", "shares", "upload", "mid-upload", "opening", "checkpoint", "record", "prune"]
 VICTIMS = ["coordinator", "link", "daemon", "worker"]
 SITES = "abcd"
-pytestmark = pytest.mark.timeout(300 + 20 * EVENTS)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300 + 20 * EVENTS)]
 
 # Wide enough for an upload of two chunks, with shuffling and dropout to reproduce.
 TASK = """
@@ -148,15 +149,11 @@ def test_with_privacy_no_ledger_shows_less_than_the_coordinator_received(tmp_pat
         federation.stop("coordinator", kill=True)
         federation.start("coordinator")
         assert federation.status(job_id)["state"] == "cancelled"
-    uploads = [line.split() for line in (tmp_path / "uploads").read_text().splitlines()]
-    assert max(Counter((site, number) for site, number, *_ in uploads).values()) == 1
+    uploads = [json.loads(line) for line in (tmp_path / "uploads").read_text().splitlines()]
+    assert max(Counter((site, number) for site, number, _ in uploads).values()) == 1
     for name in SITES:
         (account,) = federation.budget(name).accounts
-        sent = [
-            float(sigma)
-            for site, _, kind, sigma in uploads
-            if (site, int(kind)) == (name, TRAINING)
-        ]
+        sent = [noise[TRAINING] for site, _, noise in uploads if site == name and TRAINING in noise]
         cost = compute_rdp(
             q=0.1, noise_multiplier=max(sent), steps=len(sent), orders=account.renyi_order
         )

@@ -9,8 +9,8 @@ from blindsum.jobs.remote import CoordinatorClient
 from support.real import RealFederation, eventually
 from support.studies import table_study
 
-ROUNDS, JOBS = (2000, 50) if os.environ.get("BLINDSUM_ENDURANCE") else (500, 0)
-pytestmark = pytest.mark.timeout(300 + 30 * JOBS)
+ROUNDS, JOBS = (2000, 50) if os.environ.get("BLINDSUM_ENDURANCE") else (500, 3)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300 + 30 * JOBS)]
 
 
 @pytest.fixture
@@ -56,7 +56,6 @@ def test_over_rounds(federation):
     assert len(list((federation.server / "jobs" / job_id).iterdir())) <= 4
 
 
-@pytest.mark.skipif(not JOBS, reason="only in the long run")
 def test_over_jobs(federation):
     readings = []
     for _ in range(JOBS + 3):

@@ -19,6 +19,7 @@ from support.real import COMMAND, NO_PRIVACY, RealFederation, blindsum
 from support.relay import Relay
 from support.studies import VECTOR_TASK, table_study, vector_study
 
+pytestmark = pytest.mark.slow
 PASSWORD = "Basic " + base64.b64encode(b"site:secret").decode()
 
 
@@ -119,8 +120,10 @@ def namespaces():
                 ip(f"netns add {space}")
                 stack.callback(ip, f"netns delete {space}")
                 ip(f"-n {space} link set lo up")
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("needs iproute2, and the right to make network namespaces")
+        except OSError:
+            pytest.skip("needs iproute2")
+        except subprocess.CalledProcessError:
+            pytest.skip("needs the right to make network namespaces")
         hub = names["coordinator"]
         for number, name in enumerate("abc"):
             ip(f"-n {hub} link add to-{name} type veth peer name uplink netns {names[name]}")

@@ -13,7 +13,7 @@ import pytest
 from support.real import COMMAND, RealFederation, blindsum, eventually
 from support.studies import VECTOR_TASK, python_job, table_study
 
-pytestmark = pytest.mark.xdist_group("commands")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("commands")]
 
 
 @pytest.fixture(scope="module")

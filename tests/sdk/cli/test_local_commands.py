@@ -15,6 +15,7 @@ def site_options(sites):
     return [word for name, path in sites.items() for word in ("--site", f"{name}={path}")]
 
 
+@pytest.mark.slow
 def test_the_demo_trains_and_says_what_to_try_next(tmp_path):
     shown = blindsum("demo", cwd=tmp_path).stdout
     assert "round 300/300 | 3 sites" in shown
@@ -24,7 +25,8 @@ def test_the_demo_trains_and_says_what_to_try_next(tmp_path):
     assert (tmp_path / "blindsum-demo/predictions.csv").exists()
 
 
-def test_draft_sample_and_simulate_make_a_rehearsal_in_any_locale(tmp_path):
+@pytest.mark.slow
+def test_draft_sample_and_simulate_work_together_in_any_locale(tmp_path):
     _, sites = table_study(tmp_path)
     sites["a"].write_text(sites["a"].read_text().replace("marker", "größe"), encoding="utf-8")
     ascii_only = {
@@ -40,6 +42,7 @@ def test_draft_sample_and_simulate_make_a_rehearsal_in_any_locale(tmp_path):
     assert json.loads((tmp_path / "out/summary.json").read_text())["unit"] == "person"
 
 
+@pytest.mark.slow
 def test_both_engines_give_the_same_model(tmp_path):
     job, sites = table_study(tmp_path)
     for engine in ("inline", "processes"):
@@ -51,6 +54,7 @@ def test_both_engines_give_the_same_model(tmp_path):
     assert inline.read_bytes() == processes.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_task_that_hangs_or_dies_fails_at_its_site_alone(tmp_path):
     rows = {"a": [[1]], "b": [[2]], "c": [[3]], "hangs": [[-1]], "dies": [[-2]]}
     job, sites = vector_study(tmp_path, rows)
@@ -73,6 +77,7 @@ def test_a_task_that_hangs_or_dies_fails_at_its_site_alone(tmp_path):
     assert json.loads((tmp_path / "out/summary.json").read_text())["rounds"] == 2
 
 
+@pytest.mark.slow
 def test_a_failed_simulation_keeps_the_earlier_model(tmp_path):
     job, sites = table_study(tmp_path)
     command = ["simulate", job, *site_options(sites), "--out", tmp_path / "out"]
@@ -108,6 +113,7 @@ def test_bad_input_names_its_remedy(tmp_path, command, remedy):
     assert remedy in blindsum(*command.split(), cwd=tmp_path, status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["sharing", "homomorphic"])
 def test_real_daemons_open_relayed_sums(tmp_path, protocol):
     job, sites = vector_study(tmp_path, {name: [[n, -n]] for n, name in enumerate("abc")})

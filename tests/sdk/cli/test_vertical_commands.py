@@ -4,6 +4,7 @@ import json
 import runpy
 from pathlib import Path
 
+import pytest
 from sklearn.metrics import roc_auc_score
 
 from support.real import RealFederation, blindsum, eventually
@@ -18,6 +19,7 @@ def draft(sites, *more, status=0):
     return blindsum("job", "draft", *parties, "--dataset=clinic", *more, status=status)
 
 
+@pytest.mark.slow
 def test_from_a_draft_through_a_kill_to_scores_that_only_the_label_holder_gets(tmp_path):
     job, sites = vertical_study(tmp_path)
     job.write_text(draft(sites, "--id=ID", "--target=default").stdout)
@@ -80,6 +82,7 @@ def test_a_draft_needs_one_label_holder_and_the_id_everywhere(tmp_path):
     assert "--id COL" in draft(sites, "--target=default", status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_split_learning_example_reads_digits(tmp_path):
     sites = runpy.run_path(str(EXAMPLE / "prepare.py"))["prepare"](tmp_path)
     options = (f"--site={name}={path}" for name, path in sites.items())

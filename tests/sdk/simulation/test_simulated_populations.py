@@ -127,6 +127,7 @@ def test_dropouts_cost_no_round_and_a_folder_can_hold_the_sites(tmp_path):
     assert min(line["sites"] for line in rounds(tmp_path / "out")) < 9
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the extra `ray`")
 def test_ray_on_two_nodes_gives_the_same_model_as_inline(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")

@@ -48,8 +48,8 @@ def test_a_broken_task_does_not_tell_a_small_site_from_one_with_a_row_more(tmp_p
     federation = on_default_policies(*study)
     assert federation.run().state == "finished"
     for site in sizes:
-        standings = [it.status for it in federation.received[site] if it.HasField("status")]
-        assert standings[-1].decision == DECISION_ACCEPTED
+        statuses = [it.status for it in federation.received[site] if it.HasField("status")]
+        assert statuses[-1].decision == DECISION_ACCEPTED
         assert "Training failed on all" in federation.log(site)
 
 

@@ -39,7 +39,7 @@ class Recording:
             sender, data = line.decode().split(" ")
             if sender == "plan":
                 plan = Plan.FromString(bytes.fromhex(data))
-                plans[plan.kind] = plan
+                plans |= dict.fromkeys(plan.queries, plan)
             else:
                 frames[sender].append(ConnectRequest.FromString(bytes.fromhex(data)))
         return frames, plans
@@ -80,6 +80,7 @@ def view_of(frames, job_id):
 def statistics_of(frames, plan):
     chunks = [it.contribution for it in frames if it.contribution.HasField("upload")]
     data = b"".join(it.upload.data for it in chunks if it.number == plan.number)
+    assert plan.segments[0].name == STATISTICS
     return fixed_point.reals(
         np.frombuffer(data, fixed_point.dtype(plan)), plan, slice(0, plan.segments[0].length)
     )
@@ -97,6 +98,7 @@ def has_left(frames, job_id):
     return any(it.contribution.HasField("upload") for it in said) and bool(said[-1].ledger.spending)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("BLINDSUM_NEIGHBOURS", 1))))
 def test_the_coordinator_cannot_tell_neighbouring_tables_apart(tmp_path, seed):
@@ -135,7 +137,7 @@ def test_the_coordinator_cannot_tell_neighbouring_tables_apart(tmp_path, seed):
 def assert_within_the_sensitivity(frames, plan):
     """The row moves the site's statistics by no more than it was clipped to."""
     own = {site: statistics_of(frames[site], plan) for site in SITES}
-    bound, noise = plan.segments[0].bound, plan.segments[0].noise
+    bound, noise = plan.segments[0].l2_sensitivity, plan.segments[0].noise
     assert np.linalg.norm(own[WITHOUT]) > 20 * bound
     for values in own.values():
         most = bound + 2.5 * noise * np.sqrt(2 * len(values))

@@ -1,5 +1,6 @@
 """Whole yolo jobs, from the analyst's checkpoint to the one that stock Ultralytics loads."""
 
+import contextlib
 import fractions
 import json
 import os
@@ -19,11 +20,12 @@ from blindsum_client.executors.pytorch.yolo.images import network_input
 from blindsum_client.executors.pytorch.yolo.library import ultralytics
 from blindsum_client.executors.pytorch.yolo.network import class_outputs
 from blindsum_client.executors.pytorch.yolo.task import Detection
+from blindsum_client.privacy.ledger import Ledger
+from blindsum_common.algorithms.training import algorithm
 from blindsum_common.errors import BlindsumError, InputError
 from blindsum_common.job.load import load_job
 from blindsum_common.results.summary import MODEL_FILE
 from blindsum_common.tasks.yolo import YoloTask
-from blindsum_server.jobs import runner
 from support.drawn import CLASSES, draw_site, needs_ultralytics, three_sites, write_job
 
 pytestmark = needs_ultralytics
@@ -81,7 +83,7 @@ def test_every_round_starts_from_the_global_model_and_no_tensor_changes_form(
     tmp_path, pretrained, monkeypatch
 ):
     job, starts, totals = write_job(tmp_path), [], []
-    train, advance = Detection.train, runner.advance
+    train, update = Detection.train, algorithm.server_update
 
     def watched_train(self, model, batches, optimizer):
         starts.append(copied(model))
@@ -91,13 +93,13 @@ def test_every_round_starts_from_the_global_model_and_no_tensor_changes_form(
         with torch.no_grad():
             self.metrics(model, next(iter(batches)))
 
-    def watched_advance(*arguments):
-        after = advance(*arguments)
+    def watched_update(*arguments):
+        after = update(*arguments)
         totals.append({info.name: torch.tensor(it) for info, it in after.model.tensors()})
         return after
 
     monkeypatch.setattr(Detection, "train", watched_train)
-    monkeypatch.setattr(runner, "advance", watched_advance)
+    monkeypatch.setattr(algorithm, "server_update", watched_update)
     sites = {name: draw_site(tmp_path / name, count=16) for name in "ab"}
     sites["c"] = draw_site(tmp_path / "c", ["blue", "red"], count=16)
     settings = {"task.weights": str(pretrained), "training.rounds": 3, "training.local_steps": 1}
@@ -171,7 +173,9 @@ def test_a_site_can_check_a_job_without_the_analysts_checkpoint(tmp_path, capsys
     job = write_job(tmp_path)
     (root := tmp_path / "members").mkdir()
     site = SimulatedFederation(root, load_job(job), tmp_path, three_sites(tmp_path)).sites["a"]
-    assert _check_job(site, load_job(job, {"task.weights": "elsewhere.pt"}), tmp_path)
+    with contextlib.closing(Ledger(site.ledger)) as ledger:
+        budget = ledger.budget("boxes")
+    assert _check_job(site, budget, load_job(job, {"task.weights": "elsewhere.pt"}), tmp_path)
     assert "4 records to train on" in capsys.readouterr().out
 
 
