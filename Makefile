@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+YOLO_TESTS := tests/client/executors/yolo
+YOLO_TORCH ?= torch==2.14.1 torchvision==0.29.1
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore $(YOLO_TESTS)
 # The protocol's package is blindsum.v1, and its generated code lives in blindsum_common.v1.
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/blindsum/v1/*.proto \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
@@ -7,7 +10,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/blindsum/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) && \
 	perl -pi -e 's/\bblindsum(\.v1 import|\.v1\.[a-z]+_pb2)/blindsum_common$$1/g' $(1)/blindsum/v1/*
 
-.PHONY: install demo test test-yolo lint proto
+.PHONY: install install-yolo demo test test-all test-yolo lint proto
 
 install: .venv/installed
 
@@ -22,16 +25,24 @@ demo: install
 # The tests start hundreds of processes, which should not each compile the source.
 test: install
 	$(BIN)/python -m compileall -q common server client sdk
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST) -m 'not slow'
+
+test-all: test
+	$(PYTEST) -m slow
 
 # Apart from .venv, since Ultralytics is AGPL-3.0 and its torchvision chooses the torch.
-.venv-yolo/installed: pyproject.toml
+# Most of these gigabytes are never imported, so they are not compiled.
+.venv-yolo/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-yolo
-	.venv-yolo/bin/pip install --quiet --editable '.[yolo]' pytest pytest-timeout
+	grep -v '^torch==' constraints.txt > .venv-yolo/constraints.txt
+	.venv-yolo/bin/pip install --quiet --no-compile --constraint .venv-yolo/constraints.txt \
+		--editable '.[yolo]' $(YOLO_TORCH) pytest pytest-timeout
 	touch $@
 
-test-yolo: .venv-yolo/installed
-	.venv-yolo/bin/pytest tests/yolo
+install-yolo: .venv-yolo/installed
+
+test-yolo: install-yolo
+	.venv-yolo/bin/pytest $(YOLO_TESTS)
 
 lint: install
 	$(BIN)/ruff check .
