@@ -131,9 +131,12 @@ def test_dropouts_cost_no_round_and_a_folder_can_hold_the_sites(tmp_path):
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the extra `ray`")
 def test_ray_on_two_nodes_gives_the_same_model_as_inline(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1")
+    # Otherwise Ray dials this machine's outward address, in place of loopback.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     from ray.cluster_utils import Cluster
 
+    # That process asks the clouds' metadata services where it is, even with reporting off.
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
     job, sites = classifier_study(tmp_path, "abcdef")
     settings, cluster = PLAIN | {"training.algorithm": "fedavg"}, Cluster()
     try:
