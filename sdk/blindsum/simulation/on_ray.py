@@ -118,13 +118,17 @@ def run(
         raise missing_extra("The engine ray needs an extra", "ray") from None
     own = not ray.is_initialized()
     try:
-        if own:
-            ray.init(address or "local", include_dashboard=False, logging_level=logging.ERROR)
+        if own and address:
+            ray.init(address, logging_level=logging.ERROR)
+        elif own:
+            with without_api_server():
+                # Ray would ask Google's metadata service about a TPU that it found.
+                ray.init("local", resources={"TPU": 0}, logging_level=logging.ERROR)
     except (OSError, ValueError) as error:
         raise BlindsumError(f"Cannot start or reach Ray: {error}") from None
     data, job = simulated.data, simulated.submission.job
     split = data if isinstance(data, Split) and job.task.executor != "tabular" else None
-    actor = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(WorkerActor)
+    actor: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(WorkerActor)
     count = max(min(int(ray.available_resources().get("CPU", 1)), len(data)), 1)
     hosts = [actor.remote(dict(simulated.submission.package.files), split) for _ in range(count)]
     try:
@@ -136,6 +140,28 @@ def run(
             ray.kill(host)
         if own:
             ray.shutdown()
+
+
+@contextlib.contextmanager
+def without_api_server() -> Iterator[None]:
+    """Keep a head node that starts meanwhile from running Ray's API server.
+
+    That process asks the metadata services of three clouds where it is, even with the dashboard
+    and usage reporting off, and Ray has no setting against it. Actors do not need it.
+    """
+    from ray._private.node import Node
+
+    start = vars(Node).get("start_api_server")
+    if start is None:
+        raise BlindsumError(
+            "This version of Ray cannot be kept from contacting other hosts. Install Ray 2.61, "
+            "or start a cluster yourself and name it with --ray-address."
+        )
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Node.start_api_server = start  # type: ignore[method-assign]
 
 
 @contextlib.contextmanager

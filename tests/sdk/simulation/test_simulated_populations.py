@@ -8,7 +8,7 @@ import torch
 from safetensors.numpy import load_file
 
 import blindsum
-from blindsum.simulation import population
+from blindsum.simulation import on_ray, population
 from blindsum.simulation.federation import SimulatedFederation
 from blindsum.simulation.split import Split
 from blindsum_common.job.load import load_job
@@ -135,13 +135,12 @@ def test_ray_on_two_nodes_gives_the_same_model_as_inline(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     from ray.cluster_utils import Cluster
 
-    # That process asks the clouds' metadata services where it is, even with reporting off.
-    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
     job, sites = classifier_study(tmp_path, "abcdef")
     settings, cluster = PLAIN | {"training.algorithm": "fedavg"}, Cluster()
     try:
-        for _ in range(2):
-            cluster.add_node(num_cpus=1, include_dashboard=False, node_ip_address="127.0.0.1")
+        with on_ray.without_api_server():
+            for _ in range(2):
+                cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1")
         for engine in "inline", "ray":
             given = {"engine": engine, "overrides": settings, "ray_address": cluster.address}
             blindsum.simulate(job, sites, tmp_path / engine, **given)
@@ -149,3 +148,27 @@ def test_ray_on_two_nodes_gives_the_same_model_as_inline(tmp_path, monkeypatch):
         cluster.shutdown()
     one, other = (load_file(tmp_path / engine / MODEL_FILE) for engine in ("inline", "ray"))
     assert all(np.array_equal(one[name], other[name]) for name in one)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the extra `ray`")
+def test_a_local_ray_stays_on_loopback_and_starts_no_api_server(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    import ray
+
+    def refuse(*_, **__):
+        pytest.fail("Ray's API server would have started")
+
+    def note_nodes():
+        addresses.extend(node["NodeManagerAddress"] for node in ray.nodes())
+        shutdown()
+
+    addresses, shutdown = [], ray.shutdown
+    monkeypatch.setattr("ray._private.services.start_api_server", refuse)
+    monkeypatch.setattr(ray, "shutdown", note_nodes)
+    job, sites = table_study(tmp_path)
+    settings = {"training.rounds": 2}
+    summary = blindsum.simulate(job, sites, tmp_path / "out", engine="ray", overrides=settings)
+    assert summary.rounds == 2
+    assert addresses == ["127.0.0.1"]
