@@ -144,8 +144,8 @@ class Request(Message):
     examples_per_second: float | None = None  # As the administrator declared it.
     padded_units: int = 0  # Work as if the part that is read had so many units, if it has fewer.
 
-    def parameters(self, inputs: Mapping[str, Array]) -> Parameters:
-        return Parameters(self.round, self.clip, self.resolution, inputs)
+    def parameters(self, inputs: Mapping[str, Array], site: str = "") -> Parameters:
+        return Parameters(self.round, self.clip, self.resolution, inputs, site)
 
 
 class Executor(Protocol):

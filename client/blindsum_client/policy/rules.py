@@ -51,6 +51,7 @@ allow_site_unit = false
 allow_no_privacy = false
 
 # Accept jobs in which the coordinator sees this site's own update, with its noise but no mask.
+# That includes figures for each site, in a job without differential privacy.
 allow_unmasked = false
 
 # Accept homomorphic sums. A coordinator that cheats, or is joined by one site, can then see this
@@ -184,6 +185,13 @@ class Policy(Section):
                 "allow_unmasked",
                 not job.masked and not self.allow_unmasked,
                 'this site needs aggregation.protocol = "masking"',
+            ),
+            (
+                "allow_unmasked",
+                job.masked
+                and job.task.shows_sites
+                and not (privacy.enabled or self.allow_unmasked),
+                "this site needs differential privacy in a job with figures for each site",
             ),
             (
                 "allow_homomorphic",

@@ -11,6 +11,7 @@ from blindsum_common.job.spec import Job
 from blindsum_common.secagg.quantization import VOTES
 from blindsum_common.settings.compression import Compression
 from blindsum_common.settings.toml import parse_toml, read_toml, validate
+from blindsum_common.settings.training import Training
 
 # Setting one of a pair from the command line replaces the other in the file.
 _ALTERNATIVES = (
@@ -69,10 +70,19 @@ def idle_settings(job: Job) -> list[str]:
     by_method = f'with compression.method = "{job.compression.method}"'
     other_methods = Compression.model_fields.keys() - {"method", *compressor.settings}
     unused = "patience select evaluate_every server_optimizer server_learning_rate average"
+    if not job.task.has_model:
+        plain = Job.model_validate(job.model_dump(include={"name", "dataset", "task"}))
+        keys = [("training", key) for key in Training.model_fields if key != "timeout"]
+        keys += [("privacy", key) for key in ("clip", "sample_rate") if privacy.enabled]
+        return [
+            f"{section}.{key} has no effect in a job that trains nothing."
+            for section, key in keys
+            if getattr(getattr(job, section), key) != getattr(getattr(plain, section), key)
+        ]
     if job.vertical:
-        keys = {*unused.split(), *local_keys.split(), "mu"} - {"learning_rate"}
-        plain = Job.model_validate(job.model_dump(include={"name", "dataset", "task"})).training
-        idle = sorted(key for key in keys if getattr(training, key) != getattr(plain, key))
+        names = {*unused.split(), *local_keys.split(), "mu"} - {"learning_rate"}
+        usual = Job.model_validate(job.model_dump(include={"name", "dataset", "task"})).training
+        idle = sorted(key for key in names if getattr(training, key) != getattr(usual, key))
         return [f"training.{key} has no effect in a vertical job." for key in idle]
     rules = [
         ("training", local_keys, not training.is_local, algorithm),
@@ -96,8 +106,8 @@ def idle_settings(job: Job) -> list[str]:
     ]
     whys = {
         f"{section}.{key}": why
-        for section, keys, applies, why in reversed(rules)
-        for key in keys.split()
+        for section, listed, applies, why in reversed(rules)
+        for key in listed.split()
         if applies and key in getattr(job, section).model_fields_set
     }
     return [f"{key} has no effect {why}." for key, why in sorted(whys.items())]

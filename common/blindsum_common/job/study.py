@@ -48,6 +48,8 @@ class Study:
             raise InputError(f"The model's manifest: {error.errors()[0]['msg']}.") from None
         except (ValueError, RecursionError):
             raise InputError("The job is not valid JSON.") from None
+        if job.task.shows_sites and not job.sites:
+            raise InputError("A job with figures for each site must list them. Add sites = [...].")
         code = None
         if bool(manifest.tensors) != (job.task.has_model and not job.vertical):
             raise InputError("The model has no trainable weights to share, or must share none.")

@@ -44,6 +44,8 @@ class Parameters:
     resolution: float = math.inf  # For a query whose bins follow its noise.
     inputs: Mapping[str, Array] = field(default_factory=dict)  # As bytes, and not to be trusted.
 
+    site: str = ""  # The one that is computing. No shape may depend on it.
+
     def floats(self, name: str) -> Floats:
         """An input that holds float64 values."""
         values: Floats = self.inputs[name].view("<f8")

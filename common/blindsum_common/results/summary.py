@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue
 
 from blindsum_common.text import listing
 
@@ -237,6 +237,10 @@ class Summary(Scores):
     contributions: dict[str, float] = Field(default_factory=dict)  # Where there are groups.
     suspended: list[str] = Field(default_factory=list)
     assessment: SkewAssessment | None = None
+    # Of a job that estimates something: its main results in a few lines, and those figures that
+    # have no place in its tables, by name.
+    headlines: list[str] = Field(default_factory=list)
+    figures: dict[str, JsonValue] = Field(default_factory=dict)
     warnings: dict[str, str] = Field(default_factory=dict)  # Those that hold now, by kind.
     organisations: dict[str, Organisation] = Field(default_factory=dict)  # By site.
     site_protocol: int = 1  # The protocol version under which the job was submitted.
@@ -273,6 +277,7 @@ class Summary(Scores):
             lines.append(f"Contributions: {_ranked(self.contributions)}")
         if self.suspended:
             lines.append(f"Suspended: {', '.join(self.suspended)}")
+        lines += self.headlines
         if self.assessment:
             lines += self.assessment.lines()
         lines += [f"Warning: {warning}" for warning in self.warnings.values()]

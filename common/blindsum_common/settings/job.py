@@ -53,6 +53,11 @@ class TaskSection(Section):
         return None
 
     @property
+    def shows_sites(self) -> bool:
+        """Whether each site has places of its own in a sum, which then shows its own figures."""
+        return False
+
+    @property
     def id_columns(self) -> list[str]:
         """The columns by which rows are matched across sites."""
         return []

@@ -96,14 +96,15 @@ def submit(
     overrides: Set = None,
 ) -> None:
     """Queue a job, and print its id."""
-    from blindsum.jobs.submission import Submission, preview
+    from blindsum.jobs.submission import Submission, preview, with_sites
     from blindsum.jobs.unconfirmed import job_warnings
     from blindsum_common.job.load import load_job, parse_overrides
 
     remote = _remote(member)
     loaded = load_job(job, parse_overrides(overrides or []))
-    submission = Submission.build(loaded, job.parent)
     listed = remote.sites(loaded.sites or ())
+    loaded = with_sites(loaded, listed)
+    submission = Submission.build(loaded, job.parent)
     lines, warnings = preview(submission, len(listed))
     warnings += job_warnings(loaded, listed)
     for line in lines:

@@ -1,12 +1,14 @@
 """A job file made ready to travel, and what its submitter should know first."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import safetensors.numpy
 
 from blindsum.jobs.traffic import expected_traffic, traffic_line
+from blindsum_common.errors import InputError
 from blindsum_common.job.checks import require_working_rule
 from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.load import idle_settings
@@ -42,6 +44,24 @@ class Submission:
             job=job.model_dump_json(), manifest=manifest.model_dump_json(), files=files
         )
         return cls(job, package, weights)
+
+
+def with_sites(job: Job, listed: Sequence[dict[str, Any]]) -> Job:
+    """Name the sites of a job that has figures for each: those online that may have its dataset."""
+    if job.sites or not job.task.shows_sites:
+        return job
+    names = [
+        site["name"]
+        for site in listed
+        if site["online"]
+        and job.dataset in [it["name"] for it in site["datasets"] or [{"name": job.dataset}]]
+    ]
+    if len(names) < job.quorum:
+        raise InputError(
+            f"A job with figures for each site needs {job.quorum} sites, and {len(names)} are "
+            f'online with the dataset "{job.dataset}". Wait, or list them in sites = [...].'
+        )
+    return job.model_copy(update={"sites": sorted(names)})
 
 
 def _first_model(job: Job, folder: Path) -> tuple[Manifest, bytes]:

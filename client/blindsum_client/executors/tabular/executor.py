@@ -50,6 +50,7 @@ class TabularExecutor:
                 self._queries[query.name] = self._tried(query, len(schema.columns))
             if query.update and query.update.local_steps:
                 self._local = LocalTraining(job, setup.site, query.update.compressor.model_input)
+        key = bytes.fromhex(setup.split_key)
         by_content = job.training.validation and job.privacy.unit != "person"
         with failing("data", "Cannot open the dataset"):
             contents = contents_of(setup.data)
@@ -58,9 +59,9 @@ class TabularExecutor:
                 setup.registration,
                 schema,
                 person=setup.person,
-                content_key=bytes.fromhex(setup.split_key) if by_content else None,
+                content_key=key if by_content else None,
             )
-            self.table = SiteTable(self._alter(rows), setup, job)
+            self.table = SiteTable(self._alter(rows), job, key, by_place=setup.split_by_place)
         report, warnings = describe_fit(rows, schema)
         return Prepared(
             units=len(self.table.parts.training),
@@ -96,7 +97,7 @@ class TabularExecutor:
         """Do nothing, since a table's model keeps no state at a site."""
 
     def _answer(self, rows: RowQuery, units: Units, request: Request) -> Floats:
-        given = request.parameters(self.inputs)
+        given = request.parameters(self.inputs, self._setup.site)
         if rows.query.update and self._local:
             return self._local.change(rows, units, request, given)
         return rows.answer(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from blindsum_client.executors import holdout
-from blindsum_client.executors.interface import Setup, WorkError
+from blindsum_client.executors.interface import WorkError
 from blindsum_client.executors.units import BLANK, Parts, Units
 from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.privacy.query import Batch, Query
@@ -14,7 +14,8 @@ from blindsum_common.tabular.reading.rows import Rows
 class SiteTable:
     """A table's rows, grouped into units. `parts` has only the rows with a usable target."""
 
-    def __init__(self, rows: Rows, setup: Setup, job: JobSettings) -> None:
+    def __init__(self, rows: Rows, job: JobSettings, key: bytes, *, by_place: bool = False) -> None:
+        """`key` and `by_place` are as `split_key` and `split_by_place` in `Setup`."""
         self.rows = rows
         self.usable: Indices = np.flatnonzero(~np.isnan(rows.target))
         self._by_person = job.privacy.unit == "person"
@@ -31,9 +32,9 @@ class SiteTable:
                 for it in (rows.values, rows.target, rows.unknown)
             )
         )
-        key, held_out = bytes.fromhex(setup.split_key), job.training.validation
+        held_out = job.training.validation
         units = self._units(self.usable)
-        if setup.split_by_place:
+        if by_place:
             self.parts = Parts.by_coins(units, holdout.coins_by_place(key, len(units)), held_out)
             self._with_untargeted = self.parts
             return
