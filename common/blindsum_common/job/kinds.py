@@ -8,7 +8,10 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 from pydantic import Discriminator, Tag
 
 from blindsum_common.algorithms.base import Algorithm
-from blindsum_common.algorithms.kaplan_meier import KaplanMeier, SurvivalTask
+from blindsum_common.algorithms.regression.algorithm import Regression
+from blindsum_common.algorithms.regression.task import RegressionTask
+from blindsum_common.algorithms.survival.algorithm import Survival
+from blindsum_common.algorithms.survival.task import SurvivalTask
 from blindsum_common.algorithms.training.algorithm import FederatedTraining
 from blindsum_common.model.manifest import NO_MODEL, Manifest
 from blindsum_common.privacy.query import Query
@@ -31,7 +34,8 @@ KINDS = {
     "table": Kind(TableTask, FederatedTraining),
     "python": Kind(PythonTask, FederatedTraining),
     "yolo": Kind(YoloTask, FederatedTraining),
-    "survival": Kind(SurvivalTask, KaplanMeier),
+    "regression": Kind(RegressionTask, Regression),
+    "survival": Kind(SurvivalTask, Survival),
     "vertical": Kind(VerticalTask, None),  # Its parties exchange embeddings, and add no sums.
 }
 
@@ -39,6 +43,7 @@ AnyTask: TypeAlias = Annotated[
     Annotated[TableTask, Tag("<table>")]
     | Annotated[PythonTask, Tag("<python>")]
     | Annotated[YoloTask, Tag("<yolo>")]
+    | Annotated[RegressionTask, Tag("<regression>")]
     | Annotated[SurvivalTask, Tag("<survival>")]
     | Annotated[VerticalTask, Tag("<vertical>")],
     Discriminator(

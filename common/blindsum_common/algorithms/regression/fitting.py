@@ -1,0 +1,206 @@
+"""The sequence of sums that fits a regression, and the state between them.
+
+One sum finds where the covariates lie. Some cheap Newton steps then approach the estimate, and
+whiten the covariates on the way. The last steps have most of the budget, and are averaged. Without
+noise, the steps simply go on until the model has settled.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from blindsum_common.algorithms.base import Arrays, Step
+from blindsum_common.algorithms.regression.families import Family
+from blindsum_common.algorithms.regression.inference import Fit, infer, newton_step
+from blindsum_common.algorithms.regression.moments import (
+    MOMENTS,
+    Moments,
+    moments_query,
+    read_moments,
+)
+from blindsum_common.algorithms.regression.scores import (
+    MODEL,
+    Coordinates,
+    ScoreQueries,
+    StepTotals,
+)
+from blindsum_common.algorithms.regression.terms import Terms
+from blindsum_common.algorithms.regression.whitening import first_coordinates, noise_edge, whitened
+from blindsum_common.arrays import Array, Floats
+from blindsum_common.privacy.query import Query
+from blindsum_common.secagg.aggregate import Aggregate
+
+APPROACH, ESTIMATE = "regression steps", "final regression steps"
+MOST_SUMS = 30
+_APPROACH_STEPS, _FINAL_STEPS, _FEWEST_FINAL_STEPS = 7, 6, 3
+_WHITEN_AFTER = 1, 3, _APPROACH_STEPS
+# Shares of the fit's budget, and within a step those of score, information and squared scores.
+_MOMENTS_SHARE, _APPROACH_SHARE = 0.06, 0.19
+_APPROACH_PARTS, _FINAL_PARTS = (0.4, 0.6), (0.62, 0.32, 0.06)
+# No step changes a term's part in the linear predictor by more than this, unless that is linear.
+_LONGEST_STEP = 1.5
+# Where the data say nothing, a coefficient has this deviation, for a category or for two
+# deviations of a number (Gelman et al. 2008).
+_WIDE = 2.5
+_SETTLED = 1e-7
+
+
+class Fitting:
+    """Fits one model within a share of a job's budget. Its state is some arrays by name."""
+
+    def __init__(self, terms: Terms, family: Family, budget_share: float, *, private: bool) -> None:
+        self._terms = terms
+        self._family = family
+        self._private = private
+        self._scores = scores = ScoreQueries(terms, family, weighted=private)
+        rest = 1 - _MOMENTS_SHARE - _APPROACH_SHARE
+        queries = [
+            moments_query(terms, family, budget_share * _MOMENTS_SHARE),
+            scores.query(
+                APPROACH, budget_share * _APPROACH_SHARE, _APPROACH_STEPS, _APPROACH_PARTS
+            ),
+            scores.query(ESTIMATE, budget_share * rest, _FINAL_STEPS, _FINAL_PARTS),
+        ]
+        self.queries = {query.name: query for query in queries}
+        self.sums = 1 + _APPROACH_STEPS + _FINAL_STEPS if private else MOST_SUMS
+
+    def first_query(self) -> Query:
+        return self.queries[MOMENTS]
+
+    def begin(self, aggregate: Aggregate) -> tuple[Arrays, Moments]:
+        """The state after the first sum."""
+        moments = read_moments(self._terms, self._family, aggregate)
+        start = moments.start
+        coordinates = first_coordinates(start, moments.centres, moments.deviations)
+        state = {
+            "model": np.concatenate([start.intercepts, np.zeros(len(self._terms))]),
+            # The size of a large change in each term: two deviations, or from 0 to 1.
+            "spans": np.where(self._terms.is_number, 2 * moments.deviations, 1.0),
+            "knots": np.array(start.knots, float),
+            "information": np.array(start.information),
+            "spread": np.array(start.spread),
+            "round": np.array(1),
+            "approached": np.array(0 if self._private else _APPROACH_STEPS),
+            "done": np.array(bool(start.problem)),
+        }
+        return state | _stored("coordinates", coordinates), moments
+
+    def next(self, state: Arrays) -> Step | None:
+        if state["done"]:
+            return None
+        query = self.queries[APPROACH if state["approached"] < _APPROACH_STEPS else ESTIMATE]
+        model = self._scores.as_input(state["model"], _coordinates(state), state["knots"])
+        return Step([query], int(state["round"]) + 1, {MODEL: model})
+
+    def update(self, state: Arrays, step: Step, aggregate: Aggregate) -> Arrays:
+        """The state after a Newton step's sum."""
+        totals = self._scores.read(aggregate, _coordinates(state))
+        history = (
+            [*_history(state), (state["model"], totals)]
+            if self._private
+            else [(state["model"], totals)]
+        )
+        state = {**state, "round": np.array(step.round)}
+        if step.queries[0].name == APPROACH:
+            return self._approached(state, history)
+        mean, totals = _averaged(history)
+        change = self._limited(state, newton_step(totals, _coordinates(state).matrix))
+        if self._private:
+            done = len(history) == _FINAL_STEPS
+        else:
+            done = step.round == MOST_SUMS or self._size_of(state, change).max() < _SETTLED
+        return _with_history(state, history) | {"model": mean + change, "done": np.array(done)}
+
+    def without(self, state: Arrays, step: Step) -> Arrays | None:
+        """The state if a step's budget has gone on failed sums, or None if too little is left."""
+        if step.queries[0].name == APPROACH:
+            return _with_history(state, []) | {"approached": np.array(_APPROACH_STEPS)}
+        enough = len(_history(state)) >= _FEWEST_FINAL_STEPS
+        return {**state, "done": np.array(True)} if enough else None
+
+    def fit(self, state: Arrays) -> Fit | None:
+        """The estimate, once the last step is in."""
+        if not (state["done"] and (history := _history(state))):
+            return None
+        (mean, totals), coordinates = _averaged(history), _coordinates(state)
+        count, wide = len(coordinates.scales), _WIDE * float(state["spread"])
+        # An intercept is the linear predictor at zero, and its range is about the centres.
+        shift = np.eye(len(mean))
+        shift[:count, count:] = -coordinates.centres
+        variances = np.r_[
+            np.full(count, (2 * wide) ** 2), (wide / state["spans"]) ** 2 + mean[count:] ** 2
+        ]
+        prior = (shift * variances) @ shift.T * (1 if self._private else 1e6)
+        return infer(
+            totals, coordinates.matrix, mean, prior, has_dispersion=self._family.has_dispersion
+        )
+
+    def centres(self, state: Arrays) -> Floats:
+        """The mean of each term, weighted by the information."""
+        return _coordinates(state).centres
+
+    def _size_of(self, state: Arrays, change: Floats) -> Floats:
+        """How much each entry of a change in the model alters the linear predictor."""
+        coordinates = _coordinates(state)
+        intercepts, coefficients = np.split(change, [len(coordinates.scales)])
+        sizes = np.r_[
+            intercepts + coordinates.centres @ coefficients, coefficients * state["spans"]
+        ]
+        found: Floats = np.abs(sizes) / state["spread"]
+        return found
+
+    def _approached(self, state: Arrays, history: list[tuple[Floats, StepTotals]]) -> Arrays:
+        """Step by the latest score and the recent information, and perhaps whiten by that."""
+        coordinates, count = _coordinates(state), int(state["approached"]) + 1
+        totals = replace(_averaged(history)[1], score=history[-1][1].score)
+        change = newton_step(totals, coordinates.matrix, least=noise_edge(totals))
+        changes = {
+            "model": state["model"] + self._limited(state, change),
+            "approached": np.array(count),
+        }
+        if count in _WHITEN_AFTER:
+            coordinates, history = whitened(coordinates, totals, float(state["information"])), []
+        return _with_history(state, history) | changes | _stored("coordinates", coordinates)
+
+    def _limited(self, state: Arrays, change: Floats) -> Floats:
+        """Shorten a step that would go beyond where the likelihood is roughly quadratic."""
+        if self._family.is_linear:
+            return change
+        return change / max(float(self._size_of(state, change).max()) / _LONGEST_STEP, 1.0)
+
+
+def _stored(prefix: str, value: Coordinates | StepTotals) -> dict[str, Array]:
+    return {f"{prefix}.{name}": np.asarray(it) for name, it in asdict(value).items()}
+
+
+def _under(prefix: str, state: Arrays) -> dict[str, Any]:
+    """The fields that `_stored` wrote. An array of no dimensions was a number."""
+    own = {k.removeprefix(f"{prefix}."): v for k, v in state.items() if k.startswith(f"{prefix}.")}
+    return {name: it if it.ndim else float(it) for name, it in own.items()}
+
+
+def _coordinates(state: Arrays) -> Coordinates:
+    return Coordinates(**_under("coordinates", state))
+
+
+def _history(state: Arrays) -> list[tuple[Floats, StepTotals]]:
+    """The model and the totals of each step since the coordinates last changed."""
+    count = sum(name.startswith("step model ") for name in state)
+    return [
+        (state[f"step model {n}"], StepTotals(**_under(f"step {n}", state))) for n in range(count)
+    ]
+
+
+def _with_history(state: Arrays, history: Sequence[tuple[Floats, StepTotals]]) -> dict[str, Array]:
+    after = {name: array for name, array in state.items() if not name.startswith("step ")}
+    for number, (model, totals) in enumerate(history):
+        after |= {f"step model {number}": model} | _stored(f"step {number}", totals)
+    return after
+
+
+def _averaged(history: Sequence[tuple[Floats, StepTotals]]) -> tuple[Floats, StepTotals]:
+    return np.mean([model for model, _ in history], axis=0), StepTotals.mean(
+        [it for _, it in history]
+    )

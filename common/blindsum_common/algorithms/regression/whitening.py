@@ -1,0 +1,69 @@
+"""Choosing coordinates in which the information is about the same in every direction."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from blindsum_common.algorithms.regression.families import Start
+from blindsum_common.algorithms.regression.scores import Coordinates, StepTotals
+from blindsum_common.arrays import Floats
+
+# A row has its full weight up to this many times the mean squared norm of whitened covariates.
+_ROOM = 2.0
+# Several intercepts each get this share of a coefficient's information. They matter less, and at
+# full scale they would take as much of a row's bound as that many covariates.
+_INTERCEPTS_SHARE = 0.35
+# How far the total information may be from that of the model without covariates.
+_DOUBT = 0.2
+
+
+def first_coordinates(start: Start, centres: Floats, deviations: Floats) -> Coordinates:
+    """Centre and scale each covariate by itself."""
+    count = len(start.shares)
+    share = max(_INTERCEPTS_SHARE, 1 / count)
+    # A very small stratum would otherwise have so large a scale that all its rows lose weight.
+    scales = np.sqrt(share / np.maximum(start.shares, 0.3 / count))
+    room = _ROOM * (len(centres) + share * count)
+    bounds = math.sqrt(room) * start.residual, room * start.variance
+    return Coordinates(centres, np.diag(1 / deviations), scales, *bounds)
+
+
+def noise_edge(totals: StepTotals) -> float:
+    """About the largest eigenvalue that the noise in the information has by itself."""
+    return totals.information_noise * math.sqrt(2 * len(totals.score))
+
+
+def whitened(before: Coordinates, totals: StepTotals, expected: float) -> Coordinates:
+    """Whiten by the information, as far as it stands out of its noise.
+
+    `expected` is the sum of the rows' variances in the model without covariates.
+    """
+    count, noise, information = len(before.scales), totals.information_noise, totals.information
+    measured = float(np.diag(information)[:count] @ before.scales**-2)
+    trust = _trust(_DOUBT * expected, noise * float(np.linalg.norm(before.scales**-2)))
+    total = max(expected + trust * (measured - expected), _DOUBT * expected)
+
+    means = information[count:, :count] @ (1 / before.scales) / total
+    error = noise / total * float(np.linalg.norm(1 / before.scales)) * math.sqrt(len(means) / 2)
+    means *= _share_of_signal(float(np.linalg.norm(means)), error)
+    covariance = information[count:, count:] / total - np.outer(means, means)
+
+    # Shrink towards the coordinates as they are (Ledoit and Wolf 2004).
+    identity = np.eye(len(means))
+    error = noise / total * math.sqrt(len(means) * (len(means) + 1) / 2)
+    signal = _share_of_signal(float(np.linalg.norm(covariance - identity)), error)
+    values, vectors = np.linalg.eigh(identity + signal * (covariance - identity))
+    least = min(max(noise_edge(totals) / total, 0.05), 1.0)
+    step = vectors / np.sqrt(np.maximum(values, least)) @ vectors.T
+    centres = before.centres + np.linalg.solve(before.whitening, means)
+    return replace(before, centres=centres, whitening=step @ before.whitening)
+
+
+def _trust(doubt: float, error: float) -> float:
+    """The weight of a measurement with this error against a guess with that doubt."""
+    return doubt**2 / (doubt**2 + error**2)
+
+
+def _share_of_signal(observed: float, noise: float) -> float:
+    return max(1 - (noise / observed) ** 2, 0.0) if observed else 0.0

@@ -1,0 +1,1 @@
+"""Survival analysis: Kaplan-Meier curves, a log-rank test, hazard ratios and predicted risk."""
