@@ -68,7 +68,15 @@ def study_of(kind, privacy):
 def design(frame):
     terms = frame[MEANS].astype(float)
     frame = frame.assign(STYPE=frame.STYPE.replace("OTH", "POCS"))
-    for term in ["SEX=M", "RCONSC=D", "RCONSC=U", "RXASP=Y", "STYPE=PACS", "STYPE=POCS", "STYPE=TACS"]:
+    for term in [
+        "SEX=M",
+        "RCONSC=D",
+        "RCONSC=U",
+        "RXASP=Y",
+        "STYPE=PACS",
+        "STYPE=POCS",
+        "STYPE=TACS",
+    ]:
         column, label = term.split("=")
         terms[term] = (frame[column] == label).astype(float)
     return terms

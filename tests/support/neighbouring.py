@@ -91,7 +91,7 @@ class Neighbours:
         for seed, scale in enumerate([0, 0.3, 1e4, 1e30, np.nan]):
             random, found = np.random.default_rng(seed), {}
             for name, sizes in query.inputs.items():
-                kind = np.dtype("<f4" if "model" in name else "<f8")
+                kind = np.dtype("<f4" if name in ("model", "submodel") else "<f8")
                 values = scale * random.normal(size=sizes.start // kind.itemsize)
                 found[name] = values.astype(kind).view(np.uint8)
             yield found

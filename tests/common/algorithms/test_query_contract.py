@@ -20,6 +20,7 @@ columns.sex = { categories = ["F", "M"] }
 """
 CLASSES = 'target = "outcome"\nclasses = ["well", "ill"]\n'
 NUMBER = 'target = "marker"\nmin = -2\nmax = 2\n'
+COUNT = 'target = "visits"\nmin = 0\nmax = 9\n'
 SURVIVAL = """
 kind = "survival"
 time = { column = "days", max = 20 }
@@ -29,7 +30,10 @@ by = "sex"
 EXAMPLES = {
     "table": CLASSES + COLUMNS,
     "table, network": 'model = "mlp"\nhidden = [4, 3]\n' + NUMBER + COLUMNS,
-    "survival": SURVIVAL + 'columns.sex = { categories = ["F", "M"] }',
+    "survival": SURVIVAL + COLUMNS,
+    "logistic": 'kind = "regression"\n' + CLASSES + COLUMNS,
+    "linear": 'kind = "regression"\nsite_intercepts = true\n' + NUMBER + COLUMNS,
+    "poisson": 'kind = "regression"\nfamily = "poisson"\n' + COUNT + COLUMNS,
     "python": 'kind = "python"\nentry = "task.py:Mine"\nhistograms = { label = 3 }',
 }
 HISTOGRAMS = '\n    def histograms(self, batch):\n        return {"label": batch[1]}\n'
@@ -39,7 +43,9 @@ def example(name, unit, folder):
     (folder / "task.py").write_text(CLASSIFIER_TASK + HISTOGRAMS)
     privacy = {"unit": unit, "sample_rate": 1.0}
     raw = {"name": "n", "dataset": "clinic", "task": tomllib.loads(EXAMPLES[name])}
-    return Neighbours(Job.model_validate(raw | {"privacy": privacy}), folder)
+    return Neighbours(
+        Job.model_validate(raw | {"privacy": privacy, "sites": ["s0", "s1", "s2"]}), folder
+    )
 
 
 def breaches(site):

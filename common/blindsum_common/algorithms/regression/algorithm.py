@@ -101,13 +101,15 @@ class ModelAlgorithm(StudyAlgorithm[ModelTaskT]):
             for name, index in self.terms.references.items()
         ]
         sentences = [
-            "Rows that lacked any of its values were left out, and numbers were clipped to bounds that were fixed in advance."
+            "Rows that lacked any of its values were left out, and numbers were clipped to bounds "
+            "that were fixed in advance."
         ]
         if references:
             sentences.append(f"The reference categories were {', '.join(references)}.")
         if not self.job.privacy.enabled:
             sentences.append(
-                "The likelihood was maximised by Newton's method on sums over the sites. Intervals and p-values are Wald's, from the sandwich estimator."
+                "The likelihood was maximised by Newton's method on sums over the sites. Intervals "
+                "and p-values are Wald's, from the sandwich estimator."
             )
             return " ".join(sentences)
         sentences.append(

@@ -1,4 +1,4 @@
-"""A fitted model as `estimates.csv`: each term in its column's units, or why it is not estimable."""
+"""A fitted model as `estimates.csv`: each term in its column's units, or why it has no value."""
 
 import math
 from collections.abc import Sequence
@@ -13,13 +13,17 @@ from blindsum_common.algorithms.studies.base import Cell, csv_file
 from blindsum_common.metrics.estimates import Z
 
 ESTIMATES_FILE = "estimates.csv"
-_HEADER = ["term", "coefficient", "std_error", "low", "high", "p", "ratio", "ratio_low", "ratio_high", "note"]
+_HEADER = "term", "coefficient", "std_error", "low", "high", "p"
+_RATIOS = "ratio", "ratio_low", "ratio_high"
 # A term is reported if the data have cut its variance to this share of the prior's, or less.
 _MOST_LEFT = 0.08
 # Without noise the prior is far wider, and any real part of it that is left shows collinearity.
 _MOST_LEFT_EXACT = 1e-5
-# Without noise, a coefficient that still moves this far in the last step has no finite estimate.
-_UNSETTLED = 1e-3
+# Under separation there is no finite estimate, and every Newton step moves the linear predictor on
+# by 1. With noise, a term is reported only if its last step is this many deviations short of that.
+_SURE = 2.5
+# Without noise, such a term still moves in the last step, or has lost its information on the way.
+_UNSETTLED, _ENORMOUS = 1e-3, 10.0
 # A Newton step misses its aim by up to this share of its length, where the model is not linear.
 _CURVATURE = 0.3
 
@@ -71,20 +75,28 @@ def coefficients(
         **dict(enumerate(intercepts)),
         **{count + k: it.name for k, it in enumerate(terms.list)},
     }
-    found = []
+    found, spans = [], np.r_[np.ones(count), fit.spans * terms.units]
     for index, name in names.items():
         row = to_units[index]
+        value, step = float(row @ fit.model), float(row @ fit.last_step)
         variance = float(row @ fit.covariance @ row)
         left = variance / float(row @ fit.prior @ row)
-        if not private and not linear and abs(row @ fit.last_step) > _UNSETTLED * abs(row).max():
-            found.append(Coefficient(name, problem=_SEPARATION))
-        elif not 0 <= left <= (_MOST_LEFT if private else _MOST_LEFT_EXACT):
-            found.append(Coefficient(name, problem=_SWAMPED if private else _COLLINEAR))
+        unknown = not 0 <= left <= (_MOST_LEFT if private else _MOST_LEFT_EXACT)
+        if linear or (private and index < count):
+            unbounded = False
+        elif private:
+            noise = math.sqrt(row @ fit.of_noise @ row)
+            unbounded = (abs(step) + _SURE * noise) * spans[index] > 1
+        else:
+            moving = abs(step) * spans[index] > _UNSETTLED
+            unbounded = moving or (unknown and abs(value) * spans[index] > _ENORMOUS)
+        if unbounded or unknown:
+            exact = _SEPARATION if unbounded else _COLLINEAR
+            found.append(Coefficient(name, problem=_SWAMPED if private else exact))
         else:
             # The prior plays no part in the estimate, so it is taken out of the variance again.
-            miss = 0.0 if linear else _CURVATURE * float(row @ fit.last_step)
-            error = math.sqrt(variance / (1 - left) + miss**2)
-            found.append(Coefficient(name, float(row @ fit.model), error))
+            miss = 0.0 if linear else _CURVATURE * step
+            found.append(Coefficient(name, value, math.sqrt(variance / (1 - left) + miss**2)))
     return found
 
 
@@ -94,7 +106,7 @@ def estimates_file(found: Sequence[Coefficient], *, ratios: bool) -> bytes:
         exponentials = [_exp(value) if ratios else None for value in (it.value, *it.interval)]
         note = f"not estimable: {it.problem}" if it.problem else ""
         rows.append([it.term, it.value, it.std_error, *it.interval, it.p, *exponentials, note])
-    return csv_file(_HEADER, rows)
+    return csv_file([*_HEADER, *_RATIOS, "note"], rows)
 
 
 def _exp(value: float) -> float:

@@ -20,6 +20,15 @@ from blindsum_common.secagg.aggregate import NoisyTotal
 LARGEST_PREDICTOR = 50.0
 
 
+class Predictions(NamedTuple):
+    """A model as it applies to some rows."""
+
+    linear: Floats  # [rows, intercepts]: the linear predictor under each intercept.
+    scales: Floats  # Of the intercepts, in the coordinates of the sum.
+    knots: Floats  # As in `Start`.
+    room: Floats  # [rows]: about the largest residual with which a row keeps its full weight.
+
+
 class Residuals(NamedTuple):
     """What a model makes of some rows. The bounds depend on the covariates, never the outcome."""
 
@@ -27,7 +36,8 @@ class Residuals(NamedTuple):
     variances: Floats  # The same: the derivative of each mean by its linear predictor.
     most_total: Floats  # [rows]: a bound on the size of the sum of its residuals.
     most_scaled: Floats  # [rows]: a bound on their norm, once each has its intercept's scale.
-    most_variances: Floats
+    most_variance: Floats  # [rows]: a bound on the sum of its variances.
+    most_scale: Floats  # [rows]: the largest scale of any intercept that may apply to it.
 
 
 @dataclass(frozen=True)
@@ -76,10 +86,12 @@ class Family(ABC):
         """The start of a fit, from `count` informative rows and each site's declared size."""
 
     @abstractmethod
-    def residuals(
-        self, rows: Batch, given: Parameters, predictors: Floats, scales: Floats, knots: Floats
-    ) -> Residuals:
-        """Compare outcomes with the model. `predictors` has a column for each intercept."""
+    def residuals(self, rows: Batch, given: Parameters, model: Predictions) -> Residuals:
+        """Compare the rows' outcomes with the model."""
+
+    def usual_bound(self, linear: Floats, knots: Floats) -> float:
+        """The largest residual under these linear predictors, as a multiple of a typical row's."""
+        return 1.0
 
 
 class _OneOutcome(Family):
@@ -118,15 +130,14 @@ class _OneOutcome(Family):
             spread=math.sqrt(variance) if self.is_linear else 1.0,
         )
 
-    def residuals(
-        self, rows: Batch, given: Parameters, predictors: Floats, scales: Floats, knots: Floats
-    ) -> Residuals:
+    def residuals(self, rows: Batch, given: Parameters, model: Predictions) -> Residuals:
         own = self.strata.index(rows, given)[:, None] == np.arange(self.intercepts)
-        means, variances = self._moments((predictors * own).sum(axis=1))
+        means, variances = self._moments((model.linear * own).sum(axis=1))
         most = np.maximum(self.high - means, means - self.low)
         variances = own * variances[:, None]
         residuals = own * (self._outcomes(rows) - means)[:, None]
-        return Residuals(residuals, variances, most, most * (own @ scales), variances)
+        scale = own @ model.scales
+        return Residuals(residuals, variances, most, most * scale, variances.sum(axis=1), scale)
 
     def _outcomes(self, rows: Batch) -> Floats:
         return np.nan_to_num(rows.target).clip(self.low, self.high)

@@ -5,6 +5,7 @@ whiten the covariates on the way. The last steps have most of the budget, and ar
 noise, the steps simply go on until the model has settled.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -27,7 +28,13 @@ from blindsum_common.algorithms.regression.scores import (
     StepTotals,
 )
 from blindsum_common.algorithms.regression.terms import Terms
-from blindsum_common.algorithms.regression.whitening import first_coordinates, noise_edge, whitened
+from blindsum_common.algorithms.regression.whitening import (
+    first_coordinates,
+    for_final_steps,
+    with_room_for,
+    noise_edge,
+    whitened,
+)
 from blindsum_common.arrays import Array, Floats
 from blindsum_common.privacy.query import Query
 from blindsum_common.secagg.aggregate import Aggregate
@@ -36,9 +43,10 @@ APPROACH, ESTIMATE = "regression steps", "final regression steps"
 MOST_SUMS = 30
 _APPROACH_STEPS, _FINAL_STEPS, _FEWEST_FINAL_STEPS = 7, 6, 3
 _WHITEN_AFTER = 1, 3, _APPROACH_STEPS
-# Shares of the fit's budget, and within a step those of score, information and squared scores.
-_MOMENTS_SHARE, _APPROACH_SHARE = 0.06, 0.19
-_APPROACH_PARTS, _FINAL_PARTS = (0.4, 0.6), (0.62, 0.32, 0.06)
+# Shares of the fit's budget. The last steps get the rest.
+_MOMENTS_SHARE, _APPROACH_SHARE = 0.05, 0.16
+_FINAL_SHARE = 1 - _MOMENTS_SHARE - _APPROACH_SHARE
+_MOST_ROOM = 2.0
 # No step changes a term's part in the linear predictor by more than this, unless that is linear.
 _LONGEST_STEP = 1.5
 # Where the data say nothing, a coefficient has this deviation, for a category or for two
@@ -55,13 +63,10 @@ class Fitting:
         self._family = family
         self._private = private
         self._scores = scores = ScoreQueries(terms, family, weighted=private)
-        rest = 1 - _MOMENTS_SHARE - _APPROACH_SHARE
         queries = [
             moments_query(terms, family, budget_share * _MOMENTS_SHARE),
-            scores.query(
-                APPROACH, budget_share * _APPROACH_SHARE, _APPROACH_STEPS, _APPROACH_PARTS
-            ),
-            scores.query(ESTIMATE, budget_share * rest, _FINAL_STEPS, _FINAL_PARTS),
+            scores.query(APPROACH, budget_share * _APPROACH_SHARE, _APPROACH_STEPS),
+            scores.query(ESTIMATE, budget_share * _FINAL_SHARE, _FINAL_STEPS),
         ]
         self.queries = {query.name: query for query in queries}
         self.sums = 1 + _APPROACH_STEPS + _FINAL_STEPS if private else MOST_SUMS
@@ -104,7 +109,9 @@ class Fitting:
         )
         state = {**state, "round": np.array(step.round)}
         if step.queries[0].name == APPROACH:
-            return self._approached(state, history)
+            state = self._approached(state, history)
+            state["approach noise"] = np.array(self._scores.noise(aggregate))
+            return self._ready(state) if state["approached"] == _APPROACH_STEPS else state
         mean, totals = _averaged(history)
         change = self._limited(state, newton_step(totals, _coordinates(state).matrix))
         if self._private:
@@ -116,7 +123,7 @@ class Fitting:
     def without(self, state: Arrays, step: Step) -> Arrays | None:
         """The state if a step's budget has gone on failed sums, or None if too little is left."""
         if step.queries[0].name == APPROACH:
-            return _with_history(state, []) | {"approached": np.array(_APPROACH_STEPS)}
+            return self._ready(state) if "approach noise" in state else None
         enough = len(_history(state)) >= _FEWEST_FINAL_STEPS
         return {**state, "done": np.array(True)} if enough else None
 
@@ -134,7 +141,12 @@ class Fitting:
         ]
         prior = (shift * variances) @ shift.T * (1 if self._private else 1e6)
         return infer(
-            totals, coordinates.matrix, mean, prior, has_dispersion=self._family.has_dispersion
+            totals,
+            coordinates.matrix,
+            mean,
+            prior,
+            state["spans"],
+            has_dispersion=self._family.has_dispersion,
         )
 
     def centres(self, state: Arrays) -> Floats:
@@ -151,7 +163,9 @@ class Fitting:
         found: Floats = np.abs(sizes) / state["spread"]
         return found
 
-    def _approached(self, state: Arrays, history: list[tuple[Floats, StepTotals]]) -> Arrays:
+    def _approached(
+        self, state: Arrays, history: list[tuple[Floats, StepTotals]]
+    ) -> dict[str, Array]:
         """Step by the latest score and the recent information, and perhaps whiten by that."""
         coordinates, count = _coordinates(state), int(state["approached"]) + 1
         totals = replace(_averaged(history)[1], score=history[-1][1].score)
@@ -163,6 +177,28 @@ class Fitting:
         if count in _WHITEN_AFTER:
             coordinates, history = whitened(coordinates, totals, float(state["information"])), []
         return _with_history(state, history) | changes | _stored("coordinates", coordinates)
+
+    def _ready(self, state: Arrays) -> Arrays:
+        """Settle the coordinates of the last steps."""
+        coordinates, family = _coordinates(state), self._family
+        intercepts, coefficients = np.split(state["model"], [len(coordinates.scales)])
+        at_centres = intercepts + coordinates.centres @ coefficients
+        # What each category adds to the linear predictor of a row that is otherwise typical.
+        added = np.where(self._terms.is_number, 0, coefficients * (1 - coordinates.centres))
+        bounds = np.array(
+            [family.usual_bound(at_centres + it, state["knots"]) for it in [0, *added]]
+        )
+        factors = np.clip(bounds[1:] / bounds[0], 1, _MOST_ROOM)
+        coordinates = with_room_for(coordinates, factors)
+
+        each = _APPROACH_SHARE / _APPROACH_STEPS
+        noise = float(state["approach noise"]) * math.sqrt(each / _FINAL_SHARE)
+        dispersion = float(state["spread"]) ** 2 if family.has_dispersion else None
+        coordinates = for_final_steps(
+            coordinates, float(state["information"]), factors.max() ** -2, dispersion, noise
+        )
+        approached = {"approached": np.array(_APPROACH_STEPS)}
+        return _with_history(state, []) | approached | _stored("coordinates", coordinates)
 
     def _limited(self, state: Arrays, change: Floats) -> Floats:
         """Shorten a step that would go beyond where the likelihood is roughly quadratic."""

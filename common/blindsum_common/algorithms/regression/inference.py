@@ -29,8 +29,10 @@ class Fit:
 
     model: Floats
     covariance: Floats
+    of_noise: Floats  # The part of that which comes from the privacy noise.
     prior: Floats  # The covariance that it would have if the data said nothing.
     last_step: Floats  # From the mean of the models at which the sums were taken.
+    spans: Floats  # The size of a large change in each term: two deviations, or from 0 to 1.
 
 
 def newton_step(totals: StepTotals, matrix: Floats, least: float = 0.0) -> Floats:
@@ -47,7 +49,13 @@ def newton_step(totals: StepTotals, matrix: Floats, least: float = 0.0) -> Float
 
 
 def infer(
-    totals: StepTotals, matrix: Floats, mean: Floats, prior: Floats, *, has_dispersion: bool
+    totals: StepTotals,
+    matrix: Floats,
+    mean: Floats,
+    prior: Floats,
+    spans: Floats,
+    *,
+    has_dispersion: bool,
 ) -> Fit:
     """Estimate the model. `matrix` is that of the coordinates, and `mean` the steps' mean model."""
     step, inverse = newton_step(totals, matrix), np.linalg.inv(matrix)
@@ -64,9 +72,11 @@ def infer(
     for _ in range(30 if totals.score_noise else 1):
         noise = totals.score_noise**2
         noise += totals.information_noise**2 / 2 * (distance + float(np.trace(covariance)))
-        gained = sure @ np.linalg.solve(squares + (noise or floor) * identity, sure)
-        covariance = np.linalg.inv(gained + precision)
-    return Fit(mean + step, matrix.T @ covariance @ matrix, prior, step)
+        weighted = np.linalg.solve(squares + (noise or floor) * identity, sure)
+        covariance = np.linalg.inv(sure @ weighted + precision)
+    response = weighted @ covariance @ matrix  # Of the model, to an error in the score.
+    of_noise = noise * response.T @ response
+    return Fit(mean + step, matrix.T @ covariance @ matrix, of_noise, prior, step, spans)
 
 
 def _least_known(totals: StepTotals, values: Floats) -> float:

@@ -52,7 +52,11 @@ def moments_query(terms: Terms, family: Family, budget_share: float) -> Query:
             else:
                 block = 1.0 * (values[:, None] == np.arange(len(column.groups)))
             blocks += [block * informative[:, None], 1.0 * np.isnan(values)[:, None]]
-        return [1.0 * np.column_stack(counts), family.summary(rows) * complete[:, None], *blocks]
+        return [
+            np.column_stack(counts).astype(float),
+            family.summary(rows) * complete[:, None],
+            *blocks,
+        ]
 
     shape = fixed(
         Segment(_ROWS, 4, math.sqrt(2), share=0.15),
@@ -75,7 +79,7 @@ def read_moments(terms: Terms, family: Family, aggregate: Aggregate) -> Moments:
             variances.append(min(max(1 - block[1] - centres[-1] ** 2, 2 * error), 1))
         else:
             centres.append(min(max(block[term.category], 0), 1))
-            variances.append(min(max(centres[-1] * (1 - centres[-1]), 2 * error), 0.25))
+            variances.append(min(max(centres[-1] * (1 - centres[-1]), 2 * error, 1 / count), 0.25))
     sizes = {k.site: k.units for total in aggregate.totals for k in total.plan.roster if k.units}
     start = family.start(aggregate[_OUTCOMES], count, sizes)
     rows, warnings = informative + others, []
@@ -97,7 +101,7 @@ def read_moments(terms: Terms, family: Family, aggregate: Aggregate) -> Moments:
             f"{'about ' if noise else ''}{clipped:,.0f} rows have a number outside its min and "
             "max, which was clipped. Widen the bounds, or list the code as missing"
         )
-    deviations = np.sqrt(np.maximum(variances, 1e-12))
+    deviations = np.sqrt(np.maximum(variances, 1e-8))
     return Moments(
         rows,
         left_out,

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from blindsum_common.algorithms.regression.families import Family
+from blindsum_common.algorithms.regression.families import Family, Predictions
 from blindsum_common.algorithms.regression.terms import Terms
 from blindsum_common.arrays import Floats
 from blindsum_common.privacy.query import (
@@ -23,7 +23,7 @@ from blindsum_common.privacy.query import (
 from blindsum_common.secagg.aggregate import Aggregate
 
 MODEL = "regression model"  # The public input.
-_SCORE, _INFORMATION, _SQUARES = "score", "information", "squared scores"
+_SCORES = "scores"
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Coordinates:
     scales: Floats
     score_bound: float
     information_bound: float
+    shares: Floats  # Of a row's squared norm, and so of the budget: score, information, squares.
 
     @property
     def matrix(self) -> Floats:
@@ -78,22 +79,14 @@ class ScoreQueries:
         self._family = family
         self._weighted = weighted
         count, width = family.intercepts, len(terms)
-        self._input_lengths = [count, width, width, width**2, count, 2, family.knot_count]
+        self._input_lengths = [count, width, width, width**2, count, 2, 3, family.knot_count]
+        self._lengths = [count + width, count, count * width, width**2, (count + width) ** 2]
 
-    def query(self, name: str, budget_share: float, runs: int, shares: Sequence[float]) -> Query:
-        """A Newton step. Its budget is shared by score, information and, if given, squares."""
-        count, width = self._family.intercepts, len(self._terms)
-        lengths = [count + width, count + count * width + width**2, (count + width) ** 2]
-        described = zip((_SCORE, _INFORMATION, _SQUARES), lengths, shares, strict=False)
-        segments = [Segment(part, length, 1.0, share) for part, length, share in described]
-        return Query(
-            name,
-            fixed(*segments),
-            lambda rows, given: self._per_row(rows, given)[: 5 if len(shares) == 3 else 4],
-            budget_share,
-            runs,
-            inputs={MODEL: floats(sum(self._input_lengths))},
-        )
+    def query(self, name: str, budget_share: float, runs: int) -> Query:
+        """A Newton step. Its input says how a row's norm of 1 is shared by the three sums."""
+        shape = fixed(Segment(_SCORES, sum(self._lengths), 1.0))
+        inputs = {MODEL: floats(sum(self._input_lengths))}
+        return Query(name, shape, self._per_row, budget_share, runs, inputs=inputs)
 
     def as_input(self, model: Floats, coordinates: Coordinates, knots: Floats) -> Floats:
         """`model` holds the intercepts that are in use, and then the coefficients."""
@@ -107,6 +100,7 @@ class ScoreQueries:
                 coordinates.whitening.ravel(),
                 np.pad(coordinates.scales, unused),
                 [coordinates.score_bound, coordinates.information_bound],
+                coordinates.shares,
                 knots,
             ]
         )
@@ -115,50 +109,58 @@ class ScoreQueries:
         """The totals of a step, for the intercepts that are in use."""
         count, width = self._family.intercepts, len(self._terms)
         used = np.r_[: len(coordinates.scales), count : count + width]
-        first, second = coordinates.score_bound, coordinates.information_bound
-        score, flat = aggregate[_SCORE], aggregate[_INFORMATION]
-        diagonal, cross, rest = np.split(flat.values, [count, count + count * width])
+        values, noise = aggregate[_SCORES]
+        score, diagonal, cross, rest, squares = np.split(values, np.cumsum(self._lengths)[:-1])
         cross = cross.reshape(count, width) / math.sqrt(2)
         information = np.block([[np.diag(diagonal), cross], [cross.T, rest.reshape(width, width)]])
-        squares, noise = np.zeros(information.shape), math.inf
-        if any(it.name == _SQUARES for it in aggregate.totals[0].plan.segments):
-            values, noise = aggregate[_SQUARES]
-            squares = values.reshape(information.shape)
+        squares = squares.reshape(information.shape)
+        units = _units(coordinates.score_bound, coordinates.information_bound, coordinates.shares)
         return StepTotals(
-            first * score.values[used],
-            second * (information + information.T)[np.ix_(used, used)] / 2,
-            first**2 * (squares + squares.T)[np.ix_(used, used)] / 2,
-            first * score.noise,
-            second * flat.noise,
-            first**2 * noise,
+            units[0] * score[used],
+            units[1] * (information + information.T)[np.ix_(used, used)] / 2,
+            units[2] * (squares + squares.T)[np.ix_(used, used)] / 2,
+            *(noise * units).tolist(),
         )
+
+    def noise(self, aggregate: Aggregate) -> float:
+        """The standard deviation of a step's noise, for a vector of norm 1."""
+        return aggregate[_SCORES].noise
 
     def _per_row(self, rows: Batch, given: Parameters) -> list[Block]:
         parts = np.split(given.floats(MODEL), np.cumsum(self._input_lengths)[:-1])
-        intercepts, coefficients, centres, whitening, scales, bounds, knots = parts
+        intercepts, coefficients, centres, whitening, scales, bounds, shares, knots = parts
+        score_bound, information_bound = np.abs(bounds)
         covariates = self._terms.covariates(rows.values)
         white = (covariates - centres) @ whitening.reshape(len(centres), -1).T
-        predictors = intercepts + (covariates @ coefficients)[:, None]
-        found = self._family.residuals(rows, given, predictors, scales, knots)
+        squared, room = np.square(white).sum(axis=1), np.full(len(white), np.inf)
+        if self._weighted:
+            room = score_bound / np.sqrt(squared + np.max(scales**2))
+        linear = intercepts + (covariates @ coefficients)[:, None]
+        found = self._family.residuals(rows, given, Predictions(linear, scales, knots, room))
 
         weights = 1.0 * (self._terms.complete(rows.values) & self._family.usable(rows))
         if self._weighted:
-            squared = np.square(white).sum(axis=1)
             most_score = np.sqrt(found.most_scaled**2 + squared * found.most_total**2)
             # The information is positive semi-definite, so its trace bounds its Frobenius norm.
-            most_trace = (
-                found.most_variances @ scales**2 + found.most_variances.sum(axis=1) * squared
-            )
-            excess = np.maximum(most_score / abs(bounds[0]), most_trace / abs(bounds[1]))
+            most_trace = found.most_variance * (found.most_scale**2 + squared)
+            excess = np.maximum(most_score / score_bound, most_trace / information_bound)
             weights /= np.maximum(excess, 1)
 
-        residuals = found.residuals * (weights / bounds[0])[:, None]
-        variances = found.variances * (weights / bounds[1])[:, None]
+        units = _units(score_bound, information_bound, shares)
+        residuals = found.residuals * weights[:, None]
+        variances = found.variances * (weights / units[1])[:, None]
         scores = np.hstack([residuals * scales, residuals.sum(axis=1, keepdims=True) * white])
         return [
-            scores,
+            scores / units[0],
             variances * scales**2,
             Outer(math.sqrt(2) * variances * scales, white),  # It stands for both cross blocks.
             Outer(variances.sum(axis=1, keepdims=True) * white, white),
-            Outer(scores, scores),
+            Outer(scores / units[2], scores),
         ]
+
+
+def _units(score_bound: float, information_bound: float, shares: Floats) -> Floats:
+    """What a row's score, information and squared score are divided by, for a norm of 1 in all."""
+    bounds = np.array([score_bound, information_bound, score_bound**2])
+    units: Floats = bounds / np.sqrt(np.abs(shares) / np.abs(shares).sum())
+    return units

@@ -53,14 +53,14 @@ class Terms:
 
     def complete(self, values: Floats) -> Array:
         """Which rows have a value in every column. The others are left out."""
-        complete: Array = ~np.isnan(values[:, : len(self.columns)]).any(axis=1)
-        return complete
+        return np.asarray(~np.isnan(values[:, : len(self.columns)]).any(axis=1))
 
     def covariates(self, values: Floats) -> Floats:
         """Each row's terms, with numbers clipped to their bounds. A missing value gives zero."""
         cells = values[:, self._places]
         numbers = np.nan_to_num(((cells - self.origins) / self.units).clip(-1, 1))
-        return np.where(self.is_number, numbers, cells == self._categories)
+        covariates: Floats = np.where(self.is_number, numbers, cells == self._categories)
+        return covariates
 
     def outside_bounds(self, values: Floats) -> Array:
         """Which rows have a number that `covariates` clips."""

@@ -14,6 +14,15 @@ _ROOM = 2.0
 # Several intercepts each get this share of a coefficient's information. They matter less, and at
 # full scale they would take as much of a row's bound as that many covariates.
 _INTERCEPTS_SHARE = 0.35
+# While the estimate is approached. The squared scores are not needed yet.
+_APPROACH_SHARES = 0.35, 0.65, 1e-9
+# In the last steps, the bound on a score is moved until its noise has this share of the sampling
+# variance, by a factor within these limits. The fewer rows lose weight, the less the weights can
+# change what is estimated.
+_AFFORDABLE, _FACTORS = 0.12, (0.7, 2.0)
+# The information gets the share of the budget, within these limits, that keeps the largest
+# eigenvalue of its noise to a tenth of its own.
+_INFORMATION_SHARES = 0.12, 0.36
 # How far the total information may be from that of the model without covariates.
 _DOUBT = 0.2
 
@@ -26,7 +35,9 @@ def first_coordinates(start: Start, centres: Floats, deviations: Floats) -> Coor
     scales = np.sqrt(share / np.maximum(start.shares, 0.3 / count))
     room = _ROOM * (len(centres) + share * count)
     bounds = math.sqrt(room) * start.residual, room * start.variance
-    return Coordinates(centres, np.diag(1 / deviations), scales, *bounds)
+    return Coordinates(
+        centres, np.diag(1 / deviations), scales, *bounds, np.array(_APPROACH_SHARES)
+    )
 
 
 def noise_edge(totals: StepTotals) -> float:
@@ -58,6 +69,41 @@ def whitened(before: Coordinates, totals: StepTotals, expected: float) -> Coordi
     step = vectors / np.sqrt(np.maximum(values, least)) @ vectors.T
     centres = before.centres + np.linalg.solve(before.whitening, means)
     return replace(before, centres=centres, whitening=step @ before.whitening)
+
+
+def for_final_steps(
+    before: Coordinates, information: float, weakest: float, dispersion: float | None, noise: float
+) -> Coordinates:
+    """Share the last steps' budget, and choose their bounds.
+
+    `information` is the sum of the rows' variances, and `weakest` the share of that which every
+    direction should have. `dispersion` is about the scores' variance over the information, if that
+    is free. `noise` is that in the mean of the last steps, for a vector of norm 1.
+    """
+    edge = noise * before.information_bound * math.sqrt(2 * len(before.matrix))
+    for_information = float(np.clip((10 * edge / information / weakest) ** 2, *_INFORMATION_SHARES))
+    for_squares = 0.02 if dispersion is None else 0.12
+    shares = np.array([1 - for_information - for_squares, for_information, for_squares])
+    affordable = math.sqrt(_AFFORDABLE * information * (dispersion or 1) * shares[0]) / noise
+    factor = float(np.clip(affordable / before.score_bound, *_FACTORS))
+    return replace(
+        before,
+        score_bound=factor * before.score_bound,
+        information_bound=min(factor, 1) ** 2 * before.information_bound,
+        shares=shares,
+    )
+
+
+def with_room_for(before: Coordinates, factors: Floats) -> Coordinates:
+    """Shorten each term's direction by a factor, since its rows' residuals can be that much larger.
+
+    Such a term gets more noise, and its rows keep their weight.
+    """
+    whitening = before.whitening
+    for term, factor in enumerate(factors.tolist()):
+        direction = whitening[:, term] / np.linalg.norm(whitening[:, term])
+        whitening = whitening - (1 - 1 / factor) * np.outer(direction, direction @ whitening)
+    return replace(before, whitening=whitening)
 
 
 def _trust(doubt: float, error: float) -> float:

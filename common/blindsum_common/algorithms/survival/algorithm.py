@@ -29,7 +29,7 @@ from blindsum_common.secagg.aggregate import Aggregate
 from blindsum_common.settings.job import JobSettings
 
 # Of the budget of a job that also has hazard ratios.
-_CURVES_SHARE = 0.15
+_CURVES_SHARE = 0.12
 # Leaving out more than this share of the rows is worth a warning.
 _MANY = 0.05
 

@@ -52,7 +52,7 @@ def counts_query(task: SurvivalTask, groups: Grouping, grid: Floats, budget_shar
         events = event[:, None] & (gaps > -1) & (gaps <= 0)
         censored = (usable & ~event)[:, None] * np.maximum(1 - np.abs(gaps), 0)
         member = 1.0 * (group[:, None] == np.arange(len(groups.labels)))
-        unusable = 1.0 * (~usable | (group < 0))[:, None]
+        unusable = (~usable | (group < 0))[:, None].astype(float)
         return [Outer(member, np.hstack([censored, events])), unusable]
 
     shape = fixed(Segment(COUNTS, len(groups.labels) * 2 * len(grid) + 1, 1.0))

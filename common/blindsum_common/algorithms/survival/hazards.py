@@ -9,6 +9,7 @@ import numpy as np
 from blindsum_common.algorithms.regression.families import (
     LARGEST_PREDICTOR,
     Family,
+    Predictions,
     Residuals,
     Start,
 )
@@ -29,6 +30,7 @@ class PiecewiseExponential(Family):
 
     def __init__(self, task: SurvivalTask, *, private: bool) -> None:
         self._task = task
+        self._private = private
         # Intervals are made by joining these bins. Hazards change fastest early on.
         bins = 12 if private else 60
         self._edges = np.linspace(0, 1, bins + 1) ** 2.5
@@ -46,7 +48,7 @@ class PiecewiseExponential(Family):
         """Count each censored time, and then each event, in the bin in which it falls."""
         time, event, _ = self._task.follow_up(rows)
         inside = _interval_of(time, self._edges)
-        return 1.0 * np.hstack([inside & ~event[:, None], inside & event[:, None]])
+        return np.hstack([inside & ~event[:, None], inside & event[:, None]]).astype(float)
 
     def start(self, summary: NoisyTotal, count: float, sizes: dict[str, int]) -> Start:
         censored, events = np.split(summary.values.clip(0), 2)
@@ -72,20 +74,34 @@ class PiecewiseExponential(Family):
             problem="there are too few events" if too_few else "",
         )
 
-    def residuals(
-        self, rows: Batch, given: Parameters, predictors: Floats, scales: Floats, knots: Floats
-    ) -> Residuals:
+    def residuals(self, rows: Batch, given: Parameters, model: Predictions) -> Residuals:
+        """Follow each row until its cumulative hazard would leave no room for its residual.
+
+        That time depends on its covariates alone, so this is independent censoring. It spares rows
+        of high risk a low weight, since few of them last so long.
+        """
         time, event, _ = self._task.follow_up(rows)
-        rates = np.exp(predictors.clip(-LARGEST_PREDICTOR, LARGEST_PREDICTOR))
-        widths = np.maximum(np.diff(knots), 0)
-        expected = rates * np.minimum(np.maximum(time[:, None] - knots[:-1], 0), widths)
-        observed = _interval_of(time, knots) & event[:, None]
-        # A row has at most one event, and expects the most if it is followed to the end.
-        most = rates * widths
-        most_scaled = np.sqrt(np.max(scales**2) + most**2 @ scales**2)
+        rates = np.exp(model.linear.clip(-LARGEST_PREDICTOR, LARGEST_PREDICTOR))
+        widths, limit = np.maximum(np.diff(model.knots), 0), np.maximum(model.room, 1)
+        whole = rates * widths
+        most = np.minimum(whole, np.maximum(limit[:, None] - (whole.cumsum(axis=1) - whole), 0))
+        hazards = rates * np.minimum(np.maximum(time[:, None] - model.knots[:-1], 0), widths)
+        followed = hazards.sum(axis=1) <= limit
+        observed = (_interval_of(time, model.knots) & (event & followed)[:, None]).astype(float)
+        expected = np.minimum(hazards, most)
+        scale = np.full(len(time), np.abs(model.scales).max())
         return Residuals(
-            observed - expected, expected, np.maximum(most.sum(axis=1), 1), most_scaled, most
+            observed - expected,
+            # The two have the same mean, and a row has at most one event.
+            observed if self._private else expected,
+            most_total=np.maximum(most.sum(axis=1), 1),
+            most_scaled=np.sqrt(scale**2 + most**2 @ model.scales**2),
+            most_variance=np.ones(len(time)),
+            most_scale=scale,
         )
+
+    def usual_bound(self, linear: Floats, knots: Floats) -> float:
+        return max(float(np.exp(linear) @ np.diff(knots)[: len(linear)]), 1.0)
 
 
 def _interval_of(time: Floats, knots: Floats) -> Array:
