@@ -97,7 +97,7 @@ def predict(
     A row that holds no record, such as a total or a note, gets an empty line. The column `id` is
     copied to the front.
     """
-    model = _load_model(model_dir)
+    model = read_model(model_dir)
     task = model.preprocessing.task
     opened = settle_for(table, [*task.columns, task.target], options)
     ids = [] if id is None else _column_as_stored(table, opened, id)
@@ -144,7 +144,7 @@ def _aligned(lines: Iterator[list[str]], table: Table) -> Iterator[list[str]]:
 
 def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) -> Evaluation:
     """Score a model exactly, without noise, on the rows of `table` that have a usable target."""
-    model = _load_model(model_dir)
+    model = read_model(model_dir)
     task = model.preprocessing.task
     rows = load_rows(table, task, options=options)
     warnings = describe_fit(rows, task)[1]
@@ -188,7 +188,9 @@ def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) ->
 
 
 @dataclass(frozen=True)
-class _Model:
+class LoadedModel:
+    """A table model, and the files that it was read from."""
+
     files: tuple[Path, Path]
     preprocessing: Preprocessing
     tensors: dict[str, Singles]
@@ -199,7 +201,7 @@ class _Model:
         return np.vstack([forward(self.tensors, self.preprocessing.features(p)) for p in parts])
 
 
-def _load_model(model_dir: Path) -> _Model:
+def read_model(model_dir: Path) -> LoadedModel:
     """Load a model, given a results folder, the model's folder in it, or a file of weights."""
     places = [model_dir / MODEL_FILE, model_dir / _WEIGHTS]
     if model_dir.suffix == ".safetensors":
@@ -228,10 +230,10 @@ def _load_model(model_dir: Path) -> _Model:
         raise InputError(f"{weights} does not fit {description}. Are they from the same job?")
     if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
         raise InputError(f"{weights} holds weights that are not finite. Fetch it again.")
-    return _Model((weights, description), preprocessing, tensors)
+    return LoadedModel((weights, description), preprocessing, tensors)
 
 
-def _prediction_rows(model: _Model, rows: Rows) -> Iterator[list[str]]:
+def _prediction_rows(model: LoadedModel, rows: Rows) -> Iterator[list[str]]:
     outputs = model.outputs(rows.values)
     labels = list(model.preprocessing.task.outcome.groups)
     yield ["prediction", *(f"p_{label}" for label in labels)]
