@@ -17,7 +17,9 @@ from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import Manifest
 from blindsum_common.privacy.query import Query
 from blindsum_common.settings.toml import validate
+from blindsum_common.tabular.network import input_width, output_width
 from blindsum_common.tasks.bundle import check_bundle, code_hash
+from blindsum_common.tasks.table import TableTask
 from blindsum_common.v1.site_pb2 import JobPackage
 
 MAX_PACKAGE_BYTES = 6 * 1024 * 1024
@@ -50,6 +52,8 @@ class Study:
             raise InputError("The job is not valid JSON.") from None
         if job.task.shows_sites and not job.sites:
             raise InputError("A job with figures for each site must list them. Add sites = [...].")
+        if isinstance(job.task, TableTask):
+            _require_resolved_start(job.task)
         code = None
         if bool(manifest.tensors) != (job.task.has_model and not job.vertical):
             raise InputError("The model has no trainable weights to share, or must share none.")
@@ -72,3 +76,11 @@ class Study:
     @functools.cached_property
     def compressor(self) -> Compressor:
         return compressor_for(self.job, self.manifest, self.digest)
+
+
+def _require_resolved_start(task: TableTask) -> None:
+    if (start := task.start) is None:
+        return
+    widths = input_width(task), output_width(task)
+    if isinstance(start, str) or (len(start.inputs), len(start.output_centre)) != widths:
+        raise InputError("task.start lacks a scaling that fits. Use `blindsum job submit`.")

@@ -5,14 +5,17 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Protocol, Self
+from typing import Annotated, Literal, Protocol, Self
 
+import numpy as np
 from pydantic import AfterValidator, Discriminator, Field, PlainValidator, Tag, model_validator
 
-from blindsum_common.settings.toml import Section
+from blindsum_common.arrays import Floats
+from blindsum_common.settings.toml import AnyCase, Section, is_unset
 
 MAX_COLUMNS = 2_000
 MAX_CATEGORIES = 20_000
+MAX_PREFIX_LENGTH = 20
 _MAX_BOUND = 1e30
 
 
@@ -32,7 +35,7 @@ def match_key(value: object) -> str:
 
     Letter case and stray spaces do not count, and `1`, `01` and `1.0` are one value.
     """
-    text = " ".join(unicodedata.normalize("NFKC", str(value)).split()).casefold()
+    text = prefix_key(str(value))
     try:
         number = Decimal(text)
     except InvalidOperation:
@@ -41,6 +44,11 @@ def match_key(value: object) -> str:
         return text
     digits = f"{number:f}" if number else "0"
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def prefix_key(text: str) -> str:
+    """The form in which the beginnings of codes are compared. Leading zeros count."""
+    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 
 def labelled(groups: list[Value] | dict[str, list[Value]]) -> dict[str, list[Value]]:
@@ -91,11 +99,40 @@ class Column(Section):
     max: Bound | None = None
     categories: Groups | None = None
     missing: list[Value] = Field(default_factory=list)
+    scale: Annotated[Literal["log"] | None, AnyCase] = Field(None, exclude_if=is_unset)
+    wildcards: bool = Field(False, exclude_if=is_unset)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_either(self.categories, "categories", self.min, self.max)
+        if self.scale and self.categories is not None:
+            raise ValueError("scale is for a number with min and max; remove it")
+        if self.scale and not np.ptp(self.scaled(np.array(self.bounds))):
+            raise ValueError("min and max are too close for a logarithm; remove scale")
+        if self.wildcards and not self.prefixes:
+            raise ValueError('wildcards needs a category that ends in *, such as "E11*"')
+        if any(len(prefix) > MAX_PREFIX_LENGTH for prefix in self.prefixes):
+            raise ValueError(f"at most {MAX_PREFIX_LENGTH} characters may come before a *")
         return self
+
+    def scaled(self, values: Floats) -> Floats:
+        """Clip numbers to the bounds, and then apply the column's scale. NaN stays NaN."""
+        clipped: Floats = np.clip(values, *self.bounds)
+        if self.scale is None:
+            return clipped
+        return np.copysign(np.log1p(np.abs(clipped)), clipped)
+
+    @property
+    def prefixes(self) -> dict[str, int]:
+        """What stands before each wildcard, with the index of its category."""
+        if not self.wildcards:
+            return {}
+        return {
+            prefix_key(value).removesuffix("*"): index
+            for index, values in enumerate(self.groups.values())
+            for value in values
+            if isinstance(value, str) and prefix_key(value).endswith("*")
+        }
 
     @property
     def groups(self) -> dict[str, list[Value]]:

@@ -46,6 +46,11 @@ def _check_name(text: str) -> str:
     return text
 
 
+def is_unset(value: object) -> bool:
+    """Whether a key is None or false. As `exclude_if`, it keeps an unused key out of JSON."""
+    return value is None or value is False
+
+
 def fold(value: object) -> object:
     """Strip and lower-case a string, and leave any other value as it is."""
     return value.strip().lower() if isinstance(value, str) else value

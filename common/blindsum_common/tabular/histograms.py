@@ -29,9 +29,18 @@ def table_bins(column: Column, values: Floats) -> Indices:
     """Each value's bin in its column's histogram. The last bin is for missing values."""
     count = len(column.groups) or NUMBER_BINS
     if not column.groups:
-        low, high = column.bounds
-        values = np.minimum((values.clip(low, high) - low) / (high - low) * count, count - 1)
+        low, high = column.scaled(np.array(column.bounds))
+        values = np.minimum((column.scaled(values) - low) / (high - low) * count, count - 1)
     return np.nan_to_num(values, nan=count).astype(np.int64)
+
+
+def bin_edges(column: Column) -> Floats:
+    """The edges of a numeric column's bins, in the table's own units."""
+    low, high = column.scaled(np.array(column.bounds))
+    edges: Floats = np.linspace(low, high, NUMBER_BINS + 1)
+    if column.scale is None:
+        return edges
+    return np.copysign(np.expm1(np.abs(edges)), edges)
 
 
 class Histograms:

@@ -1,5 +1,6 @@
 """The built-in model for tables, in NumPy: each row's gradient and validation scores."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -53,6 +54,9 @@ class TableModel:
     A row's loss is its log loss or squared error, over the norm of its inputs (with the bias's 1).
     That norm is a factor of the gradient's. Dividing it out, by a weight that does not depend on
     the target, fits the gradient to the clip without the bias that clipping would bring.
+
+    With class weights, the loss is that of the weighted probabilities, times the weight of the
+    row's class. The two cancel at the optimum, so the model's own probabilities stay calibrated.
     """
 
     def __init__(self, task: TableTask, job: JobSettings, total: Floats | None, noise: float):
@@ -62,6 +66,10 @@ class TableModel:
         noise = noise_in_means(task, total, noise)
         self.gain = self.bias_gain = loss_gain(task, noise)
         if task.classes is not None:
+            if task.class_weights and self.clip:
+                # Clipping would undo the largest weights alone, and so bias the probabilities.
+                longest_error = 1.0 if len(task.classes) == 2 else math.sqrt(2)
+                self.gain = min(self.gain, self.clip * _shortening(task) / longest_error)
             return
         bounds = self.preprocessing.scale_target(np.array(task.outcome.bounds))
         self.low, self.high = bounds.tolist()
@@ -94,7 +102,7 @@ class TableModel:
         return {
             "loss": loss,
             "log_loss": loss,
-            "correct": logs.argmax(axis=1) == classes,
+            "correct": self.preprocessing.predicted_classes(logs) == classes,
             # With two classes, the network's output is the log odds less those of the prior.
             "score": outputs[:, 0] * self.preprocessing.output_scale,
             "positive": rows.target,
@@ -113,8 +121,11 @@ class TableModel:
         """The loss's derivative by the outputs: for the weights, and for the last bias."""
         weight = 1 / np.sqrt(1 + np.square(features).sum(axis=1, keepdims=True))
         if self.task.classes is not None:
-            errors = np.exp(np.maximum(self.preprocessing.log_probabilities(outputs), _LEAST_LOG))
-            errors[np.arange(len(errors)), target.astype(np.int64)] -= 1
+            logs = self.preprocessing.weighted(self.preprocessing.log_probabilities(outputs))
+            errors, classes = np.exp(np.maximum(logs, _LEAST_LOG)), target.astype(np.int64)
+            errors[np.arange(len(errors)), classes] -= 1
+            if class_weights := self.preprocessing.class_weights:
+                weight *= np.array(class_weights)[classes, None]
             scale = self.gain * self.preprocessing.output_scale
             slopes = scale * weight * errors[:, -outputs.shape[1] :]
             return slopes, slopes

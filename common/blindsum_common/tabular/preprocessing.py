@@ -3,16 +3,17 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from blindsum_common.arrays import Array, Floats, Indices, Singles
 from blindsum_common.settings.columns import Column
-from blindsum_common.settings.toml import Section
+from blindsum_common.settings.toml import Section, is_unset
 from blindsum_common.tabular.network import ACTIVATION, input_width, output_width
 from blindsum_common.tabular.statistics import category_slots, emphasis, mean_blocks, noise_in_means
+from blindsum_common.tasks.start import Scaling, Start
 from blindsum_common.tasks.table import TableTask
 
 # A typical row's inputs have this norm however many columns there are, so that one learning rate
@@ -24,21 +25,16 @@ _Z_LIMIT = 5.0
 _CATEGORY_GAIN = math.sqrt(2)
 # One unit of output, in a numeric target's deviations. Less than 1 makes for finer steps.
 _NUMBER_SCALE = 0.6
+# Balancing weighs no class less than this, against 1 for the rarest.
+_LEAST_BALANCED_WEIGHT = 1e-3
 
 
 def number_moments(task: TableTask, total: Floats, noise: float) -> dict[str, tuple[float, float]]:
-    """Estimate the mean and standard deviation of each numeric column, as scaling does."""
+    """Estimate the mean and standard deviation of each numeric column, on its scale."""
     error = noise_in_means(task, total, noise)
     columns = {task.target: task.outcome, **task.columns}
     blocks = zip(columns.items(), mean_blocks(task, total, noise), strict=True)
     return {name: _moments(it, block, error) for (name, it), block in blocks if not it.groups}
-
-
-class Scaling(Section):
-    """One input of the network is `(raw - centre) * scale`, kept within the limit."""
-
-    centre: float
-    scale: float
 
 
 class Preprocessing(Section):
@@ -51,12 +47,18 @@ class Preprocessing(Section):
     limit: float = Field(gt=0, le=1e6)
     output_centre: list[float]
     output_scale: float = Field(gt=0)
+    # The predicted class is the one with the largest product of probability and weight.
+    class_weights: list[Annotated[float, Field(gt=0, le=1)]] | None = Field(
+        None, exclude_if=is_unset
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         widths = input_width(self.task), output_width(self.task)
         if (len(self.inputs), len(self.output_centre)) != widths:
             raise ValueError("inputs and output_centre do not fit the task's columns and classes")
+        if self.class_weights and len(self.class_weights) != len(self.task.classes or []):
+            raise ValueError("class_weights does not fit the task's classes")
         return self
 
     @classmethod
@@ -64,10 +66,14 @@ class Preprocessing(Section):
         """Derive the scaling from a sum of `row_statistics` with noise of deviation `noise`.
 
         The noisier the sum, the nearer the result is to that of the job's bounds alone, which is
-        what a `total` of None gives.
+        what a `total` of None gives. A task that starts from an earlier model keeps its scaling.
         """
         error = noise_in_means(task, total, noise)
         outcome, *blocks = mean_blocks(task, total, noise)
+        class_weights = _class_weights(task, outcome, error / emphasis(task))
+        if isinstance(task.start, Start):
+            kept = {key: value for key, value in task.start if key in cls.model_fields}
+            return cls(task=task, class_weights=class_weights, **kept)
         centres: list[float] = []
         scales: list[float] = []
         total_variance = 0.0
@@ -97,6 +103,7 @@ class Preprocessing(Section):
             limit=_Z_LIMIT * weight,
             output_centre=output_centre,
             output_scale=output_scale,
+            class_weights=class_weights,
         )
 
     def features(self, values: Floats) -> Singles:
@@ -104,6 +111,8 @@ class Preprocessing(Section):
         layout = self._layout
         raw = np.zeros((len(values), len(self.inputs)))
         numbers = np.clip(values[:, layout.numeric], layout.low, layout.high)
+        for place, column in layout.rescaled.items():
+            numbers[:, place] = column.scaled(numbers[:, place])
         missing = np.isnan(numbers)
         starts = layout.starts[layout.numeric]
         raw[:, starts] = np.where(missing, layout.centre[starts], numbers)
@@ -136,6 +145,19 @@ class Preprocessing(Section):
         result: Floats = logits - np.log(terms.sum(axis=1, keepdims=True))
         return result
 
+    def weighted(self, log_probabilities: Floats) -> Floats:
+        """The log probabilities that would hold if each class were as common as it is weighted."""
+        if not self.class_weights:
+            return log_probabilities
+        logits = log_probabilities + np.log(self.class_weights)
+        result: Floats = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        return result
+
+    def predicted_classes(self, log_probabilities: Floats) -> Indices:
+        """Each row's predicted class: the likeliest, once the class weights are applied."""
+        classes: Indices = self.weighted(log_probabilities).argmax(axis=1)
+        return classes
+
     def _unscale(self, outputs: Floats) -> Floats:
         return outputs * self.output_scale + np.array(self.output_centre, np.float64)
 
@@ -144,13 +166,15 @@ class Preprocessing(Section):
         columns = list(self.task.columns.values())
         choices = np.array([len(column.categories or []) for column in columns])
         widths = np.maximum(choices, 1) + 1
-        bounds = np.array([c.bounds for c in columns if c.categories is None]).reshape(-1, 2)
+        numbers = [column for column in columns if column.categories is None]
+        bounds = np.array([column.bounds for column in numbers]).reshape(-1, 2)
         return _Layout(
             numeric=choices == 0,
             starts=np.cumsum(widths) - widths,
             choices=choices[choices > 0],
             low=bounds[:, 0],
             high=bounds[:, 1],
+            rescaled={place: column for place, column in enumerate(numbers) if column.scale},
             centre=np.array([scaling.centre for scaling in self.inputs]),
             scale=np.array([scaling.scale for scaling in self.inputs]),
         )
@@ -165,6 +189,7 @@ class _Layout:
     choices: Indices
     low: Floats
     high: Floats
+    rescaled: dict[int, Column]  # By place among the numeric columns.
     centre: Floats
     scale: Floats
 
@@ -180,7 +205,7 @@ def _measurement_weight(error: float, prior_deviation: float) -> float:
 
 
 def _moments(column: Column, block: Floats, error: float) -> tuple[float, float]:
-    """Estimate a numeric column's mean and standard deviation, in its own units.
+    """Estimate a numeric column's mean and standard deviation, on the column's scale.
 
     Both are shrunk towards a prior: the middle of the bounds, and a variance that is a typical
     fraction of the most that such a mean allows. The measured variance is floored at its noise: too
@@ -195,7 +220,7 @@ def _moments(column: Column, block: Floats, error: float) -> tuple[float, float]
     measured = max(most - float(block[1]) / present, error, 1e-8)
     weight = _measurement_weight(error, 0.1 * most)
     variance = min(weight * measured + (1 - weight) * 0.15 * most, most)
-    low, high = column.bounds
+    low, high = column.scaled(np.array(column.bounds)).tolist()
     half = (high - low) / 2
     return low + half * (1 + mean), half * math.sqrt(variance)
 
@@ -206,6 +231,21 @@ def _shares(block: Floats, error: float, choices: int) -> Floats:
     weight = _measurement_weight(error, 0.25)
     shares = weight * np.maximum(block, min(error, 1.0) / 2) + (1 - weight) * prior
     return shares / mass if (mass := float(shares.sum())) > 1e-9 else prior
+
+
+def _class_weights(task: TableTask, block: Floats, error: float) -> list[float] | None:
+    """Each class's weight, of which the largest is 1, or None if the task sets no weights."""
+    if task.class_weights is None:
+        return None
+    if task.class_weights != "balanced":
+        given = np.array(task.listed_weights(task.class_weights))
+        return [*map(float, given / given.max())]
+    shares = _shares(block[:-1], error, len(task.outcome.groups))
+    # A class that no site seems to have would otherwise take the weight from all the others.
+    seen = shares[block[:-1] > max(3 * error, 1e-6)]
+    least = seen.min() if len(seen) > 1 else shares.min()
+    least = max(least, _LEAST_BALANCED_WEIGHT * shares.max())
+    return [*map(float, least / np.maximum(shares, least))]
 
 
 def _output_scaling(task: TableTask, block: Floats, error: float) -> tuple[list[float], float]:

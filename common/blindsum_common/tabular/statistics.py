@@ -1,9 +1,10 @@
 """The one sum of column statistics that a table job releases before it trains.
 
 A row's statistics are a count, a block for the target and a block for each column. A number u,
-mapped from its bounds to [-1, 1], gives (u, 1 - u^2, 0), or (0, 0, 1) if it is missing. A category
-gives one indicator for each choice and one for missing. Counts of `Faults` come last. A cell that
-is counted there adds nothing to its block, so every column still has norm at most 1.
+mapped on its column's scale from its bounds to [-1, 1], gives (u, 1 - u^2, 0), or (0, 0, 1) if it
+is missing. A category gives one indicator for each choice and one for missing. Counts of `Faults`
+come last. A cell that is counted there adds nothing to its block, so every column still has norm
+at most 1.
 """
 
 import math
@@ -157,7 +158,7 @@ def _block(column: Column, values: Floats) -> Floats:
         block = np.zeros((len(values), _block_width(column)))
         block[np.arange(len(values)), category_slots(values, np.array(len(column.categories)))] = 1
         return block
-    low, high = column.bounds
+    low, high = column.scaled(np.array(column.bounds))
     missing = np.isnan(values)
-    u = np.where(missing, 0.0, 2 * (np.clip(values, low, high) - low) / (high - low) - 1)
+    u = np.where(missing, 0.0, 2 * (column.scaled(values) - low) / (high - low) - 1)
     return np.column_stack([u, ~missing * (1 - u * u), missing])

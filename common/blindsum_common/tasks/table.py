@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, PlainValidator, Tag, model_validator
 
 from blindsum_common.settings.columns import (
     MAX_CATEGORIES,
@@ -17,9 +17,36 @@ from blindsum_common.settings.columns import (
     match_key,
 )
 from blindsum_common.settings.job import ExecutorName, JobSettings, TaskSection
-from blindsum_common.settings.toml import AnyCase
+from blindsum_common.settings.toml import AnyCase, fold, is_unset
+from blindsum_common.tasks.start import Start
+from blindsum_common.text import listing
 
 MAX_CLASSES = 1_000
+_LEAST_WEIGHT, _MOST_WEIGHT = 0.001, 1_000
+
+
+def _check_class_weights(value: object) -> object:
+    if value is None or (value := fold(value)) == "balanced":
+        return value
+    if not isinstance(value, dict) or not value:
+        raise ValueError('should be "balanced", or a weight by class, such as { yes = 5 }')
+    for label, weight in value.items():
+        if type(weight) not in (int, float) or not _LEAST_WEIGHT <= weight <= _MOST_WEIGHT:
+            raise ValueError(
+                f"the weight of {label!r} should be a number from {_LEAST_WEIGHT} to "
+                f"{_MOST_WEIGHT:,}, without quotes"
+            )
+    return {str(label): float(weight) for label, weight in value.items()}
+
+
+ClassWeights = Annotated[
+    Literal["balanced"] | dict[str, float] | None, PlainValidator(_check_class_weights)
+]
+# A job file has the reference. What is submitted has the `Start` that it was resolved to.
+StartingPoint = Annotated[
+    Annotated[str, Field(min_length=1), Tag("<reference>")] | Annotated[Start, Tag("<resolved>")],
+    Discriminator(lambda it: "<resolved>" if isinstance(it, dict | Start) else "<reference>"),
+]
 
 
 class Target(TaskSection):
@@ -76,11 +103,34 @@ class TableTask(Target):
     columns: dict[str, Column] = Field(min_length=1, max_length=MAX_COLUMNS)
     max_unknown: float | None = Field(None, ge=0, le=1)
     rarest_share: float | None = Field(None, gt=0, le=0.5)
+    class_weights: ClassWeights = Field(None, exclude_if=is_unset)
+    start: StartingPoint | None = Field(None, exclude_if=is_unset)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.check_columns(self.columns)
+        if self.class_weights and self.classes is None:
+            raise ValueError("class_weights needs classes; remove it for a numeric target")
+        if isinstance(self.class_weights, dict):
+            self.listed_weights(self.class_weights)
         return self
+
+    def listed_weights(self, by_label: Mapping[str, float]) -> list[float]:
+        """Return weights in the order of the classes. A class that is not named weighs 1."""
+        labels = [*self.outcome.groups]
+        keys = [*map(match_key, labels)]
+        weights: dict[int, float] = {}
+        for label, weight in by_label.items():
+            if match_key(label) not in keys:
+                raise ValueError(
+                    f"class_weights names {label!r}, which is no class; use "
+                    f"{listing([*map(repr, labels)], 10)}"
+                )
+            index = labels.index(label) if label in labels else keys.index(match_key(label))
+            if index in weights:
+                raise ValueError(f"class_weights names the class {label!r} twice; remove one")
+            weights[index] = weight
+        return [weights.get(index, 1.0) for index in range(len(labels))]
 
     @property
     def described(self) -> Mapping[str, Column]:

@@ -104,7 +104,7 @@ def submit(
     loaded = load_job(job, parse_overrides(overrides or []))
     listed = remote.sites(loaded.sites or ())
     loaded = with_sites(loaded, listed)
-    submission = Submission.build(loaded, job.parent)
+    submission = Submission.build(loaded, job.parent, remote)
     lines, warnings = preview(submission, len(listed))
     warnings += job_warnings(loaded, listed)
     for line in lines:

@@ -40,11 +40,12 @@ def plan(
     from blindsum_common.job.load import load_job, parse_overrides
 
     loaded = load_job(job, parse_overrides(overrides or []))
-    listed = CoordinatorClient(member).sites(loaded.sites or ()) if member else None
+    remote = CoordinatorClient(member) if member else None
+    listed = remote.sites(loaded.sites or ()) if remote else None
     count = max(len(loaded.sites or listed or []), loaded.quorum)
     given = parse_sizes(names(sizes) or [f"{count}x1000"])
     conditions = Conditions(given, bandwidth, latency, speed)
-    lines, warnings = plan_lines(loaded, job.parent, conditions, listed)
+    lines, warnings = plan_lines(loaded, job.parent, conditions, listed, remote)
     if sizes is None:
         warn(f"Assuming {len(given)} sites of 1,000 rows. Give yours with --sizes.")
     for line in lines:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from blindsum.drafting.classes import positive_last
 from blindsum.drafting.codes import parse_codes, parse_range
+from blindsum.drafting.columns.classes import positive_last
+from blindsum.drafting.columns.sentinels import means_no_answer
 from blindsum.drafting.entries import Code, ColumnDescription, Draft, ExcludedColumn, distinct
-from blindsum.drafting.sentinels import means_no_answer
 from blindsum_common.errors import InputError
 from blindsum_common.settings.columns import MAX_COLUMNS, match_key
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key

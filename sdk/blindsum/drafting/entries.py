@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
-from blindsum_common.settings.columns import match_key
+from blindsum_common.settings.columns import Column, match_key
 from blindsum_common.tabular.reading.cells import bare
 
 Code: TypeAlias = str | int | float
@@ -23,6 +23,22 @@ class ColumnDescription:
     # Only for a target: the table task's settings of the same names.
     rarest_share: float | None = None
     max_unknown: float | None = None
+    # Only for a feature: the column's keys of the same names.
+    scale: Literal["log"] | None = None
+    wildcards: bool = False
+
+    @property
+    def column(self) -> Column:
+        """The column as the drafted job will have it."""
+        low, high = self.bounds or (None, None)
+        return Column.model_construct(
+            min=low,
+            max=high,
+            categories=self.categories or None,
+            missing=[*self.missing],
+            scale=self.scale,
+            wildcards=self.wildcards,
+        )
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,14 @@ class ExcludedColumn:
 
 
 @dataclass(frozen=True)
+class ModelChoice:
+    """The model that a draft names, and a sentence with the scores behind it, if there are any."""
+
+    model: Literal["linear", "mlp"] = "linear"
+    scores: str = ""
+
+
+@dataclass(frozen=True)
 class Draft:
     """All that a drafted job file says about the data, before it is written as TOML."""
 
@@ -41,6 +65,7 @@ class Draft:
     features: list[ColumnDescription | ExcludedColumn]
     # Where the description came from and what to check, a paragraph each.
     remarks: list[str]
+    model: ModelChoice = field(default_factory=ModelChoice)
 
 
 def as_code(text: str) -> Code:

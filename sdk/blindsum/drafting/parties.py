@@ -50,12 +50,13 @@ def draft_vertical(
     for name, path in samples.items():
         chosen = features and [it for it in features if cell_key(it) in headers[name]]
         targets = [target] if name in holders else []
-        outcomes, entries[name], more = describe_sample(path, targets, id, chosen, options)
-        if outcomes:
-            (outcome,) = outcomes
-            remarks = more + remarks
+        sample = describe_sample(path, targets, id, chosen, options)
+        entries[name] = sample.features
+        if sample.targets:
+            (outcome,) = sample.targets
+            remarks = sample.remarks + remarks
         else:
-            remarks += [f"{name}: {remark}" for remark in more[1:]]
+            remarks += [f"{name}: {remark}" for remark in sample.remarks[1:]]
     text = render_vertical(outcome, entries, remarks, dataset, id, holders[0])
     validate(Job, tomllib.loads(text), "The drafted job")
     return text

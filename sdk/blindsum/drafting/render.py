@@ -10,7 +10,14 @@ from collections.abc import Iterator, Mapping
 import tomlkit
 from tomlkit.items import Array, InlineTable
 
-from blindsum.drafting.entries import Code, ColumnDescription, Draft, ExcludedColumn, tidy
+from blindsum.drafting.entries import (
+    Code,
+    ColumnDescription,
+    Draft,
+    ExcludedColumn,
+    ModelChoice,
+    tidy,
+)
 from blindsum_common.settings.toml_writing import to_toml
 from blindsum_common.text import printable
 
@@ -43,7 +50,7 @@ def render(draft: Draft, dataset: str, person: str | None) -> str:
     """Return the job file of a table job."""
     return _joined(
         *_head(draft.remarks, draft.target, dataset, [_SITES]),
-        [*_task("table", draft.target), *_shares(draft.target), '# model = "linear"   # or "mlp"'],
+        [*_task("table", draft.target), *_shares(draft.target), *_model(draft.model)],
         _advice(),
         *_columns(["task"], draft.features),
         [_TRAINING],
@@ -105,6 +112,19 @@ def _shares(target: ColumnDescription) -> Iterator[str]:
         yield _setting("max_unknown", target.max_unknown)
 
 
+def _model(choice: ModelChoice) -> Iterator[str]:
+    if choice.model == "mlp":
+        yield _comment(f"{choice.scores} With few rows at the sites, noise can undo that lead.")
+        yield 'model = "mlp"   # or "linear"'
+        return
+    why = "Nothing here tells which model is better."
+    if choice.scores:
+        why = f"{choice.scores} That is no clear lead for mlp, which can still win with more rows."
+    yield _comment(why)
+    yield "# To find out, run both and use `blindsum job compare`."
+    yield '# model = "linear"   # or "mlp"'
+
+
 def _advice() -> list[str]:
     return [
         _comment(
@@ -154,6 +174,10 @@ def _description(entry: ColumnDescription, categories_key: str) -> dict[str, obj
         settings[categories_key] = _inline_table(groups)
     else:
         settings[categories_key] = _array(entry.categories)
+    if entry.scale:
+        settings["scale"] = entry.scale
+    if entry.wildcards:
+        settings["wildcards"] = True
     if entry.missing:
         settings["missing"] = _array(entry.missing)
     return settings

@@ -3,12 +3,14 @@
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from blindsum.drafting.entries import ColumnDescription, Draft, ExcludedColumn
-from blindsum.drafting.judge import judge_feature, judge_target, rare_below
-from blindsum.drafting.relations import RowSubset, compare_with_target
-from blindsum.drafting.value_counts import ColumnProfile, ValueCounts
+from blindsum.drafting.columns.judge import judge_feature, judge_target, rare_below
+from blindsum.drafting.columns.relations import Cells, RowSubset, compare_with_target
+from blindsum.drafting.columns.value_counts import ColumnProfile, ValueCounts
+from blindsum.drafting.entries import ColumnDescription, Draft, ExcludedColumn, ModelChoice
+from blindsum.drafting.model_choice import choose_model
 from blindsum_client.datasets.identifiers import looks_like_repeating_persons, names_a_person
 from blindsum_common.errors import InputError
 from blindsum_common.tabular.reading import limits
@@ -16,6 +18,17 @@ from blindsum_common.tabular.reading.cells import bare, cell_key
 from blindsum_common.tabular.reading.form import FormOptions
 from blindsum_common.tabular.reading.header import locate, quoted
 from blindsum_common.tabular.settling.settle import settle
+
+
+@dataclass(frozen=True)
+class SampleDescription:
+    """A sample's columns as a job should describe them, and the cells of some of its rows."""
+
+    targets: list[ColumnDescription]
+    features: list[ColumnDescription | ExcludedColumn]
+    remarks: list[str]
+    cells: Cells
+    people: list[str] | None  # Whose each of those rows is.
 
 
 def draft_from_sample(
@@ -26,8 +39,11 @@ def draft_from_sample(
     options: FormOptions,
 ) -> Draft:
     """Describe a job's target and features from the sample of rows at `path`."""
-    (outcome,), entries, remarks = describe_sample(path, [target], person, features, options)
-    return Draft(outcome, entries, remarks)
+    sample = describe_sample(path, [target], person, features, options)
+    (outcome,) = sample.targets
+    kept = [entry for entry in sample.features if isinstance(entry, ColumnDescription)]
+    model = choose_model(outcome, kept, sample.cells, sample.people) if kept else ModelChoice()
+    return Draft(outcome, sample.features, sample.remarks, model)
 
 
 def describe_sample(
@@ -36,7 +52,7 @@ def describe_sample(
     person: str | None,
     features: Sequence[str] | None,
     options: FormOptions,
-) -> tuple[list[ColumnDescription], list[ColumnDescription | ExcludedColumn], list[str]]:
+) -> SampleDescription:
     """Read a sample, and return descriptions of its targets and other columns, and remarks.
 
     `targets` names one column, or none for a party that holds no labels.
@@ -98,7 +114,9 @@ def describe_sample(
         f"{rare_below(units)} {'rows' if person is None else 'people'} are left out, but the "
         "sample must still be fit to publish. Check every line before you submit."
     )
-    return outcomes, [*entries, *unusable], [remark, *warnings, *table.notes]
+    whose = None if person is None else [*map(cell_key, excerpt.columns[len(targets)])]
+    remarks = [remark, *warnings, *table.notes]
+    return SampleDescription(outcomes, [*entries, *unusable], remarks, kept, whose)
 
 
 def _repeating_persons(columns: Sequence[ColumnProfile]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from blindsum.jobs.submission import Submission, preview
 from blindsum.jobs.traffic import expected_traffic
 from blindsum.jobs.unconfirmed import extra_noise, job_warnings, unconfirmed_sites
+from blindsum.models.trained import Remote
 from blindsum_common.algorithms.training.queries import FINAL_EVALUATION, STATISTICS, TRAINING
 from blindsum_common.errors import InputError
 from blindsum_common.job.cost import calibration_of
@@ -60,7 +61,11 @@ def parse_sizes(items: Sequence[str]) -> list[int]:
 
 
 def plan_lines(
-    job: Job, folder: Path, given: Conditions, listed: Sequence[dict[str, Any]] | None = None
+    job: Job,
+    folder: Path,
+    given: Conditions,
+    listed: Sequence[dict[str, Any]] | None = None,
+    remote: Remote | None = None,
 ) -> tuple[list[str], list[str]]:
     """Lines and warnings. `listed` is the federation's sites, if it could be asked."""
     count = len(given.sizes)
@@ -68,7 +73,7 @@ def plan_lines(
         raise InputError(
             f"The job needs {len(job.sites or []) or job.quorum} sites. Give --sizes so."
         )
-    submission = Submission.build(job, folder)
+    submission = Submission.build(job, folder, remote)
     study, (lines, warnings) = Study.parse("job", submission.package), preview(submission, count)
     warnings += job_warnings(job, listed or [])
     if job.shares_noise and listed is None:

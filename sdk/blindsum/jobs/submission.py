@@ -8,6 +8,8 @@ from typing import Any, Self
 import safetensors.numpy
 
 from blindsum.jobs.traffic import expected_traffic, traffic_line
+from blindsum.models.start import resolve_start
+from blindsum.models.trained import Remote
 from blindsum_common.errors import InputError
 from blindsum_common.job.checks import require_working_rule
 from blindsum_common.job.cost import calibration_of
@@ -19,6 +21,7 @@ from blindsum_common.results.summary import MEANINGFUL_EPSILON, epsilon_text
 from blindsum_common.tabular.network import initial_tensors, table_manifest
 from blindsum_common.tasks.bundle import read_bundle
 from blindsum_common.tasks.python import PythonTask
+from blindsum_common.tasks.start import Start
 from blindsum_common.tasks.table import TableTask
 from blindsum_common.tasks.vertical import VerticalTask
 from blindsum_common.tasks.yolo import YoloTask
@@ -35,11 +38,17 @@ class Submission:
     weights: bytes  # A safetensors file.
 
     @classmethod
-    def build(cls, job: Job, folder: Path) -> Self:
+    def build(cls, job: Job, folder: Path, remote: Remote | None = None) -> Self:
         """Package a job whose file is in `folder`. Its first model is built by the submitter."""
         require_working_rule(job)
         files = read_bundle(job.code, folder) if job.code else {}
         manifest, weights = _first_model(job, folder)
+        if isinstance(job.task, TableTask) and job.task.start is not None:
+            task = job.task.model_copy(update={"start": None})
+            if job.trains:
+                task, tensors = resolve_start(job.task, folder, remote)
+                weights = safetensors.numpy.save(tensors)
+            job = job.model_copy(update={"task": task})
         package = JobPackage(
             job=job.model_dump_json(), manifest=manifest.model_dump_json(), files=files
         )
@@ -96,6 +105,8 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
         return lines + more, warnings + caveats
     if job.trains:
         lines.append(traffic_line(study, expected_traffic(study, job.roster_size(enrolled))))
+    if isinstance(job.task, TableTask) and isinstance(job.task.start, Start):
+        warnings.append(" ".join(job.task.start.caveats(job)))
     if not job.masked:
         warnings.append("Without masking, the coordinator sees each site's own update.")
     if job.aggregation.protocol == "homomorphic":

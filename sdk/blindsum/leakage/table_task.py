@@ -60,7 +60,7 @@ class TorchTable(Task):
         table, (features, target) = self._table, batch
         weight = torch.rsqrt(1 + features.square().sum(dim=1))
         if table.task.classes is not None:
-            return table.gain * weight * self.log_loss(model, batch)
+            return table.gain * weight * self._weighted_log_loss(model, batch)
         output: torch.Tensor = model(features)[:, 0]
         if table.clip is None:
             return self._huber(output, target, table.gain, math.inf) / TYPICAL_NORM
@@ -72,11 +72,22 @@ class TorchTable(Task):
 
     def log_loss(self, model: nn.Module, batch: Example) -> torch.Tensor:
         """A classifier's plain loss, without the weight that training gives each row."""
-        scaling, outputs = self._table.preprocessing, model(batch[0])
+        return functional.cross_entropy(self._logits(model, batch[0]), batch[1], reduction="none")
+
+    def _weighted_log_loss(self, model: nn.Module, batch: Example) -> torch.Tensor:
+        if not (class_weights := self._table.preprocessing.class_weights):
+            return self.log_loss(model, batch)
+        logits = self._logits(model, batch[0])
+        weights = logits.new_tensor(class_weights)
+        return functional.cross_entropy(logits + weights.log(), batch[1], weights, reduction="none")
+
+    def _logits(self, model: nn.Module, features: torch.Tensor) -> torch.Tensor:
+        scaling = self._table.preprocessing
+        outputs: torch.Tensor = model(features)
         logits = outputs * scaling.output_scale + outputs.new_tensor(scaling.output_centre)
         if logits.shape[1] == 1:
             logits = functional.pad(logits, (1, 0))
-        return functional.cross_entropy(logits, batch[1], reduction="none")
+        return logits
 
     def _huber(
         self, output: torch.Tensor, target: torch.Tensor, gain: float, limit: float

@@ -164,14 +164,15 @@ def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) ->
         counts = np.bincount(truth, minlength=len(labels))
         classes = dict(zip(labels, counts.tolist(), strict=True))
         logs = model.preprocessing.log_probabilities(outputs)
-        metrics = _classification_metrics(logs, truth)
+        chosen = model.preprocessing.predicted_classes(logs)
+        metrics = _classification_metrics(logs, chosen, truth)
         if len(labels) == 2:
             subject, predicted, observed = f"p_{labels[1]}", np.exp(logs[:, 1]), target
             metrics |= _binary_metrics(outputs[:, 0], predicted, truth)
         else:
             subject = "the predicted class's probability"
-            correct = logs.argmax(axis=1) == truth
-            predicted, observed = np.exp(logs.max(axis=1)), correct.astype(np.float64)
+            predicted = np.exp(logs[np.arange(len(logs)), chosen])
+            observed = (chosen == truth).astype(np.float64)
     calibration = _calibration(predicted, observed)
     if labels:
         gaps = sum(group.rows * abs(group.predicted - group.observed) for group in calibration)
@@ -241,8 +242,11 @@ def _prediction_rows(model: LoadedModel, rows: Rows) -> Iterator[list[str]]:
         yield from ([f"{number:.10g}"] for number in model.preprocessing.numbers(outputs))
         return
     cells = [spreadsheet_safe(label) for label in labels]
-    for shares in np.exp(model.preprocessing.log_probabilities(outputs)):
-        yield [cells[shares.argmax()], *(f"{share:.10g}" for share in shares)]
+    logs = model.preprocessing.log_probabilities(outputs)
+    for index, shares in zip(
+        model.preprocessing.predicted_classes(logs), np.exp(logs), strict=True
+    ):
+        yield [cells[index], *(f"{share:.10g}" for share in shares)]
 
 
 def _regression_metrics(predicted: Floats, observed: Floats) -> dict[str, float | None]:
@@ -261,13 +265,15 @@ def _regression_metrics(predicted: Floats, observed: Floats) -> dict[str, float 
     return {name: float(value) if np.isfinite(value) else None for name, value in found.items()}
 
 
-def _classification_metrics(log_probabilities: Floats, truth: Array) -> dict[str, float | None]:
+def _classification_metrics(
+    log_probabilities: Floats, chosen: Array, truth: Array
+) -> dict[str, float | None]:
     from sklearn.metrics import accuracy_score
 
     return {
         # scikit-learn's log_loss clips probabilities, which understates a confident mistake.
         "loss": float(-log_probabilities[np.arange(len(truth)), truth].mean()),
-        "accuracy": float(accuracy_score(truth, log_probabilities.argmax(axis=1))),
+        "accuracy": float(accuracy_score(truth, chosen)),
         "majority_accuracy": float(np.bincount(truth).max() / len(truth)),
     }
 

@@ -154,5 +154,6 @@ def risks(job: Job, summary: Summary) -> Iterator[str]:
 
 def _range(column: Column) -> str:
     if not (labels := [*column.groups]):
-        return "{:.10g} to {:.10g}".format(*column.bounds)
+        scale = ", on a log scale" if column.scale else ""
+        return "{:.10g} to {:.10g}".format(*column.bounds) + scale
     return listing(labels, 12)

@@ -44,6 +44,7 @@ from blindsum_common.secagg import layout
 from blindsum_common.secagg.aggregate import Aggregate, NoisyTotal
 from blindsum_common.settings.job import JobSettings
 from blindsum_common.tabular.statistics import with_faults
+from blindsum_common.tasks.start import Start
 from blindsum_common.tasks.table import TableTask
 from blindsum_common.text import count_of
 
@@ -186,7 +187,10 @@ class FederatedTraining(Algorithm[TrainingState]):
             values, noise = table_statistics(self.job, aggregate)
             state = replace(state, statistics=np.concatenate([[noise], values]))
         mild = (it.text for it in self._screened(state) if not (it.ruins and self.job.trains))
-        return state, Findings(warnings={"data": "; ".join(mild)})
+        warnings, task = {"data": "; ".join(mild)}, self.job.task
+        if isinstance(task, TableTask) and isinstance(task.start, Start):
+            warnings["start"] = " ".join(task.start.caveats(self.job))
+        return state, Findings(warnings=warnings)
 
     def _screened(self, state: TrainingState) -> list[Finding]:
         if not isinstance(self.job.task, TableTask) or state.statistics is None:

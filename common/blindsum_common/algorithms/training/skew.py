@@ -11,7 +11,7 @@ from blindsum_common.metrics.estimates import ValidationCount, Z, score_interval
 from blindsum_common.results.summary import ColumnSummary, SkewAssessment
 from blindsum_common.secagg.aggregate import Aggregate, NoisyTotal
 from blindsum_common.settings.job import JobSettings
-from blindsum_common.tabular.histograms import NUMBER_BINS, Histograms
+from blindsum_common.tabular.histograms import Histograms, bin_edges
 from blindsum_common.tabular.preprocessing import number_moments
 from blindsum_common.tabular.statistics import noise_in_means
 from blindsum_common.tasks.table import TableTask
@@ -85,7 +85,7 @@ def _columns(
             column = task.columns.get(name, task.outcome)
             labels = [*column.groups]
             if not labels:
-                edges = np.linspace(*column.bounds, NUMBER_BINS + 1)
+                edges = bin_edges(column)
                 labels = [f"{low:.6g} to {high:.6g}" for low, high in itertools.pairwise(edges)]
         intervals = [_share_interval(value, counts.noise, sample) for value in part.tolist()]
         kept = part.clip(1e-12)
@@ -103,7 +103,10 @@ def _columns(
     if isinstance(task, TableTask) and statistics is not None:
         total, noise = statistics[1:], float(statistics[0])
         for name, (mean, deviation) in number_moments(task, total, noise).items():
-            low, high = task.columns.get(name, task.outcome).bounds
+            column = task.described[name]
+            if column.scale:  # A mean of logarithms would be taken for the column's own mean.
+                continue
+            low, high = column.bounds
             present = max(1 - found[name].missing, 1e-3)
             of_noise = noise_in_means(task, total, noise) / present
             of_noise *= math.hypot((high - low) / 2, mean - (high + low) / 2)

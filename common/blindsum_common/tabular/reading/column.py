@@ -10,7 +10,7 @@ from typing import Final
 import numpy as np
 
 from blindsum_common.arrays import Array, Floats, Indices
-from blindsum_common.settings.columns import Column, match_key
+from blindsum_common.settings.columns import Column, match_key, prefix_key
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
 from blindsum_common.tabular.reading.form import Mark
 from blindsum_common.tabular.reading.numerals import read_number
@@ -61,6 +61,8 @@ class ColumnReader:
             for index, values in enumerate(column.groups.values())
             for value in values
         }
+        self._prefixes = column.prefixes
+        self._prefix_lengths = sorted({*map(len, self._prefixes)})
         self._missing = {cell_key(value) for value in column.missing}
         numbers = filter(None, map(read_number, self._missing))
         self._missing_numbers = {(number.value, number.censored) for number in numbers}
@@ -134,6 +136,7 @@ class ColumnReader:
 
     def _category(self, text: str) -> tuple[float, _CellKind]:
         key, number = cell_key(text), read_number(text, self._decimal)
+        by_prefix = self._by_prefix(text) if self._prefixes else math.nan
         forms = [match_key(text), key, _TRUTH.get(key, key)]
         if number and not number.censored and abs(number.value) < 2**53:
             forms.insert(0 if number.ambiguous else 2, match_key(number.value))
@@ -142,7 +145,19 @@ class ColumnReader:
                 return math.nan, _CellKind.MISSING
             if form in self._indices:
                 return self._indices[form], _CellKind.USABLE
-        return math.nan, _CellKind.MISSING if key in MISSING_MARKERS else _CellKind.UNKNOWN
+        if key in MISSING_MARKERS:
+            return math.nan, _CellKind.MISSING
+        return by_prefix, _CellKind.UNKNOWN if math.isnan(by_prefix) else _CellKind.USABLE
+
+    def _by_prefix(self, text: str) -> float:
+        """Return the category of the longest prefix that fits, or NaN.
+
+        Every text gets one look-up for each length that the job lists, whatever it matches.
+        """
+        key, found = prefix_key(bare(text)), math.nan
+        for length in self._prefix_lengths:
+            found = self._prefixes.get(key[:length], found)
+        return found
 
 
 class PersonReader:

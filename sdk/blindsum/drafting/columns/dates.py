@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from blindsum.drafting.value_counts import SeenValue, share
+from blindsum.drafting.columns.value_counts import SeenValue, share
 from blindsum_client.datasets.identifiers import DATE
 
 # Dates only if the column's name says so: Jan-95, 20240131, or Excel's day 45322.

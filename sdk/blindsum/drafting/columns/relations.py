@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from itertools import compress
+from typing import TypeAlias
 
 import numpy as np
 
 from blindsum.drafting.entries import ColumnDescription, ExcludedColumn
 from blindsum_common.arrays import Array, Floats
-from blindsum_common.settings.columns import Column
 from blindsum_common.tabular.reading.column import ColumnReader
 from blindsum_common.tabular.reading.form import Mark
 from blindsum_common.tabular.reading.header import quoted
@@ -27,6 +27,9 @@ _LEAST_ROWS = 30
 _LEAST_CLASS_ROWS = 5
 _BINS = 20
 _JUDGED_CLASSES = 10
+
+# Each column's cells and decimal mark, by name.
+Cells: TypeAlias = Mapping[str, tuple[Sequence[str], Mark]]
 
 
 class RowSubset:
@@ -51,16 +54,15 @@ class RowSubset:
 def compare_with_target(
     target: ColumnDescription,
     entries: Sequence[ColumnDescription | ExcludedColumn],
-    cells: Mapping[str, tuple[Sequence[str], Mark]],
+    cells: Cells,
     is_whole: bool,
 ) -> tuple[list[ColumnDescription | ExcludedColumn], list[str]]:
     """Revise the features by comparing each with the target, and return them with warnings.
 
     A feature that is blank or constant wherever there is a target is left out, and one that leaks
-    the target gets a note. `cells` has each column's cells and decimal mark, by name. `is_whole`
-    says that they are all of the sample's rows.
+    the target gets a note. `is_whole` says that `cells` has all of the sample's rows.
     """
-    outcome = _values(target, *cells[target.name])
+    outcome = read_column(target, *cells[target.name])
     has_target = ~np.isnan(outcome)
     judged: list[ColumnDescription | ExcludedColumn] = []
     blank = []
@@ -69,7 +71,7 @@ def compare_with_target(
         if isinstance(entry, ExcludedColumn) or not has_target.any():
             judged.append(entry)
             continue
-        values = _values(entry, *cells[entry.name])
+        values = read_column(entry, *cells[entry.name])
         own, elsewhere = values[has_target], values[~has_target]
         filled = np.isfinite(own).mean()
         if len(elsewhere) and filled < np.isfinite(elsewhere).mean() / 50:
@@ -107,13 +109,9 @@ def _named(names: Sequence[str]) -> str:
     return listing([*map(quoted, names)], 10)
 
 
-def _values(entry: ColumnDescription, cells: Sequence[str], decimal: Mark) -> Floats:
+def read_column(entry: ColumnDescription, cells: Sequence[str], decimal: Mark) -> Floats:
     """Convert a column's cells to numbers as a site would, with NaN for missing ones."""
-    low, high = entry.bounds or (None, None)
-    column = Column.model_construct(
-        min=low, max=high, categories=entry.categories or None, missing=[*entry.missing]
-    )
-    reader = ColumnReader(column, decimal)
+    reader = ColumnReader(entry.column, decimal)
     reader.add(cells)
     return reader.finish()[0]
 

@@ -3,12 +3,13 @@
 Unlike a site's data, a sample is public, so here a column may be judged as a whole.
 """
 
+import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from blindsum.drafting.bounds import LARGEST
+from blindsum.drafting.columns.bounds import LARGEST
 from blindsum.drafting.entries import Code, as_code, tidy
 from blindsum_common.settings.columns import match_key
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, cell_key
@@ -17,17 +18,19 @@ from blindsum_common.tabular.reading.numerals import read_number
 
 _MAX_DISTINCT = 200_000
 _MAX_DISTINCT_BY_PERSON = 20_000
+_KEPT_AS_WRITTEN = re.compile(r"0[0-9]+|[0-9]{16,}")
 
 
-@dataclass
+@dataclass(slots=True)
 class SeenValue:
     """One value, however it was spelled."""
 
     code: Code
     number: float | None
     censored: bool = False  # The number is a limit, as in 90+.
+    text: str = ""  # Its commonest spelling.
     rows: int = 0
-    people: set[str] = field(default_factory=set)
+    people: frozenset[str] = frozenset()
 
     @property
     def units(self) -> int:
@@ -43,7 +46,7 @@ class ColumnProfile:
     values: list[SeenValue]  # the most frequent first
     missing: int
 
-    @property
+    @functools.cached_property
     def texts(self) -> Counter[str]:
         """The number of rows with each value, in the form that a site's checks for IDs take."""
         return Counter({str(value.code): value.rows for value in self.values})
@@ -80,29 +83,33 @@ class ValueCounts:
         percents = [abs(number.value) for number in read.values() if number and number.percent]
         percent = 0.01 if max(percents, default=0) <= 1 else 1
         values: dict[str, SeenValue] = {}
-        by_text: dict[str, SeenValue] = {}
+        keys: dict[str, str] = {}
         missing = 0
         for text, rows in self._texts.most_common():
             numbers = []
             if (number := read[text]) and abs(number.value) < LARGEST:
                 numbers.append(number.value * (percent if number.percent else 1))
-            code = as_code(text)
-            as_written = re.fullmatch(r"0[0-9]+|[0-9]{16,}", text.strip())
+            as_written = _KEPT_AS_WRITTEN.fullmatch(text.strip())
             if numbers and not (as_written or (number and number.censored)):
-                code = tidy(numbers[0])
+                code: Code = tidy(numbers[0])
             # "None" is as often an answer as the lack of one, so it may become a category.
             elif not numbers and (key := cell_key(text)) in MISSING_MARKERS and key != "none":
                 missing += rows
                 continue
-            first = SeenValue(
-                code, numbers[0] if numbers else None, bool(number and number.censored)
-            )
-            seen = values.setdefault(match_key(code), first)
-            seen.rows += rows
-            by_text[text] = seen
+            else:
+                code = as_code(text)
+            # Most values of a large column are whole numbers, and those are their own keys.
+            keys[text] = key = str(code) if isinstance(code, int) else match_key(code)
+            if key not in values:
+                censored = bool(number and number.censored)
+                values[key] = SeenValue(code, numbers[0] if numbers else None, censored, text)
+            values[key].rows += rows
+        people: dict[str, set[str]] = defaultdict(set)
         for text, person in self._pairs:
-            if text in by_text:
-                by_text[text].people.add(person)
+            if text in keys:
+                people[keys[text]].add(person)
+        for key, owners in people.items():
+            values[key].people = frozenset(owners)
         return ColumnProfile(
             self._name, sorted(values.values(), key=lambda seen: -seen.rows), missing
         )

@@ -7,6 +7,23 @@ from decimal import Decimal
 import numpy as np
 
 LARGEST = 1e29
+# The 99th percentile over the median. It is 6.6 for an exponential distribution.
+_HEAVY_TAIL = 8
+# On smaller numbers than this, log(1 + x) changes too little.
+_LEAST_TAIL = 20
+_LEAST_VALUES = 30
+
+
+def is_heavy_tailed(counts: Mapping[float, int]) -> bool:
+    """Return whether the sizes of a column's values, zeros aside, span orders of magnitude."""
+    numbers = sorted(counts.keys() - {0}, key=abs)
+    if len(numbers) < _LEAST_VALUES:
+        return False
+    ranks = np.cumsum([counts[number] for number in numbers])
+    total = int(ranks[-1])
+    places = np.searchsorted(ranks, [total / 2, total - max(1, total // 100)])
+    median, tail = (abs(numbers[place]) for place in places.tolist())
+    return bool(tail >= max(_HEAVY_TAIL * median, _LEAST_TAIL))
 
 
 def round_bounds(counts: Mapping[float, int], *, keep_tails: bool = False) -> tuple[float, float]:

@@ -5,12 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from blindsum.drafting.bounds import round_bounds
-from blindsum.drafting.classes import positive_last
-from blindsum.drafting.dates import are_day_numbers, is_dated
+from blindsum.drafting.columns.bounds import is_heavy_tailed, round_bounds
+from blindsum.drafting.columns.classes import positive_last
+from blindsum.drafting.columns.dates import are_day_numbers, is_dated
+from blindsum.drafting.columns.prefixes import are_codes, common_prefixes
+from blindsum.drafting.columns.sentinels import means_no_answer, missing_codes, non_answers
+from blindsum.drafting.columns.value_counts import ColumnProfile, SeenValue, rows_of, share
 from blindsum.drafting.entries import Code, ColumnDescription, ExcludedColumn, tidy
-from blindsum.drafting.sentinels import means_no_answer, missing_codes, non_answers
-from blindsum.drafting.value_counts import ColumnProfile, SeenValue, rows_of, share
 from blindsum_client.datasets.identifiers import (
     COUNT_NAME,
     ID_NAME,
@@ -32,6 +33,7 @@ _OLDEST = 125
 _ALWAYS_ALLOWED = 0.005
 _DATES = "dates or times; derive a number, such as an age"
 _GUESSED = "check that these codes mean missing"
+_BY_PREFIX = "rarer codes are grouped by how they begin"
 
 _CODE_NAME = re.compile(r"(^| )(code|cd|type|category|zip|zipcode|postcode)$")
 _LETTERED_CODE = re.compile(r"[A-Za-z]\d[\d.]*")
@@ -77,6 +79,17 @@ def _feature(
 
     least = rare_below(units)
     common = [value for value in values if value.units >= least][:MAX_CATEGORIES_A_COLUMN]
+    prefixes = []
+    # Numbers are grouped by their first digits only under a name that says that they are codes.
+    may_group = _is_label(words) or not _is_numeric(values)
+    if may_group and len(values) > MAX_CATEGORIES_A_COLUMN and are_codes(values, units):
+        listed = {*_codes(common)}
+        rest = [value for value in values if value.code not in listed]
+        prefixes = common_prefixes(rest, least, rows_of(values))
+    if len(prefixes) > 1:
+        note = f"{_BY_PREFIX}; {_GUESSED}" if codes else _BY_PREFIX
+        categories = [*_codes(_in_order(common)), *prefixes]
+        return ColumnDescription(name, None, categories, codes, note, wildcards=True)
     if share(common, values) < 0.5:
         if _is_numeric(values) and rows_of(values) >= least and not _is_label(words):
             return _number(column, units, codes) or ExcludedColumn(name, "constant")
@@ -194,7 +207,8 @@ def _number(
 ) -> ColumnDescription | None:
     """Describe a numeric column by its bounds, or return None if it is constant.
 
-    A target keeps its tails, since a model of the clipped target would predict too little.
+    A target keeps its tails, since a model of the clipped target would predict too little. So
+    does a heavy-tailed feature, which gets a logarithmic scale.
     """
     counts = to_cover = _counts(column)
     if not is_target and re.fullmatch(r"(.* )?age( years)?", name_words(column.name)):
@@ -205,7 +219,8 @@ def _number(
             to_cover = possible
     if max(to_cover) - min(to_cover) < 1e-25:
         return None
-    low, high = round_bounds(to_cover, keep_tails=is_target)
+    is_log = not is_target and is_heavy_tailed(to_cover)
+    low, high = round_bounds(to_cover, keep_tails=is_target or is_log)
     words = [v for v in column.values if v.number is None and v.units >= rare_below(units)]
     missing = [*codes, *_codes(_in_order(words))]
     notes = [_GUESSED] if missing else []
@@ -218,7 +233,8 @@ def _number(
         notes.append("if 0 means missing, add missing = [0]")
     elif min(counts) == -1 and len(counts) > _MAX_CODES and max(counts) > 1:
         notes.append("if -1 means missing, add missing = [-1]")
-    return ColumnDescription(column.name, (low, high), missing=missing, note="; ".join(notes))
+    entry = ColumnDescription(column.name, (low, high), missing=missing, note="; ".join(notes))
+    return dataclasses.replace(entry, scale="log") if is_log else entry
 
 
 def _zero_stands_apart(counts: Mapping[float, int]) -> bool:
