@@ -20,6 +20,7 @@ from blindsum_common.tabular.reading.form import FormOptions
 from blindsum_common.tabular.settling.settle import load_rows
 from blindsum_common.tabular.statistics import row_statistics
 from support.clinic import (
+    COLUMNS,
     HEADER,
     ROOT,
     ROWS,
@@ -42,9 +43,10 @@ def write_weights(path, task, seed):
     safetensors.numpy.save_file(tensors, path)
 
 
-def study(folder, kind="binary", model="linear"):
+def study(folder, kind="binary", model="linear", **task):
     """A results folder with random weights, a table, and its rows."""
     job = job_of(kind, model)
+    job = job_of(task=job.task.model_dump() | task)
     header, *cells = sample_rows(job, 300)
     cells[0][:5] = ["", "500", "?", "X", "2.0"]
     cells[1][3] = " f"
@@ -71,15 +73,37 @@ def numbers(columns):
     return np.array(list(columns.values())[1:] or [columns["prediction"]], float).T
 
 
+def run_the_manuals_code():
+    page = (ROOT / "docs/using-a-model.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert "blindsum" not in code
+    exec(code, names := {})
+    return names
+
+
+def test_the_manuals_code_follows_scales_prefixes_and_class_weights(tmp_path, monkeypatch):
+    columns = COLUMNS | {
+        "income": {"min": -1000, "max": 200_000, "scale": "log"},
+        "sex": {"categories": ["F1", "F*", "*"], "wildcards": True},
+    }
+    results, table, rows = study(tmp_path, columns=columns, class_weights={"poor": 3})
+    monkeypatch.chdir(tmp_path)
+    names, found = run_the_manuals_code(), predicted(results, table)
+    assert_allclose(names["result"].numpy(), numbers(found), atol=1e-4)
+    is_poor = numbers(found)[:, 1] > 1 / 4
+    assert is_poor.sum() > (numbers(found)[:, 1] > 1 / 2).sum()
+    assert names["predicted"].tolist() == is_poor.tolist()
+    assert found["prediction"] == np.where(is_poor, "poor", "good").tolist()
+    accuracy = evaluate(results, table).metrics["accuracy"]
+    assert accuracy == pytest.approx((is_poor == rows.target).mean())
+
+
 @pytest.mark.parametrize("kind", TARGETS)
 @pytest.mark.parametrize("model", ["linear", "mlp"])
 def test_the_manuals_pytorch_code_agrees_with_predict(tmp_path, monkeypatch, kind, model):
     results, table, _ = study(tmp_path, kind, model)
-    page = (ROOT / "docs/using-a-model.md").read_text(encoding="utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert "blindsum" not in code
     monkeypatch.chdir(tmp_path)
-    exec(code, names := {})
+    names = run_the_manuals_code()
     assert_allclose(names["result"].numpy(), numbers(predicted(results, table)), atol=1e-4)
 
 
