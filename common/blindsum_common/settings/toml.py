@@ -180,7 +180,7 @@ def _keys(annotation: object, prefix: tuple[str, ...]) -> Iterator[tuple[str, ..
     elif origin in (Annotated, typing.Union, types.UnionType):
         for argument in arguments:
             yield from _keys(argument, prefix)
-    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
+    elif isinstance(annotation, type) and issubclass(annotation, Section):
         for name, field in annotation.model_fields.items():
             yield (*prefix, name)
             yield from _keys(field.annotation, (*prefix, name))

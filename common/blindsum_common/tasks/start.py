@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from blindsum_common.settings.job import JobSettings
 from blindsum_common.settings.toml import Section
@@ -11,15 +11,22 @@ from blindsum_common.settings.toml import Section
 _LEAST, _MOST = 1e-100, 1e100
 
 
-class Scaling(Section):
+class Scaling(BaseModel):
     """One input of the network is `(raw - centre) * scale`, kept within the limit."""
+
+    model_config = Section.model_config
 
     centre: float
     scale: float
 
 
-class Start(Section):
-    """An earlier model's origin and scaling. At submission it takes the place of the reference."""
+class Start(BaseModel):
+    """An earlier model's origin and scaling.
+
+    Nobody writes this in a job file. At submission it takes the place of the reference.
+    """
+
+    model_config = Section.model_config
 
     job: str = Field(pattern=r"^[a-z0-9][a-z0-9-]{0,63}$")
     # These two cover that job and any that it started from: whether all had differential privacy,

@@ -107,7 +107,7 @@ def _held_out_predictions(
 
     network = {
         "hidden_layer_sizes": task.hidden,
-        "alpha": 0.05,
+        "alpha": 0.3,
         "learning_rate_init": 0.01,
         "max_iter": 20,
         "random_state": 0,
