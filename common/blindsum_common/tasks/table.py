@@ -39,13 +39,18 @@ def _check_class_weights(value: object) -> object:
     return {str(label): float(weight) for label, weight in value.items()}
 
 
+def _form_of_start(value: object) -> str:
+    is_resolved = isinstance(value, Start) or (isinstance(value, dict) and "inputs" in value)
+    return "<resolved>" if is_resolved else "<reference>"
+
+
 ClassWeights = Annotated[
     Literal["balanced"] | dict[str, float] | None, PlainValidator(_check_class_weights)
 ]
 # A job file has the reference. What is submitted has the `Start` that it was resolved to.
 StartingPoint = Annotated[
     Annotated[str, Field(min_length=1), Tag("<reference>")] | Annotated[Start, Tag("<resolved>")],
-    Discriminator(lambda it: "<resolved>" if isinstance(it, dict | Start) else "<reference>"),
+    Discriminator(_form_of_start),
 ]
 
 

@@ -160,7 +160,7 @@ def test_a_job_without_the_new_keys_is_written_without_them():
         ({"class_weights": "balanced", "classes": None, "min": 0, "max": 1}, "needs classes"),
         ({"column": {"categories": [1], "scale": "log"}}, "scale is for a number"),
         ({"column": {"categories": ["E1"], "wildcards": True}}, "ends in"),
-        ({"start": 7}, "task.start.*text"),
+        ({"start": {"job": "a"}}, "task.start.*text"),
     ],
 )
 def test_a_wrong_setting_is_named(settings, message):
