@@ -44,6 +44,12 @@ class ModelTask(StudyTask):
                     "name it once"
                 )
             seen.add(match_key(name))
+        for name, column in self.columns.items():
+            if column.scale == "log":
+                raise ValueError(
+                    f"{name!r} has a scale, but a coefficient is for one unit of its column. "
+                    "Remove it, and take the logarithm under [data.derive]"
+                )
         if self.columns and not self.terms.list:
             raise ValueError("a column with one category gives no term. List its others")
 
