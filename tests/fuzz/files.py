@@ -20,7 +20,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from blindsum_client.connection.joining import read_invite
 from blindsum_common.job.load import idle_settings, load_job, parse_overrides
 from blindsum_common.job.spec import Job
-from blindsum_common.tabular.reading.form import FormOptions
+from blindsum_common.settings.toml import validate
+from blindsum_common.tabular.reading.expressions.program import Program
+from blindsum_common.tabular.reading.expressions.reader import ExpressionReader
+from blindsum_common.tabular.reading.form import Form, FormOptions
 from blindsum_common.tabular.reading.report import describe_fit
 from blindsum_common.tabular.settling.settle import load_rows
 from support.clinic import HEADER, ROOT, ROWS, as_text, as_workbook, task_of
@@ -85,6 +88,25 @@ def job_seeds() -> list[bytes]:
         PYTHON_JOB.encode(),
         PYTHON_JOB.encode() + b" --set privacy.epsilon=2 --set task.options.width=4",
         (ROOT / "examples" / "stroke" / "job.toml").read_bytes(),
+    ]
+
+
+def expression(data: bytes) -> None:
+    """An expression that is accepted must run on any cells."""
+    task = {"target": "y", "classes": [0, 1], "columns": {"made": {"min": 0, "max": 1}}}
+    derive = {"made": data.decode(errors="replace")}
+    raw = {"name": "fuzz", "dataset": "any", "task": task, "data": {"derive": derive}}
+    program = Program.of(validate(Job, raw, "job").schema_at(""))
+    form = Form(format="delimited", dates=dict.fromkeys(program.sources, "empty"))
+    cells = ["", "0", "-1e99", "I63.9", "2020-02-29", "9999-12-31", "\u00df" * 99]
+    ExpressionReader(program, form).read(dict.fromkeys(program.sources, cells), len(cells))
+
+
+def expression_seeds() -> list[bytes]:
+    return [
+        b"CASE WHEN a LIKE 'I6_%' OR LEFT(b, 3) IN ('250', 1) THEN LN(\"c d\" + 1) ELSE -2.5 END",
+        b"DATE_DIFF('month', a, b + INTERVAL 1 YEAR) / EXTRACT(DOY FROM DATE '2020-01-31')",
+        b"NOT COALESCE(a, NULLIF(b, 9)) BETWEEN 1 AND ROUND(c % 2, 1) AND d IS NOT NULL",
     ]
 
 

@@ -19,6 +19,7 @@ TARGETS = {
     "contribution": Target(wire.contribution, wire.contribution_seeds),
     "frames": Target(wire.frames, wire.frames_seeds),
     "job": Target(files.job, files.job_seeds),
+    "expression": Target(files.expression, files.expression_seeds),
     "invite": Target(files.invite, files.invite_seeds),
     "table": Target(files.table, files.table_seeds),
     "workbook": Target(files.workbook, files.workbook_seeds),

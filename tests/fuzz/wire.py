@@ -11,7 +11,6 @@ import json
 import tomllib
 from typing import TypeVar
 
-from blindsum_common.secagg.kinds import kinds_of
 from google.protobuf.message import DecodeError, Message
 
 from blindsum_common.algorithms.training.queries import HISTOGRAMS, STATISTICS

@@ -178,7 +178,8 @@ class SiteJob:
         begun = account and (account.released or account.last_number)
         if account and begun and account.fingerprint != prepared.fingerprint:
             raise RefusalError("data changed", "the site's dataset changed during the job")
-        if not prepared.units and not self.study.job.privacy.enabled:
+        may_be_empty = self.study.job.privacy.enabled or self.study.job.filters_rows
+        if not prepared.units and not may_be_empty:
             why = "the dataset has no usable rows to train on"
             if (schema := self.study.job.task.schema_at("")) and schema.target:
                 why += f": check that {schema.target[:100]!r} has the values that the job describes"

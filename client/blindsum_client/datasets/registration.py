@@ -13,6 +13,7 @@ from blindsum_common.job.spec import Job
 from blindsum_common.settings.columns import MAX_COLUMNS
 from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.column import shorten
+from blindsum_common.tabular.reading.expressions.program import DatesError, Program, source_columns
 from blindsum_common.tabular.reading.form import NO_OPTIONS, Form, FormOptions
 from blindsum_common.text import listing, nearest
 
@@ -44,19 +45,19 @@ class Registration(BaseModel):
 
 
 def columns_read(job: Job, site: str) -> tuple[list[str], list[str]] | None:
-    """The features and target that a job reads at a site, and any ID by which it matches rows.
+    """The table's columns that a job reads at a site, and any ID by which it matches rows.
 
     None if the job has its own way to read a dataset.
     """
-    schema = job.task.schema_at(site)
-    return None if schema is None else ([*schema.described], job.task.id_columns)
+    schema = job.schema_at(site)
+    return None if schema is None else (source_columns(schema), job.task.id_columns)
 
 
 def require_columns(job: Job, site: str, registration: Registration | None) -> None:
     """Raise RefusalError unless the dataset offers every column that a job would read here."""
-    if (read := columns_read(job, site)) is None:
+    if (schema := job.schema_at(site)) is None:
         return
-    names, ids = read
+    names, ids = source_columns(schema), job.task.id_columns
     if registration is None or registration.form is None:
         problem = registration.problem if registration else "Its file could not be read."
         raise RefusalError(
@@ -86,9 +87,16 @@ def require_columns(job: Job, site: str, registration: Registration | None) -> N
         )
     if len({*map(cell_key, names + ids)}) < len(names + ids):
         raise RefusalError("columns", "two of the job's names stand for one column")
-    if len(names) > registration.max_columns:
+    if max(len(names), len(schema.described)) > registration.max_columns:
         most = registration.max_columns
         raise RefusalError("columns", f"a job may read at most {most} columns of this table")
+    try:
+        Program.of(schema).check_form(registration.form)
+    except DatesError as error:
+        remedy = "Run `blindsum client update`, which shows the columns that hold dates."
+        if error.option:
+            remedy = f"Run `blindsum client update` with {error.option}."
+        raise RefusalError("dates", str(error), remedy) from None
 
 
 def _named(names: list[str]) -> str:

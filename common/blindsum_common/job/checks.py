@@ -3,14 +3,18 @@
 from blindsum_common.compression.methods import compressor_for
 from blindsum_common.errors import InputError
 from blindsum_common.settings.columns import match_key
+from blindsum_common.settings.defaults import task_kind
 from blindsum_common.settings.job import JobSettings
 from blindsum_common.tabular.histograms import histogram_sizes
+from blindsum_common.tabular.reading.cells import cell_key
+from blindsum_common.tabular.reading.expressions.program import Program
 
 
 def settings_problem(job: JobSettings) -> str | None:
     """Say what is wrong with a job, as far as its file alone shows."""
     return (
         job.task.problem(job)
+        or _data_problem(job)
         or _privacy_problem(job)
         or _training_problem(job)
         or _sites_problem(job)
@@ -26,6 +30,27 @@ def require_working_rule(job: JobSettings) -> None:
             f"With aggregation.tolerate = 0, {given.rule} is asked to withstand nobody, and may "
             'run on one group. Set it to 1 or more, or use aggregation.rule = "mean".'
         )
+
+
+def _data_problem(job: JobSettings) -> str | None:
+    if job.task.executor != "tabular":
+        if job.data.is_empty:
+            return None
+        return (
+            f"[data] is for jobs on one table at each site, and not for task.kind = "
+            f'"{task_kind(job.task)}". Remove it, and choose the rows in the task or the file'
+        )
+    try:
+        if (schema := job.schema_at("")) is None:
+            return None
+        program = Program.of(schema)
+        program.check()
+    except ValueError as error:
+        return str(error)
+    person = job.privacy.person
+    if person and cell_key(person) in (*program.sources, *program.derived):
+        return f"privacy.person names {person!r}, so remove that column from [data]"
+    return None
 
 
 def _privacy_problem(job: JobSettings) -> str | None:

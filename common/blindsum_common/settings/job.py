@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, JsonValue
 from blindsum_common.settings.aggregation import MAX_MEMBERS, Aggregation
 from blindsum_common.settings.columns import Schema
 from blindsum_common.settings.compression import Compression
+from blindsum_common.settings.data import NO_DATA, Data, data_of, with_data
 from blindsum_common.settings.privacy import Privacy
 from blindsum_common.settings.toml import AnyCase, Name, Section
 from blindsum_common.settings.training import Training
@@ -49,7 +50,10 @@ class TaskSection(Section):
         return None
 
     def schema_at(self, site: str) -> Schema | None:
-        """The columns that are read at a site, or None if the task has its own way to read data."""
+        """The task's columns at a site, or None if it has its own way to read data.
+
+        Some may be derived, so rows are read by the job's `schema_at` and not by this.
+        """
         return None
 
     @property
@@ -89,11 +93,23 @@ class JobSettings(Section):
     wait: float = Field(60.0, ge=0, le=365 * 86400)
     assess: Annotated[Literal["first", "only", "never"], AnyCase] = "first"
     seed: int = Field(0, ge=0, lt=2**63)
+    data: Data = Field(NO_DATA, exclude_if=lambda data: data.is_empty)
     task: TaskSection
     training: Training
     privacy: Privacy
     aggregation: Aggregation = Aggregation()
     compression: Compression = Compression()
+
+    def schema_at(self, site: str) -> Schema | None:
+        """What to read a site's table by: the task's columns, with the job's `[data]`."""
+        schema = self.task.schema_at(site)
+        return None if schema is None else with_data(schema, self.data)
+
+    @property
+    def filters_rows(self) -> bool:
+        """Whether the job is about a cohort, of which a site may have no rows."""
+        schema = self.schema_at("")
+        return schema is not None and data_of(schema).where is not None
 
     @property
     def trains(self) -> bool:

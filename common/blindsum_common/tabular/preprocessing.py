@@ -9,9 +9,11 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from blindsum_common.arrays import Array, Floats, Indices, Singles
-from blindsum_common.settings.columns import Column
+from blindsum_common.settings.columns import Column, Schema
+from blindsum_common.settings.data import NO_DATA, Data, with_data
 from blindsum_common.settings.toml import Section, is_unset
 from blindsum_common.tabular.network import ACTIVATION, input_width, output_width
+from blindsum_common.tabular.reading.expressions.program import Program
 from blindsum_common.tabular.statistics import category_slots, emphasis, mean_blocks, noise_in_means
 from blindsum_common.tasks.start import Scaling, Start
 from blindsum_common.tasks.table import TableTask
@@ -41,6 +43,7 @@ class Preprocessing(Section):
     """All that is needed, beside the weights, to apply a table model."""
 
     version: Literal[1] = 1
+    data: Data = Field(NO_DATA, exclude_if=lambda data: data.is_empty)
     task: TableTask
     activation: Literal["relu"] = ACTIVATION
     inputs: list[Scaling]
@@ -59,7 +62,14 @@ class Preprocessing(Section):
             raise ValueError("inputs and output_centre do not fit the task's columns and classes")
         if self.class_weights and len(self.class_weights) != len(self.task.classes or []):
             raise ValueError("class_weights does not fit the task's classes")
+        if not self.data.is_empty:
+            Program.of(self.table_schema).check()
         return self
+
+    @property
+    def table_schema(self) -> Schema:
+        """What to read a raw table by: the task's columns, with the derivations and the cohort."""
+        return with_data(self.task, self.data)
 
     @classmethod
     def from_statistics(cls, task: TableTask, total: Floats | None, noise: float) -> Self:

@@ -19,6 +19,10 @@ _OPTIONS: dict[str, tuple[Any, Any]] = {
     "encoding": (str | None, Option(metavar="NAME", help="Such as utf-8, cp1252 or cp932.")),
     "separator": (str | None, Option(metavar="SIGN", help="comma, semicolon, tab, pipe or space.")),
     "decimal": (str | None, Option(metavar="MARK", help="point or comma: how to read 1.234.")),
+    "dates": (
+        str | None,
+        Option(metavar="ORDER", help="day-first or month-first: how to read 01/02/2020."),
+    ),
     "multiline": (
         bool | None,
         Option(

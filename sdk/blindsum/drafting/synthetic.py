@@ -1,7 +1,9 @@
 """`job sample`: made-up rows that fit a job, as a template for sites and data to simulate on."""
 
 import math
+import sys
 from collections.abc import Iterator
+from itertools import islice
 from statistics import NormalDist
 
 import numpy as np
@@ -10,6 +12,8 @@ from blindsum_common.arrays import Array, Floats
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.settings.columns import Column, match_key
+from blindsum_common.settings.data import with_data
+from blindsum_common.tabular.cohort_rows import cohort_rows
 from blindsum_common.tabular.reading.cells import spreadsheet_safe
 from blindsum_common.tasks.table import TableTask
 
@@ -30,7 +34,10 @@ def sample_rows(job: Job, rows: int) -> Iterator[list[str]]:
         raise InputError('Rows can be made up only for a job whose task.kind is "table".')
     if rows < 0:
         raise InputError(f"Cannot make up {rows} rows. Give --rows a number from 0 up.")
-    return _generate(job.task, job.privacy.person, job.seed, rows)
+    if job.data.is_empty:
+        return _generate(job.task, job.privacy.person, job.seed, rows)
+    endless = _generate(job.task, job.privacy.person, job.seed, sys.maxsize)
+    return islice(cohort_rows(with_data(job.task, job.data), endless, job.seed), rows + 1)
 
 
 def _generate(task: TableTask, person: str | None, seed: int, rows: int) -> Iterator[list[str]]:

@@ -19,13 +19,15 @@ from blindsum_common.job.study import Study
 from blindsum_common.model.manifest import NO_MODEL, Manifest
 from blindsum_common.results.summary import MEANINGFUL_EPSILON, epsilon_text
 from blindsum_common.tabular.network import initial_tensors, table_manifest
+from blindsum_common.tabular.reading.expressions.program import Program
+from blindsum_common.tabular.reading.header import quoted
 from blindsum_common.tasks.bundle import read_bundle
 from blindsum_common.tasks.python import PythonTask
 from blindsum_common.tasks.start import Start
 from blindsum_common.tasks.table import TableTask
 from blindsum_common.tasks.vertical import VerticalTask
 from blindsum_common.tasks.yolo import YoloTask
-from blindsum_common.text import count_of
+from blindsum_common.text import count_of, listing
 from blindsum_common.v1.site_pb2 import JobPackage
 
 
@@ -100,6 +102,10 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
     lines, warnings = [], idle_settings(job)
     if study.code_hash:
         lines.append(f"Code, for sites to approve: {study.code_hash}")
+    if (schema := job.schema_at("")) and (program := Program.of(schema)).expressions:
+        sources = listing([*map(quoted, program.sources.values())], 20)
+        lines.append(f"For [data], sites must offer: {sources or 'no column'}.")
+        warnings += program.warnings()
     if job.vertical:
         more, caveats = _vertical(job.vertical, privacy.label_epsilon)
         return lines + more, warnings + caveats

@@ -25,9 +25,10 @@ from blindsum_common.tabular.network import forward, initial_tensors
 from blindsum_common.tabular.preprocessing import Preprocessing
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import Rounded, spreadsheet_safe
+from blindsum_common.tabular.reading.expressions.program import source_columns
 from blindsum_common.tabular.reading.form import NO_OPTIONS, FormOptions
 from blindsum_common.tabular.reading.header import locate
-from blindsum_common.tabular.reading.report import describe_fit
+from blindsum_common.tabular.reading.report import describe_fit, outside_cohort
 from blindsum_common.tabular.reading.rows import Rows, read_rows
 from blindsum_common.tabular.reading.table import Table
 from blindsum_common.tabular.settling.settle import load_rows, settle_for
@@ -99,9 +100,12 @@ def predict(
     """
     model = read_model(model_dir)
     task = model.preprocessing.task
-    opened = settle_for(table, [*task.columns, task.target], options)
+    schema = model.preprocessing.table_schema
+    opened = settle_for(table, source_columns(schema), options)
     ids = [] if id is None else _column_as_stored(table, opened, id)
-    rows = read_rows(table, opened, task, need_target=False, max_values=limits.MAX_VALUES)
+    rows = read_rows(
+        table, opened, schema, need_target=False, whole=True, max_values=limits.MAX_VALUES
+    )
     lines = _prediction_rows(model, rows)
     if ids:
         lines = ([spreadsheet_safe(it), *line] for it, line in zip(ids, lines, strict=True))
@@ -117,6 +121,7 @@ def predict(
     # The target plays no part in predicting, so what is wrong with it is not worth a warning.
     fits = {name: fit for name, fit in rows.fits.items() if name != task.target}
     warnings = describe_fit(dataclasses.replace(rows, fits=fits), task)[1]
+    warnings += outside_cohort(rows, "Do not rely on the predictions for them.")
     if rounded := next((text for text in ids if isinstance(text, Rounded)), None):
         warnings.append(
             f"IDs such as {rounded} are stored as numbers too long to be exact, so their last "
@@ -146,8 +151,8 @@ def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) ->
     """Score a model exactly, without noise, on the rows of `table` that have a usable target."""
     model = read_model(model_dir)
     task = model.preprocessing.task
-    rows = load_rows(table, task, options=options)
-    warnings = describe_fit(rows, task)[1]
+    rows = load_rows(table, model.preprocessing.table_schema, options=options)
+    warnings = describe_fit(rows, task)[1] + outside_cohort(rows, "They are not scored.")
     usable = np.isfinite(rows.target)
     if not usable.any():
         raise InputError(

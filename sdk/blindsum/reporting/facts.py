@@ -8,6 +8,8 @@ from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.spec import Job
 from blindsum_common.results.summary import MEANINGFUL_EPSILON, Summary, epsilon_text
 from blindsum_common.settings.columns import Column
+from blindsum_common.settings.data import data_of
+from blindsum_common.tabular.reading.expressions.program import Program
 from blindsum_common.text import count_of, listing
 
 _SECURE_AGGREGATION = {
@@ -25,11 +27,18 @@ def columns(job: Job) -> Iterator[tuple[str, str, str]]:
         for party, own in task.parties.items():
             for name, column in own.columns.items():
                 yield name, f"feature at {party}", _range(column)
-    elif schema := job.task.schema_at(""):
+    elif schema := job.schema_at(""):
         if schema.target:
             yield schema.target, "target", _range(schema.described[schema.target])
         for name, column in schema.columns.items():
             yield name, "feature", _range(column)
+        data = data_of(schema)
+        for name, expression in data.derive.items():
+            yield name, "derived", expression
+        for name in Program.of(schema).sources.values():
+            yield name, "read by an expression", "any"
+        if data.where:
+            yield "(all)", "filter on rows", data.where
 
 
 def flows(job: Job, summary: Summary) -> Iterator[tuple[str, str, str]]:

@@ -29,7 +29,9 @@ from blindsum_common.secagg.protocols.registry import protocol_of
 from blindsum_common.settings.aggregation import MAX_MEMBERS, MAX_SITES
 from blindsum_common.settings.toml_writing import to_toml
 from blindsum_common.storage.files import private_folder, write_file
+from blindsum_common.tabular.reading.expressions.program import Program
 from blindsum_common.tabular.reading.form import NO_OPTIONS, FormOptions
+from blindsum_common.tabular.reading.rows import require_dates
 from blindsum_common.tabular.settling.settle import settle_for
 from blindsum_common.text import count_of, require_name
 from blindsum_server.authority import serial
@@ -37,8 +39,6 @@ from blindsum_server.folder import ServerFolder
 from blindsum_server.membership.registry import Registry
 from blindsum_server.storage.store import open_store
 
-# The form in which a split writes each site's table.
-_WRITTEN = FormOptions(encoding="utf-8", separator=",", header_line=1, decimal=".", multiline=True)
 ANALYST = "the simulator"
 Show: TypeAlias = Callable[[list[str], Summary], None]
 
@@ -69,7 +69,7 @@ class SimulatedFederation:
                 )
             job = job.model_copy(update={"sites": job.sites or sorted(data)})
         self.data, self.on_demand = data, on_demand
-        self._options = _WRITTEN if isinstance(data, Split) else options
+        self._options = options
         self.root = root
         self.submission = Submission.build(job, source)
         self._terms = Terms.of(job)
@@ -131,9 +131,13 @@ class SimulatedFederation:
         """Register a site's dataset, and give it the policy and approvals that the job needs."""
         job, epsilon, path = self.submission.job, max(self._terms.epsilon, 1.0), self.data[name]
         registration = Registration()
-        if read := columns_read(job, name):  # Every column is offered.
+        if isinstance(self.data, Split):
+            registration = Registration(form=self.data.form)
+        elif read := columns_read(job, name):  # Every column is offered.
             named = [*read[0], *read[1], *filter(None, [self._person])]
             registration = Registration(form=settle_for(path, named, self._options).form)
+        if registration.form and (schema := job.schema_at(name)):
+            require_dates(path, Program.of(schema), registration.form)
         ledger, budget = Ledger(site.ledger), (epsilon, job.privacy.delta)
         ledger.add(
             Dataset(job.dataset, str(path.absolute()), self._person, None, *budget, registration)

@@ -1,6 +1,7 @@
 """Cutting one dataset into simulated sites: by a column, evenly, or by Dirichlet label skew."""
 
 import csv
+import io
 import re
 import secrets
 import unicodedata
@@ -18,13 +19,17 @@ from blindsum_common.job.spec import Job
 from blindsum_common.settings.columns import Schema
 from blindsum_common.storage.files import private_folder
 from blindsum_common.tabular.histograms import table_bins
+from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
-from blindsum_common.tabular.reading.form import FormOptions
+from blindsum_common.tabular.reading.expressions.program import source_columns
+from blindsum_common.tabular.reading.form import Form, FormOptions
 from blindsum_common.tabular.reading.header import locate
-from blindsum_common.tabular.settling.settle import load_rows, settle_for
+from blindsum_common.tabular.reading.rows import read_rows
+from blindsum_common.tabular.settling.settle import settle_for
 from blindsum_common.text import count_of, is_name
 
 _MOST_SITES, _MOST_SKEWED = 10**8, 10**5
+_LINE_BREAK = re.compile(r"[\r\n]")
 _SPEC = re.compile(
     r"column:(.+)|even:([0-9]{1,9})|dirichlet:([0-9]{1,9})(?::([0-9]*\.?[0-9]+))?", re.I
 )
@@ -56,8 +61,9 @@ class Split(Mapping[str, Path]):
         self.data_key = secrets.token_hex(32)
         self._names: dict[str, int] = {}  # By a column. Otherwise sites are numbered.
         self._owners: Indices | None = None  # Each unit's site, unless they are dealt in turn.
-        self._table: tuple[list[str], list[list[Any]]] | None = None
-        if schema := job.task.schema_at(""):
+        self._table: tuple[str, list[list[str]]] | None = None  # The header and each unit's lines.
+        self.form: Form | None = None  # Of each site's file. Its spellings are the whole table's.
+        if schema := job.schema_at(""):
             self._read(job, schema, column, options)
         elif column or job.privacy.unit == "person":
             raise InputError(
@@ -80,7 +86,7 @@ class Split(Mapping[str, Path]):
         path = private_folder(self._folder) / f"{index}.csv"
         with path.open("w", encoding="utf-8", newline="") as file:
             rows = (row for unit in self._chosen(index, len(units)) for row in units[unit])
-            csv.writer(file).writerows([header, *rows])
+            file.writelines([header, *rows])
         return path
 
     def name(self, index: int) -> str:
@@ -115,31 +121,40 @@ class Split(Mapping[str, Path]):
         return list(map(int, np.flatnonzero(self._owners == index)))
 
     def _read(self, job: Job, schema: Schema, by: str | None, options: FormOptions) -> None:
-        """Cells are copied as the job reads them. Only a column can part a person's rows."""
+        """Rows are copied whole, as text. Only a column can part a person's rows."""
         person = job.privacy.person if job.privacy.unit == "person" else None
-        rows = load_rows(self.path, schema, person=person, options=options, keep_ids=bool(person))
-        described = schema.described
-        cells = [
-            _cells([group[0] for group in column.groups.values()], values, unknown)
-            for column, values, unknown in zip(
-                described.values(), [*rows.values.T, rows.target], rows.unknown.T, strict=False
-            )
-        ]
-        owners = self._by_column(by, [*described], options) if by else None
+        named = [*source_columns(schema), *filter(None, [person])]
+        table = settle_for(self.path, named, options)
+        rows = read_rows(
+            self.path,
+            table,
+            schema,
+            person=person,
+            keep_ids=bool(person),
+            max_values=limits.MAX_VALUES,
+            whole=True,
+        )
+        spellings = {"decimal", "decimal_exceptions", "dates", "last_year"}
+        header = [" ".join(name.split()) for name in table.header]
+        self.form = Form(
+            format="delimited", columns=header, **table.form.model_dump(include=spellings)
+        )
+        owners = self._by_column(by, named, options) if by else None
         if person and owners is not None:
             _warn_of_shared_persons(rows.ids, owners)
         units: dict[object, list[int]] = {}
         for row in range(len(rows)):
             key = cell_key(rows.ids[row]) if person and not by else row
             units.setdefault(key, []).append(row)
-        lines = [*zip(*cells, *[rows.ids] * bool(person), strict=True)]
-        header = [*described, *filter(None, [person])]
-        self._table = header, [[lines[row] for row in unit] for unit in units.values()]
+        batches = table.read(range(len(header)))
+        lines = [_line(row) for batch in batches for row in zip(*batch, strict=True)]
+        self._table = _line(header), [[lines[row] for row in unit] for unit in units.values()]
         firsts = [unit[0] for unit in units.values()]
         if self._alpha:
             if schema.target is None:
                 raise InputError("A Dirichlet split needs a target. Use column:NAME or even:SITES.")
-            owners = self._skewed(table_bins(described[schema.target], rows.target[firsts]))
+            outcome = schema.described[schema.target]
+            owners = self._skewed(table_bins(outcome, rows.target[firsts]))
         self._owners = owners
 
     def _by_column(self, by: str, others: list[str], options: FormOptions) -> Indices:
@@ -177,8 +192,8 @@ def _warn_of_shared_persons(persons: Sequence[str], owners: Indices) -> None:
         )
 
 
-def _cells(codes: list[Any], values: Array, unknown: Array) -> list[Any]:
-    cells = ["" if v != v else codes[int(v)] if codes else repr(v) for v in values.tolist()]
-    for row in np.flatnonzero(unknown):
-        cells[row] = "a value that the job does not list"
-    return cells
+def _line(cells: Sequence[str]) -> str:
+    """A row as one line of CSV. To a job, a line break in a cell is a space like any other."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="").writerow(_LINE_BREAK.sub(" ", cell) for cell in cells)
+    return text.getvalue() + "\n"

@@ -101,7 +101,7 @@ def _check_job(folder: MemberFolder, budget: Budget | None, job: Job, source: Pa
             return _finding(False, f"parties: the job does not name {folder.membership.name}.")
         if isinstance(job.task, YoloTask):  # Its checkpoint stays with the analyst.
             job = job.model_copy(update={"task": job.task.model_copy(update={"weights": None})})
-        schema = job.task.schema_at(folder.membership.name)
+        schema = job.schema_at(folder.membership.name)
         if job.task.executor != "tabular" or schema is None:
             prepared = _try_task(folder, Submission.build(job, source), dataset)
             if prepared.broken:

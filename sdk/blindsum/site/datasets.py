@@ -75,6 +75,8 @@ class SiteDatasets:
         if examined.persons is not None:
             size += f" of {count_of(examined.persons, 'person')}"
         say(f"It has {size}. {' '.join(_form_lines(registration.form))}")
+        for line in _date_lines(registration.form):
+            say(line)
         if flags := " ".join(_flags(registration.options)):
             say(f"Settled with {flags}, which `client update` keeps for a file like this.")
         is_unicode = registration.form.encoding.startswith("utf")
@@ -103,6 +105,22 @@ def _form_lines(form: Form) -> Iterator[str]:
         others = f" except in {listing([*map(quoted, form.decimal_exceptions)], 10)}"
     mark = "point" if form.decimal == "." else "comma"
     yield f"decimal {mark}{others}."
+
+
+def _date_lines(form: Form) -> Iterator[str]:
+    dates = form.dates or {}
+    shown = {name: it for name, it in dates.items() if it not in ("empty", "unsettled")}
+    if shown:
+        columns = [f"{quoted(name)} ({spelling})" for name, spelling in shown.items()]
+        yield f"Dates: {listing(columns, _SHOWN)}."
+    if {*shown.values()} - {"iso"}:
+        yield f"A year of two digits is read as {form.last_year - 99} to {form.last_year}."
+    if unsettled := [quoted(name) for name, it in dates.items() if it == "unsettled"]:
+        yield (
+            f"The file does not show how the dates in {listing(unsettled, _SHOWN)} are written. "
+            "For jobs to use them, run `client update` with --dates day-first or --dates "
+            "month-first."
+        )
 
 
 def _flags(options: FormOptions) -> Iterator[str]:

@@ -11,6 +11,8 @@ import blindsum
 from blindsum.simulation import on_ray, population
 from blindsum.simulation.federation import SimulatedFederation
 from blindsum.simulation.split import Split
+from blindsum_client.datasets.reading import read_registered
+from blindsum_client.datasets.registration import Registration
 from blindsum_common.job.load import load_job
 from blindsum_common.results.summary import MODEL_FILE, ROUNDS_FILE
 from blindsum_common.tabular.reading.form import NO_OPTIONS
@@ -64,7 +66,12 @@ def test_a_table_saved_another_way_splits_the_same(tmp_path):
     text = "Patients\n\n" + "\n".join(";".join(row).replace(".", ",").upper() for row in rows)
     sites["b"].write_text(text, encoding="utf-16")
     one, other = (Split("column:sex", sites[n], job, NO_OPTIONS, tmp_path / n) for n in "ab")
-    assert one["F"].read_text() == other["F"].read_text()
+    parts = [
+        read_registered(it["F"], Registration(form=it.form), job.task, person=None)
+        for it in (one, other)
+    ]
+    assert parts[0].values.tolist() == parts[1].values.tolist()
+    assert parts[0].target.tolist() == parts[1].target.tolist()
     write_rows(sites["c"], [rows[0], *([*row[:3], "<a>/..", row[4]] for row in rows[1:])])
     assert [*Split("column:sex", sites["c"], job, NO_OPTIONS, tmp_path)] == ["1 of the split"]
     write_rows(sites["c"], [rows[0], *([*row[:3], "Zu\u0308rich", row[4]] for row in rows[1:])])

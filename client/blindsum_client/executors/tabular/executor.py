@@ -43,7 +43,7 @@ class TabularExecutor:
     @np.errstate(all="ignore")
     def prepare(self) -> Prepared:
         setup, job = self._setup, self.job
-        if (schema := job.task.schema_at(setup.site)) is None:
+        if (schema := job.schema_at(setup.site)) is None:
             raise WorkError("crash", "The job names no columns.")
         for query in queries_of(job, self.manifest).values():
             with failing("model", "The model is refused"):

@@ -31,9 +31,9 @@ from blindsum_common.algorithms.regression.terms import Terms
 from blindsum_common.algorithms.regression.whitening import (
     first_coordinates,
     for_final_steps,
-    with_room_for,
     noise_edge,
     whitened,
+    with_room_for,
 )
 from blindsum_common.arrays import Array, Floats
 from blindsum_common.privacy.query import Query

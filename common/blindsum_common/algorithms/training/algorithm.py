@@ -180,6 +180,12 @@ class FederatedTraining(Algorithm[TrainingState]):
                 summary={"assessment": found}, notes=[" | ".join(found.lines()[:2])]
             )
             return replace(state, histograms=None, assessed=True), findings
+        exact = self.job.filters_rows and not self.job.privacy.enabled
+        if exact and not any(size for total in aggregate.totals for size in total.sizes):
+            raise BlindsumError(
+                "stopped before training: no site that was asked has a row that passes data.where "
+                "and has a usable target. Sites can see why with `blindsum client check --job`"
+            )
         if HISTOGRAMS in names:
             values, noise = aggregate[HISTOGRAMS]
             state = replace(state, histograms=np.r_[noise, len(aggregate.survivors), values])

@@ -36,6 +36,7 @@ def model_files(job: JobSettings, manifest: Manifest, saved: Saved) -> dict[str,
     if isinstance(job.task, TableTask) and (moments := last.statistics) is not None:
         preprocessing = Preprocessing.from_statistics(job.task, moments[1:], float(moments[0]))
         for_training = {"task": {"max_unknown", "rarest_share", "class_weights", "start"}}
+        preprocessing = preprocessing.model_copy(update={"data": job.data})
         text = preprocessing.model_dump_json(indent=2, exclude=for_training)
         files[PREPROCESSING_FILE] = text.encode()
     return files

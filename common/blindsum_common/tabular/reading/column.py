@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import compress
 from typing import Final
 
 import numpy as np
@@ -73,16 +74,21 @@ class ColumnReader:
         self._unknown_examples: dict[str, None] = {}
         self._censored_example = ""
 
-    def add(self, cells: Sequence[str]) -> None:
+    def add(self, cells: Sequence[str], kept: Array | None = None) -> None:
+        """Convert a batch of cells. Those that are not `kept` take as long, and are left out."""
         # A column of measurements repeats few texts, and remembering them all would cost memory.
         if len(known := self._known) > _MAX_CACHED_TEXTS:
             known.clear()
         convert = self._category if self._labels else self._number
         values = {}
         unknown = set()
-        for text, count in Counter(cells).items():
-            if text not in known:
-                known[text] = convert(text)
+        counts = Counter(cells)
+        for text in counts.keys() - known.keys():
+            known[text] = convert(text)
+        if kept is not None:
+            cells = list(compress(cells, kept.tolist()))
+            counts = Counter(cells)
+        for text, count in counts.items():
             values[text], found = known[text]
             if found is _CellKind.UNKNOWN:
                 unknown.add(text)
@@ -93,6 +99,23 @@ class ColumnReader:
                 self._censored_example = self._censored_example or shorten(text)
         self._parts.append(np.fromiter(map(values.__getitem__, cells), np.float64, len(cells)))
         self._unknown_parts.append(np.fromiter(map(unknown.__contains__, cells), bool, len(cells)))
+
+    def add_derived(self, values: Floats, unknown: Array, example: str) -> None:
+        """Add a batch that is converted already. `example` is one of its unknown values."""
+        self._parts.append(values)
+        self._unknown_parts.append(unknown)
+        if unknown.any() and len(self._unknown_examples) < _EXAMPLES:
+            self._unknown_examples[shorten(example)] = None
+
+    def is_missing(self, text: str) -> bool:
+        """Whether a cell is one of the `missing` codes, or a marker that is no category."""
+        convert = self._category if self._labels else self._number
+        return convert(text)[1] is _CellKind.MISSING
+
+    def number_of(self, text: str) -> tuple[float, bool]:
+        """A cell as a number, or NaN, and whether it is only a limit, as in <0.5."""
+        value, kind = self._number(text)
+        return value, kind is _CellKind.CENSORED
 
     def finish(self) -> tuple[Floats, Array, ColumnFit]:
         """Return the values, a mask of the unknown cells, and how well the column fits.

@@ -12,6 +12,11 @@ from blindsum_common.tabular.reading.cells import cell_key
 Format: TypeAlias = Literal["delimited", "parquet", "workbook"]
 Mark: TypeAlias = Literal[".", ","]
 LineEnd: TypeAlias = Literal["\n", "\r"]
+# The three orders are for dates such as 01/02/2020. Any column of dates may also have ISO dates and
+# month names. "empty" is for a column with no cell to judge by, and "none" for one without dates.
+DateSpelling: TypeAlias = Literal[
+    "iso", "month names", "day-first", "month-first", "year-first", "unsettled", "empty", "none"
+]
 SEPARATOR_NAMES = {",": "comma", ";": "semicolon", "\t": "tab", "|": "pipe", " ": "space"}
 
 
@@ -42,6 +47,15 @@ class Form(BaseModel):
     whole_rows: bool = False  # A Parquet file has rows to leave out, so every column is read.
     decimal: Mark = "."
     decimal_exceptions: list[str] = Field(default_factory=list)  # Columns with the other mark.
+    dates: dict[str, DateSpelling] | None = None  # By column. None if they were never looked for.
+    last_year: int = 2068  # The latest that a year of two digits can stand for.
+
+    def spelling_of(self, column: str) -> DateSpelling | None:
+        """How a column's dates are written, by its name. None if the form does not say."""
+        if self.dates is None:
+            return None
+        key = cell_key(column)
+        return next((it for name, it in self.dates.items() if cell_key(name) == key), "none")
 
     def decimal_of(self, column: str) -> Mark:
         """The decimal mark of a column, by its name."""
@@ -63,6 +77,7 @@ class FormOptions:
     multiline: bool | None = None
     skip_bad_rows: bool = False
     row_names: bool = False
+    dates: str | None = None
 
 
 NO_OPTIONS = FormOptions()

@@ -21,7 +21,10 @@ _HEADINGS = ("column", "expected", "usable", "missing", "unknown", "notes")
 def describe_fit(rows: Rows, schema: Schema) -> tuple[list[str], list[str]]:
     """The lines of an aligned table, and warnings. Both quote the data: keep them at the site."""
     table: list[Sequence[str]] = [_HEADINGS]
-    warnings = list(rows.notes) if len(rows) else [*rows.notes, "The table has no rows."]
+    warnings = list(rows.notes)
+    if not len(rows):
+        filtered = rows.cohort is not None and len(rows.cohort)
+        warnings.append("No row passes data.where." if filtered else "The table has no rows.")
     for name, fit in rows.fits.items():
         is_target = name == schema.target
         column = schema.described[name]
@@ -36,12 +39,24 @@ def describe_fit(rows: Rows, schema: Schema) -> tuple[list[str], list[str]]:
             f"No cell is usable in {_share(blank, len(rows))}. Delete any rows of units or notes."
         )
     lines = _align(table)
+    if rows.cohort is not None:
+        lines.append(f"{_share(int(rows.cohort.sum()), len(rows.cohort))} pass data.where")
     if rows.persons is not None:
-        people = int(rows.persons.max(initial=-1)) + 1
+        people = int(np.count_nonzero(np.bincount(rows.persons + 1)[1:]))
         lines.append(f"{count_of(len(rows), 'row')} of {count_of(people, 'person')}")
         if nameless := int((rows.persons < 0).sum()):
             warnings.append(f"The person column is empty in {_share(nameless, len(rows))}.")
     return lines, warnings
+
+
+def outside_cohort(rows: Rows, consequence: str) -> list[str]:
+    """A warning that says how many rows a model was not trained for, if there are any."""
+    if rows.cohort is None or not (outside := int((~rows.cohort).sum())):
+        return []
+    return [
+        f"{_share(outside, len(rows.cohort))} {'is' if outside == 1 else 'are'} outside the cohort "
+        f"that the model was trained on (data.where). {consequence}"
+    ]
 
 
 def _blank_in_training(rows: Rows, schema: Schema) -> Iterator[str]:

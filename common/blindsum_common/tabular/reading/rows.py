@@ -1,8 +1,9 @@
 """A table's rows as numbers, in the job's terms."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +11,21 @@ import numpy as np
 from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.errors import InputError
 from blindsum_common.hashing import keyed_hashes
-from blindsum_common.settings.columns import Schema
+from blindsum_common.settings.columns import Column, Schema
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.column import ColumnFit, ColumnReader, PersonReader
+from blindsum_common.tabular.reading.expressions.program import DatesError, Program
+from blindsum_common.tabular.reading.expressions.reader import ROWS_AT_ONCE, ExpressionReader
+from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.header import locate, quoted
-from blindsum_common.tabular.reading.table import Table
+from blindsum_common.tabular.reading.table import Batch, Table
+from blindsum_common.text import listing
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """One entry for each data row, in file order. NaN stands for anything that is not usable."""
+    """One entry for each row that is read, in order. NaN stands for anything that is not usable."""
 
     # [rows, the job's columns]: a number, not yet clipped, or the index of a category.
     values: Floats
@@ -40,6 +45,8 @@ class Rows:
     person_ids: Sequence[str] = ()
     # A keyed hash of all of each row's cells, if that was asked for.
     contents: Array | None = None
+    # For every data row of the file, whether it passes the job's filter, if there is one.
+    cohort: Array | None = None
 
     def __len__(self) -> int:
         return len(self.target)
@@ -56,46 +63,55 @@ def read_rows(
     keep_ids: bool = False,
     max_values: float = math.inf,
     content_key: bytes | None = None,
+    whole: bool = False,
 ) -> Rows:
     """Read the table that was opened from `path`.
 
+    Rows outside the schema's `[data]` filter are left out, unless `whole` is set.
     A job at a site gives no `max_values`: by its choice of columns it could count the rows.
     """
     people = [] if person is None else [person]
-    described = dict(schema.described)
-    if (
-        schema.target
-        and not need_target
-        and cell_key(schema.target) not in map(cell_key, table.header)
-    ):
-        del described[schema.target]
-    positions = locate(path, table, [*described, *people])
+    described, program, notes = _available(table, schema, need_target, whole)
+    names = program.columns_read(described)
+    positions = locate(path, table, [*names, *people])
     if len(set(positions)) < len(positions):  # A label could pass as a feature.
         raise InputError("Two of the job's names stand for one column. Remove one.")
+    require_dates(path, program, table.form)
+    expressions = ExpressionReader(program, table.form)
 
     readers = {
-        name: ColumnReader(column, table.form.decimal_of(table.header[position]))
-        for (name, column), position in zip(described.items(), positions, strict=False)
+        name: ColumnReader(it, table.form.decimal_of(name)) for name, it in described.items()
     }
     persons, ids = PersonReader(bool(loose_ids)), list[str]()
-    count, hashes = 0, [np.empty(0, np.uint64)]
+    count, hashes, passes = 0, [np.empty(0, np.uint64)], [np.empty(0, bool)]
     # In the order of their names, so that the hash does not depend on the columns' order.
     hashed = sorted(range(len(table.header)), key=lambda at: cell_key(table.header[at]))
-    read = hashed if content_key else positions
+    read = hashed if content_key else positions or [0]
     places = [read.index(position) for position in positions]
-    for batch in table.read(read):
-        cells = [batch[place] for place in places]
+    keys = {name: cell_key(name) for name in [*names, *described]}
+    filters = program.where is not None and not whole
+    for batch in _batches(table, read, program):
+        cells = {keys[name]: batch[place] for name, place in zip(names, places, strict=False)}
         if content_key:
             hashes.append(keyed_hashes(content_key, map(repr, zip(*batch, strict=True))))
-        count += len(cells[0])
-        limits.check_shape(path, count, len(positions), max_values)
-        for reader, texts in zip(readers.values(), cells, strict=False):
-            reader.add(texts)
+        count += len(batch[0])
+        limits.check_shape(path, count, max(len(positions), len(described)), max_values)
+        inside, derived = expressions.read(cells, len(batch[0]))
+        passes.append(inside)
+        kept = inside if filters else slice(None)
+        for name, reader in readers.items():
+            if made := derived.get(keys[name]):
+                reader.add_derived(made.values[kept], made.unknown[kept], made.example)
+            else:
+                reader.add(cells[keys[name]], inside if filters else None)
         if keep_ids:
-            ids += table.as_stored(positions[-1], cells[-1])
+            ids += table.as_stored(positions[-1], batch[places[-1]])
         elif people:
-            persons.add(cells[-1])
+            persons.add(batch[places[-1]])
 
+    inside = np.concatenate(passes)
+    kept = inside if filters else slice(None)
+    count = len(inside[kept])
     values, target, fits = (
         np.empty((count, len(schema.columns))),
         np.full(count, np.nan if schema.target else 0.0),
@@ -106,12 +122,56 @@ def read_rows(
         values[:, index], unknown[:, index], fits[name] = readers[name].finish()
     if schema.target and schema.target in readers:
         target, unknown[:, -1], fits[schema.target] = readers[schema.target].finish()
-    numbered = persons.finish() if people and not keep_ids else None
-    notes = table.notes
+    numbered = persons.finish()[kept] if people and not keep_ids else None
+    notes = [*table.notes, *notes, *expressions.notes()]
     if persons.alike and loose_ids is None:
         notes.append(
             "The IDs {} and {} differ only in case, spaces or zeros, and count as two people. If "
             "they are one, spell them alike.".format(*map(quoted, persons.alike))
         )
-    contents = np.concatenate(hashes) if content_key else None
-    return Rows(values, target, numbered, fits, tuple(notes), ids, unknown, persons.ids, contents)
+    # Equal rows pass or fail the filter together, so each keeps the coin that it has without one.
+    contents = np.concatenate(hashes)[kept] if content_key else None
+    ids = list(compress(ids, inside.tolist())) if filters else ids
+    cohort = inside if program.where else None
+    return Rows(
+        values, target, numbered, fits, tuple(notes), ids, unknown, persons.ids, contents, cohort
+    )
+
+
+def require_dates(path: Path, program: Program, form: Form) -> None:
+    """Raise InputError unless the dates of a file that the caller holds suit the expressions."""
+    try:
+        program.check_form(form)
+    except DatesError as error:
+        remedy = f" Give {error.option}." if error.option else ""
+        raise InputError(f"{path}: {error}.{remedy}") from None
+
+
+def _available(
+    table: Table, schema: Schema, need_target: bool, whole: bool
+) -> tuple[dict[str, Column], Program, list[str]]:
+    """Return the columns and expressions to read, and notes on what the table lacks for others.
+
+    A table to predict on may lack the columns behind the target, and those behind the filter.
+    """
+    described, program, notes = dict(schema.described), Program.of(schema), []
+    header = {*map(cell_key, table.header)}
+    optional = None if need_target else schema.target
+    if optional and (cell_key(optional) in program.derived or cell_key(optional) not in header):
+        del described[optional]
+    filtered_by = program.only([], where=whole and not need_target).sources
+    if absent := [quoted(name) for key, name in filtered_by.items() if key not in header]:
+        notes.append(
+            f"The table has no {listing(absent, 5)}, so it is not known which rows are in the "
+            "cohort that the model was trained on."
+        )
+    return described, program.only(described, where=not absent), notes
+
+
+def _batches(table: Table, positions: Sequence[int], program: Program) -> Iterator[Batch]:
+    if not program.expressions:
+        yield from table.read(positions)
+        return
+    for batch in table.read(positions):
+        for start in range(0, len(batch[0]), ROWS_AT_ONCE):
+            yield [cells[start : start + ROWS_AT_ONCE] for cells in batch]

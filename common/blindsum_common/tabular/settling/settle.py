@@ -16,6 +16,7 @@ from blindsum_common.settings.columns import Schema
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.delimited import DelimitedTable, decode_lines, lines_of
+from blindsum_common.tabular.reading.expressions.program import source_columns
 from blindsum_common.tabular.reading.form import NO_OPTIONS, Form, FormOptions, NotATableError
 from blindsum_common.tabular.reading.formats import format_of, open_table, read_bytes
 from blindsum_common.tabular.reading.numerals import read_number
@@ -23,6 +24,7 @@ from blindsum_common.tabular.reading.quoting import MAX_RECORD_LINES
 from blindsum_common.tabular.reading.rows import Rows, read_rows
 from blindsum_common.tabular.reading.table import Oddity, RowTable, Table, span
 from blindsum_common.tabular.reading.workbook import SheetTable
+from blindsum_common.tabular.settling.dates import DateEvidence, last_year, settle_dates
 from blindsum_common.tabular.settling.decimals import DecimalEvidence, settle_decimals
 from blindsum_common.tabular.settling.header_search import HeadRow, Wanted, find_header
 from blindsum_common.tabular.settling.margins import at_the_ends, within
@@ -49,7 +51,7 @@ def settle(
     """Work out a file's form from all its contents, and return its table.
 
     `wanted` names help to find the header. Only the columns `used`, by default all, need a decimal
-    mark that is beyond doubt.
+    mark that is beyond doubt, and only their dates are looked at.
     """
     if options.columns is not None and not any(map(cell_key, options.columns)):
         raise InputError("--columns names no column. List them in order, as in --columns age,sex.")
@@ -69,11 +71,15 @@ def settle(
         for position, name in enumerate(table.header)
         if kind != "parquet" or keys is None or cell_key(name) in keys or position < FIRST_COLUMNS
     ]
-    marks = _leave_out_margins(path, table, positions)
+    dated = [at for at in positions if keys is None or cell_key(table.header[at]) in keys]
+    reading = _leave_out_margins(path, table, positions, dated)
+    marks = reading.marks
     found = {"columns": table.header} | _row_shapes(path, table, options)
     needed = [it for it in marks if keys is None or cell_key(it.name) in keys]
     verdict = settle_decimals(path, table, marks, needed, options.decimal)
     found["decimal"], found["decimal_exceptions"] = verdict
+    found["dates"] = settle_dates(table.header, [*reading.dates.values()], options.dates)
+    found["last_year"] = last_year()
     table.form = table.form.model_copy(update=found)
     return table
 
@@ -91,9 +97,10 @@ def load_rows(
     person: str | None = None,
     need_target: bool = True,
     keep_ids: bool = False,
+    whole: bool = False,
 ) -> Rows:
     """Settle the form of a file that the caller holds, and read it in a job's terms."""
-    names = [*schema.described, *filter(None, [person])]
+    names = [*source_columns(schema), *filter(None, [person])]
     table = settle_for(path, names, options)
     return read_rows(
         path,
@@ -102,6 +109,7 @@ def load_rows(
         person=person,
         need_target=need_target,
         keep_ids=keep_ids,
+        whole=whole,
         max_values=limits.MAX_VALUES,
     )
 
@@ -111,32 +119,40 @@ class _Reading:
     """What one reading of some of a table's columns showed."""
 
     marks: list[DecimalEvidence]
+    dates: dict[int, DateEvidence]  # By position.
     rows: int = 0
     labels: Counter[Label] = field(default_factory=Counter)
     has_empty_row: bool = False
 
 
-def _read(path: Path, table: Table, positions: list[int]) -> _Reading:
-    found = _Reading([DecimalEvidence(table.header[position], position) for position in positions])
+def _read(path: Path, table: Table, positions: list[int], dated: list[int]) -> _Reading:
+    found = _Reading(
+        [DecimalEvidence(table.header[position], position) for position in positions],
+        {position: DateEvidence(table.header[position]) for position in dated},
+    )
     for batch in table.read(positions):
         found.rows += len(batch[0])
         limits.check_rows(path, found.rows)
         for column, cells in zip(found.marks, batch, strict=True):
             column.add(cells)
+            if column.position in found.dates:
+                found.dates[column.position].add(cells)
         found.labels += labels_in(positions, batch)
         if not found.has_empty_row and all("" in cells for cells in batch):
             found.has_empty_row = not all(map(any, zip(*batch, strict=True)))
     return found
 
 
-def _leave_out_margins(path: Path, table: RowTable, positions: list[int]) -> list[DecimalEvidence]:
-    """Record the rows that are not data in the form, and count decimal marks in the rest."""
-    first = _read(path, table, positions)
+def _leave_out_margins(
+    path: Path, table: RowTable, positions: list[int], dated: list[int]
+) -> _Reading:
+    """Record the rows that are not data in the form, and gather evidence from the rest."""
+    first = _read(path, table, positions, dated)
     labels = [label for label, count in first.labels.items() if count <= first.rows / 2]
     search = bool(labels) or first.rows * len(table.header) <= _SEARCHED_CELLS
     is_parquet = table.form.format == "parquet"
     if is_parquet and not (search or first.has_empty_row):
-        return first.marks
+        return first
     plain = table.form
     table.form = plain.model_copy(update={"whole_rows": is_parquet})
     numeric = {it.position: it.likely_mark for it in first.marks if it.numbers and it.is_numeric}
@@ -144,10 +160,10 @@ def _leave_out_margins(path: Path, table: RowTable, positions: list[int]) -> lis
     rows += [cells for cells in at_the_ends(table, numeric) if cells not in rows]
     table.form = table.form.model_copy(update={"not_data": rows, "total_labels": totals})
     if totals or rows:
-        return _read(path, table, positions).marks
+        return _read(path, table, positions, dated)
     if not (table.gaps or first.has_empty_row):
         table.form = plain
-    return first.marks
+    return first
 
 
 def _delimited(path: Path, options: FormOptions, wanted: Wanted) -> DelimitedTable:
