@@ -12,6 +12,8 @@ from blindsum_common.algorithms.regression.algorithm import Regression
 from blindsum_common.algorithms.regression.task import RegressionTask
 from blindsum_common.algorithms.survival.algorithm import Survival
 from blindsum_common.algorithms.survival.task import SurvivalTask
+from blindsum_common.algorithms.description.algorithm import Description
+from blindsum_common.algorithms.description.task import DescribeTask
 from blindsum_common.algorithms.training.algorithm import FederatedTraining
 from blindsum_common.model.manifest import NO_MODEL, Manifest
 from blindsum_common.privacy.query import Query
@@ -36,6 +38,7 @@ KINDS = {
     "yolo": Kind(YoloTask, FederatedTraining),
     "regression": Kind(RegressionTask, Regression),
     "survival": Kind(SurvivalTask, Survival),
+    "describe": Kind(DescribeTask, Description),
     "vertical": Kind(VerticalTask, None),  # Its parties exchange embeddings, and add no sums.
 }
 
@@ -44,6 +47,7 @@ AnyTask: TypeAlias = Annotated[
     | Annotated[PythonTask, Tag("<python>")]
     | Annotated[YoloTask, Tag("<yolo>")]
     | Annotated[RegressionTask, Tag("<regression>")]
+    | Annotated[DescribeTask, Tag("<describe>")]
     | Annotated[SurvivalTask, Tag("<survival>")]
     | Annotated[VerticalTask, Tag("<vertical>")],
     Discriminator(

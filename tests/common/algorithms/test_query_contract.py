@@ -34,6 +34,8 @@ EXAMPLES = {
     "logistic": 'kind = "regression"\n' + CLASSES + COLUMNS,
     "linear": 'kind = "regression"\nsite_intercepts = true\n' + NUMBER + COLUMNS,
     "poisson": 'kind = "regression"\nfamily = "poisson"\n' + COUNT + COLUMNS,
+    "describe": 'kind = "describe"\nby = "sex"\ncolumns.died.categories = [0, 1]' + COLUMNS,
+    "describe, count": 'kind = "describe"',
     "python": 'kind = "python"\nentry = "task.py:Mine"\nhistograms = { label = 3 }',
 }
 HISTOGRAMS = '\n    def histograms(self, batch):\n        return {"label": batch[1]}\n'

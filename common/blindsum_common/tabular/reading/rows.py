@@ -86,7 +86,7 @@ def read_rows(
     count, hashes, passes = 0, [np.empty(0, np.uint64)], [np.empty(0, bool)]
     # In the order of their names, so that the hash does not depend on the columns' order.
     hashed = sorted(range(len(table.header)), key=lambda at: cell_key(table.header[at]))
-    read = hashed if content_key else positions or [0]
+    read = hashed if content_key else positions or [0]  # With no columns, rows are still counted.
     places = [read.index(position) for position in positions]
     keys = {name: cell_key(name) for name in [*names, *described]}
     filters = program.where is not None and not whole
