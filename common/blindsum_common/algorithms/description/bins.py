@@ -16,7 +16,7 @@ NOISY_EDGES, EXACT_EDGES = 40, 452
 
 # Where a quartile's edges lie, in standard errors of its rank.
 _SPACING = 1.4
-_STEPS = np.arange(-3, 4)
+_STEPS = np.arange(-3, 4, dtype=np.float64)
 # A range reaches this many times as far from the median as the values that were seen.
 _REACH = 3
 # With noise, it replaces the bounds only if it is this much narrower.
@@ -32,7 +32,7 @@ def first_edges(bounds: tuple[float, float], exact: bool) -> Floats:
     if exact:
         even, shares = 256, 2 ** -(4 + np.arange(96) / 4)
     else:
-        even, shares = 12, 4.0 ** -np.arange(2, 13)
+        even, shares = 12, 4 ** -np.arange(2, 13, dtype=np.float64)
     near = [origin + (bound - origin) * shares for bound in bounds]
     return _edges([np.linspace(least, most, even + 1), *near], bounds, exact)
 

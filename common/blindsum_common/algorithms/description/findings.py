@@ -13,7 +13,7 @@ from blindsum_common.metrics.estimates import Estimate
 from blindsum_common.text import listing, printable
 
 # How many standard deviations of its noise a count must be above zero to be worth a warning.
-_CLEAR = 4
+_CLEAR = 4.5
 _SHOWN = 10
 
 
@@ -51,13 +51,13 @@ def findings_of(totals: Totals, noun: str) -> Findings:
         )
     if text := _clear_counts(clipped):
         warnings["clipped values"] = (
-            f"Values beyond min or max were clipped to them, in so many {noun}: {text}. Widen the "
-            "bounds, or list a code that stands for no value under `missing`."
+            f"Values beyond min or max were clipped: {text}. Widen the bounds, or list a code "
+            "that stands for no value under `missing`."
         )
     if text := _clear_counts(unknown):
         warnings["unknown cells"] = (
-            f"Cells that are no number, or none of the job's categories, count as missing, in so "
-            f"many {noun}: {text}. Check the categories' spelling; a site sees such cells with "
+            "Cells that hold neither a number nor one of the job's categories count as missing: "
+            f"{text}. Check the categories' spelling. A site sees such cells with "
             "`blindsum client check`."
         )
     if narrowed:
@@ -91,7 +91,7 @@ def _narrowed(totals: Totals) -> dict[str, tuple[float, float]]:
 
 
 def _clear_counts(counts: Mapping[str, tuple[Estimate, bool]]) -> str:
-    each = [f"{printable(name)} {_text(it)}" for name, (it, clear) in counts.items() if clear]
+    each = [f"{_text(it)} in {printable(k)}" for k, (it, clear) in counts.items() if clear]
     return listing(each, _SHOWN)
 
 

@@ -93,14 +93,17 @@ class Moments:
         margin = math.hypot(t * mean_sampling, Z * mean_noise)
         value, low, high = np.clip([mean, mean - margin, mean + margin], *bounds).tolist()
         average = Estimate(value, low, high, mean_noise, mean_sampling)
-        if noise > max(spread**2 / 2, variance / 5):
+        doubtful = noise > spread**2 / 2
+        if doubtful and variance < 5 * noise:
             swamped = Estimate.without_value(
                 "privacy noise is as large as the variance. Narrow min and max, or raise epsilon"
             )
             return cls(average, swamped, swamped)
+        # One that has only just passed that test was probably helped by its noise.
+        below = 2 * Z if doubtful and variance < 7 * noise else Z
         # A variance's sampling error grows with it, so that part is symmetric in its logarithm.
         factor = math.exp(min(t * sampling / positive, 20)) if positive else 1.0
-        low = positive - math.hypot(positive * (1 - 1 / factor), Z * noise)
+        low = positive - math.hypot(positive * (1 - 1 / factor), below * noise)
         high = positive + math.hypot(positive * (factor - 1), Z * noise)
         largest = max((bounds[1] - bounds[0]) ** 2 / 4, positive)
         sd = Estimate(*np.sqrt(np.clip([positive, low, high], 0, largest)).tolist())

@@ -75,18 +75,21 @@ class Shares:
         value = distance - from_noise
         low = scale * (max(root - Z, 0) ** 2 - central)
         high = scale * max((root + Z) ** 2 - central, Z**2)
-        return Estimate(*map(_standardised, (value, min(low, value), max(high, value))))
+        value, low, high = map(_standardised, (value, min(low, value), max(high, value)))
+        return Estimate(value, low, high)
 
     def _noise(self) -> Floats:
         """The variance that noise gives each share."""
         shares = (self.counts / self.total).clip(0, 1)
-        variance = self.count_variance - 2 * shares * self.covariance
-        return (variance + shares**2 * self.total_variance) / self.total**2
+        from_total = shares**2 * self.total_variance - 2 * shares * self.covariance
+        variance: Floats = (self.count_variance + from_total) / self.total**2
+        return variance
 
     def _sampling(self) -> Floats:
         """The variance that sampling gives each share, which a count of zero does not rule out."""
         shares = (self.counts.clip(0, self.total) + 0.5) / (self.total + 1)
-        return shares * (1 - shares) / self.total
+        variance: Floats = shares * (1 - shares) / self.total
+        return variance
 
 
 def _standardised(distance: float) -> float:
