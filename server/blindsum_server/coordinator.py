@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from blindsum_common.algorithms.base import Algorithm
+from blindsum_common.algorithms.validation.task import without_weights
 from blindsum_common.errors import BlindsumError, InputError, StorageError
 from blindsum_common.job.checks import require_working_rule
 from blindsum_common.job.kinds import algorithm_of
@@ -160,6 +161,7 @@ class Coordinator:
             submitter=study.package.submitter,
             submitted=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             detail="queued",
+            fetchers=job.fetchers or [],
             site_protocol=PROTOCOL_VERSION,
             rounds_planned=algorithm.rounds if algorithm else job.training.rounds,
             algorithm=algorithm.name if algorithm else VERTICAL,
@@ -245,7 +247,7 @@ class Coordinator:
         settings = self.folder.settings
         fetched = self.audit.entries(event="download", job=study.id)
         return Evidence(
-            job=json.loads(study.package.job),
+            job=without_weights(json.loads(study.package.job)),
             code_hash=study.code_hash,
             weights=study.compressor.plain_bytes // 4,
             coordinator=Organisation(name=settings.organisation, country=settings.country),

@@ -189,7 +189,7 @@ class Policy(Section):
             (
                 "allow_unmasked",
                 job.masked
-                and job.task.shows_sites
+                and job.task.separates_sites(job)
                 and not (privacy.enabled or self.allow_unmasked),
                 "this site needs differential privacy in a job with figures for each site",
             ),

@@ -15,6 +15,8 @@ from blindsum_common.algorithms.survival.task import SurvivalTask
 from blindsum_common.algorithms.description.algorithm import Description
 from blindsum_common.algorithms.description.task import DescribeTask
 from blindsum_common.algorithms.training.algorithm import FederatedTraining
+from blindsum_common.algorithms.validation.algorithm import Validation
+from blindsum_common.algorithms.validation.task import EvaluateTask
 from blindsum_common.model.manifest import NO_MODEL, Manifest
 from blindsum_common.privacy.query import Query
 from blindsum_common.settings.defaults import task_kind
@@ -39,6 +41,7 @@ KINDS = {
     "regression": Kind(RegressionTask, Regression),
     "survival": Kind(SurvivalTask, Survival),
     "describe": Kind(DescribeTask, Description),
+    "evaluate": Kind(EvaluateTask, Validation),
     "vertical": Kind(VerticalTask, None),  # Its parties exchange embeddings, and add no sums.
 }
 
@@ -49,6 +52,7 @@ AnyTask: TypeAlias = Annotated[
     | Annotated[RegressionTask, Tag("<regression>")]
     | Annotated[DescribeTask, Tag("<describe>")]
     | Annotated[SurvivalTask, Tag("<survival>")]
+    | Annotated[EvaluateTask, Tag("<evaluate>")]
     | Annotated[VerticalTask, Tag("<vertical>")],
     Discriminator(
         lambda task: f"<{task_kind(task)}>",

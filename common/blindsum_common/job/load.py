@@ -41,6 +41,11 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
 
 
 def load_job(path: Path, overrides: Mapping[str, Any] | None = None) -> Job:
+    return validate(Job, read_job(path, overrides), path)
+
+
+def read_job(path: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """A job file's keys with the overrides applied, before they are validated."""
     raw = read_toml(path)
     overrides = overrides or {}
     for key, value in overrides.items():
@@ -55,7 +60,7 @@ def load_job(path: Path, overrides: Mapping[str, Any] | None = None) -> Job:
             if key in pair:
                 for other in pair - overrides.keys():
                     table.pop(other.partition(".")[2], None)
-    return validate(Job, raw, path)
+    return raw
 
 
 def idle_settings(job: Job) -> list[str]:

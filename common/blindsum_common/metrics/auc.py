@@ -1,6 +1,8 @@
 """The area under the ROC curve, from each class's distribution of scores."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Final
 
 import numpy as np
@@ -49,43 +51,22 @@ class ScoreDistributions:
         if min(counts) <= max(2 * noise / self._count, 1e-6 * sample.count):
             few = "few or none" if noise else "none"
             return Estimate.without_value(f"{few} of the validation units are of one class")
-        # For each bin, the share of the other class that an example there is rightly ranked with.
-        beaten = (np.cumsum(negatives) - negatives / 2) / counts[0]
-        beating = 1 - (np.cumsum(positives) - positives / 2) / counts[1]
-        auc = min(max(float(beaten @ positives) / counts[1], 0.0), 1.0)
-        classes = [(negatives, beating, counts[0]), (positives, beaten, counts[1])]
 
-        def noise_variance(true: float) -> float:
-            slopes = (self._slopes((ranks - true) / count) for _, ranks, count in classes)
-            return noise**2 * sum(float(it @ it) for it in slopes)
+        def noise_variance(gradient: Floats) -> float:
+            return noise**2 * sum(float(it @ it) for it in map(self._slopes, gradient))
 
-        sizes = [max(count * sample.examples_each, 1.0) for count in counts]
-        # DeLong's variance is free of assumptions, but it is itself uncertain for a small class.
-        delong = sum(
-            max(float(histogram @ (ranks - auc) ** 2) / count, 0.0) / size
-            for (histogram, ranks, count), size in zip(classes, sizes, strict=True)
-        )
-        doubt = 4 / min(sizes) + 100 * noise_variance(auc)
-        trust = _MODEL_ERROR**2 / (_MODEL_ERROR**2 + doubt)
-        assumed = _newcombe(auc, *sizes)
-        correction = 1 + trust * (delong / assumed - 1) if assumed else 1.0
-
-        def sampling_variance(true: float) -> float:
-            return correction * _newcombe(true, *sizes)
-
-        low, high = score_interval(auc, lambda true: sampling_variance(true) + noise_variance(true))
+        found = area_under_curve(negatives, positives, noise_variance, sample.examples_each)
+        low, high = found.low, found.high
         if noise:  # Then bins are few, and scores that crowd into them pull the AUC towards 0.5.
             tied = min(max(float(negatives @ positives) / counts[0] / counts[1], 0.0), 1.0)
-            lost = 2 * tied**2 * (auc - 0.5)
+            lost = 2 * tied**2 * ((found.value or 0.0) - 0.5)
             low, high = max(min(low, low + lost), 0.0), min(max(high, high + lost), 1.0)
         if high - low > 0.5:
             why = "too few validation units are of one class"
-            if noise_variance(auc) > sampling_variance(auc):
+            if found.noise > found.sampling:
                 why += " for this much privacy noise"
             return Estimate.without_value(why)
-        return Estimate(
-            auc, low, high, math.sqrt(noise_variance(auc)), math.sqrt(sampling_variance(auc))
-        )
+        return replace(found, low=low, high=high)
 
     def _histogram(self, total: Floats) -> Floats:
         """Recover one class's histogram from its half of the total.
@@ -101,6 +82,48 @@ class ScoreDistributions:
         """Convert a gradient by one class's histogram into the gradient by its coordinates."""
         by_count = (by_bin[0] + by_bin[-1]) / 2 / self._count
         return np.append(by_count, -np.diff(by_bin) / 2 / self._side)
+
+
+def area_under_curve(
+    negatives: Floats, positives: Floats, noise: Callable[[Floats], float], examples_each: float
+) -> Estimate:
+    """The AUC of two histograms of scores, each with a positive total, and its score interval.
+
+    `noise` gives the variance of a figure whose gradient by the two histograms is its argument.
+    """
+    counts = float(negatives.sum()), float(positives.sum())
+    # For each bin, the share of the other class that an example there is rightly ranked with.
+    beaten = (np.cumsum(negatives) - negatives / 2) / counts[0]
+    beating = 1 - (np.cumsum(positives) - positives / 2) / counts[1]
+    auc = min(max(float(beaten @ positives) / counts[1], 0.0), 1.0)
+    classes = [(negatives, beating, counts[0]), (positives, beaten, counts[1])]
+    # The gradient is linear in the true AUC, so three values settle the variance at any other.
+    at_0, at_half, at_1 = (
+        noise(np.stack([(ranks - true) / count for _, ranks, count in classes]))
+        for true in (0.0, 0.5, 1.0)
+    )
+
+    def noise_variance(true: float) -> float:
+        bend = 4 * at_half - 2 * at_0 - 2 * at_1
+        return max(at_0 + (at_1 - at_0) * true + bend * true * (1 - true), 0.0)
+
+    sizes = [max(count * examples_each, 1.0) for count in counts]
+    # DeLong's variance is free of assumptions, but it is itself uncertain for a small class.
+    delong = sum(
+        max(float(histogram @ (ranks - auc) ** 2) / count, 0.0) / size
+        for (histogram, ranks, count), size in zip(classes, sizes, strict=True)
+    )
+    doubt = 4 / min(sizes) + 100 * noise_variance(auc)
+    trust = _MODEL_ERROR**2 / (_MODEL_ERROR**2 + doubt)
+    assumed = _newcombe(auc, *sizes)
+    correction = 1 + trust * (delong / assumed - 1) if assumed else 1.0
+
+    def sampling_variance(true: float) -> float:
+        return correction * _newcombe(true, *sizes)
+
+    low, high = score_interval(auc, lambda true: sampling_variance(true) + noise_variance(true))
+    deviations = math.sqrt(noise_variance(auc)), math.sqrt(sampling_variance(auc))
+    return Estimate(auc, low, high, *deviations)
 
 
 def _newcombe(auc: float, negatives: float, positives: float) -> float:

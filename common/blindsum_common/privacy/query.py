@@ -103,6 +103,8 @@ class Query:
     budget_share: float | None = None
     runs: int = 1
     split: Split = "training"
+    # Sites at which a query of all units reads only the held-out ones. They pay for all the same.
+    held_out_at: frozenset[str] = frozenset()
     # Of a secret Poisson sample of units. None if that follows from each site's declared size.
     sample_rate: float | None = 1.0
     # The public arrays that the coordinator supplies, with their possible sizes in bytes.
@@ -127,6 +129,10 @@ class Query:
         if not privacy.per_example:
             return ("training",)
         return ("training", "validation") if self.split == "all" else (self.split,)
+
+    def split_at(self, site: str) -> Split:
+        """The units that are read at a site, which are never more than those of `split`."""
+        return "validation" if self.split == "all" and site in self.held_out_at else self.split
 
     def noised_by_gate(self, privacy: Privacy) -> bool:
         return privacy.enabled and not (self.update and self.update.noised_locally)

@@ -18,7 +18,7 @@ class Evidence(BaseModel):
     """The job's settings, and the coordinator's record of it, that a report cites."""
 
     version: Literal[1] = 1
-    job: dict[str, JsonValue]  # As sites received it.
+    job: dict[str, JsonValue]  # As sites received it, but for the weights of a model to evaluate.
     code_hash: str | None
     weights: int
     coordinator: Organisation

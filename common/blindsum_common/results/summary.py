@@ -222,6 +222,7 @@ class Summary(Scores):
     rounds_planned: int
     sites: list[str] = Field(default_factory=list)  # Those whose vectors were in any total.
     accepted: list[str] = Field(default_factory=list)
+    fetchers: list[str] = Field(default_factory=list)  # Those that the job names.
     refusals: dict[str, str] = Field(default_factory=dict)
     algorithm: str
     protocol: str
@@ -249,6 +250,11 @@ class Summary(Scores):
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    @property
+    def holds_out_by_coins(self) -> bool:
+        """Whether other jobs hold out the same units. At first, each job had a split of its own."""
+        return self.site_protocol >= 3
 
     @property
     def kept_round(self) -> int | None:

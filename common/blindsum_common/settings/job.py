@@ -61,6 +61,10 @@ class TaskSection(Section):
         """Whether each site has places of its own in a sum, which then shows its own figures."""
         return False
 
+    def separates_sites(self, job: "JobSettings") -> bool:
+        """Whether part of a sum may be one site's alone, however many sites are in it."""
+        return self.shows_sites
+
     @property
     def id_columns(self) -> list[str]:
         """The columns by which rows are matched across sites."""

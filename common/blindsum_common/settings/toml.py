@@ -182,5 +182,6 @@ def _keys(annotation: object, prefix: tuple[str, ...]) -> Iterator[tuple[str, ..
             yield from _keys(argument, prefix)
     elif isinstance(annotation, type) and issubclass(annotation, Section):
         for name, field in annotation.model_fields.items():
-            yield (*prefix, name)
-            yield from _keys(field.annotation, (*prefix, name))
+            if field.repr:  # The others are filled in by the program.
+                yield (*prefix, name)
+                yield from _keys(field.annotation, (*prefix, name))

@@ -7,7 +7,7 @@ from typing import Final
 
 import numpy as np
 
-from blindsum_common.arrays import Floats, Singles
+from blindsum_common.arrays import Floats, Singles, without_tiny
 from blindsum_common.model.manifest import Manifest, TensorInfo
 from blindsum_common.tasks.table import TableTask
 
@@ -67,6 +67,6 @@ def forward(tensors: Mapping[str, Singles], features: Singles) -> Floats:
     outputs = features.astype(np.float64)
     for layer in range(0, len(tensors), 2):
         if layer:
-            outputs = np.maximum(outputs, 0.0)
+            outputs = without_tiny(np.maximum(outputs, 0.0))
         outputs = outputs @ tensors[f"{layer}.weight"].T + tensors[f"{layer}.bias"]
     return outputs

@@ -168,6 +168,10 @@ class Preprocessing(Section):
         classes: Indices = self.weighted(log_probabilities).argmax(axis=1)
         return classes
 
+    def log_odds(self, outputs: Floats) -> Floats:
+        """The outputs [n, 1] of a model of two classes, as the log odds of the second [n]."""
+        return self._unscale(outputs)[:, 0]
+
     def _unscale(self, outputs: Floats) -> Floats:
         return outputs * self.output_scale + np.array(self.output_centre, np.float64)
 

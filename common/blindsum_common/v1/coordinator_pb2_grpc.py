@@ -173,7 +173,7 @@ class CoordinatorServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def FetchJob(self, request, context):
-        """A job's results folder. Analysts, and sites that took part, unless the job's `fetchers` says less.
+        """A job's results folder. Analysts and sites that took part, or else those in the job's `fetchers`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

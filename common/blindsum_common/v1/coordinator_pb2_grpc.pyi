@@ -55,7 +55,7 @@ class CoordinatorServiceStub:
     CancelJob: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.CancelJobRequest, _coordinator_pb2.CancelJobResponse]
     """Ends a job, keeping its model so far. Analysts only."""
     FetchJob: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.FetchJobRequest, _coordinator_pb2.FetchJobResponse]
-    """A job's results folder. Analysts, and sites that took part, unless the job's `fetchers` says less."""
+    """A job's results folder. Analysts and sites that took part, or else those in the job's `fetchers`."""
     GetEvidence: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.GetEvidenceRequest, _coordinator_pb2.GetEvidenceResponse]
     """A job's settings, who fetched its model, and the audit log's head. As GetJob."""
 
@@ -85,7 +85,7 @@ class CoordinatorServiceAsyncStub(CoordinatorServiceStub):
     CancelJob: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.CancelJobRequest, _coordinator_pb2.CancelJobResponse]  # type: ignore[assignment]
     """Ends a job, keeping its model so far. Analysts only."""
     FetchJob: _aio.UnaryStreamMultiCallable[_coordinator_pb2.FetchJobRequest, _coordinator_pb2.FetchJobResponse]  # type: ignore[assignment]
-    """A job's results folder. Analysts, and sites that took part, unless the job's `fetchers` says less."""
+    """A job's results folder. Analysts and sites that took part, or else those in the job's `fetchers`."""
     GetEvidence: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.GetEvidenceRequest, _coordinator_pb2.GetEvidenceResponse]  # type: ignore[assignment]
     """A job's settings, who fetched its model, and the audit log's head. As GetJob."""
 
@@ -178,7 +178,7 @@ class CoordinatorServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _coordinator_pb2.FetchJobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.FetchJobResponse], _abc.AsyncIterator[_coordinator_pb2.FetchJobResponse]]:
-        """A job's results folder. Analysts, and sites that took part, unless the job's `fetchers` says less."""
+        """A job's results folder. Analysts and sites that took part, or else those in the job's `fetchers`."""
 
     @_abc_1.abstractmethod
     def GetEvidence(

@@ -96,12 +96,13 @@ def submit(
     overrides: Set = None,
 ) -> None:
     """Queue a job, and print its id."""
+    from blindsum.jobs.loading import load_with_model
     from blindsum.jobs.submission import Submission, preview, with_sites
     from blindsum.jobs.unconfirmed import job_warnings
-    from blindsum_common.job.load import load_job, parse_overrides
+    from blindsum_common.job.load import parse_overrides
 
     remote = _remote(member)
-    loaded = load_job(job, parse_overrides(overrides or []))
+    loaded = load_with_model(job, parse_overrides(overrides or []), remote)
     listed = remote.sites(loaded.sites or ())
     loaded = with_sites(loaded, listed)
     submission = Submission.build(loaded, job.parent, remote)

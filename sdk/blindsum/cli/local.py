@@ -64,11 +64,16 @@ def simulate(
             help="A site that does flip, negate, garbage, noise, zeros, copy or sybil.",
         ),
     ] = None,
+    member: Annotated[
+        Path | None,
+        Option("--as", metavar="DIR", help="To fetch a model that the job names by id."),
+    ] = None,
     *,
     form: "FormOptions",
 ) -> None:
     """Run a job on local files, with the real protocol. No site's budget is spent."""
     from blindsum import simulation
+    from blindsum.jobs.remote import CoordinatorClient
     from blindsum_common.job.load import parse_overrides
 
     if sum(map(bool, (site, folder, data))) != 1 or bool(data) != bool(split):
@@ -92,6 +97,7 @@ def simulate(
         split=split,
         dropout=dropout,
         ray_address=ray_address,
+        remote=CoordinatorClient(member) if member else None,
     )
     for line in summary.lines():
         say(line)
@@ -119,9 +125,22 @@ def predict(
 
 @app.command()
 @with_form_options
-def evaluate(model_dir: ModelDir, table: Table, json: Json = False, *, form: "FormOptions") -> None:
+def evaluate(
+    model_dir: ModelDir,
+    table: Table,
+    by: Annotated[
+        str | None, Option(metavar="COL", help="Also score each group of this column.")
+    ] = None,
+    threshold: Annotated[
+        list[float] | None,
+        Option(metavar="P", help="For sensitivity and the like, in place of 0.5. Repeat it."),
+    ] = None,
+    json: Json = False,
+    *,
+    form: "FormOptions",
+) -> None:
     """Score a model on a local table, with its calibration. Nothing is sent."""
     from blindsum.models import scoring
 
-    evaluation = scoring.evaluate(model_dir, table, form)
+    evaluation = scoring.evaluate(model_dir, table, form, by, threshold or None)
     print(jsonlib.dumps(evaluation.as_json(), indent=2) if json else "\n".join(evaluation.lines()))

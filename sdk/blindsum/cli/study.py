@@ -1,5 +1,6 @@
 """`blindsum job`: the commands that come before and after training."""
 
+import json as jsonlib
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -35,12 +36,13 @@ def plan(
     overrides: Set = None,
 ) -> None:
     """Estimate a job's noise, epsilon, traffic and time. No budget is spent."""
+    from blindsum.jobs.loading import load_with_model
     from blindsum.jobs.planning import Conditions, parse_sizes, plan_lines
     from blindsum.jobs.remote import CoordinatorClient
-    from blindsum_common.job.load import load_job, parse_overrides
+    from blindsum_common.job.load import parse_overrides
 
-    loaded = load_job(job, parse_overrides(overrides or []))
     remote = CoordinatorClient(member) if member else None
+    loaded = load_with_model(job, parse_overrides(overrides or []), remote, simulated=None)
     listed = remote.sites(loaded.sites or ()) if remote else None
     count = max(len(loaded.sites or listed or []), loaded.quorum)
     given = parse_sizes(names(sizes) or [f"{count}x1000"])
@@ -94,6 +96,29 @@ def assess(
             say(line)
     if summary.state != "finished":
         raise Exit(1)
+
+
+@app.command()
+def compare(
+    jobs: Annotated[
+        list[str], Argument(metavar="JOB...", help="Results folders, or with --as jobs' ids.")
+    ],
+    member: OptionalAs = None,
+    metric: Annotated[
+        str | None, Option(metavar="NAME", help="Rank by this, and not auc, accuracy or rmse.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Compare finished table jobs on the same held-out units. No budget is spent."""
+    from blindsum.jobs.remote import CoordinatorClient
+    from blindsum.models import comparison
+
+    found = comparison.compare(jobs, CoordinatorClient(member) if member else None, metric)
+    if json:
+        print(jsonlib.dumps(found.as_json(), indent=2))
+    else:
+        for line in found.lines():
+            say(line)
 
 
 @app.command()

@@ -17,6 +17,9 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from blindsum.models.subgroups import exact_groups, figure_lines, subgroups
+from blindsum_common.algorithms.validation.tables import calibration_rows, evaluation_rows
+from blindsum_common.algorithms.validation.task import DEFAULT_THRESHOLDS, thresholds_problem
 from blindsum_common.arrays import Array, Floats, Singles
 from blindsum_common.errors import InputError
 from blindsum_common.results.summary import MODEL_FILE, PREPROCESSING_FILE
@@ -61,6 +64,9 @@ class Evaluation:
     calibration_of: str
     calibration: list[CalibrationGroup]
     warnings: list[str]
+    # The rows of an `evaluate` job's evaluation.csv and calibration.csv.
+    figures: list[dict[str, Any]]
+    curves: list[dict[str, Any]]
 
     def as_json(self) -> dict[str, Any]:
         """Return the evaluation as plain values that `json` can write."""
@@ -81,6 +87,7 @@ class Evaluation:
         lines.append(f"{'rows':>10}{'predicted':>14}{'observed':>14}")
         for group in self.calibration:
             lines.append(f"{group.rows:>10,}{show(group.predicted):>14}{show(group.observed):>14}")
+        lines += figure_lines(self.figures)
         if self.warnings:
             lines += ["", *(f"Warning: {warning}" for warning in self.warnings)]
         return [printable(line) for line in lines]
@@ -147,18 +154,33 @@ def _aligned(lines: Iterator[list[str]], table: Table) -> Iterator[list[str]]:
     yield from repeat(empty, gaps.total())
 
 
-def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) -> Evaluation:
+def evaluate(
+    model_dir: Path,
+    table: Path,
+    options: FormOptions = NO_OPTIONS,
+    by: str | None = None,
+    thresholds: list[float] | None = None,
+) -> Evaluation:
     """Score a model exactly, without noise, on the rows of `table` that have a usable target."""
     model = read_model(model_dir)
     task = model.preprocessing.task
     rows = load_rows(table, model.preprocessing.table_schema, options=options)
     warnings = describe_fit(rows, task)[1] + outside_cohort(rows, "They are not scored.")
+    if problem := thresholds_problem(thresholds, len(task.outcome.groups)):
+        raise InputError(f"--threshold: {problem}.")
     usable = np.isfinite(rows.target)
     if not usable.any():
         raise InputError(
             " ".join([f"No row of {table} has a usable {task.target!r} to score.", *warnings])
         )
     outputs, target = model.outputs(rows.values[usable]), rows.target[usable]
+    members = {}
+    if by is not None:
+        opened = settle_for(table, [by, *task.described], options)
+        found = subgroups(table, opened, by, model.preprocessing)
+        members = {name: own[usable] for name, own in found.items()}
+    cuts = sorted({*(thresholds or DEFAULT_THRESHOLDS)})
+    groups = exact_groups(model.preprocessing, outputs, target, members, cuts)
     labels = list(task.outcome.groups)
     if not labels:
         classes, subject = {}, task.target
@@ -173,7 +195,8 @@ def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) ->
         metrics = _classification_metrics(logs, chosen, truth)
         if len(labels) == 2:
             subject, predicted, observed = f"p_{labels[1]}", np.exp(logs[:, 1]), target
-            metrics |= _binary_metrics(outputs[:, 0], predicted, truth)
+            overall = {it.metric: it.estimate.value for it in groups[0].found.figures}
+            metrics |= {name: overall[name] for name in ("auc", "brier")}
         else:
             subject = "the predicted class's probability"
             predicted = np.exp(logs[np.arange(len(logs)), chosen])
@@ -190,6 +213,8 @@ def evaluate(model_dir: Path, table: Path, options: FormOptions = NO_OPTIONS) ->
         calibration_of=subject,
         calibration=calibration,
         warnings=warnings,
+        figures=evaluation_rows(groups),
+        curves=calibration_rows(groups),
     )
 
 
@@ -280,17 +305,6 @@ def _classification_metrics(
         "loss": float(-log_probabilities[np.arange(len(truth)), truth].mean()),
         "accuracy": float(accuracy_score(truth, chosen)),
         "majority_accuracy": float(np.bincount(truth).max() / len(truth)),
-    }
-
-
-def _binary_metrics(logits: Floats, probabilities: Floats, truth: Array) -> dict[str, float | None]:
-    from sklearn.metrics import brier_score_loss, roc_auc_score
-
-    # The AUC ranks by logit, because probabilities near 0 or 1 are rounded into ties.
-    has_both_classes = truth.min() != truth.max()
-    return {
-        "auc": float(roc_auc_score(truth, logits)) if has_both_classes else None,
-        "brier": float(brier_score_loss(truth, probabilities, pos_label=1)),
     }
 
 

@@ -24,6 +24,7 @@ from blindsum_common.settings.toml import validate
 from blindsum_common.tabular.preprocessing import Preprocessing
 from blindsum_common.tasks.table import TableTask
 
+SIMULATOR = "the simulator"  # The submitter of every simulated job.
 _NEEDED = SUMMARY_FILE, EVIDENCE_FILE, MODEL_FILE, PREPROCESSING_FILE
 
 

@@ -10,14 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from blindsum.jobs.loading import held_out_warning, load_with_model
 from blindsum.jobs.progress import ProgressDisplay
 from blindsum.jobs.results import check_writable, write_checkpoints, write_student
 from blindsum.jobs.submission import preview
+from blindsum.models.trained import Remote
 from blindsum.simulation.federation import Show, SimulatedFederation
 from blindsum.simulation.split import Split
 from blindsum.terminal import note, warn
 from blindsum_common.errors import BlindsumError, InputError
-from blindsum_common.job.load import load_job
 from blindsum_common.job.spec import Job
 from blindsum_common.results.summary import Summary
 from blindsum_common.tabular.reading.form import FormOptions
@@ -42,6 +43,7 @@ def simulate(
     dropout: float = 0.0,
     ray_address: str | None = None,
     form: Mapping[str, Any] | None = None,
+    remote: Remote | None = None,
 ) -> Summary:
     """Run the job file `job` with one site for each name and path, and write results to `out`.
 
@@ -49,6 +51,7 @@ def simulate(
     `overrides` maps dotted keys to values, as in `{"training.rounds": 50}`. `columns` names the
     columns of tables that have no header, and `form` settles whatever else is in doubt about them,
     as in `{"decimal": "comma"}`. `misbehave` maps sites to ways of going wrong.
+    `remote` is the coordinator to fetch a model from, if the job names one by its id.
     Returns the contents of summary.json, as attributes.
     Raises InputError for a bad argument or file, and BlindsumError if the job fails.
     """
@@ -58,9 +61,11 @@ def simulate(
         raise InputError("--misbehave needs --engine inline, and --dropout inline or ray.")
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="blindsum-")))
-        loaded = load_job(Path(job), overrides)
+        loaded = load_with_model(Path(job), overrides, remote, simulated=True)
         options = FormOptions(**{"columns": columns, **(form or {})})
         paths = _paths(sites, split, loaded, options, scratch)
+        if (caveat := held_out_warning(loaded, paths, split)) and not quiet:
+            warn(caveat)
         run: Callable[[SimulatedFederation, Path, Show], tuple[Summary, str]]
         if engine == "processes":
             from blindsum.simulation import processes

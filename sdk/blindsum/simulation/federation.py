@@ -10,6 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from blindsum.jobs.submission import Submission
+from blindsum.models.trained import SIMULATOR
 from blindsum.simulation.split import Split
 from blindsum_client.connection.joining import enrolment_request, save_enrolment
 from blindsum_client.daemon.admission import Terms
@@ -39,7 +40,7 @@ from blindsum_server.folder import ServerFolder
 from blindsum_server.membership.registry import Registry
 from blindsum_server.storage.store import open_store
 
-ANALYST = "the simulator"
+ANALYST = SIMULATOR
 Show: TypeAlias = Callable[[list[str], Summary], None]
 
 

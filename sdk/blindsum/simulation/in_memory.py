@@ -140,7 +140,7 @@ class _Sums:
         }
         answers = []
         for site, table in self._tables.items():
-            given, units = request.parameters(inputs, site), table.units(query)
+            given, units = request.parameters(inputs, site), table.units(query, site)
             rows = RowQuery(query, job.privacy, table.read).measured(given)
             persons = functools.partial(table.rows_of_each_person, units.examples)
             answers.append(rows.answer(units, request, given, persons))

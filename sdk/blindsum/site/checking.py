@@ -6,6 +6,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
+from blindsum.jobs.loading import load_with_model
 from blindsum.jobs.remote import CoordinatorClient
 from blindsum.jobs.submission import Submission
 from blindsum.terminal import say, warn
@@ -23,7 +24,6 @@ from blindsum_client.privacy.ledger import Budget, BudgetError, Dataset, Ledger,
 from blindsum_client.vertical.labels import LabelStore, LabelTerms
 from blindsum_client.worker.process import ProcessWorker
 from blindsum_common.errors import BlindsumError
-from blindsum_common.job.load import load_job
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
 from blindsum_common.privacy.randomness import KEY_BYTES
@@ -35,7 +35,8 @@ from blindsum_common.text import count_of
 
 def check_member(folder: MemberFolder, job_file: Path | None) -> bool:
     """Print the findings, and return whether all is well. A job is judged apart from the link."""
-    job = load_job(job_file) if job_file else None
+    remote = CoordinatorClient(folder.path)
+    job = load_with_model(job_file, remote=remote, simulated=None) if job_file else None
     connected = _check_connection(folder) & _check_keys(folder)
     if folder.membership.role != "site" and not job:
         return connected

@@ -130,8 +130,8 @@ class Service(CoordinatorServiceServicer):
         self, request: pb.FetchJobRequest, context: Context
     ) -> None:
         async with self._call(context, ["analyst", "site"]) as caller:
-            summary = self._coordinator.summary(request.job_id)
-            if caller.role == "site" and caller.name not in summary.sites:
+            summary = self._visible(caller, request.job_id)
+            if caller.role == "site" and caller.name not in (*summary.sites, *summary.fetchers):
                 raise DeniedError(f"{caller.name} took no part in this job, so cannot fetch it.")
             fetchers = self._coordinator.store.study(summary.id).job.fetchers
             if fetchers is not None and caller.name not in (*fetchers, summary.submitter):
@@ -162,7 +162,7 @@ class Service(CoordinatorServiceServicer):
 
 
 def _may_see(caller: Credential, job: Summary) -> bool:
-    return caller.role != "site" or caller.name in job.accepted
+    return caller.role != "site" or caller.name in (*job.accepted, *job.fetchers)
 
 
 def _status(summary: Summary) -> pb.JobStatus:

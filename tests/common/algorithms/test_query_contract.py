@@ -11,6 +11,7 @@ from blindsum_common.algorithms.training import algorithm as training
 from blindsum_common.job.kinds import KINDS
 from blindsum_common.job.spec import Job
 from blindsum_common.privacy.query import Outer, Parameters, Query, Segment, fixed
+from support.known_model import as_toml
 from support.neighbouring import Neighbours
 from support.studies import CLASSIFIER_TASK
 
@@ -36,6 +37,8 @@ EXAMPLES = {
     "poisson": 'kind = "regression"\nfamily = "poisson"\n' + COUNT + COLUMNS,
     "describe": 'kind = "describe"\nby = "sex"\ncolumns.died.categories = [0, 1]' + COLUMNS,
     "describe, count": 'kind = "describe"',
+    "evaluate": as_toml("binary", trained_at=["s0"], by="sex"),
+    "evaluate, external": as_toml("number", trained_at=["s1"]),
     "python": 'kind = "python"\nentry = "task.py:Mine"\nhistograms = { label = 3 }',
 }
 HISTOGRAMS = '\n    def histograms(self, batch):\n        return {"label": batch[1]}\n'

@@ -79,9 +79,8 @@ class TabularExecutor:
             rows = self._queries[request.query]
             # An input that makes the query fail then does so on a blank row, whatever the others.
             rows = rows.measured(request.parameters(self.inputs))
-            out[:] = self._answer(
-                replace(rows, read=self.table.read), self.table.units(rows.query), request
-            )
+            units = self.table.units(rows.query, self._setup.site)
+            out[:] = self._answer(replace(rows, read=self.table.read), units, request)
         if all_finite(out):
             return
         if not self.job.privacy.enabled:

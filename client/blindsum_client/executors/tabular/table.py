@@ -43,9 +43,10 @@ class SiteTable:
         counted = self._units(np.flatnonzero(self._counted(job, coins >= held_out)))
         self._with_untargeted = Parts.by_coins(counted, coins[counted.firsts], held_out)
 
-    def units(self, query: Query) -> Units:
-        """The units that a query reads."""
-        return (self.parts if query.needs_target else self._with_untargeted).of(query.split)
+    def units(self, query: Query, site: str = "") -> Units:
+        """The units that a query reads, if this is the table of that site."""
+        parts = self.parts if query.needs_target else self._with_untargeted
+        return parts.of(query.split_at(site))
 
     def read(self, indices: Indices) -> Batch:
         """These rows. A blank one costs the same steps as any other: it is read, then emptied."""

@@ -1,0 +1,1 @@
+"""Validating a finished table model: the job of kind `evaluate`, and its figures."""

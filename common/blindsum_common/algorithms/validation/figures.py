@@ -1,0 +1,209 @@
+"""The definitions of an evaluation's figures, for a noisy sum and for a local table alike."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from blindsum_common.algorithms.validation import calibration
+from blindsum_common.algorithms.validation.calibration import CalibrationPoint
+from blindsum_common.algorithms.validation.counts import WIDEST_SHARE, Counts, estimate
+from blindsum_common.arrays import Array, Floats
+from blindsum_common.metrics.auc import area_under_curve
+from blindsum_common.metrics.estimates import Estimate, Z
+
+# The rows of a table of counts by class: first the negatives, then the positives.
+SECOND_ROW = np.array([[0.0], [1.0]])
+_AT_THRESHOLD = "sensitivity", "specificity", "precision", "npv"
+_BINARY = "prevalence", "auc", "loss", "brier", "accuracy", "average_precision"
+_CALIBRATION = "calibration_slope", "calibration_intercept", "observed_over_expected"
+
+
+class Figure(NamedTuple):
+    """One metric of one group of units."""
+
+    metric: str
+    estimate: Estimate
+    threshold: float | None = None
+
+
+@dataclass(frozen=True)
+class GroupFigures:
+    """All the figures of one group of units, and its calibration curve."""
+
+    figures: list[Figure]
+    curve: Sequence[CalibrationPoint] = ()
+
+
+def logit(probability: float) -> float:
+    return math.log(probability / (1 - probability))
+
+
+def binary_figures(
+    counts: Counts, scores: Floats, bounded: Floats, thresholds: Sequence[float]
+) -> GroupFigures:
+    """The figures of counts by class, and by log odds. `scores` gives each column's, rising.
+
+    `bounded` is the scores without the far tails, where there may be much noise and few units.
+    """
+    names: list[tuple[str, float | None]] = [(name, None) for name in (*_BINARY, *_CALIBRATION)]
+    names += [(name, threshold) for threshold in thresholds for name in _AT_THRESHOLD]
+    if not counts.clear(1.0):
+        return _withheld(counts, names)
+    positive, risk = SECOND_ROW, calibration.expit(bounded)
+    losses = np.logaddexp(0, bounded * (1 - 2 * positive))
+    found = [
+        counts.share(1.0, positive, "units"),
+        _auc(counts),
+        _positive_mean(counts, losses),
+        _positive_mean(counts, np.square(positive - risk), most=1.0),
+        counts.share(1.0, (scores > 0) == positive, "units"),
+        _average_precision(counts),
+        calibration.logistic_slope(counts, bounded, positive),
+        calibration.logistic_intercept(counts, bounded, positive),
+        calibration.observed_over_expected(counts, risk, positive),
+    ]
+    for threshold in thresholds:
+        flagged = 1.0 * (scores >= logit(threshold))
+        found += [
+            counts.share(positive, flagged, "units of the second class"),
+            counts.share(1 - positive, 1 - flagged, "units of the first class"),
+            counts.share(flagged, positive, "units at or above the threshold"),
+            counts.share(1 - flagged, 1 - positive, "units below the threshold"),
+        ]
+    figures = [Figure(name, it, at) for (name, at), it in zip(names, found, strict=True)]
+    curve = calibration.curve(counts, risk, positive, is_share=True)
+    return GroupFigures([_count(counts), *figures], curve)
+
+
+def multiclass_figures(
+    counts: Counts, correct: Array, losses: Floats, wide: Floats
+) -> GroupFigures:
+    """The figures of counts whose cells have these losses. `wide` keeps more of their tail."""
+    if not counts.clear(1.0):
+        return _withheld(counts, [("accuracy", None), ("loss", None)])
+    accuracy = counts.share(1.0, correct, "units")
+    loss = _positive_mean(counts, losses, wide)
+    return GroupFigures([_count(counts), Figure("accuracy", accuracy), Figure("loss", loss)])
+
+
+def numeric_figures(
+    counts: Counts, predicted: Floats, errors: Floats, wide: Floats, rounding: Floats | float = 0.0
+) -> GroupFigures:
+    """The figures of counts whose cells have these predictions, and errors above the target.
+
+    `wide` keeps more of the errors' tails, and `rounding` is what cells add to a squared error.
+    """
+    names = "rmse", "mae", "bias", "calibration_slope"
+    if not counts.clear(1.0):
+        return _withheld(counts, [(name, None) for name in names])
+    squares, wide_squares = (np.square(it) - rounding for it in (errors, wide))
+    mae = _positive_mean(counts, np.abs(errors), np.abs(wide))
+    bias = _hull(*(counts.ratio(it, positive=False) for it in (errors, wide)))
+    found = [
+        _root(_positive_mean(counts, squares, wide_squares)),
+        mae,
+        counts.unless_wider(bias, 4 * (mae.value or 0.0)),
+        calibration.linear_slope(counts, predicted, errors),
+    ]
+    curve = calibration.curve(counts, predicted, predicted - errors, is_share=False)
+    return GroupFigures([_count(counts), *map(Figure, names, found)], curve)
+
+
+def _count(counts: Counts) -> Figure:
+    """The number of units that were scored. It is no sample, so only noise makes it uncertain."""
+    noise = math.sqrt(counts.noise(1.0))
+    value, low, high = (max(counts.size + it * Z * noise, 0.0) for it in (0, -1, 1))
+    return Figure("count", Estimate(value, low, high, noise))
+
+
+def _withheld(counts: Counts, names: Sequence[tuple[str, float | None]]) -> GroupFigures:
+    why = counts.too_few("units")
+    return GroupFigures([_count(counts), *(Figure(name, why, at) for name, at in names)])
+
+
+def _positive_mean(
+    counts: Counts, values: Floats, wide: Floats | None = None, most: float = math.inf
+) -> Estimate:
+    """A mean that is withheld if noise leaves even its order of magnitude in doubt."""
+    found = counts.ratio(values, positive=True)
+    if wide is not None and not found.withheld:
+        found = replace(found, high=max(found.high, counts.ratio(wide, positive=True).high))
+    if found.value is not None:
+        found = replace(found, value=min(found.value, most), high=min(found.high, most))
+    return counts.unless_wider(found, 4 * (found.value or 0.0))
+
+
+def _hull(found: Estimate, other: Estimate) -> Estimate:
+    return replace(found, low=min(found.low, other.low), high=max(found.high, other.high))
+
+
+def _root(squared: Estimate) -> Estimate:
+    if not squared.value:
+        return squared
+    value, low, high = map(math.sqrt, (squared.value, squared.low, squared.high))
+    return Estimate(value, low, high, squared.noise / value / 2, squared.sampling / value / 2)
+
+
+def _auc(counts: Counts) -> Estimate:
+    if absent := calibration.absent_class(counts, SECOND_ROW):
+        return absent
+    negatives, positives = counts.cells
+    # The AUC multiplies the two classes' counts, and so their noises too.
+    product = 0.0
+    if counts.covariance is not None:
+        classes, scores = counts.covariance
+        places = np.arange(len(scores))
+        ranked = np.sign(places[:, None] - places) / 2 @ scores
+        product = -np.trace(ranked @ ranked) * classes[0, 0] * classes[1, 1]
+        product /= (negatives.sum() * positives.sum()) ** 2
+
+    def noise(gradient: Floats) -> float:
+        return counts.noise(gradient) + float(product)
+
+    found = area_under_curve(negatives, positives, noise, counts.examples_each)
+    return counts.unless_wider(found, WIDEST_SHARE)
+
+
+def _average_precision(counts: Counts) -> Estimate:
+    """The mean, over the positives, of the precision at a threshold of their own score."""
+    if absent := calibration.absent_class(counts, SECOND_ROW):
+        return absent
+    negatives, positives = counts.cells[:, ::-1]
+    units, cases = negatives + positives, float(positives.sum())
+    flagged, found = np.cumsum(units), np.cumsum(positives)
+    first = int(np.argmax(flagged > 0.5))
+    if counts.noisy:
+        # Cells are coarse, and not ties: the typical unit of one has half of it above itself.
+        flagged, found = flagged - units / 2, found - positives / 2
+        # The top scores take the precision at the first threshold that is clear of the noise.
+        swamped = np.flatnonzero(flagged < 3 * math.sqrt(counts.noise(1.0)))
+        first = int(swamped.max(initial=-1)) + 1
+        if first == len(units):
+            return counts.too_few("units")
+    at = np.maximum(np.arange(len(units)), first)
+    precision = found[at] / flagged[at]
+    value = float(positives @ precision) / cases
+
+    def from_below(terms: Floats) -> Floats:
+        return np.cumsum(np.bincount(at, terms)[::-1], dtype=np.float64)[::-1]
+
+    pull = positives / flagged[at]
+    by_positives = precision + from_below(pull * (1 - precision)) - value
+    gradient = np.stack([-from_below(pull * precision), by_positives])[:, ::-1] / cases
+    value, examples = min(max(value, 0.0), 1.0), cases * counts.examples_each
+    # As for any bounded mean: the variance as a share of the most that its value allows.
+    dispersion = (counts.sampling(gradient) * examples**2 + 1) / (
+        examples * value * (1 - value) + 1
+    )
+    noise = counts.noise(gradient)
+    result = estimate(
+        value, lambda true: dispersion * true * (1 - true) / examples, lambda _: noise, 0.0, 1.0
+    )
+    if counts.noisy:  # Among the top scores, precision may go on rising to 1.
+        top = min(max(float(precision[0]), 0.0), 1.0)
+        hidden = max(float(found[first]), 0.0) / cases * (1 - top) / 2
+        result = replace(result, high=min(result.high + hidden / 2, 1.0))
+    return counts.unless_wider(result, WIDEST_SHARE)
