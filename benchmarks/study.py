@@ -176,9 +176,8 @@ def show(results, truth, repeats, detail):
         print(line, flush=True)
         for name, runs in own.items() if detail else ():
             if len(runs):
-                print(
-                    f"      {name:12} {runs[:, 0].mean():4.0%} of {len(runs):3}, width {np.median(runs[:, 1]):.2f}"
-                )
+                covered, width = runs[:, 0].mean(), np.median(runs[:, 1])
+                print(f"      {name:12} {covered:4.0%} of {len(runs):3}, width {width:.2f}")
 
 
 def main():
@@ -207,7 +206,7 @@ def main():
             abs(found[key][0] - value) / width * 3.92 for key, (value, width) in truth.items()
         )
         print(
-            f"{kind}: without noise, {run.summary.rounds} sums and at most {gap:.3f} standard errors from pooled"
+            f"{kind}, without noise: {run.summary.rounds} sums, at most {gap:.3f} standard errors"
         )
         for setting in (SETTINGS[index] for index in arguments.settings):
             print(f"epsilon {setting[0]:g}, {setting[1] or len(frame):,} rows")

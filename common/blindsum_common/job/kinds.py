@@ -8,12 +8,12 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 from pydantic import Discriminator, Tag
 
 from blindsum_common.algorithms.base import Algorithm
+from blindsum_common.algorithms.description.algorithm import Description
+from blindsum_common.algorithms.description.task import DescribeTask
 from blindsum_common.algorithms.regression.algorithm import Regression
 from blindsum_common.algorithms.regression.task import RegressionTask
 from blindsum_common.algorithms.survival.algorithm import Survival
 from blindsum_common.algorithms.survival.task import SurvivalTask
-from blindsum_common.algorithms.description.algorithm import Description
-from blindsum_common.algorithms.description.task import DescribeTask
 from blindsum_common.algorithms.training.algorithm import FederatedTraining
 from blindsum_common.algorithms.validation.algorithm import Validation
 from blindsum_common.algorithms.validation.task import EvaluateTask

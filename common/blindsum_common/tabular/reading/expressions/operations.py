@@ -223,7 +223,8 @@ def _elapsed(unit: str, start: Indices, end: Indices) -> Indices:
     else:
         unfinished = _part("day", late) < _part("day", early)
         whole = (_month(late) - _month(early) - unfinished) // _MONTHS[unit]
-    return np.where(end < start, -whole, whole)
+    signed: Indices = np.where(end < start, -whole, whole)
+    return signed
 
 
 def _shifted(unit: str, days: Indices, count: int) -> Indices:
