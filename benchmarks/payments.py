@@ -8,7 +8,8 @@ from harness import existing, header, row, scratch, write_rows
 
 import blindsum
 from blindsum.drafting import draft_job
-from blindsum.models.scoring import evaluate, predict
+from blindsum.models.prediction import predict
+from blindsum.models.scoring import evaluate
 
 TARGET = "PAY_AMT1"
 

@@ -112,13 +112,17 @@ def predict(
     id: Annotated[
         str | None, Option("--id", metavar="COL", help="A column to copy beside the predictions.")
     ] = None,
+    horizon: Annotated[
+        list[float] | None,
+        Option(metavar="TIME", help="For a survival model: the risk by this time. Repeat it."),
+    ] = None,
     *,
     form: "FormOptions",
 ) -> None:
     """Write a line of predictions for each row of a table, to be set beside it."""
-    from blindsum.models import scoring
+    from blindsum.models import prediction
 
-    for warning in scoring.predict(model_dir, table, out, form, id):
+    for warning in prediction.predict(model_dir, table, out, form, id, horizon or ()):
         warn(warning)
     note(f"Wrote {out}.")
 

@@ -3,13 +3,9 @@
 scikit-learn is slow to import and only evaluation needs it, so it is imported on first use.
 """
 
-import csv
 import dataclasses
 import json
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +22,8 @@ from blindsum_common.results.summary import MODEL_FILE, PREPROCESSING_FILE
 from blindsum_common.settings.toml import validate
 from blindsum_common.tabular.network import forward, initial_tensors
 from blindsum_common.tabular.preprocessing import Preprocessing
-from blindsum_common.tabular.reading import limits
-from blindsum_common.tabular.reading.cells import Rounded, spreadsheet_safe
-from blindsum_common.tabular.reading.expressions.program import source_columns
 from blindsum_common.tabular.reading.form import NO_OPTIONS, FormOptions
-from blindsum_common.tabular.reading.header import locate
 from blindsum_common.tabular.reading.report import describe_fit, outside_cohort
-from blindsum_common.tabular.reading.rows import Rows, read_rows
-from blindsum_common.tabular.reading.table import Table
 from blindsum_common.tabular.settling.settle import load_rows, settle_for
 from blindsum_common.text import count_of, printable
 
@@ -91,67 +81,6 @@ class Evaluation:
         if self.warnings:
             lines += ["", *(f"Warning: {warning}" for warning in self.warnings)]
         return [printable(line) for line in lines]
-
-
-def predict(
-    model_dir: Path,
-    table: Path,
-    out: Path,
-    options: FormOptions = NO_OPTIONS,
-    id: str | None = None,
-) -> list[str]:
-    """Write a line for each row below the header of `table`, and return any warnings.
-
-    A row that holds no record, such as a total or a note, gets an empty line. The column `id` is
-    copied to the front.
-    """
-    model = read_model(model_dir)
-    task = model.preprocessing.task
-    schema = model.preprocessing.table_schema
-    opened = settle_for(table, source_columns(schema), options)
-    ids = [] if id is None else _column_as_stored(table, opened, id)
-    rows = read_rows(
-        table, opened, schema, need_target=False, whole=True, max_values=limits.MAX_VALUES
-    )
-    lines = _prediction_rows(model, rows)
-    if ids:
-        lines = ([spreadsheet_safe(it), *line] for it, line in zip(ids, lines, strict=True))
-    for source in (table, *model.files):
-        if out.exists() and out.samefile(source):
-            raise InputError(f"--out would overwrite {source}. Name another file.")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with out.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(_aligned(lines, opened))
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
-    # The target plays no part in predicting, so what is wrong with it is not worth a warning.
-    fits = {name: fit for name, fit in rows.fits.items() if name != task.target}
-    warnings = describe_fit(dataclasses.replace(rows, fits=fits), task)[1]
-    warnings += outside_cohort(rows, "Do not rely on the predictions for them.")
-    if rounded := next((text for text in ids if isinstance(text, Rounded)), None):
-        warnings.append(
-            f"IDs such as {rounded} are stored as numbers too long to be exact, so their last "
-            "digits may be wrong. Export them as text."
-        )
-    return warnings
-
-
-def _column_as_stored(path: Path, table: Table, name: str) -> list[str]:
-    """Return the column's name, followed by its cell in each data row."""
-    (position,) = locate(path, table, [name])
-    batches = (table.as_stored(position, cells) for (cells,) in table.read([position]))
-    return [table.header[position], *chain.from_iterable(batches)]
-
-
-def _aligned(lines: Iterator[list[str]], table: Table) -> Iterator[list[str]]:
-    """Yield the lines, with an empty one wherever the table has a row that holds no record."""
-    yield (header := next(lines))
-    empty, gaps, emptied = [""] * len(header), Counter(table.gaps), {*table.emptied}
-    for row, line in enumerate(lines):
-        yield from repeat(empty, gaps.pop(row, 0))
-        yield empty if row in emptied else line
-    yield from repeat(empty, gaps.total())
 
 
 def evaluate(
@@ -262,21 +191,6 @@ def read_model(model_dir: Path) -> LoadedModel:
     if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
         raise InputError(f"{weights} holds weights that are not finite. Fetch it again.")
     return LoadedModel((weights, description), preprocessing, tensors)
-
-
-def _prediction_rows(model: LoadedModel, rows: Rows) -> Iterator[list[str]]:
-    outputs = model.outputs(rows.values)
-    labels = list(model.preprocessing.task.outcome.groups)
-    yield ["prediction", *(f"p_{label}" for label in labels)]
-    if not labels:
-        yield from ([f"{number:.10g}"] for number in model.preprocessing.numbers(outputs))
-        return
-    cells = [spreadsheet_safe(label) for label in labels]
-    logs = model.preprocessing.log_probabilities(outputs)
-    for index, shares in zip(
-        model.preprocessing.predicted_classes(logs), np.exp(logs), strict=True
-    ):
-        yield [cells[index], *(f"{share:.10g}" for share in shares)]
 
 
 def _regression_metrics(predicted: Floats, observed: Floats) -> dict[str, float | None]:

@@ -126,7 +126,18 @@ def test_what_the_data_cannot_say_is_not_estimable(privacy, change, lost, curves
     assert set(found.index[found.coefficient.isna()]) == lost
     assert found.note[[*lost]].str.startswith("not estimable: ").all()
     assert set(table_of(results, "curves.csv", "group").index) == set(curves)
-    assert RISK_FILE not in results.files
+    assert (RISK_FILE in results.files) == ("age" not in lost)
+
+
+def test_a_category_without_a_hazard_ratio_gets_no_risk_and_leaves_the_others_right():
+    frame = cohort(8000)
+    frame = frame.assign(died=frame.died.where(frame.arm != 2, 0))
+    model = RiskModel.model_validate_json(run_study(study_of(TASK, NO_DP), frame).files[RISK_FILE])
+    others = censored(frame[frame.arm != 2])
+    fit, rows = CoxPHFitter().fit(others, "days", "died"), frame[["age", "arm"]][:60]
+    expected = 1 - fit.predict_survival_function(rows, times=[150]).to_numpy()[0]
+    expected[rows.arm == 2] = np.nan
+    assert model.risk(rows.to_numpy(), 150) == pytest.approx(expected, abs=0.01, nan_ok=True)
 
 
 def test_an_event_in_words_needs_its_opposite():

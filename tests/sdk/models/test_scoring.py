@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose
 from sklearn import metrics
 
 from blindsum.drafting import sample_rows
-from blindsum.models.scoring import evaluate, predict
+from blindsum.models.prediction import predict
+from blindsum.models.scoring import evaluate
 from blindsum_common.errors import InputError
 from blindsum_common.results.summary import BEST_FILE, MODEL_FILE, PREPROCESSING_FILE
 from blindsum_common.tabular.network import initial_tensors

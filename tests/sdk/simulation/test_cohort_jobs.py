@@ -8,7 +8,7 @@ import pytest
 
 import blindsum
 from blindsum.drafting import sample_rows
-from blindsum.models import scoring
+from blindsum.models import prediction, scoring
 from blindsum.simulation.split import Split
 from blindsum_common.errors import InputError
 from blindsum_common.job.load import load_job
@@ -56,7 +56,7 @@ def test_a_model_is_trained_on_the_cohort_and_applied_to_a_raw_table(tmp_path, j
 
     def predicted(*without):
         write(new, **{name: it for name, it in columns.items() if name not in without})
-        warnings = scoring.predict(out, new, tmp_path / "p.csv")
+        warnings = prediction.predict(out, new, tmp_path / "p.csv")
         return " ".join(warnings), (tmp_path / "p.csv").read_text().splitlines()
 
     warnings, lines = predicted("rankin")

@@ -145,18 +145,24 @@ class Survival(ModelAlgorithm[SurvivalTask]):
         return {"headlines": lines + model["headlines"], "figures": model["figures"] | found}
 
     def _risk_model(self, state: Arrays) -> RiskModel | None:
-        """The model, unless some coefficient is not estimable."""
-        fit, found = self.fitting.fit(state), self.coefficients(state)
-        if fit is None or any(it.problem for it in found):
+        """The model, unless some column has no coefficient that is estimable."""
+        fit, found, terms = self.fitting.fit(state), self.coefficients(state), self.terms
+        unknown = np.array([bool(it.problem) for it in found])
+        if fit is None:
             return None
-        terms, centres = self.terms, self.fitting.centres(state)
+        estimated = {term.place for term, lost in zip(terms.list, unknown, strict=True) if not lost}
+        if estimated != {term.place for term in terms.list}:
+            return None
+        # The baseline is that of the rows outside the categories that have no coefficient.
+        centres = np.where(unknown, 0.0, self.fitting.centres(state))
         intercepts, scaled = np.split(fit.model, [len(fit.model) - len(terms)])
         knots = state["knots"][: len(intercepts) + 1]
         hazards = np.exp(intercepts + centres @ scaled) * np.diff(knots)
         names = [term.name for term in terms.list]
         return RiskModel(
             task=self.task,
-            coefficients={it.term: it.value for it in found},
+            data=self.job.data,
+            coefficients={it.term: None if it.problem else it.value for it in found},
             centres=dict(zip(names, (centres * terms.units + terms.origins).tolist(), strict=True)),
             times=(knots * self.task.time.max).tolist(),
             cumulative_hazards=[0.0, *np.cumsum(hazards).tolist()],
