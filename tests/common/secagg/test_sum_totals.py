@@ -242,7 +242,7 @@ def test_a_dealer_of_garbage_is_blamed_and_not_those_who_complain():
 def test_only_the_rings_integers_can_be_uploaded(chunk):
     consortium = Consortium(make_study(aggregation=UNMASKED), 3)
     client = consortium.sites["s0"].join(consortium.plan().SerializeToString())
-    with pytest.raises(ValueError, match=r"ring\.encode"):
+    with pytest.raises(ValueError, match=r"fixed_point\.encode"):
         client.upload(chunk)
 
 
