@@ -10,10 +10,12 @@ from statsmodels.stats.weightstats import DescrStatsW
 
 from blindsum.jobs.submission import Submission
 from blindsum.simulation import in_memory
+from blindsum_common.algorithms.description.moments import Moments
 from blindsum_common.algorithms.description.shares import Shares
 from blindsum_common.job.kinds import algorithm_of
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
+from blindsum_common.secagg.aggregate import NoisyTotal
 from blindsum_common.settings.columns import PlainSchema
 from blindsum_common.tabular.reading.formats import open_table
 from blindsum_common.tabular.reading.rows import Rows, read_rows
@@ -292,3 +294,11 @@ def test_a_federation_counts_its_rows_for_a_small_charge(tmp_path):
     assert abs(line.value - 1200) < 1.5 * (line.high - line.low) < 400
     assert 0.09 < summary.epsilon <= 0.1
     assert federation.budget("a").epsilon_spent < 0.1001
+
+
+def test_noise_never_turns_values_that_vary_into_a_mean_at_a_bound_or_no_deviation():
+    ranges, edge = np.array([[0.0, 1e5]]), np.array([140.0, -6.0, -2.0])
+    second, fourth = NoisyTotal(edge, 4.0), NoisyTotal(np.zeros(5), 10.0)
+    found = Moments.of(second, fourth, ranges, (0.0, 1e5), spread=3e4)
+    assert found.mean.withheld
+    assert found.sd.withheld

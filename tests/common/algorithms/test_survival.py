@@ -145,3 +145,16 @@ def test_an_event_in_words_needs_its_opposite():
         study_of(TASK | {"event": {"column": "died", "values": ["dead"]}}, {})
     usual = study_of(TASK | {"event": {"column": "died", "values": ["Y"]}}, {})
     assert usual.job.task.event.described().groups == {"censored": ["n"], "event": ["Y"]}
+
+
+@pytest.mark.slow
+def test_a_strong_hazard_ratio_that_fades_still_covers_that_of_cox():
+    """Most of a small group die at once, and the rest of it are then like everyone else."""
+    frame, random = cohort(15_000, effect=0), np.random.default_rng(1)
+    frame["arm"] = np.where(random.random(len(frame)) < 0.03, 2, frame.arm % 2)
+    early = (frame.arm == 2) & (random.random(len(frame)) < 0.8)
+    frame.loc[early, ["days", "died"]] = np.c_[random.integers(1, 9, early.sum()), early[early]]
+    terms = censored(frame).assign(y=frame.arm == 1, z=frame.arm == 2).drop(columns="arm")
+    cox = CoxPHFitter().fit(terms, "days", "died").params_["z"]
+    found = [table_of(run_study(study_of(TASK, {}), frame, seed)).loc["arm=z"] for seed in range(3)]
+    assert all(it.low < cox < it.high for it in found)

@@ -21,6 +21,7 @@ from blindsum_common.secagg.aggregate import NoisyTotal
 _GAINS = {2: np.array([1, math.sqrt(3.5), 1]), 4: np.array([1, 1.5, 1.5, 1.5, 1])}
 # A sum of squares below this, in units of the squared range, is the rounding of the totals.
 _ROUNDING = 1e-8
+_SWAMPED = "privacy noise is as large as the {}. Narrow min and max, or raise epsilon"
 
 
 def basis(places: Floats, degree: int) -> Floats:
@@ -89,15 +90,17 @@ class Moments:
         peak = max(min(peak, positive * float(np.max(ends**2))), least)
         sampling = math.sqrt((peak - positive**2 * (count - 3) / (count - 1)) / count)
 
-        mean_sampling, t = math.sqrt(positive / count), _student(count - 1)
+        # Noise may have hidden a variance that the quartiles show.
+        plausible = max(positive, min(spread**2, positive + Z * noise))
+        mean_sampling, t = math.sqrt(plausible / count), _student(count - 1)
         margin = math.hypot(t * mean_sampling, Z * mean_noise)
         value, low, high = np.clip([mean, mean - margin, mean + margin], *bounds).tolist()
         average = Estimate(value, low, high, mean_noise, mean_sampling)
+        if second.noise and spread and value != mean:  # Values that vary have no mean at a bound.
+            average = Estimate.without_value(_SWAMPED.format("mean"))
         doubtful = noise > spread**2 / 2
-        if doubtful and variance < 5 * noise:
-            swamped = Estimate.without_value(
-                "privacy noise is as large as the variance. Narrow min and max, or raise epsilon"
-            )
+        if variance < (5 if doubtful else 1) * noise and noise:
+            swamped = Estimate.without_value(_SWAMPED.format("variance"))
             return cls(average, swamped, swamped)
         # One that has only just passed that test was probably helped by its noise.
         below = 2 * Z if doubtful and variance < 7 * noise else Z
@@ -112,9 +115,9 @@ class Moments:
     def difference(self, first: "Moments") -> Estimate:
         """The difference of means from the first group's, over the root of the mean variance."""
         means, variances = (self.mean, first.mean), (self.variance, first.variance)
-        if why := self.variance.withheld:
+        if why := self.variance.withheld or self.mean.withheld:
             return Estimate.without_value(why)
-        if why := first.variance.withheld:
+        if why := first.variance.withheld or first.mean.withheld:
             return Estimate.without_value(f"in the first group, {why}")
         pooled = sum(it.value or 0.0 for it in variances) / 2
         if pooled <= math.hypot(*(it.noise for it in variances)):

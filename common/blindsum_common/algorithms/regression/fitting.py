@@ -149,9 +149,9 @@ class Fitting:
             has_dispersion=self._family.has_dispersion,
         )
 
-    def centres(self, state: Arrays) -> Floats:
-        """The mean of each term, weighted by the information."""
-        return _coordinates(state).centres
+    def coordinates(self, state: Arrays) -> Coordinates:
+        """The latest coordinates. Their centres are the terms' means, weighted by information."""
+        return _coordinates(state)
 
     def _size_of(self, state: Arrays, change: Floats) -> Floats:
         """How much each entry of a change in the model alters the linear predictor."""

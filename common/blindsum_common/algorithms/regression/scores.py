@@ -46,6 +46,10 @@ class Coordinates:
         shift = np.outer(-self.whitening @ self.centres, np.ones(len(self.scales)))
         return np.block([[np.diag(self.scales), np.zeros(shift.T.shape)], [shift, self.whitening]])
 
+    def room(self, squared: Floats) -> Floats:
+        """About the largest residual that fits the bound, given whitened rows' squared norms."""
+        return _room(self.score_bound, squared, self.scales)
+
 
 @dataclass(frozen=True)
 class StepTotals:
@@ -134,7 +138,7 @@ class ScoreQueries:
         white = (covariates - centres) @ whitening.reshape(len(centres), -1).T
         squared, room = np.square(white).sum(axis=1), np.full(len(white), np.inf)
         if self._weighted:
-            room = score_bound / np.sqrt(squared + np.max(scales**2))
+            room = _room(score_bound, squared, scales)
         linear = intercepts + (covariates @ coefficients)[:, None]
         found = self._family.residuals(rows, given, Predictions(linear, scales, knots, room))
 
@@ -157,6 +161,11 @@ class ScoreQueries:
             Outer(variances.sum(axis=1, keepdims=True) * white, white),
             Outer(scores / units[2], scores),
         ]
+
+
+def _room(score_bound: float, squared: Floats, scales: Floats) -> Floats:
+    room: Floats = score_bound / np.sqrt(squared + np.max(scales**2))
+    return room
 
 
 def _units(score_bound: float, information_bound: float, shares: Floats) -> Floats:

@@ -20,6 +20,9 @@ _APPROACH_SHARES = 0.35, 0.65, 1e-9
 # variance, by a factor within these limits. The fewer rows lose weight, the less the weights can
 # change what is estimated.
 _AFFORDABLE, _FACTORS = 0.12, (0.7, 2.0)
+# Where the model is wrong, weights move an estimate by more standard errors the more information
+# there is. So over this range of information, the least factor for a score rises to 1.
+_MUCH_INFORMATION = 500.0, 2500.0
 # The information gets the share of the budget, within these limits, that keeps the largest
 # eigenvalue of its noise to a tenth of its own.
 _INFORMATION_SHARES = 0.12, 0.36
@@ -86,9 +89,10 @@ def for_final_steps(
     shares = np.array([1 - for_information - for_squares, for_information, for_squares])
     affordable = math.sqrt(_AFFORDABLE * information * (dispersion or 1) * shares[0]) / noise
     factor = float(np.clip(affordable / before.score_bound, *_FACTORS))
+    least = float(np.interp(information, _MUCH_INFORMATION, (_FACTORS[0], 1.0)))
     return replace(
         before,
-        score_bound=factor * before.score_bound,
+        score_bound=max(factor, least) * before.score_bound,
         information_bound=min(factor, 1) ** 2 * before.information_bound,
         shares=shares,
     )

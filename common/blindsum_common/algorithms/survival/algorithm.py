@@ -1,5 +1,6 @@
 """Survival as a job: curves by group with a log-rank test, and hazard ratios for any columns."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from blindsum_common.algorithms.base import Arrays, Findings, Saved, Step
 from blindsum_common.algorithms.regression.algorithm import ModelAlgorithm
-from blindsum_common.algorithms.regression.estimates import ESTIMATES_FILE
+from blindsum_common.algorithms.regression.estimates import ESTIMATES_FILE, Coefficient
 from blindsum_common.algorithms.regression.families import Family
 from blindsum_common.algorithms.studies.grouping import Grouping
 from blindsum_common.algorithms.survival.curves import (
@@ -22,6 +23,7 @@ from blindsum_common.algorithms.survival.curves import (
 from blindsum_common.algorithms.survival.hazards import PiecewiseExponential
 from blindsum_common.algorithms.survival.risk import RISK_FILE, RiskModel
 from blindsum_common.algorithms.survival.task import SurvivalTask
+from blindsum_common.algorithms.survival.truncation import DRIFT, unfollowed_shares
 from blindsum_common.model.manifest import Manifest
 from blindsum_common.privacy.query import Query, free_share
 from blindsum_common.results.summary import Summary
@@ -81,6 +83,17 @@ class Survival(ModelAlgorithm[SurvivalTask]):
             if model := self._risk_model(state):
                 files[RISK_FILE] = model.model_dump_json(indent=2).encode()
         return files
+
+    def coefficients(self, state: Arrays) -> list[Coefficient]:
+        """Under privacy, each error also allows for the events that were not followed."""
+        found, fit = super().coefficients(state), self.fitting.fit(state)
+        if fit is None or not self.job.privacy.enabled:
+            return found
+        lost = unfollowed_shares(self.terms, fit, self.fitting.coordinates(state), state["knots"])
+        return [
+            replace(it, std_error=math.hypot(it.std_error, DRIFT * share * it.value))
+            for it, share in zip(found, lost.tolist(), strict=True)
+        ]
 
     def methods(self, summary: Summary) -> str:
         task = self.task
@@ -154,7 +167,7 @@ class Survival(ModelAlgorithm[SurvivalTask]):
         if estimated != {term.place for term in terms.list}:
             return None
         # The baseline is that of the rows outside the categories that have no coefficient.
-        centres = np.where(unknown, 0.0, self.fitting.centres(state))
+        centres = np.where(unknown, 0.0, self.fitting.coordinates(state).centres)
         intercepts, scaled = np.split(fit.model, [len(fit.model) - len(terms)])
         knots = state["knots"][: len(intercepts) + 1]
         hazards = np.exp(intercepts + centres @ scaled) * np.diff(knots)

@@ -82,7 +82,7 @@ class PiecewiseExponential(Family):
         """
         time, event, _ = self._task.follow_up(rows)
         rates = np.exp(model.linear.clip(-LARGEST_PREDICTOR, LARGEST_PREDICTOR))
-        widths, limit = np.maximum(np.diff(model.knots), 0), np.maximum(model.room, 1)
+        widths, limit = np.maximum(np.diff(model.knots), 0), followed_hazard(model.room)
         whole = rates * widths
         most = np.minimum(whole, np.maximum(limit[:, None] - (whole.cumsum(axis=1) - whole), 0))
         hazards = rates * np.minimum(np.maximum(time[:, None] - model.knots[:-1], 0), widths)
@@ -102,6 +102,11 @@ class PiecewiseExponential(Family):
 
     def usual_bound(self, linear: Floats, knots: Floats) -> float:
         return max(float(np.exp(linear) @ np.diff(knots)[: len(linear)]), 1.0)
+
+
+def followed_hazard(room: Floats) -> Floats:
+    """The cumulative hazard up to which a row is followed. An event's residual is 1 in any case."""
+    return np.maximum(room, 1)
 
 
 def _interval_of(time: Floats, knots: Floats) -> Array:
