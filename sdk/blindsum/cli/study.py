@@ -123,18 +123,24 @@ def compare(
 
 @app.command()
 def report(
-    job: Annotated[str, Argument(metavar="ID", help="A job's id; without --as, a results folder.")],
+    jobs: Annotated[
+        list[str], Argument(metavar="ID...", help="Jobs' ids; without --as, results folders.")
+    ],
     member: OptionalAs = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="By default, ID.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="By default, ID, or `report` for several.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Write report.html, with plots and a model card, and dpia.md, an annex for a DPIA."""
+    """Write report.html, with results and methods, and dpia.md, an annex for a DPIA."""
     from blindsum.jobs.remote import CoordinatorClient
     from blindsum.reporting import JobHistory, write_report
 
-    history = (
-        JobHistory.ask(CoordinatorClient(member), job) if member else JobHistory.read(Path(job))
-    )
-    note("Wrote {} and {}.".format(*write_report(history, out or Path(job))))
-    if json:
-        print(history.summary.model_dump_json(indent=2))
+    remote, several = CoordinatorClient(member) if member else None, len(jobs) > 1
+    histories = [JobHistory.ask(remote, it) if remote else JobHistory.read(Path(it)) for it in jobs]
+    paths = write_report(histories, out or Path("report" if several else jobs[0]))
+    note("Wrote {} and {}.".format(*paths))
+    if json and several:
+        print(jsonlib.dumps([it.summary.model_dump(mode="json") for it in histories], indent=2))
+    elif json:
+        print(histories[0].summary.model_dump_json(indent=2))

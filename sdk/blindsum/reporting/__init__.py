@@ -1,4 +1,4 @@
-"""`job report`: a page of plots with a model card, and an annex for a DPIA."""
+"""`job report`: a page of results and methods for some jobs, and an annex for a DPIA."""
 
 from blindsum.reporting.history import JobHistory
 from blindsum.reporting.pages import write_report

@@ -1,20 +1,16 @@
-"""A job's rounds as pictures, each an SVG file in a data URL."""
+"""A training job's rounds as pictures, each an SVG file in a data URL."""
 
-import base64
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
 
-import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from blindsum.reporting.drawing import add_legend, data_url, styled
 from blindsum_common.results.summary import RoundRecord
 from blindsum_common.text import printable
 
 _MOST_LINES = 10
-_STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}
 Interval = tuple[float, float]
 Series = Mapping[str, Sequence[float | None]]
 
@@ -54,9 +50,10 @@ def plots(rounds: Sequence[RoundRecord]) -> Iterator[tuple[str, str]]:
 
 
 def _draw(rounds: list[int], series: Series, intervals: list[Interval | None] | None) -> str:
-    with matplotlib.rc_context(_STYLE):
+    with styled():
         figure = Figure((3.6, 2.3), layout="constrained")
         axes = figure.subplots()
+        names = []
         for name, values in series.items():
             if known := [(at, value) for at, value in enumerate(values) if value is not None]:
                 axes.plot(
@@ -64,16 +61,13 @@ def _draw(rounds: list[int], series: Series, intervals: list[Interval | None] | 
                     [value for _, value in known],
                     marker="." if len(known) < 40 else None,
                     linewidth=1.2,
-                    label=printable(name),
                 )
+                names.append(printable(name))
         for round, interval in zip(rounds, intervals or [], strict=False):
             if interval:
                 axes.vlines(round, *interval, linewidth=1.2)
         axes.set_xlabel("round")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        axes.spines[["top", "right"]].set_visible(False)
-        if any(series):
-            axes.legend(frameon=False, fontsize=7)
-        file = io.BytesIO()
-        figure.savefig(file, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
+        if any(names):
+            add_legend(axes, axes.get_lines(), names, fontsize=7)
+        return data_url(figure)

@@ -69,6 +69,6 @@ def test_a_batch_has_a_limit_and_a_report_names_the_classes(tmp_path):
     evidence = Evidence(
         job=raw, code_hash=None, weights=1, coordinator={}, downloads=[], audit_head=head
     )
-    page, annex = write_report(JobHistory(summary, [], evidence), tmp_path)
+    page, annex = write_report([JobHistory(summary, [], evidence)], tmp_path)
     assert "yolo26n" in page.read_text()
     assert "classes: RBC, WBC" in annex.read_text()

@@ -99,12 +99,16 @@ class Survival(ModelAlgorithm[SurvivalTask]):
         task = self.task
         sentences = [
             f"Survival was estimated by the Kaplan-Meier method on a grid of {len(self._grid) - 1} "
-            f"intervals of {task.time.column}, with follow-up censored at {task.time.max:g}. "
+            f"intervals of {task.time.column}, with follow-up censored at {task.time.max:g}. The "
+            f"event was {task.event.column} = {' or '.join(map(str, task.event.values))}. "
             "Pointwise intervals are Greenwood's, on the log-log scale"
             + (", widened for the privacy noise." if self.job.privacy.enabled else ".")
         ]
+        if self.job.privacy.enabled:
+            sentences.append("Noisy curves were made monotone by isotonic regression.")
         if task.by:
-            sentences.append(f"Groups by {task.by} were compared by the log-rank test.")
+            noise = ", with the noise in its variance" if self.job.privacy.enabled else ""
+            sentences.append(f"Groups by {task.by} were compared by the log-rank test{noise}.")
         if task.columns:
             sentences.append(
                 f"Hazard ratios for {', '.join(task.columns)} are from one proportional hazards "
