@@ -159,7 +159,10 @@ class _Description:
 
     def _notes_on_counts(self) -> Iterator[str]:
         if not self.layout.exact:
-            yield "Every n includes privacy noise, so counts need not add up."
+            yield (
+                "Every n includes privacy noise, so counts need not add up, and one whose interval "
+                "starts at zero may be noise alone."
+            )
         if self._ungrouped and (count := Estimated.model_validate(self._ungrouped)).low > 0:
             about = "" if self.layout.exact else "about "
             yield (
@@ -185,5 +188,5 @@ def _share(line: Estimated, total: float | None) -> Cell:
     if line.value is None:
         return cell
     if total is None:
-        return replace(cell, text=f"{cell.text}%")
-    return replace(cell, text=f"{number_text(line.value * total, 0)} ({cell.text})")
+        return Cell(f"{cell.text}%", f"{cell.beneath}%")
+    return Cell(f"{number_text(line.value * total, 0)} ({cell.text})", f"{cell.beneath}%")

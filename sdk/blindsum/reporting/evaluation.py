@@ -77,7 +77,7 @@ _Metrics: TypeAlias = dict[tuple[str, float | None], _Metric]  # By name and thr
 
 
 def evaluation_exhibits(history: JobHistory, task: EvaluateTask) -> Iterator[Exhibit]:
-    """Yield the tables of metrics, and then the calibration plots."""
+    """Yield the calibration plots, and then the tables of metrics."""
     groups: dict[str, _Metrics] = {}
     for line in history.rows(EVALUATION_FILE, _Metric):
         groups.setdefault(line.group, {})[line.metric, line.threshold] = line
@@ -99,9 +99,9 @@ def evaluation_exhibits(history: JobHistory, task: EvaluateTask) -> Iterator[Exh
         notes.append("External: at sites where this dataset did not train the model.")
     if HELD_OUT in roles:
         notes.append("Held-out: kept out of training, at the sites that trained it.")
-    yield from _tables(groups, names, f"Performance of the model for {outcome}", notes)
     if len(classes) <= 2:
         yield from _calibration(history, groups, names, outcome, is_share=bool(classes))
+    yield from _tables(groups, names, f"Performance of the model for {outcome}", notes)
 
 
 def _name(group: str, task: EvaluateTask) -> str:
@@ -123,14 +123,13 @@ def _tables(
     order = [*_HEADINGS, *(metric for metric, _ in keys)]
     keys.sort(key=lambda key: order.index(key[0]))
 
-    def table(title: str, own: Sequence[tuple[str, float | None]], **options: bool) -> Table:
+    def table(title: str, own: Sequence[tuple[str, float | None]], continued: bool) -> Table:
         headings = ["Group", *(_HEADINGS.get(metric, metric) for metric, _ in own)]
         rows = [Row(names[k], _cells([it[key] for key in own])) for k, it in groups.items()]
-        shown = () if options else notes
-        return Table(title, [*map(Cell, headings)], rows, shown, **options)
+        return Table(title, [*map(Cell, headings)], rows, () if continued else notes, continued)
 
     first, *others = pieces([key for key in keys if key[1] is None], _MOST_ACROSS)
-    yield table(title, first)
+    yield table(title, first, continued=False)
     for part in others:
         yield table(title, part, continued=True)
     for threshold in sorted({it for _, it in keys if it is not None}):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from blindsum.reporting.history import JobHistory
 from blindsum.reporting.methods import start_of
 from blindsum_common.algorithms.description.task import DescribeTask
 from blindsum_common.algorithms.regression.task import ModelTask, RegressionTask
@@ -193,13 +194,14 @@ def guarantee(job: Job, summary: Summary) -> str:
     return " ".join(sentences)
 
 
-def combined_guarantee(jobs: Sequence[Job]) -> str:
+def combined_guarantee(histories: Sequence[JobHistory]) -> str:
     """State a bound on the cost of several jobs together, or why there is none.
 
     Each job counts with all that it was allowed, since what it has reported so far can be one
     release behind, and where it stopped can depend on the data.
     """
-    starts = filter(None, map(start_of, jobs))
+    jobs = [it.job for it in histories]
+    starts = [*filter(None, map(start_of, jobs))]
     if not (all(job.privacy.enabled for job in jobs) and all(it.private for it in starts)):
         return (
             "There is no guarantee for these jobs together, since at least one of them, or a model "
@@ -218,6 +220,10 @@ def combined_guarantee(jobs: Sequence[Job]) -> str:
         "is the sum of the epsilons, and of the deltas, that they were allowed. A site's ledger "
         "composes them more tightly, and also counts any other job on the same data."
     )
+    models = [it.job for it in starts]
+    models += [job.task.model for job in jobs if isinstance(job.task, EvaluateTask)]
+    if others := sorted({*models} - {it.summary.id for it in histories}):
+        text += f" The bound leaves out the training of models that were used: {', '.join(others)}."
     if epsilon > MEANINGFUL_EPSILON:
         text += f" A bound above {MEANINGFUL_EPSILON} rules out almost nothing by itself."
     return text
@@ -268,7 +274,7 @@ def risks(job: Job, summary: Summary) -> Iterator[str]:
         yield f"The coordinator saw each site's own {part}."
     elif job.task.separates_sites(job):
         noise = "with noise" if job.privacy.enabled else "exactly"
-        yield f"Secure aggregation does not hide figures that are by site. They show {noise}."
+        yield f"Parts of a sum can be a single site's figures, which it then shows {noise}."
     if isinstance(job.task, EvaluateTask):
         yield "Every site that was offered the job received the model."
     if job.shares_noise:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from blindsum.reporting.exhibits import coverage_of
 from blindsum.reporting.history import JobHistory
+from blindsum_common.algorithms.description.task import DescribeTask
 from blindsum_common.algorithms.regression.task import ModelTask
 from blindsum_common.algorithms.studies.base import StudyAlgorithm
 from blindsum_common.algorithms.validation.task import EvaluateTask
@@ -34,7 +35,10 @@ def methods_paragraph(history: JobHistory) -> str:
             sentences.append(
                 f"Intervals are 95%, and cover {coverage_of(job)}, but not variation between sites."
             )
-        if job.privacy.unit != "person" and not isinstance(job.task, EvaluateTask):
+        samples = isinstance(job.task, ModelTask) or (
+            isinstance(job.task, DescribeTask) and job.task.layout(job).described
+        )
+        if samples and job.privacy.unit != "person":
             sentences.append("Rows were treated as independent.")
     else:
         sentences += _training(job, summary)
@@ -94,7 +98,8 @@ def _training(job: Job, summary: Summary) -> Iterator[str]:
     if not job.trains:
         yield "Histograms of the data, and each site's distance from them, were added up."
         return
-    rounds = count_of(summary.rounds, "round")
+    done = summary.state == "finished"
+    rounds = count_of(summary.rounds if done else summary.rounds_planned, "round")
     if task := job.vertical:
         yield "The sites held different columns, and matched rows by private set intersection."
         if task.score:
@@ -104,7 +109,8 @@ def _training(job: Job, summary: Summary) -> Iterator[str]:
     else:
         model = "A model"
         if isinstance(table := job.task, TableTask):
-            form = "A linear model" if table.model == "linear" else "A multilayer perceptron"
+            linear = "A logistic model" if table.classes else "A linear model"
+            form = linear if table.model == "linear" else "A multilayer perceptron"
             model = f"{form} of {table.target} on {count_of(len(table.columns), 'column')}"
             model += ", with class weights," if table.class_weights else ""
         elif job.code:
@@ -115,7 +121,9 @@ def _training(job: Job, summary: Summary) -> Iterator[str]:
     if job.aggregation.rule != "mean":
         yield f"Updates were combined by the robust rule {job.aggregation.rule}."
     if summary.metrics:
-        yield f"It was scored on the {100 * job.training.validation:g}% that were held out."
+        share = f"{100 * job.training.validation:g}%"
+        against = "" if summary.label_epsilon is None else ", against randomised labels"
+        yield f"The model was scored on the {share} of the data that were held out{against}."
     if summary.metrics_interval:
         yield f"Intervals are 95%, and cover {coverage_of(job)}."
 
@@ -131,7 +139,7 @@ def _aggregation(job: Job) -> Iterator[str]:
         if job.task.separates_sites(job):
             yield f"{method}, but parts of them can be the figures of a single site."
         else:
-            yield f"{method}, so the coordinator opened only totals."
+            yield f"{method}, which opens only the total of each."
 
 
 def _privacy(job: Job, summary: Summary) -> Iterator[str]:
@@ -146,7 +154,7 @@ def _privacy(job: Job, summary: Summary) -> Iterator[str]:
         return
     budget = f"epsilon {epsilon_text(summary.epsilon)} and delta {summary.delta:g}"
     if summary.state != "finished":
-        budget += " so far, as the sites last reported it,"
+        budget += " so far, as the sites last reported"
     assumptions = ["that no person was at two sites"] if summary.unit == "person" else []
     if job.shares_noise:
         colluders = count_of(job.privacy.colluders, "site")
@@ -156,8 +164,8 @@ def _privacy(job: Job, summary: Summary) -> Iterator[str]:
     if job.code:
         assumptions.append("that the job's code was honest")
     yield (
-        f"Gaussian noise gave all that the job released differential privacy, with {budget} for "
-        f"each {summary.unit}, by R\N{LATIN SMALL LETTER E WITH ACUTE}nyi accounting."
+        f"All that the job released was together differentially private for each {summary.unit}, "
+        f"with {budget} (Gaussian noise, Rényi accounting)."
     )
     if assumptions:
         yield f"This assumes {', and '.join(assumptions)}."

@@ -31,7 +31,7 @@ def write_report(histories: Sequence[JobHistory], out: Path) -> list[Path]:
     datasets = listing([*dict.fromkeys(it.job.dataset for it in histories)], 5)
     shared = {
         "title": f"Study of {datasets}" if several else histories[0].summary.name,
-        "combined": facts.combined_guarantee([it.job for it in histories]) if several else "",
+        "combined": facts.combined_guarantee(histories) if several else "",
     }
     numbers = Counter[str]()
     page = {

@@ -60,6 +60,9 @@ class _Estimate(BaseModel):
         value, low, high = self.figures(ratio)
         # A ratio's lower end keeps its digits, however wide the interval is.
         decimals = decimals_for(min(high - low, 10 * low) if ratio else high - low, least=2)
+        # One more digit may show on which side of no association an interval ends.
+        if any(0 < abs(it - bool(ratio)) < 0.5 / 10**decimals for it in (low, high)):
+            decimals += 1
         texts = (number_text(it, 0 if abs(it) >= 1000 else decimals) for it in (value, low, high))
         return "{} ({} to {})".format(*texts)
 
@@ -87,10 +90,14 @@ def regression_exhibits(history: JobHistory, model: ModelAlgorithm[Any]) -> Iter
     if isinstance(task := model.task, RegressionTask):
         event = f" = {[*task.outcome.groups][1]}" if task.classes else ""
         title += f" for {task.target}{event}"
+    else:
+        title += f" for {task.event.column} = {' or '.join(map(str, task.event.values))}"
     head = f"{model.family.method} on ".capitalize()
     notes = [f"{it}." for it in history.summary.headlines if it.startswith(head)][-1:]
     if len(model.terms.columns) > 1:
         notes.append("Each term is adjusted for all the others.")
+    if isinstance(task, RegressionTask) and task.site_intercepts:
+        notes.append("Each site has an intercept of its own.")
     notes.append(f"Intervals are 95%, and cover {coverage_of(history.job)}.")
     lacking: dict[str, list[str]] = {}
     for term, it in zip(model.terms.list, terms, strict=True):
@@ -168,7 +175,7 @@ def _forest(entries: Sequence[_Entry], ratio: str, measure: str) -> Figure:
     for entry, label, text, own in zip(entries, labels, texts, heights, strict=True):
         shaded ^= not entry.indented
         if shaded:
-            page.axhspan(top, top + own, color="#f1f4f7", linewidth=0)
+            page.axhspan(top, top + own, color="#f1f4f7", linewidth=0.5)
         y, it = top + own / 2, entry.estimate
         page.text(16 if entry.indented else 4, y, label, va="center")
         if it and it.coefficient is not None:
@@ -192,17 +199,18 @@ def _scale(axes: Axes, ends: Sequence[float], ratios: bool) -> float:
         axes.xaxis.set_major_locator(MaxNLocator(5))
         return 0.0
     low, high = max(min([1, *ends]), 1 / _WIDEST), min(max([1, *ends]), _WIDEST)
-    factor = (high / low) ** 0.06 if high > low else 2.0
-    low, high = low / factor, high * factor
-    if high / low < 4:
+    if 1 < high / low < 3:
         ticks = [*MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)]
     else:
-        steps = (1, 2, 5) if high / low < 300 else (1,)
+        steps = (1, 2, 5) if high / low < 100 else (1,)
         ticks = [step * 10.0**power for power in range(-2, 3) for step in steps]
-    ticks = [it for it in ticks if low <= it <= high]
+        low = max(it for it in ticks if it <= min(low, 0.5))
+        high = min(it for it in ticks if it >= max(high, 2))
+        ticks = [it for it in ticks if low <= it <= high]
+    margin = (ticks[-1] / ticks[0]) ** 0.03
     axes.set_xscale("log")
     axes.set_xticks(ticks, [f"{it:.10g}" for it in ticks])
-    axes.set_xlim(low, high)
+    axes.set_xlim(ticks[0] / margin, ticks[-1] * margin)
     axes.minorticks_off()
     return 1.0
 
