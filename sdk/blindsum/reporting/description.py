@@ -1,7 +1,7 @@
 """A description as the Table 1 of a paper: groups across, and characteristics down."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from blindsum.reporting.exhibits import (
@@ -38,10 +38,8 @@ def description_exhibits(history: JobHistory, task: DescribeTask) -> Iterator[Ex
     if not found.layout.described:
         yield found.counts()
         return
-    parts = [*pieces(range(len(found.names)), _MOST_ACROSS)]
-    for part in parts:
-        table = found.characteristics(part)
-        yield replace(table, continued=part[0] > 0, notes=table.notes if part == parts[-1] else ())
+    for part in pieces(range(len(found.names)), _MOST_ACROSS):
+        yield replace(found.characteristics(part), continued=part[0] > 0)
 
 
 class _Description:
@@ -125,13 +123,17 @@ class _Description:
 
     def _mean(self, name: str, group: int) -> Cell:
         own = self._of(group, name)
-        return _joined("{} ({})", [own["mean"], own["sd"]], self._decimals(name))
+        lines = {"Mean": own["mean"], "SD": own["sd"]}
+        return _joined("{} ({})", lines, self._decimals(name), own["sd"].value or 0.0)
 
     def _median(self, name: str, group: int) -> Cell:
-        lines = [self._of(group, name)[it] for it in ("median", "q1", "q3")]
-        figures = [it for line in lines if line.value for it in (line.value, line.low, line.high)]
+        lines = {it.capitalize(): self._of(group, name)[it] for it in ("median", "q1", "q3")}
+        known = [it for it in lines.values() if it.value is not None]
+        figures = [it for line in known for it in (line.value or 0.0, line.low, line.high)]
         whole = all(it.is_integer() for it in figures if math.isfinite(it))
-        return _joined("{} ({} to {})", lines, 0 if whole else self._decimals(name))
+        q1, q3 = lines["Q1"].value, lines["Q3"].value
+        spread = 0.0 if q1 is None or q3 is None else q3 - q1
+        return _joined("{} ({} to {})", lines, 0 if whole else self._decimals(name), spread)
 
     def _category(self, name: str, group: int, place: int) -> Cell:
         own = self._of(group, name)
@@ -155,13 +157,14 @@ class _Description:
         if self.layout.exact:
             yield "A characteristic without a row for missing values has none."
         if self.layout.numbers:
+            yield "The interval of an SD or a quartile is shown only where it is wide."
             yield f"SD, standard deviation; Q1 and Q3, quartiles; {_SHORT}, not estimable."
 
     def _notes_on_counts(self) -> Iterator[str]:
         if not self.layout.exact:
             yield (
-                "Every n includes privacy noise, so counts need not add up, and one whose interval "
-                "starts at zero may be noise alone."
+                "Every n includes privacy noise, so the figures need not add up, and an n whose "
+                "interval starts at zero may be noise alone."
             )
         if self._ungrouped and (count := Estimated.model_validate(self._ungrouped)).low > 0:
             about = "" if self.layout.exact else "about "
@@ -171,15 +174,22 @@ class _Description:
             )
 
 
-def _joined(form: str, lines: Sequence[Estimated], decimals: int) -> Cell:
-    """Several figures in one cell, with the interval of the first."""
-    cells = [it.cell(decimals) for it in lines]
-    why = " ".join(dict.fromkeys(it.why for it in cells if it.why))
-    if all(it.why for it in cells):
-        return replace(cells[0], why=why)
-    return Cell(
-        form.format(*(_SHORT if it.why else it.text for it in cells)), cells[0].beneath, why
-    )
+def _joined(form: str, lines: Mapping[str, Estimated], decimals: int, spread: float) -> Cell:
+    """Several figures in one cell, with the interval of the first.
+
+    Another's interval is shown, under its name, only if it is wider than half of the `spread`.
+    """
+    cells = {name: it.cell(decimals) for name, it in lines.items()}
+    first, *others = cells
+    why = " ".join(dict.fromkeys(it.why for it in cells.values() if it.why))
+    if all(it.why for it in cells.values()):
+        return replace(cells[first], why=why)
+    intervals = [cells[first].beneath]
+    for name in others:
+        if not cells[name].why and lines[name].high - lines[name].low > spread / 2:
+            intervals.append(f"{name} {cells[name].beneath}")
+    text = form.format(*(_SHORT if it.why else it.text for it in cells.values()))
+    return Cell(text, "; ".join(filter(None, intervals)), why)
 
 
 def _share(line: Estimated, total: float | None) -> Cell:

@@ -195,7 +195,7 @@ def _panels(
 ) -> Figure:
     across = min(len(panels), 3 if len(panels) <= 9 else 4)
     down, side = math.ceil(len(panels) / across), min(9.2 / across, 4.0)
-    figure = Figure((side * across + 0.3, side * down + 0.3), layout="constrained")
+    figure = Figure((side * across + 0.3, (side + 0.3) * down), layout="constrained")
     for place, (name, points) in enumerate(panels):
         axes = figure.add_subplot(down, across, place + 1)
         predicted, colour = [it.predicted for it in points], drawing.COLOURS[0]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from blindsum.reporting.history import JobHistory
-from blindsum.reporting.methods import start_of
+from blindsum.reporting.methods import allowed_epsilon, start_of
 from blindsum_common.algorithms.description.task import DescribeTask
 from blindsum_common.algorithms.regression.task import ModelTask, RegressionTask
 from blindsum_common.algorithms.survival.task import SurvivalTask
@@ -212,7 +212,7 @@ def combined_guarantee(histories: Sequence[JobHistory]) -> str:
             f"No combined cost is stated, since these jobs protect different units "
             f"({', '.join(sorted(units))}), whose epsilons cannot be added."
         )
-    epsilon = math.fsum(job.privacy.epsilon or calibration_of(job).epsilon for job in jobs)
+    epsilon = math.fsum(map(allowed_epsilon, jobs))
     delta = math.fsum(job.privacy.delta for job in jobs)
     text = (
         f"Together these {len(jobs)} jobs cost at most epsilon {epsilon_text(epsilon)} at delta "

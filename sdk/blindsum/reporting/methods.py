@@ -8,6 +8,7 @@ from blindsum_common.algorithms.description.task import DescribeTask
 from blindsum_common.algorithms.regression.task import ModelTask
 from blindsum_common.algorithms.studies.base import StudyAlgorithm
 from blindsum_common.algorithms.validation.task import EvaluateTask
+from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.kinds import algorithm_of
 from blindsum_common.job.spec import Job
 from blindsum_common.results.summary import Summary, epsilon_text
@@ -49,6 +50,11 @@ def start_of(job: Job) -> Start | None:
     """The earlier model that the job's training started from, if any."""
     start = job.task.start if isinstance(job.task, TableTask) else None
     return start if isinstance(start, Start) else None
+
+
+def allowed_epsilon(job: Job) -> float:
+    """The epsilon that no site goes beyond in a job that has differential privacy."""
+    return job.privacy.epsilon or calibration_of(job).epsilon
 
 
 def _setting(history: JobHistory) -> Iterator[str]:
@@ -152,9 +158,9 @@ def _privacy(job: Job, summary: Summary) -> Iterator[str]:
     if summary.epsilon is None:
         yield "No noise was added, and the results have no differential privacy."
         return
-    budget = f"epsilon {epsilon_text(summary.epsilon)} and delta {summary.delta:g}"
+    epsilon = epsilon_text(summary.epsilon)
     if summary.state != "finished":
-        budget += " so far, as the sites last reported"
+        epsilon = f"at most {epsilon_text(allowed_epsilon(job))}"
     assumptions = ["that no person was at two sites"] if summary.unit == "person" else []
     if job.shares_noise:
         colluders = count_of(job.privacy.colluders, "site")
@@ -165,12 +171,12 @@ def _privacy(job: Job, summary: Summary) -> Iterator[str]:
         assumptions.append("that the job's code was honest")
     yield (
         f"All that the job released was together differentially private for each {summary.unit}, "
-        f"with {budget} (Gaussian noise, Rényi accounting)."
+        f"with epsilon {epsilon} and delta {summary.delta:g} (Gaussian noise, Rényi accounting)."
     )
     if assumptions:
         yield f"This assumes {', and '.join(assumptions)}."
     if isinstance(job.task, EvaluateTask):
-        yield "It does not cover the training of the model, which was a job of its own."
+        yield "The guarantee does not cover the training of the model, which was a job of its own."
     elif start := start_of(job):
         without = "" if start.private else ", which had no differential privacy"
-        yield f"It does not cover the training of the starting model{without}."
+        yield f"The guarantee does not cover the training of the starting model{without}."

@@ -33,7 +33,7 @@ from blindsum_common.algorithms.regression.terms import Terms
 from blindsum_common.tabular.reading.cells import spreadsheet_safe
 
 _REFERENCE = "Reference"
-# The axis of ratios reaches no further from 1 than this factor. An arrow marks what lies beyond.
+# A ratio further from 1 than this factor does not widen the axis. An arrow marks what lies beyond.
 _WIDEST = 100.0
 _NAME_LETTERS = 40
 # Sizes in points.
@@ -164,7 +164,7 @@ def _forest(entries: Sequence[_Entry], ratio: str, measure: str) -> Figure:
     axes.set(ylim=(sum(heights), 0), yticks=[], facecolor="none")
     axes.spines["left"].set_visible(False)
     known = [it.estimate for it in entries if it.estimate and it.estimate.coefficient is not None]
-    null = _scale(axes, [end for it in known for end in it.figures(ratio)[1:]], bool(ratio))
+    null = _scale(axes, [end for it in known for end in it.figures(ratio)], bool(ratio))
     axes.set_xlabel(f"{measure} (log scale)" if ratio else measure)
     axes.axvline(null, color=drawing.GREY, linewidth=0.8, linestyle="--")
     for x, text in (4, "Term"), (figures_at, heading), (p_at, "p"):
@@ -196,9 +196,10 @@ def _scale(axes: Axes, ends: Sequence[float], ratios: bool) -> float:
         low, high = min([0, *ends]), max([0, *ends])
         margin = (high - low) / 20 or 1.0
         axes.set_xlim(low - margin, high + margin)
-        axes.xaxis.set_major_locator(MaxNLocator(5))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         return 0.0
-    low, high = max(min([1, *ends]), 1 / _WIDEST), min(max([1, *ends]), _WIDEST)
+    within = [1, *(it for it in ends if 1 / _WIDEST <= it <= _WIDEST)]
+    low, high = min(within), max(within)
     if 1 < high / low < 3:
         ticks = [*MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)]
     else:

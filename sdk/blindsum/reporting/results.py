@@ -25,7 +25,7 @@ def exhibits_of(history: JobHistory) -> list[Exhibit]:
         return []
     if history.denial:
         text = (
-            "Tables and figures are only for members who may fetch this job's results. "
+            "There are no tables or figures, since the coordinator did not send the results. "
             f"{history.denial} The job's status gives these main results:"
         )
         return [Remark(text, [it.strip() for it in summary.headlines])]

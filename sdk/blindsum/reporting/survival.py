@@ -80,7 +80,8 @@ def survival_exhibits(history: JobHistory, task: SurvivalTask) -> Iterator[Exhib
 
     notes = [f"Bands are pointwise 95% intervals, and cover {coverage_of(job)}."]
     if any(len(own) < len(grid) for own in drawn.values()):
-        notes.append(f"A curve ends early where {few}.")
+        unknown = " (NE, not estimable)" if job.privacy.enabled else ""
+        notes.append(f"A curve ends early where {few}{unknown}.")
     at_risk = (
         f"Survival is estimated on a grid with steps of {grid[1]:g}. A number at risk is that in "
         "the step that ends at the time shown"
@@ -94,7 +95,8 @@ def survival_exhibits(history: JobHistory, task: SurvivalTask) -> Iterator[Exhib
         return
     with drawing.styled():
         if len(drawn) <= len(drawing.COLOURS):
-            figure = _overlaid(drawn, task, {at: grid[at] for at in shown}, figures.log_rank)
+            times, beyond = {at: grid[at] for at in shown}, "NE" if job.privacy.enabled else "0"
+            figure = _overlaid(drawn, task, times, figures.log_rank, beyond)
             pictures, notes = [drawing.data_url(figure)], [*notes, at_risk]
         else:
             parts = pieces([*drawn], _MOST_PANELS)
@@ -106,16 +108,14 @@ def survival_exhibits(history: JobHistory, task: SurvivalTask) -> Iterator[Exhib
 
     rows = []
     for label, own in curves.items():
-        name = label if task.by else "All"
-        if not own:
-            rows += [Row(name), Row("Survival, %", [withheld(lacking[label], len(shown))], True)]
-            continue
-        ended = withheld(f"by that time, {few}")
-        rows += [
-            Row(name),
-            Row("Survival, %", [_cell(own[at]) if at < len(own) else ended for at in shown], True),
-            Row("At risk", [Cell(_at_risk(own, at)) for at in shown], True),
-        ]
+        reached = [own[at] for at in shown if at < len(own)]
+        survival, counts = [*map(_cell, reached)], [Cell(f"{it.at_risk:,.0f}") for it in reached]
+        if rest := len(shown) - len(reached):
+            ended = withheld(lacking.get(label, f"by that time, {few}"), rest)
+            survival.append(ended)
+            counts += [ended] if job.privacy.enabled else [Cell("0")] * rest
+        rows.append(Row(label if task.by else "All"))
+        rows += [Row("Survival, %", survival, indented=True), Row("At risk", counts, indented=True)]
     headings = [Cell(f"Time ({task.time.column})"), *(Cell(f"{grid[at]:g}") for at in shown)]
     intervals = f"The small figures are 95% intervals, and cover {coverage_of(job)}."
     yield Table(f"Survival and numbers at risk{by}", headings, rows, [intervals, at_risk])
@@ -148,14 +148,17 @@ def _cell(point: _Point) -> Cell:
     return Cell(f"{100 * point.survival:.1f}", f"{100 * point.low:.1f} to {100 * point.high:.1f}")
 
 
-def _at_risk(points: Sequence[_Point], place: int) -> str:
-    return f"{points[place].at_risk:,.0f}" if place < len(points) else "NE"
-
-
 def _overlaid(
-    curves: _Curves, task: SurvivalTask, times: Mapping[int, float], test: _LogRank | None
+    curves: _Curves,
+    task: SurvivalTask,
+    times: Mapping[int, float],
+    test: _LogRank | None,
+    beyond: str,
 ) -> Figure:
-    """Draw all the curves on one pair of axes, over their numbers at risk. Sizes are in points."""
+    """Draw all the curves on one pair of axes, over their numbers at risk. Sizes are in points.
+
+    `times` are by their place in the grid, and `beyond` stands for a number after a curve's end.
+    """
     names = [drawing.wrapped(it, 24) for it in curves]
     heights = [11 * (it.count("\n") + 1) + 4 for it in names]
     widest = 5.4 * max(10, *map(drawing.letters_wide, names))
@@ -179,7 +182,8 @@ def _overlaid(
         figure.text(4 / width, y, name, va="center", color=line.get_color())
         for at, time in times.items():
             x = left + plot_width * time / task.time.max
-            figure.text(x / width, y, _at_risk(own, at), ha="center", va="center")
+            text = f"{own[at].at_risk:,.0f}" if at < len(own) else beyond
+            figure.text(x / width, y, text, ha="center", va="center")
         top -= size
     return figure
 

@@ -115,7 +115,7 @@ def test_the_annex_says_what_the_job_did_and_no_more(tmp_path, study, settings, 
     assert "complian" not in annex.lower()
     for needed in "5(1)(c)", "25(1)", "Article 26", "35(7)", "Chapter V", "4/2019", "a simulation":
         assert needed in annex
-    assert "Model card" in (out / "report.html").read_text()
+    assert ("Model card" in (out / "report.html").read_text()) == ("assess" not in settings)
     assert "Time, roughly" in job("plan", path)
 
 

@@ -124,6 +124,12 @@ def test_table_one_has_the_figures_of_pandas():
     assert float(shown) == pytest.approx(difference, abs=0.005)
 
 
+def test_a_doubtful_standard_deviation_shows_its_interval():
+    for count, shown in (600, False), (12, True):
+        (table,) = exhibits_of(ran(DESCRIBE, NO_DP, cohort(count)))
+        assert ("; SD " in cells(table)["age", "Mean (SD)"][1].beneath) == shown
+
+
 def test_many_groups_continue_the_table_and_an_empty_one_says_why():
     names = [f"group {it}" for it in range(20)]
     task = DESCRIBE | {"columns": AGE | {"arm": {"categories": names}}}
@@ -183,7 +189,14 @@ def test_curves_have_the_survival_numbers_at_risk_and_test_of_lifelines():
     assert picture.notes[-1] == "Not estimable: the curve of c. No usable rows."
 
 
-@pytest.mark.slow
+def test_nothing_is_estimated_after_the_end_of_follow_up():
+    frame = cohort(4000).assign(days=lambda it: it.days.clip(upper=50))
+    for privacy, at_risk in (NO_DP, "0"), (PRIVATE, "Not estimable"):
+        found = cells(exhibits_of(ran(SURVIVAL, privacy, frame))[1])
+        assert "at risk" in found["All", "Survival, %"][-1].why
+        assert found["All", "At risk"][-1].text == at_risk
+
+
 def test_an_evaluation_has_calibration_and_metrics_by_subgroup():
     history = evaluated(by="sex", thresholds=[0.3])
     picture, table, _, at_threshold = exhibits_of(history)
@@ -199,7 +212,6 @@ def test_an_evaluation_has_calibration_and_metrics_by_subgroup():
     assert [it.kind for it in exhibits_of(evaluated("multiclass"))] == ["Table"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("privacy", [NO_DP, {"epsilon": 0.5}])
 def test_a_cohort_with_no_usable_rows_gives_reasons_and_no_estimates(tmp_path, privacy):
     frame = cohort(8).assign(age=np.nan, stage=np.nan, days=np.nan)
@@ -296,6 +308,7 @@ def test_a_combined_cost_is_the_sum_of_what_was_allowed_or_none():
     assert "at most epsilon 2.50 at delta 1.1e-05 for each record" in combined_guarantee(
         [first, second]
     )
+    assert "with epsilon at most 2.00 and" in methods_paragraph(second)
     for privacy in NO_DP, PRIVATE | {"unit": "person"}:
         assert not re.search(r"\d", combined_guarantee([first, ran(SURVIVAL, privacy)]))
     with_model = combined_guarantee([first, evaluated(count=50, privacy=PRIVATE)])
@@ -343,7 +356,6 @@ def test_a_member_who_may_not_fetch_gets_the_main_results(tmp_path):
     assert "Figure 1." not in page
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_names_stay_text_in_every_table_and_figure(tmp_path):
     column, labels = "=<i>$\\x$", ["_<b>$a^$", "@病院|&"]
