@@ -4,7 +4,7 @@ import csv
 import json as jsonlib
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Exit, Option, Typer
 
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 app = Typer(help="Write, submit and follow jobs.", no_args_is_help=True)
 
+ModelAs = Annotated[
+    Path | None, Option("--as", metavar="DIR", help="To fetch a model that is named by id.")
+]
+
 
 def _remote(folder: Path) -> "CoordinatorClient":
     from blindsum.jobs.remote import CoordinatorClient
@@ -27,13 +31,51 @@ def _remote(folder: Path) -> "CoordinatorClient":
     return CoordinatorClient(folder)
 
 
+# For each kind of job, the options of `draft` that it needs, and the others that it takes.
+_TABLE_OPTIONS = ["person", "features", "dictionary"]
+_DRAFT_OPTIONS = {
+    "table": (["target", "dataset"], [*_TABLE_OPTIONS, "party", "id"]),
+    "describe": (["dataset"], ["by", *_TABLE_OPTIONS]),
+    "regression": (["target", "dataset"], ["family", "event-values", *_TABLE_OPTIONS]),
+    "survival": (["time", "event", "dataset"], ["event-values", "by", *_TABLE_OPTIONS]),
+    "evaluate": ([], ["dataset", "by", "as"]),
+}
+
+
 @app.command()
 @with_form_options
 def draft(
-    target: Annotated[str, Option(metavar="COL", help="The column to predict.")],
-    dataset: Annotated[str, Option(metavar="NAME", help="The name that sites register.")],
     sample: Annotated[
-        Path | None, Argument(metavar="SAMPLE", help="A table that is fit to publish.")
+        Path | None,
+        Argument(
+            metavar="SAMPLE",
+            help="A table that is fit to publish; to evaluate, a results folder or a job's id.",
+        ),
+    ] = None,
+    kind: Annotated[
+        Literal["table", "describe", "regression", "survival", "evaluate"],
+        Option(help="A model that predicts, or another part of a study.", case_sensitive=False),
+    ] = "table",
+    dataset: Annotated[
+        str | None, Option(metavar="NAME", help="The name that sites register.")
+    ] = None,
+    target: Annotated[
+        str | None, Option(metavar="COL", help="The column to predict or explain.")
+    ] = None,
+    family: Annotated[
+        Literal["logistic", "linear", "poisson"] | None,
+        Option(help="Of a regression. By default it follows the target.", case_sensitive=False),
+    ] = None,
+    time: Annotated[str | None, Option(metavar="COL", help="The length of follow-up.")] = None,
+    event: Annotated[
+        str | None, Option(metavar="COL", help="Whether follow-up ended with the event.")
+    ] = None,
+    event_values: Annotated[
+        str | None,
+        Option(metavar="A,B,...", help="The values of --event or --target that mean the event."),
+    ] = None,
+    by: Annotated[
+        str | None, Option(metavar="COL", help="Give figures for each category, or each `site`.")
     ] = None,
     person: Person = None,
     features: Annotated[str | None, Option(metavar="A,B,...", help="Use only these.")] = None,
@@ -47,12 +89,18 @@ def draft(
     id: Annotated[
         str | None, Option("--id", metavar="COL", help="The column by which parties match rows.")
     ] = None,
+    member: ModelAs = None,
     *,
     form: "FormOptions",
 ) -> None:
     """Print a commented job file for a table, or for several parties' columns."""
-    from blindsum.drafting import draft_job, draft_vertical
+    from blindsum import drafting
 
+    given: dict[str, object] = {"dataset": dataset, "target": target, "family": family, "by": by}
+    given |= {"time": time, "event": event, "event-values": event_values, "person": person}
+    given |= {"features": features, "dictionary": dictionary or None, "party": party or None}
+    _check_draft_options(kind, given | {"id": id, "as": member})
+    dataset, chosen = dataset or "", names(features)
     if party or id:
         if not (party and id) or sample or person or form.columns or dictionary:
             raise InputError(
@@ -61,29 +109,50 @@ def draft(
             )
         samples = by_site("--party", party, "NAME=SAMPLE, as in bank=bank.csv")
         paths = {name: Path(path) for name, path in samples.items()}
-        text = draft_vertical(paths, id, target, dataset, names(features), form)
+        text = drafting.draft_vertical(paths, id, target or "", dataset, chosen, form)
     elif sample is None:
-        raise InputError("Name the SAMPLE: a table, or with --dictionary a data dictionary.")
-    else:
-        text = draft_job(
-            sample,
-            target=target,
-            dataset=dataset,
-            person=person,
-            features=names(features),
-            options=form,
-            dictionary=dictionary,
+        raise InputError(
+            "Name the model: a results folder, or with --as a job's id."
+            if kind == "evaluate"
+            else "Name the SAMPLE: a table, or with --dictionary a data dictionary."
         )
+    elif kind == "evaluate":
+        remote = _remote(member) if member else None
+        text = drafting.draft_evaluation(sample.as_posix(), dataset, by, remote)
+    else:
+        source: dict[str, Any] = {"dataset": dataset, "person": person, "features": chosen}
+        source |= {"options": form, "dictionary": dictionary}
+        if kind == "table":
+            text = drafting.draft_job(sample, target=target or "", **source)
+        else:
+            question = drafting.Question(kind, target, family, time, event, names(event_values), by)
+            text = drafting.draft_study(sample, question, **source)
     sys.stdout.buffer.write(text.encode())
 
 
+def _check_draft_options(kind: str, given: dict[str, object]) -> None:
+    needed, allowed = _DRAFT_OPTIONS[kind]
+    for option, value in given.items():
+        if value is not None and option not in (*needed, *allowed):
+            kinds = [k for k, lists in _DRAFT_OPTIONS.items() if any(option in it for it in lists)]
+            raise InputError(
+                f"--{option} is for --kind {' or '.join(kinds)}, and this draft is of kind {kind}. "
+                "Remove it, or change --kind."
+            )
+    if absent := [f"--{option}" for option in needed if given[option] is None]:
+        raise InputError(f"A draft of kind {kind} needs {' and '.join(absent)}. See --help.")
+
+
 @app.command()
-def sample(job: JobFile, rows: Annotated[int, Option(metavar="N")] = 100) -> None:
+def sample(
+    job: JobFile, rows: Annotated[int, Option(metavar="N")] = 100, member: ModelAs = None
+) -> None:
     """Print made-up rows that fit a job, as CSV: a template for sites, and data to simulate on."""
     from blindsum.drafting import sample_rows
-    from blindsum_common.job.load import load_job
+    from blindsum.jobs.loading import load_with_model
 
-    made_up = sample_rows(load_job(job), rows)
+    loaded = load_with_model(job, None, _remote(member) if member else None, simulated=None)
+    made_up = sample_rows(loaded, rows)
     with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as out:
         csv.writer(out, lineterminator="\n").writerows(made_up)
 

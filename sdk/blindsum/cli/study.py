@@ -3,13 +3,17 @@
 import json as jsonlib
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
+from blindsum.cli.form_options import with_form_options
 from blindsum.cli.options import JobFile, Json, Set, by_site, names
 from blindsum.terminal import note, say, warn
 from blindsum_common.errors import InputError
+
+if TYPE_CHECKING:
+    from blindsum_common.tabular.reading.form import FormOptions
 
 app = Typer()
 
@@ -19,6 +23,7 @@ OptionalAs = Annotated[
 
 
 @app.command()
+@with_form_options
 def plan(
     job: JobFile,
     member: OptionalAs = None,
@@ -33,12 +38,23 @@ def plan(
     speed: Annotated[
         float | None, Option(metavar="N", help="Examples that a site trains on in a second.")
     ] = None,
+    sample: Annotated[
+        Path | None,
+        Option(metavar="TABLE", help="Public rows like the sites', in place of made-up ones."),
+    ] = None,
+    event_rate: Annotated[
+        float | None, Option(metavar="P", help="The share of made-up rows that have the event.")
+    ] = None,
     overrides: Set = None,
+    *,
+    form: "FormOptions",
 ) -> None:
-    """Estimate a job's noise, epsilon, traffic and time. No budget is spent."""
+    """Estimate a job's noise or its intervals, epsilon, traffic and time. No budget is spent."""
     from blindsum.jobs.loading import load_with_model
     from blindsum.jobs.planning import Conditions, parse_sizes, plan_lines
     from blindsum.jobs.remote import CoordinatorClient
+    from blindsum.planning import Assumed, study_plan_lines
+    from blindsum_common.algorithms.studies.base import StudyTask
     from blindsum_common.job.load import parse_overrides
 
     remote = CoordinatorClient(member) if member else None
@@ -47,7 +63,15 @@ def plan(
     count = max(len(loaded.sites or listed or []), loaded.quorum)
     given = parse_sizes(names(sizes) or [f"{count}x1000"])
     conditions = Conditions(given, bandwidth, latency, speed)
-    lines, warnings = plan_lines(loaded, job.parent, conditions, listed, remote)
+    if isinstance(loaded.task, StudyTask):
+        assumed = Assumed(sample, form, event_rate)
+        lines, warnings = study_plan_lines(loaded, conditions, assumed, listed)
+    elif sample or event_rate is not None:
+        raise InputError(
+            "--sample and --event-rate are for a job that trains nothing. Remove them."
+        )
+    else:
+        lines, warnings = plan_lines(loaded, job.parent, conditions, listed, remote)
     if sizes is None:
         warn(f"Assuming {len(given)} sites of 1,000 rows. Give yours with --sizes.")
     for line in lines:
@@ -71,11 +95,21 @@ def assess(
     from blindsum import simulation
     from blindsum.jobs.remote import CoordinatorClient
     from blindsum.jobs.submission import Submission
-    from blindsum_common.job.load import load_job, parse_overrides
+    from blindsum_common.algorithms.studies.base import StudyTask
+    from blindsum_common.job.kinds import KINDS
+    from blindsum_common.job.load import load_job, parse_overrides, read_job
+    from blindsum_common.settings.defaults import task_kind
 
     if (member is None) == (not site):
         raise InputError("Give either --as DIR to ask the federation, or a --site for each file.")
     settings = {"privacy.epsilon": epsilon} | parse_overrides(overrides or []) | {"assess": "only"}
+    task = read_job(job, settings).get("task")
+    kind = KINDS.get(task_kind(task)) if isinstance(task, dict) else None
+    if kind and issubclass(kind.section, StudyTask):
+        raise InputError(
+            "`job assess` is for a job that trains a model, and this one trains nothing. To see "
+            'how sites differ, submit a job of kind "describe" with by = "site".'
+        )
     if member:
         remote = CoordinatorClient(member)
         job_id = remote.submit(Submission.build(load_job(job, settings), job.parent))

@@ -69,6 +69,16 @@ class _Row:
     identifier: str = ""
 
 
+@dataclass(frozen=True)
+class Dictionary:
+    """What a data dictionary says of a job's outcomes and of its other columns."""
+
+    outcomes: list[ColumnDescription | ExcludedColumn]
+    labels: list[dict[Code, str]]  # Of each outcome's codes.
+    features: list[ColumnDescription | ExcludedColumn]
+    remarks: list[str]
+
+
 def draft_from_dictionary(
     path: Path,
     target: str,
@@ -77,33 +87,50 @@ def draft_from_dictionary(
     options: FormOptions,
 ) -> Draft:
     """Describe a job's target and features from the data dictionary at `path`."""
+    found = read_dictionary(path, [target], person, features, options)
+    outcome = as_target(path, found.outcomes[0], found.labels[0])
+    return Draft(outcome, found.features, found.remarks)
+
+
+def read_dictionary(
+    path: Path,
+    targets: Sequence[str],
+    person: str | None,
+    features: Sequence[str] | None,
+    options: FormOptions,
+) -> Dictionary:
+    """Describe the `targets`, and the `features` or else all other columns."""
     rows, notes = _read(path, options)
-    chosen = {cell_key(name) for name in [target, *(features or [])]}
+    chosen = {cell_key(name) for name in [*targets, *(features or [])]}
     entries = [entry for row in rows for entry in _entries(row, cell_key(row.name) in chosen)]
     names = [entry.name for entry in entries]
-    _check_names(path, names, [target, *([] if person is None else [person]), *(features or [])])
+    _check_names(path, names, [*targets, *([] if person is None else [person]), *(features or [])])
     by_key = {cell_key(entry.name): entry for entry in entries}
-
-    outcome = by_key.pop(cell_key(target))
-    if isinstance(outcome, ExcludedColumn) or len(outcome.categories) == 1:
-        reason = outcome.reason if isinstance(outcome, ExcludedColumn) else "only one code"
-        raise InputError(
-            f"{path} does not describe the target {quoted(target)} ({reason}). "
-            "Give it two codes or more, or a min and a max."
-        )
-    written = next((row.codes for row in rows if cell_key(row.name) == cell_key(target)), "")
-    outcome = _as_target(outcome, dict(parse_codes(written)))
+    outcomes = [by_key.pop(cell_key(name)) for name in targets]
+    written = {cell_key(row.name): row.codes for row in rows}
+    labels = [dict(parse_codes(written.get(cell_key(name), ""))) for name in targets]
     if person is not None:
         del by_key[cell_key(person)]
     keys = by_key if features is None else map(cell_key, features)
-    return Draft(outcome, [by_key[key] for key in keys], [_REMARK, *notes])
+    return Dictionary(outcomes, labels, [by_key[key] for key in keys], [_REMARK, *notes])
 
 
-def _as_target(entry: ColumnDescription, labels: dict[Code, str]) -> ColumnDescription:
-    """Adapt a column to be the target.
+def as_target(
+    path: Path,
+    entry: ColumnDescription | ExcludedColumn,
+    labels: dict[Code, str],
+    role: str = "target",
+) -> ColumnDescription:
+    """Adapt a column to be the target, or raise InputError if it cannot be.
 
     Codes that mean no answer become missing values, and of two classes the event comes second.
     """
+    if isinstance(entry, ExcludedColumn) or len(entry.categories) == 1:
+        reason = entry.reason if isinstance(entry, ExcludedColumn) else "only one code"
+        raise InputError(
+            f"{path} does not describe the {role} {quoted(entry.name)} ({reason}). "
+            "Give it two codes or more, or a min and a max."
+        )
     codes = list(entry.categories)
     missing = entry.missing
     which = ""

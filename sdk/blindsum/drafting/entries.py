@@ -68,6 +68,29 @@ class Draft:
     model: ModelChoice = field(default_factory=ModelChoice)
 
 
+@dataclass(frozen=True)
+class Setting:
+    """A key under `[task]`, with a comment to stand above it. Without a key, it is the comment."""
+
+    key: str = ""
+    value: object = None
+    comment: str = ""
+
+
+@dataclass(frozen=True)
+class StudyDraft:
+    """All that the file of a job that trains nothing says, before it is written as TOML."""
+
+    kind: str
+    subject: str  # For the job's name.
+    settings: list[Setting]
+    remarks: list[str]
+    columns: list[ColumnDescription | ExcludedColumn] = field(default_factory=list)
+    advice: str = ""  # On the columns.
+    derived: dict[str, str] = field(default_factory=dict)
+    references: dict[str, Code] = field(default_factory=dict)
+
+
 def as_code(text: str) -> Code:
     """Return a category as a job file should spell it: as a number, if it is plainly one."""
     text = " ".join(bare(text).split())

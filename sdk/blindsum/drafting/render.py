@@ -16,6 +16,8 @@ from blindsum.drafting.entries import (
     Draft,
     ExcludedColumn,
     ModelChoice,
+    Setting,
+    StudyDraft,
     tidy,
 )
 from blindsum_common.settings.toml_writing import to_toml
@@ -41,6 +43,10 @@ label_epsilon = 3.0   # without it, gradients give the labels away to the other 
 _EXACT_LABELS = """\
 # Gradients give a numeric target away to the other parties, so the label holder must consent to
 # that in its policy. To protect it, cut it into classes and set privacy.label_epsilon."""
+_COHORT = """\
+# [data]
+# where = "age >= 65"   # to use only some rows: a condition in SQL"""
+_REFERENCE = "[task.reference]   # the category against which each column's others are compared"
 _BUDGET = """\
 # epsilon = 3.0   # what this job takes from each site's budget; less is more private
 # delta = 1e-5"""
@@ -49,7 +55,7 @@ _BUDGET = """\
 def render(draft: Draft, dataset: str, person: str | None) -> str:
     """Return the job file of a table job."""
     return _joined(
-        *_head(draft.remarks, draft.target, dataset, [_SITES]),
+        *_head(draft.remarks, draft.target.name, dataset, [_SITES]),
         [*_task("table", draft.target), *_shares(draft.target), *_model(draft.model)],
         _advice(),
         *_columns(["task"], draft.features),
@@ -69,7 +75,7 @@ def render_vertical(
     """Return the job file of a vertical job, in which `holder` is the party with the labels."""
     task = [_setting("id", id), _setting("label_holder", holder)]
     return _joined(
-        *_head(remarks, target, dataset, []),
+        *_head(remarks, target.name, dataset, []),
         [*_task("vertical", target), *task, '# model = "mlp"   # or "linear"'],
         _advice(),
         *(it for name in parties for it in _columns(["task", "parties", name], parties[name])),
@@ -78,14 +84,41 @@ def render_vertical(
     )
 
 
+def render_study(draft: StudyDraft, dataset: str, person: str | None) -> str:
+    """Return the job file of a description, a regression, a survival analysis or an evaluation."""
+    derived = [_setting(name, text) for name, text in draft.derived.items()]
+    references = [_setting(name, label) for name, label in draft.references.items()]
+    return _joined(
+        *_head(draft.remarks, draft.subject, dataset, [_SITES]),
+        [_COHORT],
+        ["[data.derive]", *derived] if derived else [],
+        ["[task]", _setting("kind", draft.kind), *map(_commented, draft.settings)],
+        [_REFERENCE, *references] if references else [],
+        [_comment(draft.advice)] if draft.advice else [],
+        *(_columns(["task"], draft.columns) if draft.columns else []),
+        [*_privacy(person), _BUDGET],
+    )
+
+
+def _commented(setting: Setting) -> str:
+    lines = [_comment(setting.comment)] if setting.comment else []
+    if setting.key:
+        lines.append(_setting(setting.key, _laid_out(setting.value)))
+    return "\n".join(lines)
+
+
+def _laid_out(value: object) -> object:
+    if isinstance(value, dict):
+        return _inline_table({key: _laid_out(it) for key, it in value.items()})
+    return _array(value) if isinstance(value, list) else value
+
+
 def _joined(*blocks: list[str]) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 
-def _head(
-    remarks: list[str], target: ColumnDescription, dataset: str, more: list[str]
-) -> list[list[str]]:
-    name = f"{dataset}-{'-'.join(printable(target.name).split())}"[:100]
+def _head(remarks: list[str], subject: str, dataset: str, more: list[str]) -> list[list[str]]:
+    name = f"{dataset}-{'-'.join(printable(subject).split())}"[:100]
     registered = _setting("dataset", dataset, "the name that each site registered")
     return [["\n#\n".join(map(_comment, remarks))], [_setting("name", name), registered, *more]]
 
@@ -169,11 +202,8 @@ def _description(entry: ColumnDescription, categories_key: str) -> dict[str, obj
     settings: dict[str, object] = {}
     if entry.bounds is not None:
         settings["min"], settings["max"] = map(tidy, entry.bounds)
-    elif isinstance(entry.categories, dict):
-        groups = {label: _array(codes) for label, codes in entry.categories.items()}
-        settings[categories_key] = _inline_table(groups)
     else:
-        settings[categories_key] = _array(entry.categories)
+        settings[categories_key] = _laid_out(entry.categories)
     if entry.scale:
         settings["scale"] = entry.scale
     if entry.wildcards:

@@ -21,6 +21,21 @@ from blindsum_common.tabular.settling.settle import settle
 
 
 @dataclass(frozen=True)
+class Sample:
+    """A sample as it was read, before its columns are judged."""
+
+    outcomes: list[ColumnProfile]
+    features: list[ColumnProfile]
+    unusable: list[ExcludedColumn]  # Columns that no job could name.
+    units: int  # Its people, or else its rows.
+    remarks: list[str]
+    notes: list[str]  # On the file's form.
+    cells: Cells  # Of some of its rows.
+    is_whole: bool  # Whether those are all of its rows.
+    people: list[str] | None  # Whose each of those rows is.
+
+
+@dataclass(frozen=True)
 class SampleDescription:
     """A sample's columns as a job should describe them, and the cells of some of its rows."""
 
@@ -57,9 +72,33 @@ def describe_sample(
 
     `targets` names one column, or none for a party that holds no labels.
     """
+    sample = read_sample(path, targets, person, features, options)
+    outcomes = [judge_target(column, sample.units) for column in sample.outcomes]
+    entries = [
+        judge_feature(column, sample.units, chosen=features is not None)
+        for column in sample.features
+    ]
+    warnings = []
+    for outcome in outcomes:
+        entries, more = compare_with_target(outcome, entries, sample.cells, sample.is_whole)
+        warnings += more
+    remarks = [*sample.remarks, *warnings, *sample.notes]
+    return SampleDescription(
+        outcomes, [*entries, *sample.unusable], remarks, sample.cells, sample.people
+    )
+
+
+def read_sample(
+    path: Path,
+    targets: Sequence[str],
+    person: str | None,
+    features: Sequence[str] | None,
+    options: FormOptions,
+) -> Sample:
+    """Count the values of the `targets`, and of the `features` or else of all other columns."""
     roles = [*targets] if person is None else [*targets, person]
     named = [*roles, *(features or [])]
-    used = named if features else features  # None means every column.
+    used = None if features is None else named  # None means every column.
     table = settle(path, options, [{cell_key(name)} for name in named], used)
     positions = locate(path, table, named)
     unusable: list[ExcludedColumn] = []
@@ -95,19 +134,11 @@ def describe_sample(
 
     units = len(people) or rows
     columns = [counts.summary() for counts in value_counts]
-    outcomes = [judge_target(column, units) for column in columns[: len(targets)]]
-    entries = [
-        judge_feature(column, units, chosen=features is not None)
-        for column in columns[len(roles) : judged]
-    ]
     warnings = _repeating_persons(columns[len(roles) :]) if person is None else []
     kept = {
         bare(name): (texts, table.form.decimal_of(name))
         for name, texts in zip(names[:judged], excerpt.columns, strict=False)
     }
-    for outcome in outcomes:
-        entries, more = compare_with_target(outcome, entries, kept, excerpt.share == 1)
-        warnings += more
     remark = (
         "Drafted from a sample. A job file is public: the coordinator and every site see it, and "
         "no privacy guarantee covers it. Ranges are rounded, and categories of fewer than "
@@ -115,8 +146,17 @@ def describe_sample(
         "sample must still be fit to publish. Check every line before you submit."
     )
     whose = None if person is None else [*map(cell_key, excerpt.columns[len(targets)])]
-    remarks = [remark, *warnings, *table.notes]
-    return SampleDescription(outcomes, [*entries, *unusable], remarks, kept, whose)
+    return Sample(
+        outcomes=columns[: len(targets)],
+        features=columns[len(roles) : judged],
+        unusable=unusable,
+        units=units,
+        remarks=[remark, *warnings],
+        notes=[*table.notes],
+        cells=kept,
+        is_whole=excerpt.share == 1,
+        people=whose,
+    )
 
 
 def _repeating_persons(columns: Sequence[ColumnProfile]) -> list[str]:

@@ -1,18 +1,18 @@
 """`job sample`: made-up rows that fit a job, as a template for sites and data to simulate on."""
 
 import math
-import sys
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 from statistics import NormalDist
 
 import numpy as np
 
+from blindsum.drafting.population import Population, within
+from blindsum_common.algorithms.studies.base import StudyTask
 from blindsum_common.arrays import Array, Floats
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.settings.columns import Column, match_key
-from blindsum_common.settings.data import with_data
 from blindsum_common.tabular.cohort_rows import cohort_rows
 from blindsum_common.tabular.reading.cells import spreadsheet_safe
 from blindsum_common.tasks.table import TableTask
@@ -21,30 +21,65 @@ _BLOCK = 500
 _MISSING_SHARE = 0.05
 # How much of the target's variance the features explain.
 _SIGNAL = 0.8
-# A range is this many standard deviations wide.
-_DEVIATIONS = 6
+# The one column of a job that reads none, since a table needs one.
+_ROW_NUMBER = "row"
 
 
 def sample_rows(job: Job, rows: int) -> Iterator[list[str]]:
-    """Return a header, then `rows` made-up rows that fit a table job.
+    """Return a header, then `rows` made-up rows that fit a job on tables.
 
     With the same seed, a longer sample extends a shorter one.
     """
-    if not isinstance(job.task, TableTask):
-        raise InputError('Rows can be made up only for a job whose task.kind is "table".')
+    task, person = job.task, job.privacy.person
+    if not (isinstance(task, TableTask | StudyTask) and (schema := job.schema_at(""))):
+        raise InputError(
+            'Rows can be made up only for a job whose task.kind is "table", "describe", '
+            '"regression", "survival" or "evaluate".'
+        )
     if rows < 0:
         raise InputError(f"Cannot make up {rows} rows. Give --rows a number from 0 up.")
-    if job.data.is_empty:
-        return _generate(job.task, job.privacy.person, job.seed, rows)
-    endless = _generate(job.task, job.privacy.person, job.seed, sys.maxsize)
-    return islice(cohort_rows(with_data(job.task, job.data), endless, job.seed), rows + 1)
+    random = np.random.default_rng(job.seed)
+    if isinstance(task, TableTask):
+        names, blocks = [*task.columns, task.target], _table_blocks(task, person, random)
+    else:
+        population = Population(task, job.seed + 1)
+        names, blocks = [*population.columns], _study_blocks(population, person, random)
+    names = [*([] if person is None else [person]), *names] or [_ROW_NUMBER]
+    endless = _rows(names, blocks)
+    if not job.data.is_empty:
+        endless = cohort_rows(schema, endless, job.seed)
+    return islice(endless, rows + 1)
 
 
-def _generate(task: TableTask, person: str | None, seed: int, rows: int) -> Iterator[list[str]]:
-    names = [*([] if person is None else [person]), *task.columns, task.target]
+def _rows(names: list[str], blocks: Iterator[list[list[str]]]) -> Iterator[list[str]]:
     yield [spreadsheet_safe(name) for name in names]
+    numbers = map(str, count(1))
+    for columns in blocks:
+        yield from map(list, zip(*(columns or [[*islice(numbers, _BLOCK)]]), strict=True))
 
-    random = np.random.default_rng(seed)
+
+def _owners(person: str | None, random: np.random.Generator) -> Iterator[list[list[str]]]:
+    """Yield each block's column of people's IDs, if the job has one."""
+    people = 0
+    while person is not None:
+        owners = people + 1 + np.cumsum(random.random(_BLOCK) < 0.7)
+        people = int(owners[-1])
+        yield [[f"P{owner:06d}" for owner in owners]]
+    while True:
+        yield []
+
+
+def _study_blocks(
+    population: Population, person: str | None, random: np.random.Generator
+) -> Iterator[list[list[str]]]:
+    for owners in _owners(person, random):
+        drawn = zip(population.columns.values(), population.draw(_BLOCK).T, strict=True)
+        yield [*owners, *(_spell(column, values, random) for column, values in drawn)]
+
+
+def _table_blocks(
+    task: TableTask, person: str | None, random: np.random.Generator
+) -> Iterator[list[list[str]]]:
     features = [_Feature(column, random) for column in task.columns.values()]
     # A few columns matter much and most little, as in real tables.
     weights = random.choice([-1.0, 1.0], len(features)) / (1 + random.permutation(len(features)))
@@ -53,20 +88,16 @@ def _generate(task: TableTask, person: str | None, seed: int, rows: int) -> Iter
     outcome = task.outcome
     classes = max(len(outcome.groups), 1)
     edges = [NormalDist().inv_cdf(index / classes) for index in range(1, classes)]
-    people = 0
-    for start in range(0, rows, _BLOCK):
+    owners = _owners(person, random)
+    while True:
         score = random.normal(0, math.sqrt(1 - _SIGNAL), _BLOCK)
-        cells = []
-        if person is not None:
-            owners = people + 1 + np.cumsum(random.random(_BLOCK) < 0.7)
-            people = int(owners[-1])
-            cells.append([f"P{owner:06d}" for owner in owners])
+        cells = next(owners)
         for feature, weight in zip(features, weights, strict=True):
             drawn, effect = feature.draw(random)
             score += weight * effect
             cells.append(_spell(feature.column, drawn, random))
-        cells.append(_spell(outcome, np.searchsorted(edges, score) if edges else score, random))
-        yield from map(list, list(zip(*cells, strict=True))[: rows - start])
+        targets = np.searchsorted(edges, score) if edges else within(outcome, score)
+        yield [*cells, _spell(outcome, targets, random)]
 
 
 class _Feature:
@@ -80,12 +111,12 @@ class _Feature:
             self._effects = (self._effects - self._effects.mean()) / self._effects.std()
 
     def draw(self, random: np.random.Generator) -> tuple[Array, Floats]:
-        """Category indices or standard normal numbers, and their effect on the target."""
+        """Category indices or numbers, and their effect on the target."""
         if len(self._effects):
             indices = random.integers(len(self._effects), size=_BLOCK)
             return indices, self._effects[indices]
         numbers = random.normal(size=_BLOCK)
-        return numbers, numbers
+        return within(self.column, numbers), numbers
 
 
 def _spell(column: Column, drawn: Array, random: np.random.Generator) -> list[str]:
@@ -96,7 +127,7 @@ def _spell(column: Column, drawn: Array, random: np.random.Generator) -> list[st
         picks = random.integers(1 << 30, size=_BLOCK)
         cells = [
             _text(usable[index][pick % len(usable[index])])
-            for index, pick in zip(drawn.tolist(), picks.tolist(), strict=True)
+            for index, pick in zip(drawn.astype(np.int64).tolist(), picks.tolist(), strict=True)
         ]
     else:
         cells = _numbers(drawn, *column.bounds)
@@ -106,12 +137,11 @@ def _spell(column: Column, drawn: Array, random: np.random.Generator) -> list[st
     return cells
 
 
-def _numbers(drawn: Floats, low: float, high: float) -> list[str]:
+def _numbers(numbers: Floats, low: float, high: float) -> list[str]:
     """Numbers within the bounds, with the digits for at least twenty steps between them."""
     digits = max(0, math.ceil(math.log10(20 / (high - low))))
-    numbers = (low + high) / 2 + drawn * (high - low) / _DEVIATIONS
-    within = (min(max(round(number, digits), low), high) + 0.0 for number in numbers.tolist())
-    return [repr(number).removesuffix(".0") for number in within]
+    rounded = (min(max(round(number, digits), low), high) + 0.0 for number in numbers.tolist())
+    return [repr(number).removesuffix(".0") for number in rounded]
 
 
 def _text(value: object) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from blindsum.jobs.submission import Submission, preview
-from blindsum.jobs.traffic import expected_traffic
+from blindsum.jobs.traffic import expected_traffic, sum_bytes
 from blindsum.jobs.unconfirmed import extra_noise, job_warnings, unconfirmed_sites
 from blindsum.models.trained import Remote
 from blindsum_common.algorithms.training.queries import FINAL_EVALUATION, STATISTICS, TRAINING
@@ -21,7 +21,8 @@ from blindsum_common.results.summary import bytes_text, epsilon_text
 from blindsum_common.secagg import layout
 from blindsum_common.settings.training import DEFAULT_BATCH_SIZE, MAX_ROUNDS
 from blindsum_common.tasks.table import TableTask
-from blindsum_common.text import aligned
+from blindsum_common.text import aligned, count_of
+from blindsum_common.v1.sum_pb2 import Plan
 
 _MOST_SITES = 10**6
 # With this many cases for each standard deviation of noise, that noise moves an AUC by 0.04.
@@ -105,6 +106,21 @@ def plan_lines(
             "Less is better, and so are more rounds at the same noise. * is this job."
         )
     return lines, warnings
+
+
+def sums_line(study: Study, plans: Sequence[Plan], given: Conditions) -> str:
+    """The traffic and time of a job that trains nothing, from the plans of its sums."""
+    ups, downs = zip(*(sum_bytes(study, plan) for plan in plans), strict=True)
+    up, down = sum(ups), sum(downs) + study.package.ByteSize()
+    sums, rows = len(plans), max(given.sizes)
+    seconds = given.seconds(_TRIPS * sums, up + down, sums * rows)
+    seconds += sums * len(given.sizes) * _SITE_SECONDS
+    computing = "" if given.speed else ", without the sites' own computing (--speed)"
+    return (
+        f"Roughly {count_of(sums, 'sum')}, {bytes_text(up)} up and {bytes_text(down)} down for "
+        f"each site, and {_duration(max(seconds, 1))} at {given.megabits:g} Mbit/s and "
+        f"{given.milliseconds:g} ms{computing}."
+    )
 
 
 def _least_share(job: Job, sizes: list[int], unconfirmed: int) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from blindsum_common.algorithms.training.queries import TRAINING
 from blindsum_common.compression.methods import bitmap_bits
+from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
 from blindsum_common.model.manifest import FlatModel
 from blindsum_common.privacy.query import Parameters
@@ -54,15 +55,27 @@ def traffic_line(study: Study, traffic: Traffic) -> str:
     )
 
 
+def sum_bytes(study: Study, plan: Plan) -> tuple[float, float]:
+    """One site's bytes up and down in a sum of statistics."""
+    queries = layout.queries_in(study, plan)
+    inputs = {name: sizes.start for query in queries for name, sizes in query.inputs.items()}
+    return _exchanged(study.job, plan, sum(inputs.values()))
+
+
 def _round(study: Study, sites: int, round: int) -> tuple[float, float]:
-    job, plan = study.job, _plan(study, sites, round)
+    down = study.compressor.download_bytes(sites, round)
+    return _exchanged(study.job, _plan(study, sites, round), down)
+
+
+def _exchanged(job: Job, plan: Plan, down: float) -> tuple[float, float]:
+    """Bytes up and down in a sum whose public inputs take `down` bytes."""
+    sites = len(plan.roster)
     length, first = fixed_point.length(plan), plan.segments[0].length
     share = 1 / job.compression.factor
     bits: float = plan.packed_bits or plan.bits
     if plan.packing == SPARSE:
         bits = share * bits + bitmap_bits(share)
     up = (first * bits + (length - first) * plan.bits) / 8
-    down = study.compressor.download_bytes(sites, round)
     if job.aggregation.protocol == "sharing":
         packed = max(plan.threshold - max(plan.colluders, 1), 1)
         up, down = up * (sites + 1) / packed, down + up * sites / packed

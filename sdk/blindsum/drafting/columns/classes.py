@@ -44,6 +44,17 @@ def positive_last(
     )
 
 
+def events_among(values: Sequence[Code]) -> list[bool] | None:
+    """Return which of a column's values name the event, or None if their words leave any doubt."""
+    keys = [*map(wording, values)]
+    if len(keys) == 2:
+        lead = _event_score(keys[1], keys[0]) - _event_score(keys[0], keys[1])
+        return [lead < 0, lead > 0] if lead else None
+    scores = [_event_score(key, "?") for key in keys]
+    is_clear = all(scores) and sum(score > 0 for score in scores) == 1 and len(keys) > 2
+    return [score > 0 for score in scores] if is_clear else None
+
+
 def _event_score(key: str, other: str) -> int:
     """Score a word above zero if it names an event, and below zero if it names its absence."""
     if key == "1" and other not in ("0", "-1"):

@@ -27,6 +27,7 @@ from blindsum_common.tabular.reading.header import quoted
 from blindsum_common.tasks.table import MAX_CLASSES
 
 MAX_CATEGORIES_A_COLUMN = 50
+RARE_LEFT_OUT = "rare values left out"
 _MAX_CODES = 12
 _OLDEST = 125
 # A job allows at least this share of unknown targets without being told.
@@ -45,12 +46,12 @@ def rare_below(units: int) -> int:
 
 
 def judge_feature(
-    column: ColumnProfile, units: int, *, chosen: bool
+    column: ColumnProfile, units: int, *, chosen: bool, keep_tails: bool = False
 ) -> ColumnDescription | ExcludedColumn:
     """Describe a column as a feature, or say why it is left out.
 
     `units` counts the sample's people, or else its rows. A `chosen` column was asked for by name,
-    and is not dismissed for looking like IDs.
+    and is not dismissed for looking like IDs. With `keep_tails`, bounds hold all of its values.
     """
     name, words = column.name, name_words(column.name)
     if not column.values:
@@ -62,7 +63,7 @@ def judge_feature(
     answers, codes = _without_codes(column)
     if not chosen and _is_numeric(answers.values) and are_day_numbers(words, answers.values):
         return ExcludedColumn(name, f"Excel's numbers for {_DATES}")
-    entry = _feature(answers, units, codes)
+    entry = _feature(answers, units, codes, keep_tails)
     if isinstance(entry, ColumnDescription) and not chosen:
         # A site would refuse a job that used such a column.
         why = reason_to_keep_back(name, column.texts, is_first=False)
@@ -71,11 +72,12 @@ def judge_feature(
 
 
 def _feature(
-    column: ColumnProfile, units: int, codes: list[Code]
+    column: ColumnProfile, units: int, codes: list[Code], keep_tails: bool
 ) -> ColumnDescription | ExcludedColumn:
     name, values, words = column.name, column.values, name_words(column.name)
+    constant = ExcludedColumn(name, "constant")
     if _is_numeric(values) and not _is_coded(words, values):
-        return _number(column, units, codes) or ExcludedColumn(name, "constant")
+        return _number(column, units, codes, keep_tails=keep_tails) or constant
 
     least = rare_below(units)
     common = [value for value in values if value.units >= least][:MAX_CATEGORIES_A_COLUMN]
@@ -92,7 +94,7 @@ def _feature(
         return ColumnDescription(name, None, categories, codes, note, wildcards=True)
     if share(common, values) < 0.5:
         if _is_numeric(values) and rows_of(values) >= least and not _is_label(words):
-            return _number(column, units, codes) or ExcludedColumn(name, "constant")
+            return _number(column, units, codes, keep_tails=keep_tails) or constant
         if rows_of(values) < 2 * least:
             return ExcludedColumn(name, "nearly empty")
         if share([v for v in values if " " in str(v.code)], values) > 0.5:
@@ -105,13 +107,26 @@ def _feature(
     if len(common) > 2 and _is_numeric(common):
         notes.append("taken as codes")
     if len(common) < len(values):
-        notes.append("rare values left out")
+        notes.append(RARE_LEFT_OUT)
     if codes:
         notes.append(_GUESSED)
     return ColumnDescription(name, None, _codes(_in_order(common)), codes, "; ".join(notes))
 
 
-def judge_target(column: ColumnProfile, units: int) -> ColumnDescription:
+def judge_quantity(column: ColumnProfile, units: int) -> ColumnDescription | ExcludedColumn:
+    """Describe a column that is said to be a time or an amount, however few its values are."""
+    name, words = column.name, name_words(column.name)
+    if column.values and is_dated(words, column.values):
+        return ExcludedColumn(name, "dates")
+    answers, codes = _without_codes(column)
+    if not _is_numeric(answers.values):
+        return ExcludedColumn(name, "no numbers" if column.values else "empty")
+    if are_day_numbers(words, answers.values):
+        return ExcludedColumn(name, "Excel's numbers for dates")
+    return _number(answers, units, codes, is_target=True) or ExcludedColumn(name, "constant")
+
+
+def judge_target(column: ColumnProfile, units: int, role: str = "target") -> ColumnDescription:
     """Describe a column as a numeric target or as classes, or raise InputError if it is neither."""
     rows = column.missing + rows_of(column.values)
     column, words = _without_non_answers(column)
@@ -128,19 +143,19 @@ def judge_target(column: ColumnProfile, units: int) -> ColumnDescription:
     common = _in_order([value for value in values if value.units >= least])
     if len(values) < 2:
         raise InputError(
-            f"The target {quoted(name)} has {'only one value' if values else 'no values'} in this "
+            f"The {role} {quoted(name)} has {'only one value' if values else 'no values'} in this "
             "sample. Use a sample with every outcome, or a data dictionary with --dictionary."
         )
     if not 2 <= len(common) <= MAX_CLASSES or share(common, values) < 0.5:
         raise InputError(
-            f"The target {quoted(name)} is neither a number nor a few classes that each occur in "
-            f"{least} rows or more. Check --target, or use a larger sample."
+            f"The {role} {quoted(name)} is neither a number nor a few classes that each occur in "
+            f"{least} rows or more. Check --{role}, or use a larger sample."
         )
     classes = _codes(common)
     sizes = [value.rows for value in common]
     notes = []
     if len(common) < len(values):
-        notes.append("Rare values are left out, and rows that have them are not trained on.")
+        notes.append("Rare values are left out, and rows that have them are not used.")
     if missing:
         notes.append("Check that the codes under missing mean no answer.")
     if len(classes) == 2:
@@ -203,7 +218,12 @@ def _counts(column: ColumnProfile) -> dict[float, int]:
 
 
 def _number(
-    column: ColumnProfile, units: int, codes: list[Code], *, is_target: bool = False
+    column: ColumnProfile,
+    units: int,
+    codes: list[Code],
+    *,
+    is_target: bool = False,
+    keep_tails: bool = False,
 ) -> ColumnDescription | None:
     """Describe a numeric column by its bounds, or return None if it is constant.
 
@@ -220,7 +240,7 @@ def _number(
     if max(to_cover) - min(to_cover) < 1e-25:
         return None
     is_log = not is_target and is_heavy_tailed(to_cover)
-    low, high = round_bounds(to_cover, keep_tails=is_target or is_log)
+    low, high = round_bounds(to_cover, keep_tails=keep_tails or is_target or is_log)
     words = [v for v in column.values if v.number is None and v.units >= rare_below(units)]
     missing = [*codes, *_codes(_in_order(words))]
     notes = [_GUESSED] if missing else []

@@ -79,7 +79,7 @@ def compare_with_target(
             judged.append(ExcludedColumn(entry.name, _BLANK))
         elif len(elsewhere) and is_whole and filled == 1 and not np.ptp(own):
             judged.append(ExcludedColumn(entry.name, "constant wherever there is a target"))
-        elif _gives_away(entry, own, target, outcome[has_target]):
+        elif gives_away(entry, own, target, outcome[has_target]):
             leaks.append(entry.name)
             note = "; ".join(filter(None, [_LEAK, entry.note]))
             judged.append(dataclasses.replace(entry, note=note))
@@ -111,12 +111,21 @@ def _named(names: Sequence[str]) -> str:
 
 def read_column(entry: ColumnDescription, cells: Sequence[str], decimal: Mark) -> Floats:
     """Convert a column's cells to numbers as a site would, with NaN for missing ones."""
+    return _read(entry, cells, decimal)[0]
+
+
+def unknown_share(entry: ColumnDescription, cells: Sequence[str], decimal: Mark) -> float:
+    """Return the share of cells that hold something that the description does not cover."""
+    return float(_read(entry, cells, decimal)[1].mean())
+
+
+def _read(entry: ColumnDescription, cells: Sequence[str], decimal: Mark) -> tuple[Floats, Array]:
     reader = ColumnReader(entry.column, decimal)
     reader.add(cells)
-    return reader.finish()[0]
+    return reader.finish()[:2]
 
 
-def _gives_away(
+def gives_away(
     entry: ColumnDescription, values: Floats, target: ColumnDescription, outcome: Floats
 ) -> bool:
     """Whether knowing a value, or only that it is missing, all but settles the outcome."""

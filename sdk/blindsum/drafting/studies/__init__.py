@@ -1,0 +1,1 @@
+"""Drafting the jobs that train nothing: descriptions, regressions, survival and evaluations."""

@@ -1,0 +1,59 @@
+"""Adapting a column's description to estimates, which must neither clip values nor lose rows."""
+
+import dataclasses
+from collections.abc import Collection
+
+import numpy as np
+
+from blindsum.drafting.columns.bounds import round_bounds
+from blindsum.drafting.columns.judge import RARE_LEFT_OUT
+from blindsum.drafting.columns.relations import Cells, read_column, unknown_share
+from blindsum.drafting.entries import Code, ColumnDescription
+from blindsum_common.settings.columns import match_key
+from blindsum_common.tabular.reading.cells import cell_key
+
+_OTHER = "other"
+
+
+def with_other(entry: ColumnDescription, cells: Cells, least: float) -> ColumnDescription:
+    """Pool the values that are too rare to name, if more than a share `least` of rows have one.
+
+    Otherwise they count as missing, which changes the other categories' shares.
+    """
+    if entry.bounds or "*" in entry.categories:
+        return entry
+    if unknown_share(entry, *cells[entry.name]) <= least:
+        return entry
+    groups: dict[str, list[Code]] = {str(code): [code] for code in entry.categories}
+    label = next((it for it in groups if match_key(it) == _OTHER), _OTHER)
+    groups[label] = [*groups.get(label, []), "*"]
+    notes = [it for it in entry.note.split("; ") if it not in ("", RARE_LEFT_OUT)]
+    note = "; ".join([*notes, '"*" takes the rare values, and any that the sample lacks'])
+    return dataclasses.replace(entry, categories=groups, wildcards=True, note=note)
+
+
+def commonest(entry: ColumnDescription, cells: Cells) -> Code:
+    """Return the label of the category that most rows have, other than one of pooled values."""
+    values = read_column(entry, *cells[entry.name])
+    labels = [*entry.categories]
+    sizes = np.bincount(values[~np.isnan(values)].astype(np.int64), minlength=len(labels))
+    sizes[[*entry.column.prefixes.values()]] = 0
+    return labels[int(sizes.argmax())]
+
+
+def logarithm(entry: ColumnDescription, taken: Collection[str]) -> tuple[ColumnDescription, str]:
+    """Return a derived column that is a number's logarithm, and its expression.
+
+    `taken` holds the keys of the names that are in use.
+    """
+    name = f"log_{entry.name}"
+    while cell_key(name) in taken:
+        name += "_"
+    value = '"{}"'.format(entry.name.replace('"', '""'))
+    for code in entry.missing:
+        if not isinstance(code, str):
+            value = f"NULLIF({value}, {code})"
+    ends = np.log1p(entry.column.bounds).tolist()
+    bounds = round_bounds(dict.fromkeys(ends, 1000), keep_tails=True)
+    note = "; ".join(filter(None, ["derived, since a few values are far larger", entry.note]))
+    return ColumnDescription(name, bounds, note=note), f"LN({value} + 1)"
