@@ -102,4 +102,4 @@ def _evaluated(lines: list[Line]) -> Iterator[tuple[Key, str]]:
 
 
 def _in_group(name: str, group: str) -> str:
-    return name if group == ALL else f"{name}, in {group}"
+    return name if group == ALL else f"{name} in {group}"

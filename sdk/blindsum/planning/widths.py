@@ -119,7 +119,8 @@ def _site_names(job: Job, count: int) -> list[str]:
     if job.sites:
         return job.sites
     trainers = sorted(job.task.trainers(job)) if isinstance(job.task, EvaluateTask) else []
-    others = (name for n in itertools.count(1) if (name := f"site {n}") not in trainers)
+    word = "new site" if trainers else "site"
+    others = (name for n in itertools.count(1) if (name := f"{word} {n}") not in trainers)
     return [*itertools.islice(itertools.chain(trainers, others), count)]
 
 

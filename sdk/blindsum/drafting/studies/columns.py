@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from blindsum.drafting.columns.bounds import round_bounds
+from blindsum.drafting.columns.bounds import LARGEST, round_bounds
 from blindsum.drafting.columns.judge import RARE_LEFT_OUT
 from blindsum.drafting.columns.relations import Cells, read_column, unknown_share
 from blindsum.drafting.entries import Code, ColumnDescription
@@ -13,6 +13,30 @@ from blindsum_common.settings.columns import match_key
 from blindsum_common.tabular.reading.cells import cell_key
 
 _OTHER = "other"
+# A column has a long tail if one end is so many times as far from its median as the other.
+_SKEW = 2.5
+# An end that so many rows share is the end of a scale.
+_TIED = 5
+# With so many rows, `round_bounds` adds no margin of its own.
+_MANY_ROWS = 1000
+
+
+def with_headroom(entry: ColumnDescription, cells: Cells) -> ColumnDescription:
+    """Double the reach of a number's long upper tail.
+
+    The sites have more rows than the sample, and so larger values. Clipping those lowers a mean.
+    """
+    if entry.bounds is None:
+        return entry
+    values = read_column(entry, *cells[entry.name])
+    if not len(values := values[~np.isnan(values)].clip(*entry.bounds)):
+        return entry
+    least, median, most = np.quantile(values, [0, 0.5, 1]).tolist()
+    if most - median <= _SKEW * (median - least) or np.count_nonzero(values == most) >= _TIED:
+        return entry
+    low, high = entry.bounds
+    ends = dict.fromkeys([low, min(max(2 * most - median, high), LARGEST)], _MANY_ROWS)
+    return dataclasses.replace(entry, bounds=(low, round_bounds(ends, keep_tails=True)[1]))
 
 
 def with_other(entry: ColumnDescription, cells: Cells, least: float) -> ColumnDescription:
@@ -54,6 +78,6 @@ def logarithm(entry: ColumnDescription, taken: Collection[str]) -> tuple[ColumnD
         if not isinstance(code, str):
             value = f"NULLIF({value}, {code})"
     ends = np.log1p(entry.column.bounds).tolist()
-    bounds = round_bounds(dict.fromkeys(ends, 1000), keep_tails=True)
+    bounds = round_bounds(dict.fromkeys(ends, _MANY_ROWS), keep_tails=True)
     note = "; ".join(filter(None, ["derived, since a few values are far larger", entry.note]))
     return ColumnDescription(name, bounds, note=note), f"LN({value} + 1)"

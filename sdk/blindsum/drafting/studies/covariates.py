@@ -16,7 +16,8 @@ from blindsum_common.tabular.reading.header import quoted
 from blindsum_common.text import listing
 
 # Every term adds to the noise of all the others, so a draft stays well below the job's limit.
-MOST_UNASKED_TERMS, _MOST_OF_A_COLUMN = 30, 10
+# Hazard ratios bear fewer, since all that is known of them comes from the rows with an event.
+_MOST_IN_REGRESSION, _MOST_IN_SURVIVAL, _MOST_OF_A_COLUMN = 20, 12, 10
 # The share of rows that covariates may cost, by their missing values, without being asked for.
 _MOST_LOST = 0.1
 # A category settles the outcome if the other class is so much rarer in it than overall, although
@@ -92,8 +93,9 @@ class Covariates:
             return "named like an outcome"
         if _terms_of(entry) > _MOST_OF_A_COLUMN:
             return f"over {_MOST_OF_A_COLUMN} terms; merge its categories"
-        if self._terms + _terms_of(entry) > MOST_UNASKED_TERMS:
-            return f"the draft stops at {MOST_UNASKED_TERMS} terms; choose with --features"
+        most = _MOST_IN_SURVIVAL if self._is_survival else _MOST_IN_REGRESSION
+        if self._terms + _terms_of(entry) > most:
+            return f"the draft stops at {most} terms; choose with --features"
         values = self._read(entry)
         if flaw := self._flaw(entry, values):
             return flaw

@@ -10,7 +10,7 @@ from blindsum.drafting.draft import checked, distinct_features, no_columns
 from blindsum.drafting.entries import Code, ColumnDescription, ExcludedColumn, Setting, StudyDraft
 from blindsum.drafting.render import render_study
 from blindsum.drafting.studies import outcomes
-from blindsum.drafting.studies.columns import commonest, logarithm, with_other
+from blindsum.drafting.studies.columns import commonest, logarithm, with_headroom, with_other
 from blindsum.drafting.studies.covariates import Covariates
 from blindsum.drafting.studies.source import Role, Source, from_dictionary, from_sample
 from blindsum_common.algorithms.description.task import MOST_COLUMNS
@@ -85,12 +85,11 @@ def draft_study(
     source = read(path, question.roles, person, features, options)
 
     entries = [*filter(None, [_groups(source)]), *source.others]
-    if source.cells:
+    if cells := source.cells:
         least = 0 if question.kind == "describe" else _LEAST_POOLED
-        entries = [
-            with_other(it, source.cells, least) if isinstance(it, ColumnDescription) else it
-            for it in entries
-        ]
+        for place, entry in enumerate(entries):
+            if isinstance(entry, ColumnDescription):
+                entries[place] = with_headroom(with_other(entry, cells, least), cells)
     if question.kind == "describe":
         draft = _description(path, source, entries)
     else:
@@ -191,6 +190,8 @@ def _target(question: Question, source: Source) -> tuple[list[ColumnDescription]
             f"--family {question.family} needs a number, and {quoted(target.name)} is none "
             f"({target.reason}). Check --target, or remove --family."
         )
+    if source.cells:
+        target = with_headroom(target, source.cells)
     if question.event_values:
         target = outcomes.with_event_values(target, question.event_values)
     return [target], outcomes.target_settings(target, question.family, source.values(target))
