@@ -11,7 +11,7 @@ from blindsum_common.algorithms.studies.base import StudyTask
 from blindsum_common.algorithms.survival.task import SurvivalTask
 from blindsum_common.algorithms.validation.task import EvaluateTask, Trained
 from blindsum_common.arrays import Floats
-from blindsum_common.settings.columns import Column, Schema
+from blindsum_common.settings.columns import Column, Schema, Value
 from blindsum_common.tabular.network import forward
 
 EVENT_RATE = 0.3
@@ -94,10 +94,10 @@ class Population:
 
     def _effect_of(self, column: Column) -> Floats:
         """Return a number's slope, or each category's effect, for an effect of variance 1."""
-        effects = self._random.normal(size=len(column.groups) or 1)
+        effects: Floats = self._random.normal(size=len(column.groups) or 1)
         if not column.groups:
-            return np.sign(effects) * DEVIATIONS / np.ptp(column.bounds)
-        return (effects - effects.mean()) / (effects.std() or 1.0)
+            return np.copysign(DEVIATIONS / float(np.ptp(column.bounds)), effects)
+        return (effects - float(effects.mean())) / (float(effects.std()) or 1.0)
 
     def _independent(self, count: int) -> Floats:
         values = np.empty((count, len(self._covariates)))
@@ -172,7 +172,7 @@ def _follow_up_columns(task: SurvivalTask) -> Mapping[str, Column]:
     event = task.event.described()
     if numbers := task.event.numbers:
         censored = next(it for it in range(len(numbers) + 1) if it not in numbers)
-        groups = {"censored": [censored], "event": task.event.values}
+        groups: dict[str, list[Value]] = {"censored": [censored], "event": task.event.values}
         event = Column.model_construct(categories=groups, missing=task.event.missing)
     time = Column(min=0, max=task.time.max, missing=task.time.missing)
     return {task.time.column: time, task.event.column: event}

@@ -114,9 +114,9 @@ def read_column(entry: ColumnDescription, cells: Sequence[str], decimal: Mark) -
     return _read(entry, cells, decimal)[0]
 
 
-def unknown_share(entry: ColumnDescription, cells: Sequence[str], decimal: Mark) -> float:
-    """Return the share of cells that hold something that the description does not cover."""
-    return float(_read(entry, cells, decimal)[1].mean())
+def unknown_cells(entry: ColumnDescription, cells: Sequence[str], decimal: Mark) -> Array:
+    """Return which cells hold something that the description does not cover."""
+    return _read(entry, cells, decimal)[1]
 
 
 def _read(entry: ColumnDescription, cells: Sequence[str], decimal: Mark) -> tuple[Floats, Array]:

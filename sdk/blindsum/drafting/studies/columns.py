@@ -7,12 +7,14 @@ import numpy as np
 
 from blindsum.drafting.columns.bounds import LARGEST, round_bounds
 from blindsum.drafting.columns.judge import RARE_LEFT_OUT
-from blindsum.drafting.columns.relations import Cells, read_column, unknown_share
+from blindsum.drafting.columns.relations import Cells, read_column, unknown_cells
 from blindsum.drafting.entries import Code, ColumnDescription
 from blindsum_common.settings.columns import match_key
 from blindsum_common.tabular.reading.cells import cell_key
 
 _OTHER = "other"
+# Fewer rare values than this cost a model little, and would give a term that is mostly noise.
+_LEAST_POOLED_SHARE, _LEAST_POOLED_ROWS = 0.005, 5
 # A column has a long tail if one end is so many times as far from its median as the other.
 _SKEW = 2.5
 # An end that so many rows share is the end of a scale.
@@ -39,14 +41,15 @@ def with_headroom(entry: ColumnDescription, cells: Cells) -> ColumnDescription:
     return dataclasses.replace(entry, bounds=(low, round_bounds(ends, keep_tails=True)[1]))
 
 
-def with_other(entry: ColumnDescription, cells: Cells, least: float) -> ColumnDescription:
-    """Pool the values that are too rare to name, if more than a share `least` of rows have one.
+def with_other(entry: ColumnDescription, cells: Cells, *, in_model: bool) -> ColumnDescription:
+    """Pool the values that are too rare to name, as a category.
 
-    Otherwise they count as missing, which changes the other categories' shares.
+    As missing values they would change the other categories' shares, or cost a model their rows.
     """
     if entry.bounds or "*" in entry.categories:
         return entry
-    if unknown_share(entry, *cells[entry.name]) <= least:
+    rare = unknown_cells(entry, *cells[entry.name])
+    if rare.sum() < (max(_LEAST_POOLED_SHARE * len(rare), _LEAST_POOLED_ROWS) if in_model else 1):
         return entry
     groups: dict[str, list[Code]] = {str(code): [code] for code in entry.categories}
     label = next((it for it in groups if match_key(it) == _OTHER), _OTHER)
@@ -59,7 +62,7 @@ def with_other(entry: ColumnDescription, cells: Cells, least: float) -> ColumnDe
 def commonest(entry: ColumnDescription, cells: Cells) -> Code:
     """Return the label of the category that most rows have, other than one of pooled values."""
     values = read_column(entry, *cells[entry.name])
-    labels = [*entry.categories]
+    labels: list[Code] = [*entry.categories]
     sizes = np.bincount(values[~np.isnan(values)].astype(np.int64), minlength=len(labels))
     sizes[[*entry.column.prefixes.values()]] = 0
     return labels[int(sizes.argmax())]

@@ -38,7 +38,8 @@ class Covariates:
         self._cells = cells
         self._is_survival = len(outcomes) > 1
         self._outcomes = [(it, self._read(it)) for it in outcomes]
-        self._has_outcome: Array = ~np.isnan([values for _, values in self._outcomes]).any(axis=0)
+        outcome_values = np.column_stack([values for _, values in self._outcomes])
+        self._has_outcome: Array = np.asarray(~np.isnan(outcome_values).any(axis=1))
         self._complete = self._has_outcome
         self._design = np.empty((len(self._complete), 0))
         self._terms = 0

@@ -23,8 +23,6 @@ from blindsum_common.text import count_of, require_name
 
 Entries = list[ColumnDescription | ExcludedColumn]
 
-# A smaller share of rare values costs a model few rows, and would give a term that is mostly noise.
-_LEAST_POOLED = 0.005
 _CLIPPING = (
     "Numbers are clipped to min and max, so widen a range that the sites' values can pass. A value "
     "that is not among the categories counts as missing, as do codes listed as missing = [...]. If "
@@ -86,10 +84,10 @@ def draft_study(
 
     entries = [*filter(None, [_groups(source)]), *source.others]
     if cells := source.cells:
-        least = 0 if question.kind == "describe" else _LEAST_POOLED
         for place, entry in enumerate(entries):
             if isinstance(entry, ColumnDescription):
-                entries[place] = with_headroom(with_other(entry, cells, least), cells)
+                pooled = with_other(entry, cells, in_model=question.kind != "describe")
+                entries[place] = with_headroom(pooled, cells)
     if question.kind == "describe":
         draft = _description(path, source, entries)
     else:
