@@ -140,6 +140,13 @@ def test_an_event_is_named_only_where_its_coding_is_clear(draft, name, values, e
     assert task["time"] == {"column": "days", "max": 365}
 
 
+def test_the_horizon_is_a_time_that_enough_rows_reach(draft):
+    frame = patients(200).assign(days=[*range(1, 200), 5000], died=np.arange(200) % 2)
+    text = draft(frame, f"{SURVIVAL} --features arm")
+    assert task_of(text)["time"]["max"] == 190
+    assert "5% of the events come later" in text.replace("\n# ", " ")
+
+
 def test_covariates_that_would_spoil_a_model_are_used_only_if_asked_for(draft):
     frame, random = patients(), np.random.default_rng(1)
     frame = frame.assign(

@@ -1,13 +1,14 @@
 """The settings of a study's outcome: a regression's target, or a follow-up time and its event."""
 
 import dataclasses
+import math
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from decimal import ROUND_FLOOR, Context
 
 import numpy as np
 
-from blindsum.drafting.columns.bounds import round_bounds
 from blindsum.drafting.columns.classes import events_among
 from blindsum.drafting.entries import (
     Code,
@@ -29,8 +30,8 @@ _LOST = re.compile(r"lost( to follow.?up)?|ltfu")
 # Under such a name, 1 or yes may say that there was no event, as in CDISC's CNSR.
 _OPPOSITE_NAME = re.compile(r"(^| )(cens\w*|cnsr|alive|living|surviv(ed|or|al)?|\w*free)( |$)")
 _YES = re.compile(r"[0-9.]+|\w|yes|true|ja|oui|s[ií]")
-# If this share of the rows ends at the longest time, that is the planned end of follow-up.
-_PLANNED_END = 0.05
+# Beyond the time at which so few are still at risk, a curve is mostly noise.
+_AT_RISK_SHARE, _AT_RISK_ROWS = 0.05, 5
 _SHOWN = 12
 
 
@@ -122,18 +123,25 @@ def time_setting(time: ColumnDescription, times: Floats | None, events: Floats |
     """Return `task.time`. `times` and `events` are the sample's, with 1 for an event."""
     longest = time.column.bounds[1]
     comment = "Follow-up is censored at max, in the column's own unit. Set it to your horizon."
-    if times is not None and events is not None and (usable := times[times >= 0]).any():
-        values, rows = np.unique(usable, return_counts=True)
-        if rows[-1] >= max(_PLANNED_END * len(usable), 5):
-            longest = float(values[-1])
-        elif len(values) > 1:
-            longest = round_bounds(dict(zip(values.tolist(), rows.tolist(), strict=True)))[1]
+    if times is not None and events is not None:
+        longest = _horizon(np.sort(times[times > 0])) or longest
         if (later := times[events == 1] > longest).any():
             comment += f" In the sample, {percent(later.mean())} of the events come later."
     value = {"column": time.name, "max": tidy(longest)}
     if time.missing:
         comment += " Check that the codes under missing are no times."
     return Setting("time", value | ({"missing": time.missing} if time.missing else {}), comment)
+
+
+def _horizon(times: Floats) -> float | None:
+    """Return a round time at which some of these rising times are still followed, if any is."""
+    at_risk = max(math.ceil(_AT_RISK_SHARE * len(times)), _AT_RISK_ROWS)
+    if len(times) < 2 * at_risk:
+        return None
+    time = float(times[-at_risk])
+    if np.count_nonzero(times == time) >= at_risk:  # The planned end of follow-up, such as 365.
+        return time
+    return float(Context(prec=2, rounding=ROUND_FLOOR).create_decimal(repr(time)))
 
 
 def as_event(
