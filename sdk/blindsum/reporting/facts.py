@@ -12,12 +12,14 @@ from blindsum_common.algorithms.training.queries import assesses
 from blindsum_common.algorithms.validation.task import EvaluateTask
 from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.spec import Job
+from blindsum_common.privacy import accounting
 from blindsum_common.results.summary import MEANINGFUL_EPSILON, Summary, epsilon_text
 from blindsum_common.settings.columns import Column
 from blindsum_common.settings.data import data_of
 from blindsum_common.tabular.reading.expressions.program import Program
 from blindsum_common.text import count_of, listing
 
+_ORDERS = 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 63
 _SECURE_AGGREGATION = {
     "masking": "Each site's vector was masked, so that only a total could be opened",
     "sharing": "Each site's vector was secret-shared, so that only a total could be opened",
@@ -220,6 +222,12 @@ def combined_guarantee(histories: Sequence[JobHistory]) -> str:
         "is the sum of the epsilons, and of the deltas, that they were allowed. A site's ledger "
         "composes them more tightly, and also counts any other job on the same data."
     )
+    if planned := _planned_epsilon(jobs, delta):
+        epsilon = min(epsilon, planned)
+        text += (
+            " If no job's privacy settings depended on an earlier one's results, Rényi composition "
+            f"gives epsilon {epsilon_text(planned)} at the same delta."
+        )
     models = [it.job for it in starts]
     models += [job.task.model for job in jobs if isinstance(job.task, EvaluateTask)]
     if others := sorted({*models} - {it.summary.id for it in histories}):
@@ -227,6 +235,17 @@ def combined_guarantee(histories: Sequence[JobHistory]) -> str:
     if epsilon > MEANINGFUL_EPSILON:
         text += f" A bound above {MEANINGFUL_EPSILON} rules out almost nothing by itself."
     return text
+
+
+def _planned_epsilon(jobs: Sequence[Job], delta: float) -> float | None:
+    """The jobs' cost at their best Renyi order, or None if their settings do not give it."""
+    if any(job.noises_locally or job.privacy.unit == "site" for job in jobs):
+        return None
+    costs = [*map(calibration_of, jobs)]
+    return min(
+        accounting.epsilon(sum(it.ledger_divergence(order) for it in costs), order, delta)
+        for order in _ORDERS
+    )
 
 
 def safeguards(job: Job) -> Iterator[str]:

@@ -297,8 +297,8 @@ def test_a_federation_counts_its_rows_for_a_small_charge(tmp_path):
 
 
 def test_noise_never_turns_values_that_vary_into_a_mean_at_a_bound_or_no_deviation():
-    ranges, edge = np.array([[0.0, 1e5]]), np.array([140.0, -6.0, -2.0])
-    second, fourth = NoisyTotal(edge, 4.0), NoisyTotal(np.zeros(5), 10.0)
+    ranges, edge = np.array([[0.0, 1e5]]), np.array([[140.0, -6.0, -2.0]])
+    second, fourth = NoisyTotal(edge, 4.0), NoisyTotal(np.zeros((1, 5)), 10.0)
     found = Moments.of(second, fourth, ranges, (0.0, 1e5), spread=3e4)
     assert found.mean.withheld
     assert found.sd.withheld

@@ -4,6 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import dp_accounting
 import numpy as np
 import pandas as pd
 import pytest
@@ -301,6 +302,11 @@ def test_a_missing_or_changed_table_is_an_error(damage):
         exhibits_of(replace(history, tables=tables))
 
 
+def sigma_for(epsilon, delta):
+    accountant, event = dp_accounting.rdp.RdpAccountant, dp_accounting.GaussianDpEvent
+    return dp_accounting.calibrate_dp_mechanism(accountant, event, epsilon, delta)
+
+
 def test_a_combined_cost_is_the_sum_of_what_was_allowed_or_none():
     first = ran({"kind": "describe"}, {"epsilon": 0.5})
     # What a cancelled job last reported can be behind its sites' ledgers.
@@ -308,6 +314,12 @@ def test_a_combined_cost_is_the_sum_of_what_was_allowed_or_none():
     assert "at most epsilon 2.50 at delta 1.1e-05 for each record" in combined_guarantee(
         [first, second]
     )
+    gaussians = [
+        dp_accounting.GaussianDpEvent(sigma) for sigma in map(sigma_for, (0.5, 2), (1e-5, 1e-6))
+    ]
+    exact = dp_accounting.rdp.RdpAccountant().compose(dp_accounting.ComposedDpEvent(gaussians))
+    shown = re.search(r"composition gives epsilon ([\d.]+)", combined_guarantee([first, second]))
+    assert exact.get_epsilon(1.1e-5) <= float(shown[1]) < 1.03 * exact.get_epsilon(1.1e-5)
     assert "with epsilon at most 2.00 and" in methods_paragraph(second)
     for privacy in NO_DP, PRIVATE | {"unit": "person"}:
         assert not re.search(r"\d", combined_guarantee([first, ran(SURVIVAL, privacy)]))
