@@ -1,11 +1,11 @@
 """What a table job keeps of the earlier model that it starts from, beside the weights."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from blindsum_common.settings.job import JobSettings
-from blindsum_common.settings.toml import Section
+from blindsum_common.settings.toml import Name, Section
 
 # Arithmetic on numbers far outside this range is slower, and might be so for only some rows.
 _LEAST, _MOST = 1e-100, 1e100
@@ -18,6 +18,18 @@ class Scaling(BaseModel):
 
     centre: float
     scale: float
+
+
+class TrainingData(BaseModel):
+    """The units that one job trained on: all of a dataset at some sites, but a held-out share."""
+
+    model_config = Section.model_config
+
+    dataset: Name
+    sites: list[Name]
+    validation: float = Field(ge=0, le=1)
+    # Whose coins chose that share. Each job of an earlier release had coins of its own.
+    split: Literal["sites", "simulation", "earlier release"]
 
 
 class Start(BaseModel):
@@ -33,6 +45,7 @@ class Start(BaseModel):
     # and the least share of units that one held out.
     private: bool
     validation: float = Field(ge=0, le=1)
+    trained_on: list[TrainingData] = Field(default_factory=list)  # By each of those jobs.
     inputs: list[Scaling]
     limit: float = Field(gt=0, le=1e6)
     output_centre: list[float]

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from blindsum.models.trained import SIMULATOR, Remote, TrainedModel, trained_model
+from blindsum.models.trained import Remote, TrainedModel, trained_model, training_history
 from blindsum_common.algorithms.validation.task import EvaluateTask, Trained
 from blindsum_common.errors import InputError
 from blindsum_common.job.load import read_job
 from blindsum_common.job.spec import Job
 from blindsum_common.settings.defaults import task_kind
 from blindsum_common.settings.toml import validate
+from blindsum_common.tasks.start import TrainingData
 
 
 def load_with_model(
@@ -30,8 +31,11 @@ def load_with_model(
             f'{path}: add model = "..." under [task]: a job\'s id or a results folder.'
         )
     model = trained_model(reference, path.parent, remote)
-    raw["task"] = task | {"model": model.summary.id, "trained": _carried(model, simulated)}
-    job = validate(Job, _as_trained(raw, model.job), path)
+    raw = _as_trained(raw, model.job)
+    trained = _carried(model, raw["dataset"], simulated)
+    job = validate(
+        Job, raw | {"task": task | {"model": model.summary.id, "trained": trained}}, path
+    )
     if isinstance(job.task, EvaluateTask) and simulated is False:
         why = job.task.trained.why_none_held_out
         if why and job.task.trainers(job) and not job.sites:
@@ -44,55 +48,55 @@ def load_with_model(
     return job
 
 
-def held_out_warning(job: Job, sites: Mapping[str, Path], split: str | None) -> str | None:
-    """What must hold for a simulation to find a model's held-out units. Raises if it cannot."""
+def held_out_warning(job: Job, sites: Mapping[str, Path]) -> str | None:
+    """What must hold for a simulation to find a model's held-out units."""
     task = job.task
     if not (isinstance(task, EvaluateTask) and job.training.validation):
         return None
     if not any(site in sites for site in task.trainers(job)):
         return None
-    if split and task.columns and job.privacy.unit != "person":
-        raise InputError(
-            f"--split copies only the job's columns, so with {task.by!r} among them it would not "
-            "hold out the units that training did. Train and evaluate with a file for each site."
-        )
     return (
         "Sites find their held-out units only if they are given as in training: the same files, "
         "or the same --data and --split."
     )
 
 
-def _carried(model: TrainedModel, simulated: bool | None) -> dict[str, Any]:
-    lost = ""
-    if not model.summary.holds_out_by_coins:
-        lost = "earlier release"
-    elif simulated is not None and simulated != (model.summary.submitter == SIMULATOR):
-        lost = "not simulated" if simulated else "simulated"
+def _carried(model: TrainedModel, dataset: object, simulated: bool | None) -> dict[str, Any]:
+    """The job's `Trained`. A site that trained a starting model has trained this one too."""
+    history = training_history(model.job, model.summary)
+    if simulated is None:  # A job that will not run is taken to be where the model was trained.
+        simulated = history[-1].split == "simulation"
+    here = "simulation" if simulated else "sites"
+    jobs = _jobs_on(dataset, history, here) or _jobs_on(model.job.dataset, history, here)
+    why = {"sites": "not simulated", "simulation": "simulated"}
+    lost = [it.split for it in jobs if it.split != here]
     return {
         "preprocessing": model.preprocessing.model_dump(mode="json"),
         "weights": Trained.encoded(model.preprocessing, model.tensors),
-        "dataset": model.job.dataset,
-        "sites": model.summary.sites,
-        "validation": model.job.training.validation,
-        "split_lost": lost,
+        "dataset": jobs[-1].dataset,
+        "sites": sorted({site for it in jobs for site in it.sites}),
+        "validation": min(it.validation for it in jobs),
+        "split_lost": why.get(lost[0], lost[0]) if lost else "",
     }
+
+
+def _jobs_on(dataset: object, history: list[TrainingData], here: str) -> list[TrainingData]:
+    """The jobs that trained on a dataset, as far as they concern the sites that will score it.
+
+    A simulated site is taken for a real one, or the reverse, only if they have the same name.
+    """
+    jobs = [it for it in history if it.dataset == dataset]
+    alike = [it for it in jobs if (it.split == "simulation") == (here == "simulation")]
+    sites = {site for it in [*alike, *jobs[-1:]] for site in it.sites}
+    return [it for it in jobs if sites.intersection(it.sites)]
 
 
 def _as_trained(raw: dict[str, Any], trained: Job) -> dict[str, Any]:
     """Take from the model's job what the file leaves unsaid: the rows, and whose they are."""
     raw = {"dataset": trained.dataset, "seed": trained.seed} | raw
-    privacy, data = raw.get("privacy", {}), raw.get("data", {})
+    privacy = raw.get("privacy", {})
     if isinstance(privacy, dict) and trained.privacy.unit == "person" and "unit" not in privacy:
         raw["privacy"] = {"unit": "person", "person": trained.privacy.person} | privacy
-    earlier = trained.model_dump(mode="json", exclude_none=True).get("data")
-    if earlier and isinstance(data, dict) and isinstance(own := data.get("derive", {}), dict):
-        derived = earlier.get("derive", {})
-        for name in derived.keys() & own.keys():
-            if derived[name] != own[name]:
-                raise InputError(
-                    f"The model derives {name!r} itself. Remove it from [data.derive]."
-                )
-        raw["data"] = earlier | data | {"derive": derived | own}
     return raw
 
 

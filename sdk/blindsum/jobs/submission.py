@@ -10,6 +10,7 @@ import safetensors.numpy
 from blindsum.jobs.traffic import expected_traffic, traffic_line
 from blindsum.models.start import resolve_start
 from blindsum.models.trained import Remote
+from blindsum_common.algorithms.validation.task import EvaluateTask
 from blindsum_common.errors import InputError
 from blindsum_common.job.checks import require_working_rule
 from blindsum_common.job.cost import calibration_of
@@ -48,7 +49,7 @@ class Submission:
         if isinstance(job.task, TableTask) and job.task.start is not None:
             task = job.task.model_copy(update={"start": None})
             if job.trains:
-                task, tensors = resolve_start(job.task, folder, remote)
+                task, tensors = resolve_start(job.task, job.data, folder, remote)
                 weights = safetensors.numpy.save(tensors)
             job = job.model_copy(update={"task": task})
         package = JobPackage(
@@ -113,6 +114,8 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
         lines.append(traffic_line(study, expected_traffic(study, job.roster_size(enrolled))))
     if isinstance(job.task, TableTask) and isinstance(job.task.start, Start):
         warnings.append(" ".join(job.task.start.caveats(job)))
+    if isinstance(job.task, EvaluateTask):
+        lines += job.task.caveats(job)
     if not job.masked:
         warnings.append("Without masking, the coordinator sees each site's own update.")
     if job.aggregation.protocol == "homomorphic":

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
-from blindsum.models.trained import SIMULATOR, Remote, trained_job
+from blindsum.models.trained import SIMULATOR, Remote, trained_job, training_history
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.metrics import higher_is_better
 from blindsum_common.metrics.estimates import Z
 from blindsum_common.results.summary import Scores, Summary, epsilon_text
+from blindsum_common.settings.columns import match_key
+from blindsum_common.settings.data import with_data
+from blindsum_common.tabular.reading.cells import cell_key
+from blindsum_common.tabular.reading.expressions.program import Expression, Program
 from blindsum_common.tasks.table import TableTask
 from blindsum_common.text import aligned, listing
 
@@ -96,7 +100,9 @@ class Comparison:
         scores = {
             it.reference: value * (1 if higher_is_better(it.job, metric) else -1)
             for it in candidates
-            if (value := it.summary.metrics.get(metric)) is not None and _is_final(it.summary)
+            if (value := it.summary.metrics.get(metric)) is not None
+            and _is_final(it.summary)
+            and not _saw_held_out(it)
         }
         if differences or len(scores) < 2:
             return cls(candidates, metric, differences, notes)
@@ -147,7 +153,9 @@ class Comparison:
         elif self.best:
             verdict = [f"Best by {self.metric}: {self.best}", *(it.text() for it in self.leads)]
         else:
-            verdict = [f"Fewer than two jobs have a final {self.metric}, so none is called best."]
+            verdict = [
+                f"Fewer than two jobs can be ranked by {self.metric}, so none is called best."
+            ]
         return [*aligned(rows), "", *verdict, *self.notes]
 
 
@@ -167,15 +175,33 @@ def _is_final(summary: Summary) -> bool:
     return summary.metrics_round == summary.rounds
 
 
-def _row_filter(candidate: Candidate) -> str:
-    """The job's filter, with the derived columns on which that or its target may depend."""
-    data = candidate.job.model_dump(mode="json").get("data") or {}
-    terms, derived = [data.get("where") or "none"], dict(sorted(data.get("derive", {}).items()))
-    for _ in range(len(derived)):
-        text = " ".join([candidate.task.target, *terms]).casefold()
-        used = [name for name in derived if name.casefold() in text]
-        terms += [f"{name} = {derived.pop(name)}" for name in used]
-    return ", with ".join(terms)
+def _definitions(candidate: Candidate) -> list[Expression]:
+    """The job's filter, after the derivations on which that or its target depends."""
+    program = Program.of(with_data(candidate.task, candidate.job.data))
+    needed = program.only([candidate.task.target], where=True)
+    return [*(it for _, it in sorted(needed.derived.items())), *filter(None, [needed.where])]
+
+
+def _null_codes(candidate: Candidate) -> str:
+    """The `missing` codes that those expressions read as NULL, which change who passes."""
+    named = {key for it in _definitions(candidate) for key in it.names}
+    codes = (
+        f"{cell_key(name)} {sorted(map(match_key, column.missing))}"
+        for name, column in candidate.task.columns.items()
+        if column.missing and cell_key(name) in named
+    )
+    return ", ".join(sorted(codes)) or "none"
+
+
+def _saw_held_out(candidate: Candidate) -> bool:
+    """Whether a model that the job started from was trained on units that the job held out."""
+    *earlier, own = training_history(candidate.job, candidate.summary)
+    return any(
+        it.dataset == own.dataset
+        and not {*it.sites}.isdisjoint(own.sites)
+        and (it.validation < own.validation or it.split != own.split)
+        for it in earlier
+    )
 
 
 def _target(candidate: Candidate) -> str:
@@ -191,11 +217,13 @@ def _split(candidate: Candidate) -> str:
     return "a simulation's" if candidate.summary.submitter == SIMULATOR else "the sites' own"
 
 
+_FILTER = "row filter or derived target"
 _MUST_AGREE: dict[str, Callable[[Candidate], str]] = {
     "dataset": lambda it: it.job.dataset,
     "sites": lambda it: ", ".join(sorted(it.summary.sites)),
     "target": _target,
-    "row filter": _row_filter,
+    _FILTER: lambda it: "; ".join(f"{e.key} = {e.text}" for e in _definitions(it)) or "none",
+    "missing codes behind the row filter or the target": _null_codes,
     "validation share": lambda it: str(it.job.training.validation),
     "split": _split,
     "unit that scores are averaged over": lambda it: (
@@ -207,27 +235,39 @@ _MUST_AGREE: dict[str, Callable[[Candidate], str]] = {
 def _differences(candidates: Sequence[Candidate]) -> list[str]:
     found = []
     for what, describe in _MUST_AGREE.items():
-        jobs: dict[str, list[str]] = {}
-        for candidate in candidates:
-            jobs.setdefault(describe(candidate), []).append(candidate.reference)
+        jobs: dict[object, list[Candidate]] = {}
+        for it in candidates:
+            meaning = (
+                tuple(e.meaning for e in _definitions(it)) if what == _FILTER else describe(it)
+            )
+            jobs.setdefault(meaning, []).append(it)
         if len(jobs) > 1:
-            each = (f"{value[:300]} ({listing(these, 5)})" for value, these in jobs.items())
+            each = (
+                f"{describe(these[0])[:300]} ({listing([it.reference for it in these], 5)})"
+                for these in jobs.values()
+            )
             found.append(f"They differ in {what}: {'; '.join(each)}.")
     return found
 
 
 def _notes(candidates: Sequence[Candidate], metric: str) -> list[str]:
     notes = []
-    for reference, job, summary in candidates:
+    for candidate in candidates:
+        reference, job, summary = candidate
         if not job.training.validation:
             notes.append(f"{reference} has no scores: it was trained with validation = 0.")
         elif not _is_final(summary):
             notes.append(f"{reference} is not ranked: it ended before its last model was scored.")
+        elif _saw_held_out(candidate):
+            notes.append(
+                f"{reference} is not ranked: it started from a model that was trained on some of "
+                "its held-out units."
+            )
         elif why := summary.metrics_withheld.get(metric):
             notes.append(f"{reference} is not ranked, and its {metric} is withheld: {why}.")
     if all(it.summary.submitter == SIMULATOR for it in candidates):
         notes.append(
-            "Simulations hold out the same units only if their sites had the same files. With "
-            "--split, that needs the same columns and seed."
+            "Simulations hold out the same units only if their sites had the same files, or the "
+            "same --data, --split and seed."
         )
     return notes

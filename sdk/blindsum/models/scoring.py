@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 
 from blindsum.models.subgroups import exact_groups, figure_lines, subgroups
 from blindsum_common.algorithms.validation.tables import calibration_rows, evaluation_rows
-from blindsum_common.algorithms.validation.task import DEFAULT_THRESHOLDS, thresholds_problem
+from blindsum_common.algorithms.validation.task import thresholds_problem
 from blindsum_common.arrays import Array, Floats, Singles
 from blindsum_common.errors import InputError
 from blindsum_common.results.summary import MODEL_FILE, PREPROCESSING_FILE
@@ -105,11 +105,9 @@ def evaluate(
     outputs, target = model.outputs(rows.values[usable]), rows.target[usable]
     members = {}
     if by is not None:
-        opened = settle_for(table, [by, *task.described], options)
-        found = subgroups(table, opened, by, model.preprocessing)
+        found = subgroups(table, options, by, model.preprocessing, rows)
         members = {name: own[usable] for name, own in found.items()}
-    cuts = sorted({*(thresholds or DEFAULT_THRESHOLDS)})
-    groups = exact_groups(model.preprocessing, outputs, target, members, cuts)
+    groups = exact_groups(model.preprocessing, outputs, target, members, thresholds)
     labels = list(task.outcome.groups)
     if not labels:
         classes, subject = {}, task.target

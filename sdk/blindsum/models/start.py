@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from blindsum.models.trained import Remote, TrainedModel, trained_model
+from blindsum.models.trained import Remote, TrainedModel, trained_model, training_history
 from blindsum_common.arrays import Singles
 from blindsum_common.errors import InputError
-from blindsum_common.settings.columns import Column, match_key
+from blindsum_common.settings.columns import Column, Schema, match_key
+from blindsum_common.settings.data import Data, with_data
 from blindsum_common.settings.toml import validate
 from blindsum_common.tabular.network import layer_widths
+from blindsum_common.tabular.reading.expressions.program import Program
 from blindsum_common.tabular.reading.header import quoted
 from blindsum_common.tasks.start import Start
 from blindsum_common.tasks.table import TableTask
@@ -16,13 +18,17 @@ from blindsum_common.text import listing
 
 
 def resolve_start(
-    task: TableTask, folder: Path, remote: Remote | None
+    task: TableTask, data: Data, folder: Path, remote: Remote | None
 ) -> tuple[TableTask, dict[str, Singles]]:
     """Return the task with the earlier model's scaling in place of its name, and its weights."""
     if not isinstance(task.start, str):
         raise InputError("task.start should be a job's id or a results folder, in quotes.")
     earlier = trained_model(task.start, folder, remote)
-    if differences := [*_differences(task, earlier.preprocessing.task)]:
+    differences = [
+        *_differences(task, earlier.preprocessing.task),
+        *_derivation_differences(with_data(task, data), earlier.preprocessing.table_schema),
+    ]
+    if differences:
         more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
         raise InputError(
             f"The job cannot start from {task.start}: {'; '.join(differences[:5])}{more}. "
@@ -38,7 +44,8 @@ def _start_of(earlier: TrainedModel, reference: str) -> Start:
         private, validation = private and before.private, min(validation, before.validation)
     scaling = earlier.preprocessing.model_dump(include={*Start.model_fields})
     origin = {"job": earlier.summary.id, "private": private, "validation": validation}
-    return validate(Start, origin | scaling, reference)
+    history = {"trained_on": [it.model_dump() for it in training_history(job, earlier.summary)]}
+    return validate(Start, origin | history | scaling, reference)
 
 
 def _differences(here: TableTask, there: TableTask) -> Iterator[str]:
@@ -62,6 +69,15 @@ def _differences(here: TableTask, there: TableTask) -> Iterator[str]:
         if key in theirs:
             columns = here.columns[name], there.columns[theirs[key]]
             yield from _column_differences(quoted(name), *columns, "categories")
+
+
+def _derivation_differences(here: Schema, there: Schema) -> Iterator[str]:
+    """Compare the derivations behind the features and the target. The cohort may be another."""
+    ours, theirs = (Program.of(it).only(it.described, where=False).derived for it in (here, there))
+    for key, either in {**theirs, **ours}.items():
+        if key not in ours or key not in theirs or ours[key].meaning != theirs[key].meaning:
+            now, then = (quoted(it[key].text) if key in it else "not used" for it in (ours, theirs))
+            yield f"{either.key} is {now} here and {then} there"
 
 
 def _column_differences(name: str, here: Column, there: Column, groups_key: str) -> Iterator[str]:

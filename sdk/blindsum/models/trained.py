@@ -22,6 +22,7 @@ from blindsum_common.results.summary import (
 )
 from blindsum_common.settings.toml import validate
 from blindsum_common.tabular.preprocessing import Preprocessing
+from blindsum_common.tasks.start import Start, TrainingData
 from blindsum_common.tasks.table import TableTask
 
 SIMULATOR = "the simulator"  # The submitter of every simulated job.
@@ -67,6 +68,21 @@ def trained_job(reference: str, folder: Path, remote: Remote | None = None) -> t
         job, summary = _read_job(folder / reference)
     _require_model(reference, job, summary)
     return job, summary
+
+
+def training_history(job: Job, summary: Summary) -> list[TrainingData]:
+    """What trained a job's model: the jobs that it started from, in order, and then its own."""
+    start = job.task.start if isinstance(job.task, TableTask) else None
+    simulated = summary.submitter == SIMULATOR
+    own = TrainingData(
+        dataset=job.dataset,
+        sites=summary.sites,
+        validation=job.training.validation,
+        split="simulation" if simulated else "sites",
+    )
+    if not summary.holds_out_by_coins:
+        own = own.model_copy(update={"split": "earlier release"})
+    return [*(start.trained_on if isinstance(start, Start) else []), own]
 
 
 def _coordinator_of(reference: str, folder: Path, remote: Remote | None) -> Remote | None:

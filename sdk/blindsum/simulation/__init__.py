@@ -64,7 +64,7 @@ def simulate(
         loaded = load_with_model(Path(job), overrides, remote, simulated=True)
         options = FormOptions(**{"columns": columns, **(form or {})})
         paths = _paths(sites, split, loaded, options, scratch)
-        if (caveat := held_out_warning(loaded, paths, split)) and not quiet:
+        if (caveat := held_out_warning(loaded, paths)) and not quiet:
             warn(caveat)
         run: Callable[[SimulatedFederation, Path, Show], tuple[Summary, str]]
         if engine == "processes":
@@ -88,7 +88,7 @@ def simulate(
         sampled = loaded.training.selected < 1 and not loaded.sites and len(paths) > _FEW_SITES
         lazy = sampled and engine != "processes"
         simulated = SimulatedFederation(
-            scratch, loaded, Path(job).parent, paths, options, on_demand=lazy
+            scratch, loaded, Path(job).parent, paths, options, on_demand=lazy, remote=remote
         )
         check_writable(Path(out))
         show: Show = lambda lines, summary: None  # noqa: E731

@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from blindsum.jobs.submission import Submission
-from blindsum.models.trained import SIMULATOR
+from blindsum.models.trained import SIMULATOR, Remote
 from blindsum.simulation.split import Split
 from blindsum_client.connection.joining import enrolment_request, save_enrolment
 from blindsum_client.daemon.admission import Terms
@@ -56,6 +56,7 @@ class SimulatedFederation:
         options: FormOptions = NO_OPTIONS,
         *,
         on_demand: bool = False,
+        remote: Remote | None = None,
     ) -> None:
         """`source` is the job file's folder, and `data` each site's dataset by name.
 
@@ -72,7 +73,7 @@ class SimulatedFederation:
         self.data, self.on_demand = data, on_demand
         self._options = options
         self.root = root
-        self.submission = Submission.build(job, source)
+        self.submission = Submission.build(job, source, remote)
         self._terms = Terms.of(job)
         self._code_hash = Study.parse("job", self.submission.package).code_hash
         self._person = job.privacy.person if job.privacy.unit == "person" else None

@@ -13,7 +13,7 @@ from blindsum_common.algorithms.validation import tables
 from blindsum_common.algorithms.validation.figures import GroupFigures
 from blindsum_common.algorithms.validation.histogram import Histogram
 from blindsum_common.algorithms.validation.tables import EXTERNAL, HELD_OUT, MISSING, Group
-from blindsum_common.algorithms.validation.task import DEFAULT_THRESHOLDS, EvaluateTask
+from blindsum_common.algorithms.validation.task import EvaluateTask
 from blindsum_common.arrays import Floats, Indices, Singles
 from blindsum_common.metrics.estimates import scores_of
 from blindsum_common.model.manifest import FlatModel
@@ -35,6 +35,9 @@ SCORES = "score histogram"
 # Without DP: the number of rows, and of pairs of rows that are one person's.
 _PAIRS = "pairs"
 _SITES_SHOWN = 30
+_POOLED = (
+    f'Those figures pool two kinds of unit. Only the group "{EXTERNAL}" is an external validation.'
+)
 
 
 class _Stratum(NamedTuple):
@@ -94,11 +97,14 @@ class Validation(StudyAlgorithm[EvaluateTask]):
             for role in (EXTERNAL, HELD_OUT)
         }
         idle = [] if self._held_out else by_role.pop(HELD_OUT)
+        pooled = [_POOLED] if by_role[EXTERNAL] and by_role.get(HELD_OUT) else []
+        lines = [*pooled, *self._sites_lines(by_role, idle), *tables.headlines(groups[1:])]
         summary = scores_of(overall).model_dump() | {
             "metrics_round": 1,
-            "headlines": [*self._sites_lines(by_role, idle), *tables.headlines(groups[1:])],
+            "headlines": lines,
             "figures": {
                 "model": self.task.model,
+                "metrics_of": groups[0].units,
                 "external_sites": by_role[EXTERNAL],
                 "held_out_sites": by_role.get(HELD_OUT, []),
                 "unscored_sites": idle,
@@ -110,13 +116,19 @@ class Validation(StudyAlgorithm[EvaluateTask]):
         return tables.files(self._groups(self.restore(saved)))
 
     def methods(self, summary: Summary) -> str:
+        external = "the sites that had not trained it"
+        if self._trained_on_other_data(summary.sites):
+            external = (
+                f'the dataset "{self.job.dataset}", which had not trained it, at sites that '
+                "included some whose other data had"
+            )
         places = {
-            "external_sites": "all eligible rows of the sites that had not trained it ({})",
+            "external_sites": f"all eligible rows of {external} ({{}})",
             "held_out_sites": f"the {self.task.trained.validation:.0%} of units that had been held "
             "out at random from training at the sites that had trained it ({})",
         }
         scored = [
-            text.format(", ".join(map(str, sites)))
+            text.replace("({})", f"({', '.join(map(str, sites))})")
             for key, text in places.items()
             if isinstance(sites := summary.figures.get(key), list) and sites
         ]
@@ -150,9 +162,8 @@ class Validation(StudyAlgorithm[EvaluateTask]):
 
     @cached_property
     def _histogram(self) -> Histogram:
-        thresholds = DEFAULT_THRESHOLDS if self.task.thresholds is None else self.task.thresholds
         model = self.task.trained.preprocessing
-        return Histogram(model, sorted({*thresholds}), private=self.job.privacy.enabled)
+        return Histogram(model, self.task.thresholds, private=self.job.privacy.enabled)
 
     @cached_property
     def _tensors(self) -> dict[str, Singles]:
@@ -245,13 +256,16 @@ class Validation(StudyAlgorithm[EvaluateTask]):
         }
         return [f"{kind}: {listing(it, _SITES_SHOWN)}" for kind, it in kinds.items() if it]
 
+    def _trained_on_other_data(self, sites: Sequence[str]) -> list[str]:
+        return [] if self._trainers else sorted({*self.task.trained.sites}.intersection(sites))
+
     def _warnings(self, sites: Sequence[str]) -> dict[str, str]:
         trained, warnings = self.task.trained, {}
         if not self._held_out and self._trainers.intersection(sites):
             warnings["held out"] = (
                 f"the sites that trained scored nothing: {trained.why_none_held_out}"
             )
-        if not self._trainers and (both := sorted({*trained.sites}.intersection(sites))):
+        if both := self._trained_on_other_data(sites):
             warnings["dataset"] = (
                 f"{listing(both, _SITES_SHOWN)} trained the model on the dataset "
                 f'"{trained.dataset}", and scored all of "{self.job.dataset}". Any rows that are '

@@ -8,7 +8,7 @@ import numpy as np
 
 from blindsum_common.algorithms.validation.counts import TOO_NOISY, Counts, estimate
 from blindsum_common.arrays import Floats
-from blindsum_common.metrics.estimates import Estimate
+from blindsum_common.metrics.estimates import Estimate, Z
 
 _MOST_POINTS = 10
 _LEAST_UNITS_A_POINT = 20
@@ -17,6 +17,7 @@ _LEAST_SIGNAL_A_POINT = 10
 # A slope or an intercept says nothing if its interval is wider than this.
 _WIDEST = 2.0
 _NEWTON_STEPS = 50
+_HALVINGS = 16
 _ALL_ALIKE = "the predictions hardly vary"
 
 
@@ -103,8 +104,27 @@ def logistic_intercept(counts: Counts, scores: Floats, positive: Floats) -> Esti
     design = np.ones((len(scores), 1))
     if (fit := _logistic(counts, design, scores, positive)) is None:
         return _no_fit(counts)
-    variances = _variances(counts, design, expit(scores + fit), positive)
-    return _coefficient(counts, float(fit[0]), *variances)
+    value, units = float(fit[0]), counts.cells.sum(axis=0)
+    sampling, noise = _variances(counts, design, fitted := expit(scores + fit), positive)
+    found = _coefficient(counts, value, sampling, noise)
+    if found.withheld or not counts.noisy:
+        return found
+    # With few cases, noise that raises their count also narrows Wald's interval. So invert the
+    # score test, whose variance is that at each true value.
+    dispersion = sampling * float(units @ (fitted * (1 - fitted)))
+
+    def end(outside: float) -> float:
+        inside = value
+        for _ in range(_HALVINGS):
+            risks = expit(scores + (middle := (inside + outside) / 2))
+            variance = dispersion * max(float(units @ (risks * (1 - risks))), 0.0)
+            variance += counts.noise(positive - risks)
+            fits = counts.total(positive - risks) ** 2 <= Z**2 * variance
+            inside, outside = (middle, outside) if fits else (inside, middle)
+        return outside
+
+    found = replace(found, low=end(value - 2 * _WIDEST), high=end(value + 2 * _WIDEST))
+    return counts.unless_wider(found, _WIDEST)
 
 
 def linear_slope(counts: Counts, predicted: Floats, errors: Floats) -> Estimate:

@@ -12,12 +12,13 @@ from functools import cached_property
 import numpy as np
 
 from blindsum_common.arrays import Array, Floats
-from blindsum_common.metrics.estimates import Estimate, score_interval
+from blindsum_common.metrics.estimates import Estimate, Z, score_interval
 
 # A count is clear of the noise if it is this many of its standard deviations.
 CLEAR = 3.0
 # The widest interval, for a share, that says anything.
-WIDEST_SHARE = 0.5
+_WIDEST = 0.5
+_TOO_FEW = "there are too few units"
 TOO_NOISY = "there are too few units for this much privacy noise"
 _LEAST_COUNT = 1e-6
 # No end of an interval is looked for further than this many standard deviations from its value.
@@ -74,14 +75,11 @@ class Counts:
             return self.too_few(what)
         size = self.total(among)
         examples, chosen = size * self.examples_each, np.multiply(among, of, dtype=float)
+        noise = self._ratio_noise(chosen, among)
         found = estimate(
-            self.total(chosen) / size,
-            lambda true: true * (1 - true) / examples,
-            self._ratio_noise(chosen, among),
-            0.0,
-            1.0,
+            self.total(chosen) / size, lambda true: true * (1 - true) / examples, noise, 0.0, 1.0
         )
-        return self.unless_wider(found, WIDEST_SHARE)
+        return self.unless_vague(found, 0.25 / examples, noise(0.5))
 
     def ratio(self, values: Array, per: Array | float = 1.0, *, positive: bool) -> Estimate:
         """One total over another, which must be `clear`. By default it is the mean of `values`.
@@ -100,8 +98,17 @@ class Counts:
     def unless_wider(self, found: Estimate, widest: float) -> Estimate:
         """Withhold a noisy figure whose interval is too wide. An exact one is always given."""
         if self.noisy and not found.withheld and not found.high - found.low <= widest:
-            why = TOO_NOISY if found.noise > found.sampling else "there are too few units"
-            return Estimate.without_value(why)
+            return Estimate.without_value(TOO_NOISY if found.noise > found.sampling else _TOO_FEW)
+        return found
+
+    def unless_vague(self, found: Estimate, sampling: float, noise: float) -> Estimate:
+        """Withhold a noisy share if one of a half, with these variances, would say nothing.
+
+        Its own interval cannot decide. That is narrowest near 0 and 1, so of figures that are
+        mostly withheld, those that were given would be the ones that chance had pushed there.
+        """
+        if self.noisy and not found.withheld and not 2 * Z * math.sqrt(sampling + noise) <= _WIDEST:
+            return Estimate.without_value(TOO_NOISY if noise > sampling else _TOO_FEW)
         return found
 
     def _ratio_noise(self, values: Array, per: Array | float) -> Callable[[float], float]:

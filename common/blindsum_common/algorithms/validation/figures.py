@@ -9,10 +9,11 @@ import numpy as np
 
 from blindsum_common.algorithms.validation import calibration
 from blindsum_common.algorithms.validation.calibration import CalibrationPoint
-from blindsum_common.algorithms.validation.counts import WIDEST_SHARE, Counts, estimate
-from blindsum_common.arrays import Array, Floats
+from blindsum_common.algorithms.validation.counts import TOO_NOISY, Counts, estimate
+from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.metrics.auc import area_under_curve
 from blindsum_common.metrics.estimates import Estimate, Z
+from blindsum_common.tabular.preprocessing import Preprocessing
 
 # The rows of a table of counts by class: first the negatives, then the positives.
 SECOND_ROW = np.array([[0.0], [1.0]])
@@ -37,16 +38,30 @@ class GroupFigures:
     curve: Sequence[CalibrationPoint] = ()
 
 
+def thresholds_of(model: Preprocessing, asked: Sequence[float] | None) -> list[float]:
+    """The thresholds that were asked for, or else the one at which the prediction changes."""
+    if len(model.task.outcome.groups) != 2:
+        return []
+    first, second = model.class_weights or (1.0, 1.0)
+    return sorted({*asked}) if asked else [first / (first + second)]
+
+
+def classes_at(model: Preprocessing, scores: Floats) -> Indices:
+    """The class that a model of two classes predicts at each of these log odds."""
+    return model.predicted_classes(-np.logaddexp(0, scores[:, None] * [1, -1]))
+
+
 def logit(probability: float) -> float:
     return math.log(probability / (1 - probability))
 
 
 def binary_figures(
-    counts: Counts, scores: Floats, bounded: Floats, thresholds: Sequence[float]
+    counts: Counts, scores: Floats, bounded: Floats, chosen: Array, thresholds: Sequence[float]
 ) -> GroupFigures:
     """The figures of counts by class, and by log odds. `scores` gives each column's, rising.
 
     `bounded` is the scores without the far tails, where there may be much noise and few units.
+    `chosen` is the class that the model predicts in each column.
     """
     names: list[tuple[str, float | None]] = [(name, None) for name in (*_BINARY, *_CALIBRATION)]
     names += [(name, threshold) for threshold in thresholds for name in _AT_THRESHOLD]
@@ -59,7 +74,7 @@ def binary_figures(
         _auc(counts),
         _positive_mean(counts, losses),
         _positive_mean(counts, np.square(positive - risk), most=1.0),
-        counts.share(1.0, (scores > 0) == positive, "units"),
+        counts.share(1.0, chosen == positive, "units"),
         _average_precision(counts),
         calibration.logistic_slope(counts, bounded, positive),
         calibration.logistic_intercept(counts, bounded, positive),
@@ -102,8 +117,12 @@ def numeric_figures(
     squares, wide_squares = (np.square(it) - rounding for it in (errors, wide))
     mae = _positive_mean(counts, np.abs(errors), np.abs(wide))
     bias = _hull(*(counts.ratio(it, positive=False) for it in (errors, wide)))
+    square = _positive_mean(counts, squares, wide_squares)
+    # Noise can make a mean square look large beside itself. The mean error is a steadier scale.
+    if square.noise > max((mae.value or 0.0) ** 2, (square.value or 0.0) / 5):
+        square = Estimate.without_value(TOO_NOISY)
     found = [
-        _root(_positive_mean(counts, squares, wide_squares)),
+        _root(square),
         mae,
         counts.unless_wider(bias, 4 * (mae.value or 0.0)),
         calibration.linear_slope(counts, predicted, errors),
@@ -164,7 +183,8 @@ def _auc(counts: Counts) -> Estimate:
         return counts.noise(gradient) + float(product)
 
     found = area_under_curve(negatives, positives, noise, counts.examples_each)
-    return counts.unless_wider(found, WIDEST_SHARE)
+    by_chance = (1 / negatives.sum() + 1 / positives.sum()) / 12 / counts.examples_each
+    return counts.unless_vague(found, float(by_chance), found.noise**2)
 
 
 def _average_precision(counts: Counts) -> Estimate:
@@ -206,4 +226,4 @@ def _average_precision(counts: Counts) -> Estimate:
         top = min(max(float(precision[0]), 0.0), 1.0)
         hidden = max(float(found[first]), 0.0) / cases * (1 - top) / 2
         result = replace(result, high=min(result.high + hidden / 2, 1.0))
-    return counts.unless_wider(result, WIDEST_SHARE)
+    return counts.unless_vague(result, 0.25 / examples, noise)

@@ -71,17 +71,23 @@ class Axis:
 class Histogram:
     """The histogram of one model's scores. Without DP its cells are many, and hold plain counts."""
 
-    def __init__(self, model: Preprocessing, thresholds: Sequence[float], *, private: bool) -> None:
+    def __init__(
+        self, model: Preprocessing, thresholds: Sequence[float] | None, *, private: bool
+    ) -> None:
         self._model = model
-        self._thresholds = thresholds
+        self._thresholds = figures.thresholds_of(model, thresholds)
         self._classes = len(model.task.outcome.groups)
         self.left = Axis(np.array([0.0, 1.0]))
         if self._classes == 2:
             prior = min(max(model.output_centre[0], -10.0), 10.0)
             far = 16 if private else 60
-            knots = _knots(prior, 0.5, prior - far, prior + far, 63 if private else 8191)
-            cuts = np.array([0.0, *map(figures.logit, thresholds)])
-            knots = np.unique(np.concatenate([knots, cuts - _GAP, cuts, [_GAP]]))
+            # Coarse cells flatten the slope and the AUC, most of all at a site whose risks are far
+            # from the prior. The variance of the noise grows only with the logarithm of their number.
+            knots = _knots(prior, 1.0, prior - far, prior + far, 255 if private else 8191)
+            own = figures.thresholds_of(model, None)
+            cuts = np.array([*map(figures.logit, own + self._thresholds)])
+            # A score on a threshold is flagged, and one on the model's own is of the first class.
+            knots = np.unique(np.concatenate([knots, cuts - _GAP, cuts, cuts[:1] + _GAP]))
         elif self._classes:
             knots = _knots(0.0, 0.1, 0.0, 20 if private else 100, 32 if private else 4096)
         else:
@@ -108,7 +114,8 @@ class Histogram:
         if self._classes == 2:
             return self.left.vectors(rows.target), self.right.vectors(model.log_odds(outputs))
         logs, classes = model.log_probabilities(outputs), rows.target.astype(np.int64)
-        correct, losses = logs.argmax(axis=1) == classes, -logs[np.arange(len(logs)), classes]
+        correct = model.predicted_classes(logs) == classes
+        losses = -logs[np.arange(len(logs)), classes]
         return self.left.vectors(1.0 * correct), self.right.vectors(losses)
 
     def figures(self, total: Floats, noise: float, examples_each: float = 1.0) -> GroupFigures:
@@ -120,7 +127,8 @@ class Histogram:
         knots = self.right.knots
         bounded, wide = _without_tails(counts, knots, axis=1)
         if self._classes == 2:
-            return figures.binary_figures(counts, knots, bounded, self._thresholds)
+            chosen = figures.classes_at(self._model, knots)
+            return figures.binary_figures(counts, knots, bounded, chosen, self._thresholds)
         if self._classes:
             return figures.multiclass_figures(counts, SECOND_ROW, bounded, wide)
         predicted = _without_tails(counts, self.left.knots, axis=0)[0][:, None]

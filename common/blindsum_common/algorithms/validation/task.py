@@ -16,6 +16,7 @@ from blindsum_common.arrays import Singles
 from blindsum_common.errors import InputError
 from blindsum_common.settings.aggregation import MAX_MEMBERS
 from blindsum_common.settings.columns import Column, Schema, match_key
+from blindsum_common.settings.data import with_data
 from blindsum_common.settings.job import JobSettings
 from blindsum_common.settings.toml import AnyCase, Name, Section
 from blindsum_common.tabular.network import table_manifest
@@ -23,11 +24,13 @@ from blindsum_common.tabular.preprocessing import Preprocessing
 
 MOST_WEIGHTS = 500_000
 MOST_THRESHOLDS = 20
-DEFAULT_THRESHOLDS = (0.5,)
 
 
 class Trained(Section):
-    """A model, and who trained it. Sites cannot check the latter, and no guarantee rests on it."""
+    """A model, and who trained it or any model that it started from.
+
+    Sites cannot check who did, and no guarantee rests on it.
+    """
 
     preprocessing: Preprocessing
     # Every tensor as little-endian float32, in base64. Empty in a job's published settings.
@@ -70,7 +73,7 @@ class Trained(Section):
     def why_none_held_out(self) -> str:
         """Why the sites that trained the model have nothing to score. Empty if they have."""
         if not self.validation:
-            return "the model was trained with validation = 0, so no units were held out"
+            return "the model, or one that it started from, was trained with validation = 0"
         return {
             "": "",
             "simulated": "the model was trained in a simulation, which holds out other units "
@@ -117,7 +120,12 @@ class EvaluateTask(StudyTask):
     def _check(self) -> Self:
         model = self.trained.preprocessing.task
         known = {match_key(name) for name in model.described}
-        for name in self.columns:
+        for name, column in self.columns.items():
+            if column.missing:  # The model's expressions would read those cells as NULL.
+                raise ValueError(
+                    f"remove `missing` from {name!r}. A value that is in none of its categories "
+                    'is in the group "missing"'
+                )
             if match_key(name) in known:
                 raise ValueError(
                     f"the model already describes {name!r}, so remove it from [task.columns]. "
@@ -143,8 +151,10 @@ class EvaluateTask(StudyTask):
         return raw | {"training": raw["training"] | {"validation": share}}
 
     def schema_at(self, site: str) -> Schema:
+        """The model's columns and then `by`, with the model's own derivations and cohort."""
         model = self.trained.preprocessing.task
-        return _Schema({**model.columns, **self.columns}, model.target, model.outcome)
+        columns = _Schema({**model.columns, **self.columns}, model.target, model.outcome)
+        return with_data(columns, self.trained.preprocessing.data)
 
     @property
     def shows_sites(self) -> bool:
@@ -160,6 +170,19 @@ class EvaluateTask(StudyTask):
     def trainers(self, job: JobSettings) -> frozenset[str]:
         """The sites at which this job's dataset trained the model."""
         return frozenset(self.trained.sites if job.dataset == self.trained.dataset else ())
+
+    def caveats(self, job: JobSettings) -> list[str]:
+        """What the submitter should know of the rows that will be scored, before any is read."""
+        found, cohort = [], self.trained.preprocessing.data.where
+        if cohort and job.data.where not in (None, cohort):
+            found.append(f"Rows must pass both data.where and the model's own filter: {cohort}")
+        trainers = self.trainers(job)
+        if job.training.validation and trainers.intersection(job.sites or trainers):
+            found.append(
+                "A site that trained finds its held-out units by their person's ID, or else by "
+                "their cells. If those have changed since, it also scores rows that trained."
+            )
+        return found
 
     def problem(self, job: JobSettings) -> str | None:
         sites, why = job.sites or [], self.trained.why_none_held_out

@@ -36,6 +36,18 @@ class Expression:
         """The columns that it names, by their `cell_key`."""
         return {cell_key(it.word): it.word for it in self.steps if it.operation == "column"}
 
+    @property
+    def meaning(self) -> tuple[object, ...]:
+        """A value that is equal for expressions that differ only in layout or in names' case."""
+        return tuple(
+            (
+                it.operation,
+                it.takes,
+                cell_key(it.word) if it.operation == "column" else it.constants,
+            )
+            for it in self.steps
+        )
+
 
 @dataclass(frozen=True)
 class Program:
