@@ -28,7 +28,7 @@ from blindsum_common.tabular.reading.rows import Rows
 
 
 class Case(NamedTuple):
-    """Made-up rows, whose outcome follows the model's output with 0.8 times its slope."""
+    """Made-up rows, whose outcome follows the model's output with some error in its slope."""
 
     epsilon: float
     rows: int
@@ -36,6 +36,7 @@ class Case(NamedTuple):
     prior: float = -1.0  # The model's output for a typical row of those that trained it.
     shift: float = 0.0  # How far these rows' outputs are from that.
     spread: float = 1.3  # Their standard deviation.
+    slope: float = 0.8
     each: int = 0  # Under person privacy, each person's rows.
 
 
@@ -45,6 +46,7 @@ CASES = {
     "rare-3": Case(3, 12000, prior=-4.5),
     "rare-1": Case(1, 12000, prior=-4.5),
     "shifted": Case(3, 30000, prior=-4.0, shift=3.0, spread=0.5),
+    "steep": Case(3, 3000, spread=0.5, slope=2.5),
     "persons": Case(3, 3000, each=3),
     "classes": Case(3, 3000, classes=3),
     "number-3": Case(3, 3000, classes=0),
@@ -73,7 +75,7 @@ def rows_of(case, count, random):
     each = case.each or 1
     marker = np.repeat(random.normal(0, case.spread, count // each), each)
     luck = random.logistic(size=count // each) if case.classes else random.standard_t(6, count)
-    target = 0.8 * marker + case.prior + case.shift + 0.2 + np.repeat(luck, each)
+    target = case.slope * marker + case.prior + case.shift + 0.2 + np.repeat(luck, each)
     if case.classes:
         target = 1.0 * np.digitize(target, [0] if case.classes == 2 else [-2, 0])
     group = np.repeat(random.random(count // each) < 0.05, each)

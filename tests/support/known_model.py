@@ -5,6 +5,9 @@ import io
 import json
 
 import numpy as np
+import statsmodels.api as sm
+from scipy.special import expit, softmax
+from sklearn import metrics
 
 from blindsum.jobs.submission import Submission
 from blindsum.simulation.in_memory import run_in_memory
@@ -69,9 +72,9 @@ def study_of(task, sites="abc", **privacy):
     return Study.parse("job", Submission.build(job_of(task, sites, **privacy), None).package)
 
 
-def rows_of(kind, count, random, each=0):
+def rows_of(kind, count, random, each=0, spread=1.3):
     """The outcome has 0.8 times the model's slope. With `each`, a person has so many equal rows."""
-    marker = random.normal(0, 1.3, count).astype(np.float32).astype(float)
+    marker = random.normal(0, spread, count).astype(np.float32).astype(float)
     signal = 0.8 * marker + PRIOR + 0.2
     target = {
         "binary": lambda: signal + random.logistic(size=count) > 0,
@@ -88,6 +91,39 @@ def rows_of(kind, count, random, each=0):
         person_ids=[*map(str, range(count))] if each else (),
         contents=random.integers(2**63, size=len(at), dtype=np.uint64),
     )
+
+
+def expected_of(kind, marker, target, thresholds=(0.5,)):
+    """The model's figures on some rows, by scikit-learn and statsmodels."""
+    score, found = marker + PRIOR, {"count": len(target)}
+    if kind == "multiclass":
+        shares = softmax(np.outer(marker, [-1, 0, 1]), axis=1)
+        accuracy = metrics.accuracy_score(target, shares.argmax(axis=1))
+        return found | {"accuracy": accuracy, "loss": metrics.log_loss(target, shares)}
+    if kind == "number":
+        return found | {
+            "rmse": metrics.root_mean_squared_error(target, score),
+            "mae": metrics.mean_absolute_error(target, score),
+            "bias": np.mean(score - target),
+            "calibration_slope": sm.OLS(target, sm.add_constant(score)).fit().params[1],
+        }
+    risk, level = expit(score), sm.GLM(target, score * 0 + 1, sm.families.Binomial(), score)
+    for cut in thresholds:
+        flagged = risk >= cut
+        precision, recall, *_ = metrics.precision_recall_fscore_support(target, flagged)
+        names = (f"{it} at {cut}" for it in ("specificity", "sensitivity", "npv", "precision"))
+        found |= zip(names, [*recall, *precision], strict=True)
+    return found | {
+        "prevalence": target.mean(),
+        "auc": metrics.roc_auc_score(target, score),
+        "loss": metrics.log_loss(target, risk),
+        "brier": metrics.brier_score_loss(target, risk),
+        "accuracy": metrics.accuracy_score(target, score > 0),
+        "average_precision": metrics.average_precision_score(target, score),
+        "calibration_slope": sm.Logit(target, sm.add_constant(score)).fit(disp=0).params[1],
+        "calibration_intercept": level.fit().params[0],
+        "observed_over_expected": target.sum() / risk.sum(),
+    }
 
 
 def evaluated(study, tables, random):

@@ -78,6 +78,7 @@ def test_sites_get_no_path_and_refuse_one(job):
         ({"task.columns.bmi": {"min": 9, "max": 70}}, "that model lacks 'bmi'"),
         ({"task.columns": dict(reversed(COLUMNS.items()))}, "another order"),
         ({"task.classes": dict(reversed(TARGETS["binary"]["classes"].items()))}, "the classes"),
+        ({"data.derive.age": "years + 1"}, "data.derive.age is 'years . 1' here and not used"),
         ({"task.start": "../nowhere"}, "There is no folder"),
     ],
 )

@@ -82,7 +82,7 @@ class Histogram:
             prior = min(max(model.output_centre[0], -10.0), 10.0)
             far = 16 if private else 60
             # Coarse cells flatten the slope and the AUC, most of all at a site whose risks are far
-            # from the prior. The variance of the noise grows only with the logarithm of their number.
+            # from the prior. The noise's variance grows only with the logarithm of their number.
             knots = _knots(prior, 1.0, prior - far, prior + far, 255 if private else 8191)
             own = figures.thresholds_of(model, None)
             cuts = np.array([*map(figures.logit, own + self._thresholds)])
