@@ -6,8 +6,9 @@ variances: that of sampling, since the counts are multinomial, and that of the p
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -54,6 +55,13 @@ class Counts:
         left, right = self.covariance
         spread = left @ (weights * np.ones_like(self.cells)) @ right
         return float(np.sum(spread * (weights if others is None else others)))
+
+    def coarser(self, joined: int) -> Self:
+        """The same counts, with each run of so many columns added up."""
+        runs = np.arange(self.cells.shape[1]) // joined
+        join = np.eye(runs[-1] + 1)[runs]
+        noise = self.covariance and (self.covariance[0], join.T @ self.covariance[1] @ join)
+        return replace(self, cells=self.cells @ join, covariance=noise)
 
     def sampling(self, gradient: Array) -> float:
         """The sampling variance of a figure with this gradient, which scaling all counts keeps."""

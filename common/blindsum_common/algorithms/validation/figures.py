@@ -20,6 +20,9 @@ SECOND_ROW = np.array([[0.0], [1.0]])
 _AT_THRESHOLD = "sensitivity", "specificity", "precision", "npv"
 _BINARY = "prevalence", "auc", "loss", "brier", "accuracy", "average_precision"
 _CALIBRATION = "calibration_slope", "calibration_intercept", "observed_over_expected"
+_CELLS_JOINED = 4
+# A mean square needs this many units for each standard deviation of the noise in their count.
+_LEAST_SIGNAL_FOR_SQUARES = 60
 
 
 class Figure(NamedTuple):
@@ -118,8 +121,8 @@ def numeric_figures(
     mae = _positive_mean(counts, np.abs(errors), np.abs(wide))
     bias = _hull(*(counts.ratio(it, positive=False) for it in (errors, wide)))
     square = _positive_mean(counts, squares, wide_squares)
-    # Noise can make a mean square look large beside itself. The mean error is a steadier scale.
-    if square.noise > max((mae.value or 0.0) ** 2, (square.value or 0.0) / 5):
+    # If its own interval decided, the few that were given would be those that noise had inflated.
+    if counts.size < _LEAST_SIGNAL_FOR_SQUARES * math.sqrt(counts.noise(1.0)):
         square = Estimate.without_value(TOO_NOISY)
     found = [
         _root(square),
@@ -169,22 +172,27 @@ def _root(squared: Estimate) -> Estimate:
 def _auc(counts: Counts) -> Estimate:
     if absent := calibration.absent_class(counts, SECOND_ROW):
         return absent
+    by_chance = float(np.sum(1 / counts.cells.sum(axis=1))) / 12 / counts.examples_each
+    # This noise grows with the number of cells, so a small group is better off with coarser ones.
+    if (product := _product_of_noises(counts)) > by_chance / 10:
+        counts = counts.coarser(_CELLS_JOINED)
+        product = _product_of_noises(counts)
     negatives, positives = counts.cells
-    # The AUC multiplies the two classes' counts, and so their noises too.
-    product = 0.0
-    if counts.covariance is not None:
-        classes, scores = counts.covariance
-        places = np.arange(len(scores))
-        ranked = np.sign(places[:, None] - places) / 2 @ scores
-        product = -np.trace(ranked @ ranked) * classes[0, 0] * classes[1, 1]
-        product /= (negatives.sum() * positives.sum()) ** 2
+    found = area_under_curve(
+        negatives, positives, lambda slopes: counts.noise(slopes) + product, counts.examples_each
+    )
+    return counts.unless_vague(found, by_chance, found.noise**2)
 
-    def noise(gradient: Floats) -> float:
-        return counts.noise(gradient) + float(product)
 
-    found = area_under_curve(negatives, positives, noise, counts.examples_each)
-    by_chance = (1 / negatives.sum() + 1 / positives.sum()) / 12 / counts.examples_each
-    return counts.unless_vague(found, float(by_chance), found.noise**2)
+def _product_of_noises(counts: Counts) -> float:
+    """The variance that the AUC gains by multiplying the two classes' noisy counts."""
+    if counts.covariance is None:
+        return 0.0
+    classes, scores = counts.covariance
+    places = np.arange(len(scores))
+    ranked = np.sign(places[:, None] - places) / 2 @ scores
+    pairs = np.prod(counts.cells.sum(axis=1))
+    return float(-np.sum(ranked * ranked.T) * classes[0, 0] * classes[1, 1] / pairs**2)
 
 
 def _average_precision(counts: Counts) -> Estimate:
