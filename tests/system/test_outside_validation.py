@@ -64,6 +64,11 @@ def test_a_model_is_fetched_and_validated_at_a_site_that_did_not_train_it(tmp_pa
         assert found["external"]["count"]["value"] == pytest.approx(1000, abs=15)
         assert found["external"]["auc"]["value"] == pytest.approx(local["auc"], abs=0.05)
         assert found["held-out"]["count"]["value"] == pytest.approx(400, abs=100)
+        federation.enrol("viewer", "viewer")
+        lead, viewer = (CoordinatorClient(tmp_path / name) for name in ("lead", "viewer"))
+        assert lead.status(third).headlines
+        for summary in viewer.status(third), [*viewer.watch(third)][-1][1], *viewer.jobs():
+            assert (summary.headlines, summary.figures) == ([], {})
         for site in "ad":
             (account,) = (it for it in federation.budget(site).accounts if it.job_id == third)
             assert account.training == pytest.approx(account.rdp_budget, rel=0.01)

@@ -174,7 +174,7 @@ def report(
     histories = [JobHistory.ask(remote, it) if remote else JobHistory.read(Path(it)) for it in jobs]
     for it in histories:
         if it.denial:
-            warn(f"The report has only the main results of {it.summary.id}. {it.denial}")
+            warn(f"The report lacks the results of {it.summary.id}. {it.denial}")
     paths = write_report(histories, out or Path("report" if several else jobs[0]))
     note("Wrote {} and {}.".format(*paths))
     if json and several:

@@ -24,7 +24,7 @@ from blindsum_common.tabular.network import forward, initial_tensors
 from blindsum_common.tabular.preprocessing import Preprocessing
 from blindsum_common.tabular.reading.form import NO_OPTIONS, FormOptions
 from blindsum_common.tabular.reading.report import describe_fit, outside_cohort
-from blindsum_common.tabular.settling.settle import load_rows, settle_for
+from blindsum_common.tabular.settling.settle import load_rows
 from blindsum_common.text import count_of, printable
 
 _WEIGHTS = Path(MODEL_FILE).name

@@ -83,7 +83,7 @@ def columns(job: Job) -> Iterator[tuple[str, str, str]]:
 def flows(job: Job, summary: Summary) -> Iterator[tuple[str, str, str]]:
     """Yield each flow of data in the job: its sender, its recipient, and what was sent."""
     yield from _flows_of_work(job, summary)
-    shown = "scores and any assessment" if job.task.has_model else "warnings and the main results"
+    shown = "scores and any assessment" if job.task.has_model else "warnings and any overall scores"
     yield "The coordinator", "Analysts, viewers and sites", f"Status, {shown}"
 
 

@@ -24,11 +24,8 @@ def exhibits_of(history: JobHistory) -> list[Exhibit]:
     if history.job.task.has_model:
         return []
     if history.denial:
-        text = (
-            "There are no tables or figures, since the coordinator did not send the results. "
-            f"{history.denial} The job's status gives these main results:"
-        )
-        return [Remark(text, [it.strip() for it in summary.headlines])]
+        text = "There are no tables or figures, since the coordinator did not send the results."
+        return [Remark(f"{text} {history.denial}")]
     if not history.tables and summary.state != "finished":
         return [Remark("There are no results." if summary.ended else "There are no results yet.")]
     try:

@@ -104,11 +104,13 @@ class Service(CoordinatorServiceServicer):
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         async with self._call(context, MEMBERS) as caller:
             jobs = self._coordinator.store.newest(_LISTED_JOBS)
-            return pb.ListJobsResponse(jobs=[_status(job) for job in jobs if _may_see(caller, job)])
+            seen = [self._status(caller, job) for job in jobs if _may_see(caller, job)]
+            return pb.ListJobsResponse(jobs=seen)
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
         async with self._call(context, MEMBERS) as caller:
-            return pb.GetJobResponse(status=_status(self._visible(caller, request.job_id)))
+            summary = self._visible(caller, request.job_id)
+            return pb.GetJobResponse(status=self._status(caller, summary))
 
     async def WatchJob(  # type: ignore[override]
         self, request: pb.WatchJobRequest, context: Context
@@ -117,25 +119,24 @@ class Service(CoordinatorServiceServicer):
             self._visible(caller, request.job_id)
             after = min(request.after_round, 2**31 - 1)
             async for lines, summary in self._coordinator.watch(request.job_id, after):
-                await context.write(pb.WatchJobResponse(rounds=lines, status=_status(summary)))
+                status = self._status(caller, summary)
+                await context.write(pb.WatchJobResponse(rounds=lines, status=status))
 
     async def CancelJob(
         self, request: pb.CancelJobRequest, context: Context
     ) -> pb.CancelJobResponse:
         async with self._call(context, ["analyst"]) as analyst:
             await self._coordinator.cancel(request.job_id, analyst.name)
-            return pb.CancelJobResponse(status=_status(self._coordinator.summary(request.job_id)))
+            summary = self._coordinator.summary(request.job_id)
+            return pb.CancelJobResponse(status=self._status(analyst, summary))
 
     async def FetchJob(  # type: ignore[override]
         self, request: pb.FetchJobRequest, context: Context
     ) -> None:
         async with self._call(context, ["analyst", "site"]) as caller:
             summary = self._visible(caller, request.job_id)
-            if caller.role == "site" and caller.name not in (*summary.sites, *summary.fetchers):
-                raise DeniedError(f"{caller.name} took no part in this job, so cannot fetch it.")
-            fetchers = self._coordinator.store.study(summary.id).job.fetchers
-            if fetchers is not None and caller.name not in (*fetchers, summary.submitter):
-                raise DeniedError(f"{caller.name} is not among this job's `fetchers`.")
+            if why := self._why_not_fetch(caller, summary):
+                raise DeniedError(why)
             audit = self._coordinator.audit
             audit.record("download", job=summary.id, member=caller.name, rounds=summary.rounds)
             files = self._coordinator.export(request.job_id).files()
@@ -160,10 +161,25 @@ class Service(CoordinatorServiceServicer):
             raise unknown_job(job_id)
         return summary
 
+    def _why_not_fetch(self, caller: Credential, summary: Summary) -> str | None:
+        if caller.role == "viewer":
+            return "A viewer cannot fetch results."
+        if caller.role == "site" and caller.name not in (*summary.sites, *summary.fetchers):
+            return f"{caller.name} took no part in this job, so cannot fetch it."
+        if caller.name in (summary.submitter, *summary.fetchers):
+            return None
+        fetchers = self._coordinator.store.study(summary.id).job.fetchers
+        if fetchers is not None and caller.name not in fetchers:
+            return f"{caller.name} is not among this job's `fetchers`."
+        return None
+
+    def _status(self, caller: Credential, summary: Summary) -> pb.JobStatus:
+        """A job's status. It has a study's estimates only for those who may fetch them."""
+        if (summary.headlines or summary.figures) and self._why_not_fetch(caller, summary):
+            summary = summary.model_copy(update={"headlines": [], "figures": {}})
+        text = summary.model_dump_json()
+        return pb.JobStatus(job_id=summary.id, state=summary.state, summary=text)
+
 
 def _may_see(caller: Credential, job: Summary) -> bool:
     return caller.role != "site" or caller.name in (*job.accepted, *job.fetchers)
-
-
-def _status(summary: Summary) -> pb.JobStatus:
-    return pb.JobStatus(job_id=summary.id, state=summary.state, summary=summary.model_dump_json())

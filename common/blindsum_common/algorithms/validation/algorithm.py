@@ -136,7 +136,7 @@ class Validation(StudyAlgorithm[EvaluateTask]):
             f"The model of job {self.task.model} was evaluated, without refitting, on "
             f"{', and on '.join(scored) or 'no units'}.",
             "Rows without a usable outcome were left out.",
-            "Sites contributed to one secure sum, a histogram of the model's scores, from which "
+            "Sites contributed to one sum, a histogram of the model's scores, from which "
             "every figure was computed.",
         ]
         if (classes := len(self.task.trained.preprocessing.task.outcome.groups)) == 2:
