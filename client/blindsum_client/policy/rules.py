@@ -190,7 +190,7 @@ class Policy(Section):
                 "allow_unmasked",
                 job.masked
                 and job.task.separates_sites(job)
-                and not (privacy.enabled or self.allow_unmasked),
+                and not (protects(job, unit) or self.allow_unmasked),
                 "this site needs differential privacy in a job with figures for each site",
             ),
             (

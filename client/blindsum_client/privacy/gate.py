@@ -85,6 +85,9 @@ class Gate:
                 units = max(round(units + secret_generator().normal(0, sigma)), math.ceil(sigma))
             else:
                 self._charge("training", None, "size", None)
+                # An exact size is the site's own count of any cohort, so only weights get it.
+                if not (self._job.task.has_model or self._job.task.separates_sites(self._job)):
+                    units = 1
             self._declared = min(units, layout.MAX_UNITS)
             self._ledger.note(self._study.id, declared=self._declared)
         return self._declared

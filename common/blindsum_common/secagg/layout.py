@@ -12,6 +12,7 @@ from blindsum_common.errors import ProtocolError
 from blindsum_common.privacy.query import Parameters, Query, Segment
 from blindsum_common.secagg import quantization
 from blindsum_common.secagg.noise_shares import shares_added
+from blindsum_common.settings.columns import MAX_ROWS
 from blindsum_common.settings.compression import MIN_NOISE_STEPS
 from blindsum_common.settings.job import JobSettings
 from blindsum_common.settings.privacy import MAX_CLIP, MIN_CLIP
@@ -168,6 +169,8 @@ def _most_units(job: JobSettings, plan: Plan, query: Query) -> float:
     """A public bound on how many clipped contributions are in a noised total."""
     if not job.privacy.per_example:
         return len(plan.roster)
+    if not query.needs_target:  # Sites declare only the units that have one.
+        return max(len(plan.roster) * MAX_ROWS, 10 * _declared(plan))
     # Sites declare their training part, and the validation part can be the larger one.
     odds = job.training.validation / (1 - job.training.validation)
     factor = {"training": 1.0, "validation": max(1.0, odds), "all": 1 + odds}[query.split]

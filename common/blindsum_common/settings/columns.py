@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Discriminator, Field, PlainValidator, Tag, 
 from blindsum_common.arrays import Floats
 from blindsum_common.settings.toml import AnyCase, Section, is_unset
 
+MAX_ROWS = 20_000_000
 MAX_COLUMNS = 2_000
 MAX_CATEGORIES = 20_000
 MAX_PREFIX_LENGTH = 20

@@ -108,7 +108,8 @@ def _flows_of_work(job: Job, summary: Summary) -> Iterator[tuple[str, str, str]]
     # A sum that failed has still left the sites.
     if summary.state != "finished":
         noise += "; as far as the job came"
-    if job.privacy.unit != "site" and summary.accepted:
+    declares = job.privacy.enabled or job.task.has_model or job.task.separates_sites(job)
+    if job.privacy.unit != "site" and declares and summary.accepted:
         yield "Each site", "The coordinator and the other sites", f"Its size, {noise}"
     for what in sent:
         yield "The sites", "The coordinator", f"{what}: {whose}, {noise}"
@@ -164,7 +165,11 @@ def recipients(job: Job, summary: Summary) -> str:
     only = f"Only {', '.join([summary.submitter, *job.fetchers])} may fetch {them}"
     if job.trains:
         return f"{holds}, and sites saw it in training. {only}."
-    return f"{holds}. {only}, but the job's status shows the main ones to others."
+    if isinstance(job.task, EvaluateTask):
+        return f"{holds}. {only}, but the job's status shows the overall scores to others."
+    if isinstance(job.task, ModelTask) and job.task.columns:
+        return f"{holds}, and sites saw the coefficients as they were fitted. {only}."
+    return f"{holds}. {only}."
 
 
 def guarantee(job: Job, summary: Summary) -> str:

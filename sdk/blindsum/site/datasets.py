@@ -119,7 +119,12 @@ def _date_lines(form: Form) -> Iterator[str]:
         yield (
             f"The file does not show how the dates in {listing(unsettled, _SHOWN)} are written. "
             "For jobs to use them, run `client update` with --dates day-first or --dates "
-            "month-first."
+            "month-first, or with --dates NAME=ORDER where that has not settled one."
+        )
+    if empty := [quoted(name) for name, it in dates.items() if it == "empty"]:
+        yield (
+            f"No row has a value in {listing(empty, _SHOWN)}. Analysts can tell that, and which "
+            "columns hold dates, unless you keep those back."
         )
 
 

@@ -1,4 +1,5 @@
 import io
+import re
 from pathlib import Path
 
 import numpy as np
@@ -302,3 +303,13 @@ def test_noise_never_turns_values_that_vary_into_a_mean_at_a_bound_or_no_deviati
     found = Moments.of(second, fourth, ranges, (0.0, 1e5), spread=3e4)
     assert found.mean.withheld
     assert found.sd.withheld
+
+
+def test_without_noise_no_site_sends_its_own_count_of_a_cohort(tmp_path):
+    job, sites = table_study(tmp_path, rows=50)
+    job.write_text('name = "n"\ndataset = "d"\ndata.where = "age > 50"\ntask.kind = "describe"')
+    federation = Federation(job, sites, {"privacy.unit": "none"})
+    count = federation.run().figures["counts"]["all"]["value"]
+    assert count == sum((pd.read_csv(path).age > 50).sum() for path in sites.values()) > 20
+    frames = "".join(str(frame) for site in sites for frame in federation.received[site])
+    assert {*re.findall(r"units: (\d+)", frames)} == {"1"}

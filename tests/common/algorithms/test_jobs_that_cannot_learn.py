@@ -146,3 +146,15 @@ def test_few_labelled_rows_or_a_rarely_listed_category_stop_no_job(tmp_path, noi
     (finding,) = screen(task, total, noise)
     assert not finding.ruins
     assert "'sex'" in finding.text
+
+
+@pytest.mark.parametrize(
+    "settings", [{"task.kind": "regression"}, {"training.rounds": 1, "task.max_unknown": 1}]
+)
+def test_rows_without_a_target_can_far_outnumber_the_declared_ones(tmp_path, settings):
+    job, sites = table_study(tmp_path, rows=1500)
+    for path in sites.values():
+        header, *rows = read_rows(path)
+        write_rows(path, [header, *rows[:40], *([*row[:OUTCOME], ""] for row in rows[40:])])
+    summary = Federation(job, sites, settings | {"privacy.epsilon": 9}).run()
+    assert summary.state == "finished", summary.detail

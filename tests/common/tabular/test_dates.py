@@ -66,13 +66,21 @@ def test_an_order_in_doubt_matters_only_to_a_job_that_needs_it(tmp_path, cells):
     for expression in ("MONTH(d)", "d - d", "d < d"):
         with pytest.raises(InputError, match="Give --dates day-first or --dates month-first"):
             derived(path, expression)
-    assert derived(path, "MONTH(d)", dates="day-first")[0][0] == 2
+    assert derived(path, "MONTH(d)", dates="d=day-first")[0][0] == 2
     assert derived(path, "MONTH(d)", dates="day-first,D=month-first")[0][0] == 1
 
 
-def test_what_the_cells_prove_stands_against_an_order_for_the_whole_file(tmp_path):
+@pytest.mark.parametrize(("order", "spelling"), [(None, "unsettled"), ("day-first", "day-first")])
+def test_one_stray_date_does_not_change_how_the_others_are_read(tmp_path, order, spelling):
+    months = [f"01/{month:02}/2020" for month in range(1, 13)]
+    for cells in months, [*months, "01/13/2020"]:
+        assert settle(table(tmp_path, cells), FormOptions(dates=order)).form.dates["d"] == spelling
+
+
+def test_an_order_for_the_whole_file_that_the_cells_contradict_settles_nothing(tmp_path):
     path = table(tmp_path, ["01/02/2020", "13/01/2020"])
-    assert settle(path, FormOptions(dates="month-first")).form.dates == {"d": "day-first"}
+    assert settle(path, FormOptions(dates="month-first")).form.dates == {"d": "unsettled"}
+    assert settle(path, FormOptions(dates="month-first,d=day-first")).form.dates["d"] == "day-first"
     for wrong, message in (("european", "not an order"), ("e=day-first", "no such column")):
         with pytest.raises(InputError, match=message):
             settle(path, FormOptions(dates=wrong))

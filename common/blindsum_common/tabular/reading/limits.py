@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from blindsum_common.errors import InputError
+from blindsum_common.settings.columns import MAX_ROWS
 
 MAX_BYTES = 1 << 30
-MAX_ROWS = 20_000_000
 MAX_VALUES = 250_000_000
 MAX_SHEET_CELLS = 50_000_000
 

@@ -58,20 +58,21 @@ class DateEvidence:
                 self.others += count
 
     def verdict(self, order: DateSpelling | None) -> DateSpelling:
-        """The column's spelling. The owner's `order` settles it where the cells do not."""
+        """The column's spelling. The owner's `order` settles it, unless cells contradict that."""
         dates = self.styles.total()
         if not dates:
             return "none" if self.others or self.words else "empty"
         if self.others > _MAJORITY * dates:
             return "none"
-        if dates <= _MAJORITY * self.others and not order:
+        if dates <= _MAJORITY * self.others:
             return "unsettled"
         if not self.styles["numbers"]:
             return "month names" if self.styles["month names"] else "iso"
-        for proven, count in self.proven.items():
-            if count > _MAJORITY * (self.proven.total() - count):
-                return proven
-        return order or "unsettled"
+        # Three real dates in five show their order, so a rare one that does is more likely a slip.
+        shown = [it for it, n in self.proven.items() if n * _MAJORITY >= self.styles["numbers"]]
+        if len(orders := {*shown, *filter(None, [order])}) != 1:
+            return "unsettled"
+        return orders.pop()
 
 
 def _orders(written: WrittenDate) -> list[DateSpelling]:

@@ -136,7 +136,7 @@ class Program:
         if unsettled := [key for key in used | uses.numeric if spellings[key] == "unsettled"]:
             raise DatesError(
                 f"it is not settled how the dates in {self._named(unsettled)} are written",
-                "--dates day-first or --dates month-first",
+                "--dates day-first or --dates month-first, or for one column --dates NAME=ORDER",
             )
         return uses
 
