@@ -56,7 +56,7 @@ TASKS = {
 MEANS = ["AGE", "RSBP", "RDELAY"]
 TIMES = [10, 30, 90, 180]
 # Epsilon, and the number of rows if it is not all of them.
-SETTINGS = [(3.0, None), (1.0, None), (3.0, 1000), (1.0, 1000)]
+SETTINGS = [(3.0, None), (1.0, None), (3.0, 3000), (3.0, 1000), (1.0, 1000)]
 
 
 def study_of(kind, privacy):

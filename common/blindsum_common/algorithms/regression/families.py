@@ -89,10 +89,6 @@ class Family(ABC):
     def residuals(self, rows: Batch, given: Parameters, model: Predictions) -> Residuals:
         """Compare the rows' outcomes with the model."""
 
-    def usual_bound(self, linear: Floats, knots: Floats) -> float:
-        """The largest residual under these linear predictors, as a multiple of a typical row's."""
-        return 1.0
-
 
 class _OneOutcome(Family):
     """A family in which each row has one intercept: that of its site, or the only one."""

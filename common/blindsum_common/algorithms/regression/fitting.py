@@ -33,7 +33,6 @@ from blindsum_common.algorithms.regression.whitening import (
     for_final_steps,
     noise_edge,
     whitened,
-    with_room_for,
 )
 from blindsum_common.arrays import Array, Floats
 from blindsum_common.privacy.query import Query
@@ -46,7 +45,6 @@ _WHITEN_AFTER = 1, 3, _APPROACH_STEPS
 # Shares of the fit's budget. The last steps get the rest.
 _MOMENTS_SHARE, _APPROACH_SHARE = 0.05, 0.16
 _FINAL_SHARE = 1 - _MOMENTS_SHARE - _APPROACH_SHARE
-_MOST_ROOM = 2.0
 # No step changes a term's part in the linear predictor by more than this, unless that is linear.
 _LONGEST_STEP = 1.5
 # Where the data say nothing, a coefficient has this deviation, for a category or for two
@@ -78,11 +76,11 @@ class Fitting:
         """The state after the first sum."""
         moments = read_moments(self._terms, self._family, aggregate)
         start = moments.start
-        coordinates = first_coordinates(start, moments.centres, moments.deviations)
+        coordinates = first_coordinates(start, moments.centres, moments.covariance)
         state = {
             "model": np.concatenate([start.intercepts, np.zeros(len(self._terms))]),
             # The size of a large change in each term: two deviations, or from 0 to 1.
-            "spans": np.where(self._terms.is_number, 2 * moments.deviations, 1.0),
+            "spans": np.where(self._terms.is_number, 2 * np.sqrt(np.diag(moments.covariance)), 1.0),
             "knots": np.array(start.knots, float),
             "information": np.array(start.information),
             "spread": np.array(start.spread),
@@ -181,22 +179,10 @@ class Fitting:
     def _ready(self, state: Arrays) -> Arrays:
         """Settle the coordinates of the last steps."""
         coordinates, family = _coordinates(state), self._family
-        intercepts, coefficients = np.split(state["model"], [len(coordinates.scales)])
-        at_centres = intercepts + coordinates.centres @ coefficients
-        # What each category adds to the linear predictor of a row that is otherwise typical.
-        added = np.where(self._terms.is_number, 0, coefficients * (1 - coordinates.centres))
-        bounds = np.array(
-            [family.usual_bound(at_centres + it, state["knots"]) for it in [0, *added]]
-        )
-        factors = np.clip(bounds[1:] / bounds[0], 1, _MOST_ROOM)
-        coordinates = with_room_for(coordinates, factors)
-
         each = _APPROACH_SHARE / _APPROACH_STEPS
         noise = float(state["approach noise"]) * math.sqrt(each / _FINAL_SHARE)
         dispersion = float(state["spread"]) ** 2 if family.has_dispersion else None
-        coordinates = for_final_steps(
-            coordinates, float(state["information"]), factors.max() ** -2, dispersion, noise
-        )
+        coordinates = for_final_steps(coordinates, float(state["information"]), dispersion, noise)
         approached = {"approached": np.array(_APPROACH_STEPS)}
         return _with_history(state, []) | approached | _stored("coordinates", coordinates)
 

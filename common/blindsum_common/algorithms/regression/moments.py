@@ -29,7 +29,7 @@ class Moments:
     left_out: float
     noise: float  # In each of those two.
     centres: Floats  # Of the terms.
-    deviations: Floats
+    covariance: Floats  # Of the terms, as if the columns were independent.
     start: Start
     warning: str
 
@@ -70,16 +70,7 @@ def read_moments(terms: Terms, family: Family, aggregate: Aggregate) -> Moments:
     (informative, others, left_out, clipped), noise = aggregate[_ROWS]
     count, (columns, column_noise) = max(informative, noise, 1e-9), aggregate[_COLUMNS]
     blocks = np.split(columns, np.cumsum(_widths(terms))[:-1])
-    # A variance is kept above its noise, since one that is too small lets a term drown the others.
-    error, centres, variances = column_noise / count, [], []
-    for term in terms.list:
-        block = blocks[term.place] / count
-        if term.category is None:
-            centres.append(min(max(block[0], -1), 1))
-            variances.append(min(max(1 - block[1] - centres[-1] ** 2, 2 * error), 1))
-        else:
-            centres.append(min(max(block[term.category], 0), 1))
-            variances.append(min(max(centres[-1] * (1 - centres[-1]), 2 * error, 1 / count), 0.25))
+    centres, covariance = _spread(terms, [it / count for it in blocks], column_noise / count, count)
     sizes = {k.site: k.units for total in aggregate.totals for k in total.plan.roster if k.units}
     start = family.start(aggregate[_OUTCOMES], count, sizes)
     rows, warnings = informative + others, []
@@ -101,16 +92,30 @@ def read_moments(terms: Terms, family: Family, aggregate: Aggregate) -> Moments:
             f"{'about ' if noise else ''}{clipped:,.0f} rows have a number outside its min and "
             "max, which was clipped. Widen the bounds, or list the code as missing"
         )
-    deviations = np.sqrt(np.maximum(variances, 1e-8))
-    return Moments(
-        rows,
-        left_out,
-        noise * math.sqrt(2),
-        np.array(centres),
-        deviations,
-        start,
-        "; ".join(warnings),
-    )
+    warning = "; ".join(warnings)
+    return Moments(rows, left_out, noise * math.sqrt(2), centres, covariance, start, warning)
+
+
+def _spread(
+    terms: Terms, means: Sequence[Floats], error: float, count: float
+) -> tuple[Floats, Floats]:
+    """The terms' means and covariance, from each column's block as a mean with this error.
+
+    A variance is kept above its noise, since one that is too small lets a term drown the others.
+    """
+    centres, covariance = np.zeros(len(terms)), np.zeros((len(terms), len(terms)))
+    for place, block in enumerate(means):
+        own = [index for index, term in enumerate(terms.list) if term.place == place]
+        if terms.is_number[own].any():
+            centres[own] = centre = min(max(block[0], -1), 1)
+            covariance[own, own] = min(max(1 - block[1] - centre**2, 2 * error, 1e-8), 1)
+            continue
+        categories = [terms.list[index].category or 0 for index in own]
+        centres[own] = block[categories].clip(0, 1)
+        shares = block[:-1].clip(min(max(2 * error, 1 / count), 1), 1)
+        shares = (shares / shares.sum())[categories]
+        covariance[np.ix_(own, own)] = np.diag(shares) - np.outer(shares, shares)
+    return centres, covariance
 
 
 def _widths(terms: Terms) -> list[int]:

@@ -30,17 +30,17 @@ _INFORMATION_SHARES = 0.12, 0.36
 _DOUBT = 0.2
 
 
-def first_coordinates(start: Start, centres: Floats, deviations: Floats) -> Coordinates:
-    """Centre and scale each covariate by itself."""
+def first_coordinates(start: Start, centres: Floats, covariance: Floats) -> Coordinates:
+    """Centre the covariates, and whiten each column's by themselves."""
     count = len(start.shares)
     share = max(_INTERCEPTS_SHARE, 1 / count)
     # A very small stratum would otherwise have so large a scale that all its rows lose weight.
     scales = np.sqrt(share / np.maximum(start.shares, 0.3 / count))
     room = _ROOM * (len(centres) + share * count)
     bounds = math.sqrt(room) * start.residual, room * start.variance
-    return Coordinates(
-        centres, np.diag(1 / deviations), scales, *bounds, np.array(_APPROACH_SHARES)
-    )
+    values, vectors = np.linalg.eigh(covariance)
+    whitening = vectors / np.sqrt(values) @ vectors.T
+    return Coordinates(centres, whitening, scales, *bounds, np.array(_APPROACH_SHARES))
 
 
 def noise_edge(totals: StepTotals) -> float:
@@ -75,16 +75,16 @@ def whitened(before: Coordinates, totals: StepTotals, expected: float) -> Coordi
 
 
 def for_final_steps(
-    before: Coordinates, information: float, weakest: float, dispersion: float | None, noise: float
+    before: Coordinates, information: float, dispersion: float | None, noise: float
 ) -> Coordinates:
     """Share the last steps' budget, and choose their bounds.
 
-    `information` is the sum of the rows' variances, and `weakest` the share of that which every
-    direction should have. `dispersion` is about the scores' variance over the information, if that
-    is free. `noise` is that in the mean of the last steps, for a vector of norm 1.
+    `information` is the sum of the rows' variances. `dispersion` is about the scores' variance over
+    the information, if that is free. `noise` is that in the mean of the last steps, for a vector of
+    norm 1.
     """
     edge = noise * before.information_bound * math.sqrt(2 * len(before.matrix))
-    for_information = float(np.clip((10 * edge / information / weakest) ** 2, *_INFORMATION_SHARES))
+    for_information = float(np.clip((10 * edge / information) ** 2, *_INFORMATION_SHARES))
     for_squares = 0.02 if dispersion is None else 0.12
     shares = np.array([1 - for_information - for_squares, for_information, for_squares])
     affordable = math.sqrt(_AFFORDABLE * information * (dispersion or 1) * shares[0]) / noise
@@ -96,18 +96,6 @@ def for_final_steps(
         information_bound=min(factor, 1) ** 2 * before.information_bound,
         shares=shares,
     )
-
-
-def with_room_for(before: Coordinates, factors: Floats) -> Coordinates:
-    """Shorten each term's direction by a factor, since its rows' residuals can be that much larger.
-
-    Such a term gets more noise, and its rows keep their weight.
-    """
-    whitening = before.whitening
-    for term, factor in enumerate(factors.tolist()):
-        direction = whitening[:, term] / np.linalg.norm(whitening[:, term])
-        whitening = whitening - (1 - 1 / factor) * np.outer(direction, direction @ whitening)
-    return replace(before, whitening=whitening)
 
 
 def _trust(doubt: float, error: float) -> float:

@@ -100,9 +100,6 @@ class PiecewiseExponential(Family):
             most_scale=scale,
         )
 
-    def usual_bound(self, linear: Floats, knots: Floats) -> float:
-        return max(float(np.exp(linear) @ np.diff(knots)[: len(linear)]), 1.0)
-
 
 def followed_hazard(room: Floats) -> Floats:
     """The cumulative hazard up to which a row is followed. An event's residual is 1 in any case."""
