@@ -205,3 +205,8 @@ def unwrapping_vector(plan: Plan, seed: int) -> Array:
     values = np.random.default_rng(seed).integers(-most, most, fixed_point.length(plan))
     values[:2] = most, -most
     return values.astype(fixed_point.dtype(plan))
+
+
+def tell(run, site, **step):
+    """Give one site an instruction of the test's own, and return its answer."""
+    return run.clients[site].receive(Instruction(number=run.plan.number, **step))
