@@ -15,7 +15,7 @@ from blindsum.jobs.results import write_results
 from blindsum.simulation.federation import SimulatedFederation
 from blindsum_common.job.spec import Job
 from blindsum_common.results.summary import MODEL_FILE, ROUNDS_FILE
-from blindsum_common.secagg.layout import threshold
+from blindsum_common.secagg.layout import honest_sites
 
 sys.path.append(str(HERE.parents[1] / "tests"))
 from support.relay import Relay
@@ -55,7 +55,7 @@ def blindsum(trial: Trial, *, delay: float | None = None) -> Figures:
     rounds = [json.loads(line) for line in (out / ROUNDS_FILE).read_text().splitlines()]
     if [line["sites"] for line in rounds] != [trial.sites] * trial.rounds:
         raise RuntimeError(f"Not every site was in every round:\n{trial.log(0)[-3000:]}")
-    honest = threshold(job, trial.sites) - job.privacy.colluders
+    honest = honest_sites(job, trial.sites, all_or_nothing=True)
     figures = trial.figures(
         [line["seconds"] for line in rounds[1:]],
         safetensors.numpy.load_file(out / MODEL_FILE)["vector"] / trial.rounds,

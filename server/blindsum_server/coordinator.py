@@ -25,6 +25,7 @@ from blindsum_common.model.state_dict import read_initial
 from blindsum_common.results.evidence import Download, Evidence
 from blindsum_common.results.summary import VERTICAL, Organisation, RoundRecord, State, Summary
 from blindsum_common.runtime.log import Log
+from blindsum_common.secagg.keys import KeyChecker
 from blindsum_common.secagg.protocols.registry import protocol_of
 from blindsum_common.storage.files import private_folder, write_file
 from blindsum_common.tasks.vertical import VerticalTask
@@ -280,7 +281,7 @@ class Coordinator:
         log, folder = self._log.bind(job=summary.id), self._job_folder(study)
         context = JobContext(
             Cohort(study, log),
-            self._federation,
+            KeyChecker(self._federation, study.digest),
             Spools(folder.path),
             self._phase_seconds,
             self._connect_cohort,

@@ -19,7 +19,7 @@ from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
 from blindsum_common.privacy.query import Parameters
 from blindsum_common.secagg import fixed_point, layout
-from blindsum_common.secagg.keys import check_keys
+from blindsum_common.secagg.keys import KeyChecker
 from blindsum_common.transport.link import Link, unpack
 from blindsum_common.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
 from blindsum_common.v1.sum_pb2 import Contribution, Instruction, Plan, SiteKeys
@@ -150,7 +150,7 @@ def instruction(data: bytes) -> None:
 
 def instruction_seeds() -> list[bytes]:
     others = [
-        Instruction(shares={"sealed": {"s1": bytes(82)}}),
+        Instruction(shares={"sealed": {"s1": bytes(114)}}),
         Instruction(survivors={}),
         Instruction(agreements={}),
         Instruction(survivors={}),
@@ -166,7 +166,7 @@ def contribution(data: bytes) -> None:
     chosen = [*_PHASES, "keys"][moment % 5]
     if chosen == "keys":
         keys = _edited(honest.roster[0], cut, edit)
-        check_keys(keys, consortium.authority.federation, consortium.study.digest, honest.number)
+        KeyChecker(consortium.authority.federation, consortium.study.digest).check(keys)
         return
 
     def tamper(site: str, phase: str, message: Contribution) -> list[Contribution]:

@@ -94,7 +94,7 @@ class Consortium:
         )
 
     def plan(self, *names: str, noise_multiplier: float = 2.0, **choices: Any) -> Plan:
-        """An honest plan for the next sum, of these queries or of training, over fresh keys."""
+        """An honest plan for the next sum, of these queries or of training."""
         self.number += 1
         queries = [self.study.queries[name] for name in names or [TRAINING]]
         draft = Plan(
@@ -102,10 +102,7 @@ class Consortium:
             queries=[query.name for query in queries],
             noise_multipliers=[noise_multiplier] * len(queries),
             inputs=[Input(name=name, digest=bytes(32)) for name in layout.input_names(queries)],
-            roster=[
-                site.offer_keys(self.number, self.units[name]).keys
-                for name, site in self.sites.items()
-            ],
+            roster=[site.offer_keys(self.units[name]) for name, site in self.sites.items()],
         )
         if not draft.ranges and not queries[0].noised_by_gate(self.study.job.privacy):
             draft.ranges.extend(1.0 for it in queries for _ in it.segments(Parameters(draft.round)))
@@ -135,7 +132,8 @@ class Sum:
         self.spools: list[io.BytesIO] = []
         self.received: list[tuple[str, Contribution]] = []
         self.clients: dict[str, SecAggClient] = {}
-        self.aggregator = protocol_of(self.consortium.study.job).aggregator(self.plan, self._spool)
+        protocol = protocol_of(self.consortium.study.job, all_or_nothing=self.plan.all_or_nothing)
+        self.aggregator = protocol.aggregator(self.plan, self._spool)
         self.instructions = self.aggregator.start()
 
     def run(self, until: str = "done") -> "Sum":

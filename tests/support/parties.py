@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 from blake3 import blake3
 
-from blindsum_common.secagg.keys import SumKeys
+from blindsum_common.secagg.keys import JobKeys
 from blindsum_common.vertical import intersection
 from blindsum_common.vertical.channel import PeerChannel
 from support.in_memory_sum import Authority
@@ -16,7 +16,7 @@ CONTEXT = bytes(32)
 def joined(carry=lambda sealed: [sealed]):
     """The two ends of a channel. `carry` says what arrives for each fragment that is sent."""
     authority, ends = Authority(), []
-    keys = [SumKeys(authority.enrol(name), authority.federation, CONTEXT, 1, 0) for name in "ab"]
+    keys = [JobKeys(authority.enrol(name), authority.federation, CONTEXT) for name in "ab"]
     for own in 0, 1:
 
         def post(sealed, to=1 - own):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,9 +13,12 @@ from blindsum_common.compression.patch import apply_patch
 from blindsum_common.errors import ProtocolError
 from blindsum_common.job.study import Study
 from blindsum_common.model.manifest import FlatModel
-from blindsum_common.transport.public_input import PublicInput
+from blindsum_common.runtime.threads import off_loop
+from blindsum_common.transport.public_input import Patch, PublicInput
 from blindsum_common.v1.site_pb2 import InputChunk
 from blindsum_common.v1.sum_pb2 import Input
+
+_MOST_WAITING = 4  # Models' worth of patches. One sum's are together smaller than the model.
 
 
 class Inputs:
@@ -27,6 +31,8 @@ class Inputs:
         self._patch_failed = False
         self._held: dict[str, PublicInput] = {}
         self._arriving: dict[str, tuple[Array, int, blake3]] = {}
+        self._patches: deque[Patch] = deque()  # Those that wait to be applied, in order.
+        self._patching: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
 
     def receive(self, chunk: InputChunk) -> None:
@@ -35,8 +41,7 @@ class Inputs:
             raise ProtocolError("an input does not fit the job")
         if chunk.offset == 0:
             if not chunk.base:
-                self._patch_failed = False
-                self._held.pop(chunk.name, None)
+                self._forget(chunk.name)
             self._arriving[chunk.name] = np.empty(chunk.size, np.uint8), 0, blake3()
         if chunk.name not in self._arriving:
             raise ProtocolError("an input's chunks came out of order")
@@ -46,24 +51,51 @@ class Inputs:
         if chunk.offset != have or chunk.size != len(data) or end > len(data):
             raise ProtocolError("an input's chunks came out of order")
         data[have:end] = np.frombuffer(piece, np.uint8)
-        hasher.update(piece)
+        if not chunk.base:
+            hasher.update(piece)
         if end < len(data):
             self._arriving[chunk.name] = data, end, hasher
             return
-        if chunk.base:
-            self._patch(chunk.base, chunk.digest, data.tobytes())
-        else:
+        if not chunk.base:
             self._held[chunk.name] = PublicInput(chunk.name, data, hasher.digest())
-        self._changed.set()
+            self._changed.set()
+            return
+        if sum(len(it.data) for it in self._patches) > _MOST_WAITING * FlatModel.size(
+            self._manifest
+        ):
+            raise ProtocolError("patches came faster than any job needs")
+        self._patches.append(Patch(chunk.base, chunk.digest, data))
+        if self._patching is None or self._patching.done():
+            self._patching = asyncio.create_task(self._apply_patches())
 
-    def _patch(self, base: bytes, digest: bytes, patch: bytes) -> None:
-        held = self._held.pop("model", None)
-        if held and held.digest == base:
+    def _forget(self, name: str) -> None:
+        """Drop an input that is about to come whole, with any patches for it."""
+        self._held.pop(name, None)
+        if name == "model":
+            self._patch_failed = False
+            self._patches.clear()
+            if self._patching:
+                self._patching.cancel()
+                self._patching = None
+
+    async def _apply_patches(self) -> None:
+        while self._patches:
+            patch, held = self._patches.popleft(), self._held.pop("model", None)
+            size = self._manifest.weight_count
+            if held and (patched := await off_loop(size, self._patched, held, patch)):
+                self._held["model"] = patched
+            elif held:
+                self._patch_failed = True
+            self._changed.set()
+
+    def _patched(self, held: PublicInput, patch: Patch) -> PublicInput | None:
+        """The model that a patch names, or None if it does not give that one."""
+        if held.digest == patch.base:
             with contextlib.suppress(ProtocolError):
-                model = apply_patch(FlatModel(self._manifest, held.data), patch)
-                if (patched := PublicInput.of("model", model.data)).digest == digest:
-                    self._held["model"] = patched
-        self._patch_failed |= held is not None and "model" not in self._held
+                model = apply_patch(FlatModel(self._manifest, held.data), patch.data)
+                if (patched := PublicInput.of("model", model.data)).digest == patch.digest:
+                    return patched
+        return None
 
     async def named(self, wanted: Iterable[Input]) -> list[PublicInput]:
         """Wait for the very bytes whose digests a plan names."""

@@ -132,9 +132,7 @@ class RoundHandler:
         elif step == "abort":
             self.leave_sum()
         else:
-            self._post(answer := client.receive(instruction))
-            if answer and answer.HasField("opening") and step != "relayed":
-                self._draw_ahead(client.plan)
+            self._post(client.receive(instruction))
         if self._client and self._client.may_upload:
             self._cleared.set()
 
@@ -158,7 +156,7 @@ class RoundHandler:
                 await link.room(len(plan.roster))
                 for message in await off_loop(len(vector), _mask, client, chunks):
                     self._post(message)
-            self._offer_keys(max(plan.number + 1, self._last_number))
+            self._draw_ahead(plan)
         except Exception as error:
             self._client = self._draft = None
             self._fail(plan.number, error)
@@ -205,7 +203,7 @@ class RoundHandler:
         return await asyncio.shield(self._draft[1])
 
     def _draw_ahead(self, plan: Plan) -> None:
-        """Draw the next sum's noise while the coordinator unmasks this one and steps the model."""
+        """Draw the next sum's noise while the coordinator opens this one and steps the model."""
         if plan.noise_multipliers and (length := fixed_point.length(plan)) > STRIDE:
             asyncio.get_running_loop().run_in_executor(None, self._gate.noise.draw_ahead, length)
 
@@ -217,7 +215,8 @@ class RoundHandler:
         if self._broken and self._gate.surely_has(_LEAST_UNITS_TO_FAIL):
             self._failures = _MAX_FAILURES_IN_A_ROW
             raise self._broken.error()
-        self._post(self._verifier.offer_keys(number, declared))
+        keys = self._verifier.offer_keys(declared, self._gate.declared_noise)
+        self._post(Contribution(number=number, keys=keys))
 
     def _post_status(self) -> None:
         self._context.post_ledger()

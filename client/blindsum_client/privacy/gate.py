@@ -92,6 +92,11 @@ class Gate:
             self._ledger.note(self._study.id, declared=self._declared)
         return self._declared
 
+    @property
+    def declared_noise(self) -> float:
+        """The standard deviation of the noise in the declared size."""
+        return self._calibration.count_noise if self._calibration else 0.0
+
     def admit(self, plan: Plan) -> list[Request]:
         """What the worker must compute for a plan, if its noise and the budget allow it."""
         queries = layout.queries_in(self._study, plan)

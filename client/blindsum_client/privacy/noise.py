@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from blindsum_common.arrays import Floats, strides
-from blindsum_common.privacy.randomness import secret_generator
+from blindsum_common.privacy.gaussian import GaussianSource
 
 _MOST_AHEAD = 2**24
 
@@ -18,7 +18,7 @@ class NoiseBuffer:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._generator = secret_generator()
+        self._source = GaussianSource()
         self._stock: Floats = np.empty(0)
         self._count = 0  # How many values at the start of the buffer are drawn and unused.
         self._taken = False
@@ -27,7 +27,7 @@ class NoiseBuffer:
         """Fill the buffer for a vector of `count` values, stopping early if `take` is called."""
         with self._lock:
             self._taken = False
-            self._generator = secret_generator()
+            self._source = GaussianSource()
             count = min(count, _MOST_AHEAD)
             if len(self._stock) < count:
                 self._stock = np.empty(count)
@@ -36,7 +36,7 @@ class NoiseBuffer:
             with self._lock:
                 if self._taken or not (piece := next(strides(count, self._count), None)):
                     return
-                self._generator.standard_normal(out=self._stock[piece])
+                self._source.fill(self._stock[piece])
                 self._count = piece.stop
 
     def take(self, count: int, deviation: float) -> Floats:
@@ -44,6 +44,7 @@ class NoiseBuffer:
         self._taken = True
         with self._lock:
             if count > self._count:
-                return self._generator.normal(0.0, deviation, count)
+                self._source.fill(values := np.empty(count))
+                return np.multiply(values, deviation, out=values)
             self._count -= count
             return self._stock[self._count : self._count + count] * deviation

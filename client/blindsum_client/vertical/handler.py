@@ -14,7 +14,7 @@ from blindsum_client.vertical.split_learning import (
     SplitLearningParty,
 )
 from blindsum_common.errors import ProtocolError
-from blindsum_common.secagg.keys import SumKeys, plan_hash
+from blindsum_common.secagg.keys import JobKeys, KeyChecker, plan_hash
 from blindsum_common.secagg.protocols.masks import pair_mask
 from blindsum_common.secagg.verifier import check_roster, parse_plan
 from blindsum_common.v1.site_pb2 import DECISION_ACCEPTED, ConnectRequest, SiteStatus
@@ -35,7 +35,7 @@ class PartyHandler:
         self._study = party_context.study
         self._give_up = give_up
         self._number = 0
-        self._keys: SumKeys | None = None
+        self._keys: JobKeys | None = None
         self._channels: dict[str, PeerChannel] = {}
         self._attempt: asyncio.Task[None] | None = None
         self._cued = asyncio.Event()
@@ -59,7 +59,7 @@ class PartyHandler:
         if step == "send_keys":
             self.leave_sum()
             self._number, digest = instruction.number, self._study.digest
-            self._keys = SumKeys(context.identity, context.federation, digest, self._number, 0)
+            self._keys = JobKeys(context.identity, context.federation, digest)
             self._post(Contribution(keys=self._keys.public))
         elif instruction.number != self._number:
             return
@@ -77,9 +77,10 @@ class PartyHandler:
     def _join(self, serialised: bytes) -> None:
         keys, self._keys = self._keys, None
         plan, task = parse_plan(serialised), self._party_context.task
-        if keys is None or keys.number != plan.number:
+        if keys is None or self._number != plan.number:
             raise ProtocolError("this site has no unused keys for the plan")
-        check_roster(plan, keys, self._study, self._context.federation)
+        checker = KeyChecker(self._context.federation, self._study.digest)
+        check_roster(plan, keys.public, self._study, checker)
         if len(plan.roster) != len(task.parties) or plan.round >= self._study.job.training.rounds:
             raise ProtocolError("the plan does not follow from the job")
         own, context = keys.public, plan_hash(serialised)
@@ -91,7 +92,7 @@ class PartyHandler:
             for name in (task.feature_parties if holds else [task.label_holder])
         }
         others = (peer for name, peer in peers.items() if name not in self._channels)
-        masks = [pair_mask(context, own, keys.mask, peer) for peer in others]
+        masks = [pair_mask(context, own, peer, keys.secret_with(peer)) for peer in others]
         role: type[SplitLearningParty] = LabelHolder if holds else FeatureParty
         self._cued = asyncio.Event()
         party = role(self._party_context, context, self._channels, masks)

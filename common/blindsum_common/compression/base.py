@@ -12,6 +12,7 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from blindsum_common.arrays import Array, Floats, all_finite
+from blindsum_common.compression.patch import DENSE_BITS
 from blindsum_common.compression.projection import Projection
 from blindsum_common.compression.rotation import fast_transform_length, rotate, unrotate
 from blindsum_common.model.manifest import FlatModel, Manifest
@@ -152,6 +153,10 @@ class Compressor:
     ) -> RoundCodec:
         """Draw the round's public inputs. `memory` is what the last round's `expand` returned."""
         return RoundCodec()
+
+    def sends_dense_patch(self, bits: int) -> bool:
+        """Whether a total in a ring of so many bits is followed by a download just as narrow."""
+        return bits in DENSE_BITS and self.model_input == "model" and not self.sends_patches
 
     def download_bytes(self, sites: int, round: int) -> float:
         """About how much a site downloads for a round: the model or its patch, and `inputs`."""

@@ -8,7 +8,7 @@ its share of that. The main query, which has no share of its own, takes the rest
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, Context, Decimal
 
 from blindsum_common.privacy.accounting import (
@@ -37,7 +37,7 @@ class Calibration:
     order: float
     rdp_budget: float  # The same limit, as a divergence at `order`.
     main_budget: float  # The part of that which is left for the main query.
-    main_epsilon: float  # What the main query would cost alone.
+    main_epsilon: float  # What the main query would cost alone, if none of its runs is lost.
     main: Gaussian | None  # All its runs at one site, unless they depend on that site's size.
     ledger_epsilon: float  # The job's cost for one record or person.
     count_noise: float  # Of a site's declared size.
@@ -65,22 +65,23 @@ def calibrate(job: JobSettings, queries: Sequence[Query]) -> Calibration:
     main = _main_query(privacy, queries)
     share = _share_left(privacy, queries, "training") if main else 0.0
     rate = main.sample_rate if main else None
-    steps = main.runs if main else 1
+    steps, planned = (main.runs, main.runs - main.spare_runs) if main else (1, 1)
     if main and main.update and main.update.noised_locally and rate:
-        steps *= _local_steps(job, rate)
+        steps, planned = (runs * _local_steps(job, rate) for runs in (steps, planned))
 
     if privacy.epsilon is not None:
         total = privacy.epsilon
-        order = _best_order(total, delta, share or 1.0, rate or 1.0, steps)
-        budget = max_rdp(total, order, delta)
+        order = _best_order(total, delta, share or 1.0, rate or 1.0, planned)
+        budget, extra = max_rdp(total, order, delta), 0.0
         sigma = _noise(share * budget, order, rate, steps) if rate else 0.0
     elif privacy.noise_multiplier is not None and rate is not None:
         sigma = privacy.noise_multiplier
-        run = Gaussian(sigma, rate, steps)
+        run = Gaussian(sigma, rate, planned)
         needs = {a: max(run.divergence(a) / share, _LEAST_BUDGET.divergence(a)) for a in ORDERS}
         order = min(ORDERS, key=lambda a: epsilon(needs[a], a, delta))
         budget = needs[order] * (1 + 1e-9)
-        total = epsilon(budget, order, delta)
+        extra = Gaussian(sigma, rate, steps - planned).divergence(order)  # For the spare runs.
+        total = epsilon(budget + extra, order, delta)
     else:
         raise ValueError("without an epsilon, there must be a main query with a sample rate")
 
@@ -93,16 +94,20 @@ def calibrate(job: JobSettings, queries: Sequence[Query]) -> Calibration:
     if privacy.unit == "site":
         # One record can turn a site's whole vector round: twice the sensitivity. All releases of
         # a site job are plain Gaussians, so together they are one, of this multiplier.
-        ledger_epsilon = best_epsilon(Gaussian(math.sqrt(order / (2 * budget)) / 2), delta)
+        ledger_epsilon = best_epsilon(
+            Gaussian(math.sqrt(order / (2 * (budget + extra))) / 2), delta
+        )
     else:
         count_noise = _noise(COUNT_SHARE * budget, order)
     return Calibration(
         epsilon=total,
         order=order,
-        rdp_budget=budget,
-        main_budget=share * budget,
+        rdp_budget=budget + extra,
+        main_budget=share * budget + extra,
         main_epsilon=(
-            best_epsilon(mechanism, delta) if mechanism else epsilon(share * budget, order, delta)
+            best_epsilon(replace(mechanism, steps=planned), delta)
+            if mechanism
+            else epsilon(share * budget, order, delta)
         ),
         main=mechanism,
         ledger_epsilon=ledger_epsilon,
@@ -119,7 +124,8 @@ def local_training(job: JobSettings, calibration: Calibration, declared_units: i
     steps = _local_steps(job, rate)
     if calibration.main:
         return Gaussian(calibration.main.sigma, rate, steps)
-    sigma = _noise(calibration.main_budget, calibration.order, rate, steps * job.rounds_per_site)
+    rounds = job.rounds_per_site + job.spare_rounds
+    sigma = _noise(calibration.main_budget, calibration.order, rate, steps * rounds)
     return Gaussian(sigma, rate, steps)
 
 

@@ -1,8 +1,8 @@
 """Public bounds on how many units a site works on, from its declared size alone.
 
-A site pads its work to these, so that its running time says nothing of its true size. Each upper
-bound lies eight standard deviations out, so a count exceeds it less than once in 10^14 times. All
-of its units are then still processed.
+A site pads its work to these, so that its running time says nothing of its true size, and a sum's
+ring is as wide as they require. Each upper bound lies eight standard deviations out, so a count
+exceeds it less than once in 10^14 times. All of its units are then still processed.
 """
 
 import math

@@ -102,6 +102,8 @@ class Query:
     # For all its runs, out of the budget of its split. None takes what the other queries leave.
     budget_share: float | None = None
     runs: int = 1
+    # How many of those can be paid for and lost, without costing the job its result.
+    spare_runs: int = 0
     split: Split = "training"
     # Sites at which a query of all units reads only the held-out ones. They pay for all the same.
     held_out_at: frozenset[str] = frozenset()

@@ -1,4 +1,7 @@
-"""The keys of one sum: how a site makes them, how others check them, and what they derive."""
+"""A site's keys for one job: how it makes them, how others check them, and what they derive."""
+
+import functools
+import struct
 
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -8,9 +11,11 @@ from blindsum_common.errors import ProtocolError
 from blindsum_common.hashing import digest
 from blindsum_common.membership.identity import Federation, Identity, check_signature
 from blindsum_common.secagg.layout import MAX_UNITS
+from blindsum_common.settings.aggregation import MAX_MEMBERS
 from blindsum_common.text import is_name
 from blindsum_common.v1.sum_pb2 import SiteKeys
 
+KEY_BYTES = 32
 # Honest keys take a fraction of this. Without a limit, a site could pad everyone's plan.
 _MAX_KEYS_BYTES = 1024
 _FIELD = 2**255 - 19
@@ -22,60 +27,75 @@ _SMALL_ORDER = {
     0x00B8495F16056286FDB1329CEB8D09DA6AC49FF1FAE35616AEB8413B7C7AEBE0,
     0x57119FD0DD4E22D8868E1C58C45C44045BEF839C55B1D0B1248C50A3BC959C5F,
 }
+_SHA256 = hashes.SHA256()
 
 
-class SumKeys:
-    """A site's fresh X25519 keys for one sum: one for pair masks and one for sealing shares.
+class JobKeys:
+    """A site's X25519 key for one job, from which it gets one secret with each of its peers.
 
-    `public` holds their public halves, signed with the site's long-lived identity.
+    `public` holds the public half and the site's declared size, signed with its long-lived
+    identity. A secret is never used as it is: each sum's keys are derived from it and the plan.
     """
 
     def __init__(
-        self, identity: Identity, federation: Federation, job_digest: bytes, number: int, units: int
+        self,
+        identity: Identity,
+        federation: Federation,
+        job_digest: bytes,
+        units: int = 0,
+        units_noise: float = 0.0,
     ) -> None:
-        self.number = number
-        self.mask = X25519PrivateKey.generate()
-        self.seal = X25519PrivateKey.generate()
+        key = X25519PrivateKey.generate()
+        self._exchange = functools.lru_cache(MAX_MEMBERS)(functools.partial(exchange, key))
         self.public = SiteKeys(
             site=identity.name,
             identity=identity.public,
             endorsement=identity.endorsement,
             units=units,
-            mask_key=self.mask.public_key().public_bytes_raw(),
-            seal_key=self.seal.public_key().public_bytes_raw(),
+            units_noise=units_noise,
+            job_key=key.public_key().public_bytes_raw(),
         )
-        self.public.signature = identity.key.sign(
-            _statement(self.public, federation, job_digest, number)
-        )
+        self.public.signature = identity.key.sign(_statement(self.public, federation, job_digest))
+
+    def secret_with(self, peer: SiteKeys) -> bytes:
+        """Return the secret that only this site and the peer can compute."""
+        return self._exchange(peer.job_key)
 
 
-def check_keys(keys: SiteKeys, federation: Federation, job_digest: bytes, number: int) -> None:
-    """Raise an error unless a site that the federation endorsed made these keys for this sum."""
-    if not is_name(keys.site) or keys.units > MAX_UNITS or keys.ByteSize() > _MAX_KEYS_BYTES:
-        raise ProtocolError("a site's name or size is impossible")
-    # If an unusable key got as far as the key exchange, its owner's peers would take the blame.
-    if not (_is_usable(keys.mask_key) and _is_usable(keys.seal_key)):
-        raise ProtocolError(f"a public key of {keys.site} is not usable")
-    federation.check_endorsement(keys.site, keys.identity, keys.endorsement)
-    statement = _statement(keys, federation, job_digest, number)
-    check_signature(keys.identity, keys.signature, statement, f"the keys of {keys.site}")
+class KeyChecker:
+    """Checks sites' keys for one job. It remembers those that passed, to verify each only once."""
+
+    def __init__(self, federation: Federation, job_digest: bytes) -> None:
+        self._federation = federation
+        self._job_digest = job_digest
+        self._check_once = functools.lru_cache(MAX_MEMBERS)(self._check)
+
+    def check(self, keys: SiteKeys) -> None:
+        """Raise ProtocolError unless a site that the federation endorsed made them for this job."""
+        self._check_once(keys.SerializeToString())
+
+    def _check(self, serialised: bytes) -> None:
+        keys = SiteKeys.FromString(serialised)
+        has_size = 0 <= keys.units_noise <= keys.units <= MAX_UNITS
+        if not (is_name(keys.site) and has_size and len(serialised) <= _MAX_KEYS_BYTES):
+            raise ProtocolError("a site's name or size is impossible")
+        # If an unusable key got as far as the key exchange, its owner's peers would take the blame.
+        if not is_usable(keys.job_key):
+            raise ProtocolError(f"the public key of {keys.site} is not usable")
+        self._federation.check_endorsement(keys.site, keys.identity, keys.endorsement)
+        statement = _statement(keys, self._federation, self._job_digest)
+        check_signature(keys.identity, keys.signature, statement, f"the keys of {keys.site}")
 
 
-def _is_usable(key: bytes) -> bool:
-    return len(key) == 32 and int.from_bytes(key, "little") % 2**255 % _FIELD not in _SMALL_ORDER
+def is_usable(key: bytes) -> bool:
+    """Whether these bytes are an X25519 public key with which an exchange succeeds."""
+    point = int.from_bytes(key, "little") % 2**255 % _FIELD
+    return len(key) == KEY_BYTES and point not in _SMALL_ORDER
 
 
-def _statement(keys: SiteKeys, federation: Federation, job_digest: bytes, number: int) -> bytes:
-    return digest(
-        "keys",
-        federation.id,
-        job_digest,
-        number,
-        keys.site,
-        keys.units,
-        keys.mask_key,
-        keys.seal_key,
-    )
+def _statement(keys: SiteKeys, federation: Federation, job_digest: bytes) -> bytes:
+    noise = struct.pack("<d", keys.units_noise)
+    return digest("job keys", federation.id, job_digest, keys.site, keys.units, noise, keys.job_key)
 
 
 def exchange(own: X25519PrivateKey, peer: bytes) -> bytes:
@@ -88,8 +108,9 @@ def exchange(own: X25519PrivateKey, peer: bytes) -> bytes:
 
 def derive(secret: bytes, purpose: str, plan: bytes, sender: SiteKeys, to: SiteKeys) -> bytes:
     """Derive a 256-bit key that is bound to a purpose, a plan's hash, a sender and a recipient."""
-    info = digest("derived key", purpose, plan, sender.identity, to.identity)
-    return HKDF(hashes.SHA256(), length=32, salt=None, info=info).derive(secret)
+    # The hash and the identities each have a fixed length, so the parts cannot run together.
+    info = plan + sender.identity + to.identity + purpose.encode()
+    return HKDF(_SHA256, KEY_BYTES, None, info).derive(secret)
 
 
 def plan_hash(serialised: bytes) -> bytes:

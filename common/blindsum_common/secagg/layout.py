@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from blindsum_common.errors import ProtocolError
+from blindsum_common.privacy import padding
 from blindsum_common.privacy.query import Parameters, Query, Segment
 from blindsum_common.secagg import quantization
 from blindsum_common.secagg.noise_shares import shares_added
@@ -25,6 +26,10 @@ MAX_RANGE = 2.0**120
 OVERFLOW = "overflow"
 
 _FINEST_NOISE_STEPS = 1024
+# A ring holds this many deviations of a total's noise. One value in 10^18 lies further out.
+_DEVIATIONS = 9
+# In a vector shorter than this, spare bits cost next to nothing, and show that a total is garbage.
+_LEAST_NARROW_LENGTH = 256
 
 
 class SumTerms(Protocol):
@@ -40,16 +45,34 @@ class SumTerms(Protocol):
     def queries(self) -> Mapping[str, Query]: ...
 
 
-def threshold(job: JobSettings, sites: int) -> int:
+def threshold(job: JobSettings, sites: int, *, all_or_nothing: bool = False) -> int:
     """The fewest sites of a roster whose sum may be opened."""
     if not job.masked:
         return job.group_size if job.aggregation.grouped else job.min_sites
-    return max(2 * sites // 3 + 1, (sites + job.privacy.colluders) // 2 + 1, job.min_sites)
+    least = max(2 * sites // 3 + 1, (sites + job.privacy.colluders) // 2 + 1, job.min_sites)
+    return max(least, sites) if all_or_nothing else least
 
 
-def honest_sites(job: JobSettings, sites: int) -> int:
+def honest_sites(job: JobSettings, sites: int, *, all_or_nothing: bool = False) -> int:
     """How many of a roster's sites are counted on to make up one noise between them."""
-    return threshold(job, sites) - job.privacy.colluders if job.shares_noise else 1
+    if not job.shares_noise:
+        return 1
+    return threshold(job, sites, all_or_nothing=all_or_nothing) - job.privacy.colluders
+
+
+def suits_all_or_nothing(job: JobSettings, queries: Sequence[Query], lost_runs: int = 0) -> bool:
+    """Whether to risk a sum that needs every site, in a job that has lost so many paid runs.
+
+    A dropout then wastes a run, so the queries must have some to spare. Half of those are kept for
+    the failures that no threshold survives, such as a restart of the coordinator.
+    """
+    spare = min(query.spare_runs for query in queries)
+    drops_sites = job.training.over_selection and queries[0].update
+    return _allows_all_or_nothing(job) and 2 * lost_runs < spare and not drops_sites
+
+
+def _allows_all_or_nothing(job: JobSettings) -> bool:
+    return job.privacy.enabled and job.aggregation.protocol == "masking"
 
 
 def queries_in(terms: SumTerms, plan: Plan) -> list[Query]:
@@ -80,8 +103,11 @@ def complete(terms: SumTerms, draft: Plan) -> Plan:
         roster=draft.roster,
         job_digest=terms.digest,
         colluders=job.privacy.colluders,
-        threshold=threshold(job, len(draft.roster)),
+        all_or_nothing=draft.all_or_nothing,
+        threshold=threshold(job, len(draft.roster), all_or_nothing=draft.all_or_nothing),
     )
+    if plan.all_or_nothing and not _allows_all_or_nothing(job):
+        raise ProtocolError("only masking under differential privacy can be all or nothing")
     if plan.threshold > len(plan.roster):
         raise ProtocolError(f"a roster of {len(plan.roster)} is below its threshold")
     if update and update.clip is not None:
@@ -126,12 +152,15 @@ def resolution_of(job: JobSettings, declared: int, sites: int, total_noise: floa
     return (declared * held_out / (1 - held_out) or sites) / total_noise
 
 
-def noise_factor(job: JobSettings, roster: int, sites: int, unconfirmed: int) -> float:
+def noise_factor(
+    job: JobSettings, roster: int, sites: int, unconfirmed: int, *, all_or_nothing: bool = False
+) -> float:
     """The noise in a total over so many sites, as a multiple of the noise that was charged.
 
     They are in sums of `roster` sites each, and the unconfirmed ones add the whole noise.
     """
-    return math.sqrt(unconfirmed + (sites - unconfirmed) / honest_sites(job, roster))
+    honest = honest_sites(job, roster, all_or_nothing=all_or_nothing)
+    return math.sqrt(unconfirmed + (sites - unconfirmed) / honest)
 
 
 def weights(job: JobSettings, plan: Plan) -> dict[str, float]:
@@ -156,7 +185,8 @@ def _share_noise(job: JobSettings, plan: Plan, unconfirmed: set[str]) -> None:
     if job.shares_noise:
         plan.unconfirmed.extend(keys.site for keys in plan.roster if keys.site in unconfirmed)
     shared = len(plan.unconfirmed) < len(plan.roster)
-    plan.noise_shares = honest_sites(job, len(plan.roster)) if shared else 1
+    honest = honest_sites(job, len(plan.roster), all_or_nothing=plan.all_or_nothing)
+    plan.noise_shares = honest if shared else 1
 
 
 def _one_share(plan: Plan, query: Query) -> float:
@@ -171,31 +201,43 @@ def _most_units(job: JobSettings, plan: Plan, query: Query) -> float:
         return len(plan.roster)
     if not query.needs_target:  # Sites declare only the units that have one.
         return max(len(plan.roster) * MAX_ROWS, 10 * _declared(plan))
-    # Sites declare their training part, and the validation part can be the larger one.
+    if query.split == "training":  # The part that sites declare. Each rounds its noisy size.
+        noise = math.sqrt(math.fsum(keys.units_noise * keys.units_noise for keys in plan.roster))
+        units = padding.most_training_units(_declared(plan) + len(plan.roster), noise)
+        return padding.most_sampled(units, query.sample_rate or 1.0)
     odds = job.training.validation / (1 - job.training.validation)
-    factor = {"training": 1.0, "validation": max(1.0, odds), "all": 1 + odds}[query.split]
     # A declared size is at least its own noise, so the true one is not ten times as large.
-    return 10 * _declared(plan) * factor
+    return 10 * _declared(plan) * (1 + odds if query.split == "all" else max(1.0, odds))
 
 
 def _lay_out_noised(job: JobSettings, plan: Plan, queries: Sequence[Query]) -> None:
-    shares, segments = shares_added(plan), []
+    """Take the narrowest ring in which no honest total wraps around, with its finest grid."""
+    deviations, segments = _DEVIATIONS * math.sqrt(shares_added(plan)), []
     for query in queries:
         for it in query.segments(parameters(job, plan, query)):
             noise = _one_share(plan, query) * it.l2_sensitivity / math.sqrt(it.share)
-            limit = it.l2_sensitivity * _most_units(job, plan, query)
-            segments.append(
-                _laid_out(it, noise=noise, limit=limit + 10 * noise * math.sqrt(shares))
-            )
-    for bits in (32, 64):
-        for segment in segments:
-            least = max(segment.noise / _FINEST_NOISE_STEPS, segment.limit / 2 ** (bits - 2))
-            segment.step = _power_of_two(least)
-        if all(segment.noise >= MIN_NOISE_STEPS * segment.step for segment in segments):
+            limit = it.l2_sensitivity * _most_units(job, plan, query) + deviations * noise
+            segments.append(_laid_out(it, noise=noise, limit=limit))
+    for bits in _ring_widths(job, queries[0], segments[0].length):
+        # Each site's rounding can add half a step. Prime fields hold a little less than 32 bits.
+        reach = 2 ** (bits - 1) - 1 - len(plan.roster) / 2 if bits < 32 else 2 ** (bits - 2)
+        steps = [max(it.noise / _FINEST_NOISE_STEPS, it.limit / max(reach, 1)) for it in segments]
+        if all(
+            it.noise >= MIN_NOISE_STEPS * step for it, step in zip(segments, steps, strict=True)
+        ):
+            for segment, step in zip(segments, steps, strict=True):
+                segment.step = step
             plan.bits = bits
             plan.segments.extend(segments)
             return
     raise ProtocolError("the noise is too fine for a 64-bit ring")
+
+
+def _ring_widths(job: JobSettings, query: Query, length: int) -> tuple[int, ...]:
+    """The widths that a sum with noise can have. Prime fields and packing start from 32 bits."""
+    in_field = job.aggregation.protocol in ("sharing", "homomorphic")
+    packed = query.update and query.update.compressor.packing
+    return (32, 64) if in_field or packed or length < _LEAST_NARROW_LENGTH else (8, 16, 32, 64)
 
 
 def _lay_out_exact(job: JobSettings, plan: Plan, queries: Sequence[Query]) -> None:

@@ -195,8 +195,16 @@ class JobSettings(Section):
 
     @property
     def rounds_per_site(self) -> int:
-        """The public limit on one site's rounds, to which noise is calibrated."""
+        """The public limit on one site's rounds."""
         return max(1, math.ceil(self.training.rounds * self.training.selected - 1e-9))
+
+    @property
+    def spare_rounds(self) -> int:
+        """The rounds that the budget holds on top, for sums that fail once they are paid for.
+
+        It gives 1 for 4 rounds, 3 for 30, and 9 for 300, where they add under 2% to the noise.
+        """
+        return math.isqrt((self.rounds_per_site - 1) // 3) if self.privacy.enabled else 0
 
     def too_few_for_groups(self, sites: int) -> str | None:
         """Say why this many sites cannot form the job's groups, and what would do."""

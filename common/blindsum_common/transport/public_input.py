@@ -9,13 +9,13 @@ from blake3 import blake3
 from blindsum_common.arrays import Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Patch:
     """Turns the model whose digest is `base` into the one whose digest is `digest`."""
 
     base: bytes
     digest: bytes
-    data: bytes
+    data: Array  # Bytes.
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from blindsum_common.v1 import vertical_pb2 as blindsum_dot_v1_dot_vertical__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62lindsum/v1/sum.proto\x12\x0b\x62lindsum.v1\x1a\x1a\x62lindsum/v1/vertical.proto\"\x85\x01\n\x08SiteKeys\x12\x0c\n\x04site\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\x0c\x12\x13\n\x0b\x65ndorsement\x18\x03 \x01(\x0c\x12\r\n\x05units\x18\x04 \x01(\x04\x12\x10\n\x08mask_key\x18\x05 \x01(\x0c\x12\x10\n\x08seal_key\x18\x06 \x01(\x0c\x12\x11\n\tsignature\x18\x07 \x01(\x0c\"q\n\rSegmentLayout\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x16\n\x0el2_sensitivity\x18\x03 \x01(\x01\x12\r\n\x05noise\x18\x04 \x01(\x01\x12\x0c\n\x04step\x18\x05 \x01(\x01\x12\r\n\x05limit\x18\x06 \x01(\x01\"%\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\"\xc2\x03\n\x04Plan\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0f\n\x07queries\x18\x02 \x03(\t\x12\r\n\x05round\x18\x03 \x01(\r\x12\"\n\x06inputs\x18\x04 \x03(\x0b\x32\x12.blindsum.v1.Input\x12%\n\x06roster\x18\x05 \x03(\x0b\x32\x15.blindsum.v1.SiteKeys\x12\x19\n\x11noise_multipliers\x18\x06 \x03(\x01\x12\x0c\n\x04\x63lip\x18\x07 \x01(\x01\x12\x0e\n\x06ranges\x18\x08 \x03(\x01\x12\x12\n\nresolution\x18\x0e \x01(\x01\x12\x15\n\rexpected_norm\x18\x0f \x01(\x01\x12\x13\n\x0bunconfirmed\x18\x12 \x03(\t\x12\x12\n\njob_digest\x18\t \x01(\x0c\x12\x11\n\tcolluders\x18\n \x01(\r\x12\x11\n\tthreshold\x18\x0b \x01(\r\x12\x0c\n\x04\x62its\x18\x0c \x01(\r\x12,\n\x08segments\x18\r \x03(\x0b\x32\x1a.blindsum.v1.SegmentLayout\x12%\n\x07packing\x18\x10 \x01(\x0e\x32\x14.blindsum.v1.Packing\x12\x13\n\x0bpacked_bits\x18\x11 \x01(\r\x12\x14\n\x0cnoise_shares\x18\x13 \x01(\r\"|\n\x06Shares\x12/\n\x06sealed\x18\x01 \x03(\x0b\x32\x1f.blindsum.v1.Shares.SealedEntry\x12\x12\n\ncommitment\x18\x02 \x01(\x0c\x1a-\n\x0bSealedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\":\n\x0bUploadChunk\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\r\n\x05\x63ount\x18\x03 \x01(\r\"\x19\n\x08SiteList\x12\r\n\x05sites\x18\x01 \x03(\t\"|\n\nAgreements\x12;\n\nsignatures\x18\x01 \x03(\x0b\x32\'.blindsum.v1.Agreements.SignaturesEntry\x1a\x31\n\x0fSignaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x19\n\x07Opening\x12\x0e\n\x06shares\x18\x01 \x03(\x0c\"&\n\x06Reason\x12\x0c\n\x04rule\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"\x08\n\x06Signal\"\xd6\x02\n\x0bInstruction\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12(\n\tsend_keys\x18\x02 \x01(\x0b\x32\x13.blindsum.v1.SignalH\x00\x12\x0e\n\x04plan\x18\x03 \x01(\x0cH\x00\x12%\n\x06shares\x18\x04 \x01(\x0b\x32\x13.blindsum.v1.SharesH\x00\x12*\n\tsurvivors\x18\x05 \x01(\x0b\x32\x15.blindsum.v1.SiteListH\x00\x12-\n\nagreements\x18\x06 \x01(\x0b\x32\x17.blindsum.v1.AgreementsH\x00\x12$\n\x05\x61\x62ort\x18\x07 \x01(\x0b\x32\x13.blindsum.v1.SignalH\x00\x12\x11\n\x07relayed\x18\x08 \x01(\x0cH\x00\x12)\n\x08\x65nvelope\x18\t \x01(\x0b\x32\x15.blindsum.v1.EnvelopeH\x00\x12\x0f\n\x05round\x18\n \x01(\rH\x00\x42\x06\n\x04step\"\x84\x03\n\x0c\x43ontribution\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12%\n\x04keys\x18\x02 \x01(\x0b\x32\x15.blindsum.v1.SiteKeysH\x00\x12%\n\x06shares\x18\x03 \x01(\x0b\x32\x13.blindsum.v1.SharesH\x00\x12*\n\x06upload\x18\x04 \x01(\x0b\x32\x18.blindsum.v1.UploadChunkH\x00\x12\x13\n\tagreement\x18\x05 \x01(\x0cH\x00\x12\'\n\x07opening\x18\x06 \x01(\x0b\x32\x14.blindsum.v1.OpeningH\x00\x12*\n\tcomplaint\x18\x07 \x01(\x0b\x32\x15.blindsum.v1.SiteListH\x00\x12&\n\x07\x66\x61ilure\x18\x08 \x01(\x0b\x32\x13.blindsum.v1.ReasonH\x00\x12)\n\x08\x65nvelope\x18\t \x01(\x0b\x32\x15.blindsum.v1.EnvelopeH\x00\x12%\n\x06report\x18\n \x01(\x0b\x32\x13.blindsum.v1.ReportH\x00\x42\x06\n\x04step*o\n\x07Packing\x12\x17\n\x13PACKING_UNSPECIFIED\x10\x00\x12\x10\n\x0cPACKING_RING\x10\x01\x12\x11\n\rPACKING_VOTES\x10\x02\x12\x12\n\x0ePACKING_LEVELS\x10\x03\x12\x12\n\x0ePACKING_SPARSE\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62lindsum/v1/sum.proto\x12\x0b\x62lindsum.v1\x1a\x1a\x62lindsum/v1/vertical.proto\"\x87\x01\n\x08SiteKeys\x12\x0c\n\x04site\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\x0c\x12\x13\n\x0b\x65ndorsement\x18\x03 \x01(\x0c\x12\r\n\x05units\x18\x04 \x01(\x04\x12\x13\n\x0bunits_noise\x18\x05 \x01(\x01\x12\x0f\n\x07job_key\x18\x06 \x01(\x0c\x12\x11\n\tsignature\x18\x07 \x01(\x0c\"q\n\rSegmentLayout\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x16\n\x0el2_sensitivity\x18\x03 \x01(\x01\x12\r\n\x05noise\x18\x04 \x01(\x01\x12\x0c\n\x04step\x18\x05 \x01(\x01\x12\r\n\x05limit\x18\x06 \x01(\x01\"%\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\"\xda\x03\n\x04Plan\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0f\n\x07queries\x18\x02 \x03(\t\x12\r\n\x05round\x18\x03 \x01(\r\x12\"\n\x06inputs\x18\x04 \x03(\x0b\x32\x12.blindsum.v1.Input\x12%\n\x06roster\x18\x05 \x03(\x0b\x32\x15.blindsum.v1.SiteKeys\x12\x19\n\x11noise_multipliers\x18\x06 \x03(\x01\x12\x0c\n\x04\x63lip\x18\x07 \x01(\x01\x12\x0e\n\x06ranges\x18\x08 \x03(\x01\x12\x12\n\nresolution\x18\x0e \x01(\x01\x12\x15\n\rexpected_norm\x18\x0f \x01(\x01\x12\x13\n\x0bunconfirmed\x18\x12 \x03(\t\x12\x16\n\x0e\x61ll_or_nothing\x18\x14 \x01(\x08\x12\x12\n\njob_digest\x18\t \x01(\x0c\x12\x11\n\tcolluders\x18\n \x01(\r\x12\x11\n\tthreshold\x18\x0b \x01(\r\x12\x0c\n\x04\x62its\x18\x0c \x01(\r\x12,\n\x08segments\x18\r \x03(\x0b\x32\x1a.blindsum.v1.SegmentLayout\x12%\n\x07packing\x18\x10 \x01(\x0e\x32\x14.blindsum.v1.Packing\x12\x13\n\x0bpacked_bits\x18\x11 \x01(\r\x12\x14\n\x0cnoise_shares\x18\x13 \x01(\r\"\x8e\x01\n\x06Shares\x12/\n\x06sealed\x18\x01 \x03(\x0b\x32\x1f.blindsum.v1.Shares.SealedEntry\x12\x12\n\ncommitment\x18\x02 \x01(\x0c\x12\x10\n\x08mask_key\x18\x03 \x01(\x0c\x1a-\n\x0bSealedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\":\n\x0bUploadChunk\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\r\n\x05\x63ount\x18\x03 \x01(\r\"\x19\n\x08SiteList\x12\r\n\x05sites\x18\x01 \x03(\t\"|\n\nAgreements\x12;\n\nsignatures\x18\x01 \x03(\x0b\x32\'.blindsum.v1.Agreements.SignaturesEntry\x1a\x31\n\x0fSignaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x19\n\x07Opening\x12\x0e\n\x06shares\x18\x01 \x03(\x0c\"&\n\x06Reason\x12\x0c\n\x04rule\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"\x08\n\x06Signal\"\xd6\x02\n\x0bInstruction\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12(\n\tsend_keys\x18\x02 \x01(\x0b\x32\x13.blindsum.v1.SignalH\x00\x12\x0e\n\x04plan\x18\x03 \x01(\x0cH\x00\x12%\n\x06shares\x18\x04 \x01(\x0b\x32\x13.blindsum.v1.SharesH\x00\x12*\n\tsurvivors\x18\x05 \x01(\x0b\x32\x15.blindsum.v1.SiteListH\x00\x12-\n\nagreements\x18\x06 \x01(\x0b\x32\x17.blindsum.v1.AgreementsH\x00\x12$\n\x05\x61\x62ort\x18\x07 \x01(\x0b\x32\x13.blindsum.v1.SignalH\x00\x12\x11\n\x07relayed\x18\x08 \x01(\x0cH\x00\x12)\n\x08\x65nvelope\x18\t \x01(\x0b\x32\x15.blindsum.v1.EnvelopeH\x00\x12\x0f\n\x05round\x18\n \x01(\rH\x00\x42\x06\n\x04step\"\x84\x03\n\x0c\x43ontribution\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12%\n\x04keys\x18\x02 \x01(\x0b\x32\x15.blindsum.v1.SiteKeysH\x00\x12%\n\x06shares\x18\x03 \x01(\x0b\x32\x13.blindsum.v1.SharesH\x00\x12*\n\x06upload\x18\x04 \x01(\x0b\x32\x18.blindsum.v1.UploadChunkH\x00\x12\x13\n\tagreement\x18\x05 \x01(\x0cH\x00\x12\'\n\x07opening\x18\x06 \x01(\x0b\x32\x14.blindsum.v1.OpeningH\x00\x12*\n\tcomplaint\x18\x07 \x01(\x0b\x32\x15.blindsum.v1.SiteListH\x00\x12&\n\x07\x66\x61ilure\x18\x08 \x01(\x0b\x32\x13.blindsum.v1.ReasonH\x00\x12)\n\x08\x65nvelope\x18\t \x01(\x0b\x32\x15.blindsum.v1.EnvelopeH\x00\x12%\n\x06report\x18\n \x01(\x0b\x32\x13.blindsum.v1.ReportH\x00\x42\x06\n\x04step*o\n\x07Packing\x12\x17\n\x13PACKING_UNSPECIFIED\x10\x00\x12\x10\n\x0cPACKING_RING\x10\x01\x12\x11\n\rPACKING_VOTES\x10\x02\x12\x12\n\x0ePACKING_LEVELS\x10\x03\x12\x12\n\x0ePACKING_SPARSE\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,36 +36,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SHARES_SEALEDENTRY']._serialized_options = b'8\001'
   _globals['_AGREEMENTS_SIGNATURESENTRY']._loaded_options = None
   _globals['_AGREEMENTS_SIGNATURESENTRY']._serialized_options = b'8\001'
-  _globals['_PACKING']._serialized_start=1961
-  _globals['_PACKING']._serialized_end=2072
+  _globals['_PACKING']._serialized_start=2006
+  _globals['_PACKING']._serialized_end=2117
   _globals['_SITEKEYS']._serialized_start=67
-  _globals['_SITEKEYS']._serialized_end=200
-  _globals['_SEGMENTLAYOUT']._serialized_start=202
-  _globals['_SEGMENTLAYOUT']._serialized_end=315
-  _globals['_INPUT']._serialized_start=317
-  _globals['_INPUT']._serialized_end=354
-  _globals['_PLAN']._serialized_start=357
-  _globals['_PLAN']._serialized_end=807
-  _globals['_SHARES']._serialized_start=809
-  _globals['_SHARES']._serialized_end=933
-  _globals['_SHARES_SEALEDENTRY']._serialized_start=888
-  _globals['_SHARES_SEALEDENTRY']._serialized_end=933
-  _globals['_UPLOADCHUNK']._serialized_start=935
-  _globals['_UPLOADCHUNK']._serialized_end=993
-  _globals['_SITELIST']._serialized_start=995
-  _globals['_SITELIST']._serialized_end=1020
-  _globals['_AGREEMENTS']._serialized_start=1022
-  _globals['_AGREEMENTS']._serialized_end=1146
-  _globals['_AGREEMENTS_SIGNATURESENTRY']._serialized_start=1097
-  _globals['_AGREEMENTS_SIGNATURESENTRY']._serialized_end=1146
-  _globals['_OPENING']._serialized_start=1148
-  _globals['_OPENING']._serialized_end=1173
-  _globals['_REASON']._serialized_start=1175
-  _globals['_REASON']._serialized_end=1213
-  _globals['_SIGNAL']._serialized_start=1215
-  _globals['_SIGNAL']._serialized_end=1223
-  _globals['_INSTRUCTION']._serialized_start=1226
-  _globals['_INSTRUCTION']._serialized_end=1568
-  _globals['_CONTRIBUTION']._serialized_start=1571
-  _globals['_CONTRIBUTION']._serialized_end=1959
+  _globals['_SITEKEYS']._serialized_end=202
+  _globals['_SEGMENTLAYOUT']._serialized_start=204
+  _globals['_SEGMENTLAYOUT']._serialized_end=317
+  _globals['_INPUT']._serialized_start=319
+  _globals['_INPUT']._serialized_end=356
+  _globals['_PLAN']._serialized_start=359
+  _globals['_PLAN']._serialized_end=833
+  _globals['_SHARES']._serialized_start=836
+  _globals['_SHARES']._serialized_end=978
+  _globals['_SHARES_SEALEDENTRY']._serialized_start=933
+  _globals['_SHARES_SEALEDENTRY']._serialized_end=978
+  _globals['_UPLOADCHUNK']._serialized_start=980
+  _globals['_UPLOADCHUNK']._serialized_end=1038
+  _globals['_SITELIST']._serialized_start=1040
+  _globals['_SITELIST']._serialized_end=1065
+  _globals['_AGREEMENTS']._serialized_start=1067
+  _globals['_AGREEMENTS']._serialized_end=1191
+  _globals['_AGREEMENTS_SIGNATURESENTRY']._serialized_start=1142
+  _globals['_AGREEMENTS_SIGNATURESENTRY']._serialized_end=1191
+  _globals['_OPENING']._serialized_start=1193
+  _globals['_OPENING']._serialized_end=1218
+  _globals['_REASON']._serialized_start=1220
+  _globals['_REASON']._serialized_end=1258
+  _globals['_SIGNAL']._serialized_start=1260
+  _globals['_SIGNAL']._serialized_end=1268
+  _globals['_INSTRUCTION']._serialized_start=1271
+  _globals['_INSTRUCTION']._serialized_end=1613
+  _globals['_CONTRIBUTION']._serialized_start=1616
+  _globals['_CONTRIBUTION']._serialized_end=2004
 # @@protoc_insertion_point(module_scope)

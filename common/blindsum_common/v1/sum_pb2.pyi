@@ -54,7 +54,7 @@ Global___Packing: _TypeAlias = Packing  # noqa: Y015
 
 @_typing.final
 class SiteKeys(_message.Message):
-    """A site's keys for one sum."""
+    """A site's keys for one job. A restarted daemon makes new ones."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -62,8 +62,8 @@ class SiteKeys(_message.Message):
     IDENTITY_FIELD_NUMBER: _builtins.int
     ENDORSEMENT_FIELD_NUMBER: _builtins.int
     UNITS_FIELD_NUMBER: _builtins.int
-    MASK_KEY_FIELD_NUMBER: _builtins.int
-    SEAL_KEY_FIELD_NUMBER: _builtins.int
+    UNITS_NOISE_FIELD_NUMBER: _builtins.int
+    JOB_KEY_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     site: _builtins.str
     identity: _builtins.bytes
@@ -72,11 +72,12 @@ class SiteKeys(_message.Message):
     """The authority's signature that `identity` belongs to a site of this name."""
     units: _builtins.int
     """The declared size: noised under record or person privacy, zero under site privacy."""
-    mask_key: _builtins.bytes
-    """Fresh X25519 public keys: one for masks, one for sealing shares."""
-    seal_key: _builtins.bytes
+    units_noise: _builtins.float
+    """The standard deviation of the noise in `units`."""
+    job_key: _builtins.bytes
+    """An X25519 public key. Nothing about its private half ever leaves the daemon's memory."""
     signature: _builtins.bytes
-    """By `identity`, over the federation, job, sum number, name, size and both keys."""
+    """By `identity`, over the federation, the job, the name and the three fields above."""
     def __init__(
         self,
         *,
@@ -84,13 +85,13 @@ class SiteKeys(_message.Message):
         identity: _builtins.bytes = ...,
         endorsement: _builtins.bytes = ...,
         units: _builtins.int = ...,
-        mask_key: _builtins.bytes = ...,
-        seal_key: _builtins.bytes = ...,
+        units_noise: _builtins.float = ...,
+        job_key: _builtins.bytes = ...,
         signature: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endorsement", b"endorsement", "identity", b"identity", "mask_key", b"mask_key", "seal_key", b"seal_key", "signature", b"signature", "site", b"site", "units", b"units"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endorsement", b"endorsement", "identity", b"identity", "job_key", b"job_key", "signature", b"signature", "site", b"site", "units", b"units", "units_noise", b"units_noise"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -177,6 +178,7 @@ class Plan(_message.Message):
     RESOLUTION_FIELD_NUMBER: _builtins.int
     EXPECTED_NORM_FIELD_NUMBER: _builtins.int
     UNCONFIRMED_FIELD_NUMBER: _builtins.int
+    ALL_OR_NOTHING_FIELD_NUMBER: _builtins.int
     JOB_DIGEST_FIELD_NUMBER: _builtins.int
     COLLUDERS_FIELD_NUMBER: _builtins.int
     THRESHOLD_FIELD_NUMBER: _builtins.int
@@ -194,6 +196,8 @@ class Plan(_message.Message):
     """For scores in groups, which must all use the same bins: see blindsum_common.metrics.Scorecard."""
     expected_norm: _builtins.float
     """For a narrow ring: the norm that the total should have without its noise, or 0 if unknown."""
+    all_or_nothing: _builtins.bool
+    """For masking under DP: the sum needs every site of the roster, and takes one round trip."""
     job_digest: _builtins.bytes
     """These follow from the job and the fields above. Each site recomputes them."""
     colluders: _builtins.int
@@ -243,6 +247,7 @@ class Plan(_message.Message):
         resolution: _builtins.float = ...,
         expected_norm: _builtins.float = ...,
         unconfirmed: _abc.Iterable[_builtins.str] | None = ...,
+        all_or_nothing: _builtins.bool = ...,
         job_digest: _builtins.bytes = ...,
         colluders: _builtins.int = ...,
         threshold: _builtins.int = ...,
@@ -254,7 +259,7 @@ class Plan(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "clip", b"clip", "colluders", b"colluders", "expected_norm", b"expected_norm", "inputs", b"inputs", "job_digest", b"job_digest", "noise_multipliers", b"noise_multipliers", "noise_shares", b"noise_shares", "number", b"number", "packed_bits", b"packed_bits", "packing", b"packing", "queries", b"queries", "ranges", b"ranges", "resolution", b"resolution", "roster", b"roster", "round", b"round", "segments", b"segments", "threshold", b"threshold", "unconfirmed", b"unconfirmed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_or_nothing", b"all_or_nothing", "bits", b"bits", "clip", b"clip", "colluders", b"colluders", "expected_norm", b"expected_norm", "inputs", b"inputs", "job_digest", b"job_digest", "noise_multipliers", b"noise_multipliers", "noise_shares", b"noise_shares", "number", b"number", "packed_bits", b"packed_bits", "packing", b"packing", "queries", b"queries", "ranges", b"ranges", "resolution", b"resolution", "roster", b"roster", "round", b"round", "segments", b"segments", "threshold", b"threshold", "unconfirmed", b"unconfirmed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -290,8 +295,11 @@ class Shares(_message.Message):
 
     SEALED_FIELD_NUMBER: _builtins.int
     COMMITMENT_FIELD_NUMBER: _builtins.int
+    MASK_KEY_FIELD_NUMBER: _builtins.int
     commitment: _builtins.bytes
     """From a site: a commitment to its seed, against which the recovered one is checked."""
+    mask_key: _builtins.bytes
+    """From a site: the public half of its mask key, for the same purpose."""
     @_builtins.property
     def sealed(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
         """From a site, by recipient; to a site, by sender."""
@@ -301,10 +309,11 @@ class Shares(_message.Message):
         *,
         sealed: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
         commitment: _builtins.bytes = ...,
+        mask_key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commitment", b"commitment", "sealed", b"sealed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commitment", b"commitment", "mask_key", b"mask_key", "sealed", b"sealed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from blindsum_common.arrays import Array, strides
 from blindsum_common.errors import ProtocolError
-from blindsum_common.secagg.keys import SumKeys, derive, exchange
+from blindsum_common.secagg.keys import JobKeys, derive
 from blindsum_common.transport.network import CHUNK_BYTES
 from blindsum_common.v1.sum_pb2 import SiteKeys
 
@@ -27,9 +27,9 @@ class PeerChannel:
     """
 
     def __init__(
-        self, keys: SumKeys, peer: SiteKeys, plan_hash: bytes, post: Callable[[bytes], None]
+        self, keys: JobKeys, peer: SiteKeys, plan_hash: bytes, post: Callable[[bytes], None]
     ) -> None:
-        secret = exchange(keys.seal, peer.seal_key)
+        secret = keys.secret_with(peer)
         own = keys.public
         self.peer = peer.site
         self._out = AESGCM(derive(secret, "channel", plan_hash, own, peer))

@@ -8,8 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from blindsum.jobs.submission import Submission, preview
-from blindsum.jobs.traffic import expected_traffic, sum_bytes
-from blindsum.jobs.unconfirmed import extra_noise, job_warnings, unconfirmed_sites
+from blindsum.jobs.traffic import Traffic, expected_traffic, sum_bytes
+from blindsum.jobs.unconfirmed import (
+    extra_noise,
+    is_all_or_nothing,
+    job_warnings,
+    unconfirmed_sites,
+)
 from blindsum.models.trained import Remote
 from blindsum_common.algorithms.training.queries import FINAL_EVALUATION, STATISTICS, TRAINING
 from blindsum_common.errors import InputError
@@ -27,8 +32,8 @@ from blindsum_common.v1.sum_pb2 import Plan
 _MOST_SITES = 10**6
 # With this many cases for each standard deviation of noise, that noise moves an AUC by 0.04.
 _CASES_FOR_EACH_DEVIATION = 25
-# From docs/speed.md: round trips, and seconds for each site and for each weight at each site.
-_TRIPS, _SITE_SECONDS, _WEIGHT_SECONDS = 3, 0.007, 5e-8
+# From docs/speed.md: seconds for each site, and for each weight at each site.
+_SITE_SECONDS, _WEIGHT_SECONDS = 0.005, 3e-8
 _ID_SECONDS = 6e-4  # From docs/vertical.md.
 
 
@@ -113,7 +118,7 @@ def sums_line(study: Study, plans: Sequence[Plan], given: Conditions) -> str:
     ups, downs = zip(*(sum_bytes(study, plan) for plan in plans), strict=True)
     up, down = sum(ups), sum(downs) + study.package.ByteSize()
     sums, rows = len(plans), max(given.sizes)
-    seconds = given.seconds(_TRIPS * sums, up + down, sums * rows)
+    seconds = given.seconds(sum(_trips(it.all_or_nothing) for it in plans), up + down, sums * rows)
     seconds += sums * len(given.sizes) * _SITE_SECONDS
     computing = "" if given.speed else ", without the sites' own computing (--speed)"
     return (
@@ -153,7 +158,7 @@ def _rare_outcomes(task: TableTask, least: float, rows: int) -> tuple[str, str]:
 def _trades(study: Study, given: Conditions, unconfirmed: int) -> list[list[str]]:
     job, own = study.job, calibration_of(study.job)
     planned, seconds = job.training.rounds, _round_seconds(study, given)
-    up = expected_traffic(study, job.roster_size(len(given.sizes))).up * job.training.selected
+    up = _traffic(study, given).up * job.training.selected
     pairs = {(epsilon, planned) for epsilon in (0.5, 1.0, 3.0, 8.0, own.epsilon)}
     pairs |= {(own.epsilon, min(math.ceil(planned * times), MAX_ROUNDS)) for times in (1 / 3, 3)}
     rows = [["epsilon", "rounds", "noise multiplier", "noise", "upload", "time", ""]]
@@ -179,7 +184,7 @@ def _noise(job: Job, sizes: list[int], unconfirmed: int) -> tuple[float, float]:
         variance = sum((steps[count].sigma / steps[count].rate) ** 2 for count in units)
         noise = math.sqrt(variance * len(sizes) / cohort) / sum(units)
         return steps[sorted(units)[len(units) // 2]].sigma, noise
-    honest = layout.honest_sites(job, roster)
+    honest = layout.honest_sites(job, roster, all_or_nothing=is_all_or_nothing(job))
     each = (
         sum(units) / len(units) * (job.privacy.sample_rate or 1) if job.privacy.per_example else 1
     )
@@ -205,9 +210,20 @@ def _round_seconds(study: Study, given: Conditions) -> float:
     else:
         examples *= training.local_epochs
     roster = job.roster_size(len(given.sizes))
-    traffic = expected_traffic(study, roster)
+    traffic = _traffic(study, given)
     protocol = roster * (_SITE_SECONDS + _WEIGHT_SECONDS * study.compressor.trained.weight_count)
-    return protocol + given.seconds(_TRIPS, traffic.up + traffic.down, examples)
+    return protocol + given.seconds(
+        _trips(is_all_or_nothing(job)), traffic.up + traffic.down, examples
+    )
+
+
+def _traffic(study: Study, given: Conditions) -> Traffic:
+    sites = len(given.sizes)
+    return expected_traffic(study, study.job.roster_size(sites), sum(given.sizes) // sites)
+
+
+def _trips(all_or_nothing: bool) -> int:
+    return 1 if all_or_nothing else 3
 
 
 def _duration(seconds: float) -> str:

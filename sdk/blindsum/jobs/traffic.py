@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from blindsum_common.algorithms.training.queries import TRAINING
 from blindsum_common.compression.methods import bitmap_bits
+from blindsum_common.compression.patch import dense_patch_bytes
+from blindsum_common.job.cost import calibration_of
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
 from blindsum_common.model.manifest import FlatModel
@@ -12,13 +14,13 @@ from blindsum_common.privacy.query import Parameters
 from blindsum_common.results.summary import bytes_text, traffic_text
 from blindsum_common.secagg import fixed_point, layout
 from blindsum_common.secagg.quantization import SPARSE
-from blindsum_common.settings.compression import MIN_NOISE_STEPS
 from blindsum_common.v1.sum_pb2 import Plan, SiteKeys
 
 # Keys, shares and the plan, as measured: for a round, and for each site in a hidden sum.
-_ROUND_UP, _ROUND_DOWN, _PEER_UP, _PEER_DOWN, _KEYS = 450, 300, 150, 120, 260
+_ROUND_UP, _ROUND_DOWN, _PEER_UP, _PEER_DOWN, _KEYS = 450, 300, 180, 150, 230
 # BFV packs 4,096 values into one ciphertext of about this size. One site sends out the key.
 _SLOTS, _CIPHERTEXT_BYTES, _KEY_BYTES = 4096, 88_500, 70_500
+_TYPICAL_UNITS = 2000  # At a site. Under DP, a sum's width depends on them.
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,17 @@ class Traffic:
     total_down: float
 
 
-def expected_traffic(study: Study, sites: int) -> Traffic:
-    """One site's traffic in a job that trains, if each sum has so many sites."""
+def expected_traffic(study: Study, sites: int, units: int = _TYPICAL_UNITS) -> Traffic:
+    """One site's traffic in a job that trains, if each sum has so many sites of so many units."""
     job, whole = study.job, FlatModel.size(study.manifest)
     # Low-rank factors alternate between two lengths.
-    (up, down), (other_up, other_down) = (_round(study, sites, round) for round in (1, 2))
+    (up, down), (other_up, other_down) = (_round(study, sites, units, it) for it in (1, 2))
     up, down, rounds = (up + other_up) / 2, (down + other_down) / 2, job.rounds_per_site
     once = sum(info.size * info.itemsize for info in study.manifest.of("frozen", "local"))
-    if study.compressor.sends_patches:
-        once += whole
-    elif "model" not in study.queries[TRAINING].inputs:  # Then only evaluations need it.
+    if "model" not in study.queries[TRAINING].inputs:  # Then only evaluations need it.
         once += whole * sum(it.runs for it in study.queries.values() if "model" in it.inputs)
+    elif study.compressor.sends_patches or down < whole:  # The first model is no patch.
+        once += whole
     return Traffic(sites, up, down, rounds * up, rounds * down + once)
 
 
@@ -62,9 +64,11 @@ def sum_bytes(study: Study, plan: Plan) -> tuple[float, float]:
     return _exchanged(study.job, plan, sum(inputs.values()))
 
 
-def _round(study: Study, sites: int, round: int) -> tuple[float, float]:
-    down = study.compressor.download_bytes(sites, round)
-    return _exchanged(study.job, _plan(study, sites, round), down)
+def _round(study: Study, sites: int, units: int, round: int) -> tuple[float, float]:
+    plan, down = _plan(study, sites, units, round), study.compressor.download_bytes(sites, round)
+    if study.compressor.sends_dense_patch(plan.bits):
+        down = dense_patch_bytes(study.manifest, plan.bits)
+    return _exchanged(study.job, plan, down)
 
 
 def _exchanged(job: Job, plan: Plan, down: float) -> tuple[float, float]:
@@ -83,22 +87,24 @@ def _exchanged(job: Job, plan: Plan, down: float) -> tuple[float, float]:
         blocks = math.ceil(length / _SLOTS) * plan.bits // 32
         up = blocks * (_CIPHERTEXT_BYTES + 4 * _SLOTS) + _KEY_BYTES / sites
         down += blocks * _CIPHERTEXT_BYTES + _KEY_BYTES
-    peers = sites if job.masked else 0
+    peers = sites if job.masked and not plan.all_or_nothing else 0
     return (
         up + _ROUND_UP + peers * _PEER_UP,
         down + _ROUND_DOWN + peers * _PEER_DOWN + sites * _KEYS,
     )
 
 
-def _plan(study: Study, sites: int, round: int) -> Plan:
+def _plan(study: Study, sites: int, units: int, round: int) -> Plan:
     """A typical plan, in which any noise is well above the signal."""
+    job = study.job
     draft = Plan(
         queries=[TRAINING],
         round=round,
-        roster=[SiteKeys(units=1)] * sites,
-        noise_multipliers=[MIN_NOISE_STEPS],
-        clip=study.job.privacy.clip or 0,
-        expected_norm=study.job.privacy.clip or 1,
+        roster=[SiteKeys(site=str(number), units=units) for number in range(sites)],
+        noise_multipliers=[calibration_of(job).noise[TRAINING]] if job.privacy.enabled else [],
+        all_or_nothing=layout.suits_all_or_nothing(job, [study.queries[TRAINING]]),
+        clip=job.privacy.clip or 0,
+        expected_norm=job.privacy.clip or 1,
     )
     draft.ranges.extend([1] * len(study.queries[TRAINING].segments(Parameters(round))))
     return layout.complete(study, draft)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from blindsum_common.job.kinds import queries_of
 from blindsum_common.job.spec import Job, default_job
 from blindsum_common.results.summary import unconfirmed_text
 from blindsum_common.secagg import layout
@@ -24,10 +25,18 @@ def unconfirmed_sites(listed: Sequence[dict[str, Any]], job: Job | None = None) 
 
 def extra_noise(job: Job, sites: int, unconfirmed: int) -> float:
     """Return the noise in a job's totals, as a multiple of that with every site confirmed."""
-    roster = job.roster_size(sites)
+    roster, form = job.roster_size(sites), is_all_or_nothing(job)
     sites = max(sites, job.quorum)
-    least = layout.noise_factor(job, roster, sites, 0)
-    return layout.noise_factor(job, roster, sites, min(unconfirmed, sites)) / least
+    least, actual = (
+        layout.noise_factor(job, roster, sites, count, all_or_nothing=form)
+        for count in (0, min(unconfirmed, sites))
+    )
+    return actual / least
+
+
+def is_all_or_nothing(job: Job) -> bool:
+    """Whether the job's main sums need every site, as long as none drops out."""
+    return any(layout.suits_all_or_nothing(job, [query]) for query in queries_of(job).values())
 
 
 def job_warnings(job: Job, listed: Sequence[dict[str, Any]]) -> list[str]:

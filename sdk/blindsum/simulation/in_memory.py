@@ -139,6 +139,7 @@ class _Sums:
             noise_multipliers=[self._noise.get(name, 0.0) for name in names],
             ranges=[_RANGE for it in step.queries for _ in it.segments(Parameters(step.round))],
             unconfirmed=self._unconfirmed,
+            all_or_nothing=layout.suits_all_or_nothing(self._study.job, step.queries),
         )
         plan = layout.complete(self._study, draft)
         self.plans.append(plan)

@@ -78,7 +78,7 @@ class Cohort:
         self._bytes_down = 0
         self._sites: dict[str, SiteState] = {}
         self._listeners: dict[str, SumListener] = {}
-        self._keys: dict[str, tuple[int, SiteKeys]] = {}  # Unused, for the sum of that number.
+        self._keys: dict[str, tuple[int, SiteKeys]] = {}  # With the sum that asked for them.
         self._held: dict[str, dict[str, bytes]] = {}  # The digest of each input that a site has.
         self._last_number = 0
         self._used = 0  # By a site before it restarted. It must not disturb the sum in progress.
@@ -119,14 +119,13 @@ class Cohort:
             return
         site, contribution = session.site, frame.contribution
         self.bytes_up += size
-        if contribution.HasField("failure") and self.study.compressor.sends_patches:
+        if contribution.HasField("failure"):
             # A patch may have failed, so the next model goes whole.
             self._held.get(site, {}).pop("model", None)
         if frame.HasField("status"):
             self._take_status(site, frame.status)
         elif contribution.HasField("keys"):
-            if contribution.number >= self._last_number:
-                self._keys[site] = contribution.number, contribution.keys
+            self._keys[site] = contribution.number, contribution.keys
         elif listener := self._listeners.get(site):
             listener.receive(site, contribution)
             if contribution.HasField("upload") and listener.awaits(site):
@@ -145,15 +144,20 @@ class Cohort:
         """The sites for which some sum is waiting."""
         return sorted(site for site, it in self._listeners.items() if it.awaits(site))
 
-    def has_keys(self, site: str, number: int) -> bool:
-        return site in self._keys and self._keys[site][0] == number
+    def has_keys(self, site: str, since: int = 0) -> bool:
+        """Whether a site has sent keys in its present session, for the sum `since` or a later."""
+        return site in self._keys and self._keys[site][0] >= since
 
-    def take_keys(self, site: str) -> SiteKeys:
-        """The keys that a site has sent. They serve one plan, so they are given out once."""
-        _, keys = self._keys.pop(site)
+    def keys_of(self, site: str) -> SiteKeys:
+        """The keys that a site has sent, which have not been checked."""
+        _, keys = self._keys[site]
         if keys.units != self._sites[site].units:
             self._change(site, units=keys.units)
         return keys
+
+    def forget_keys(self, site: str) -> None:
+        """Have the next sum ask for a site's keys again."""
+        self._keys.pop(site, None)
 
     def instruct(self, site: str, instruction: Instruction) -> None:
         self._post(site, ConnectResponse(instruction=instruction))
@@ -237,6 +241,7 @@ class Cohort:
         before = self._sites[site]
         if not before.ready and status.decision == site_pb2.DECISION_ACCEPTED:
             self._held.pop(site, None)
+            self._keys.pop(site, None)
             self._used = max(self._used, status.last_number)
         state = self._change(site, status=status, fresh=True)
         self.epsilon = max(self.epsilon, status.epsilon)

@@ -60,6 +60,8 @@ class Collector:
         self._log = log
         self._running = running
         self._cohort.skip_numbers(history.last_number)
+        if history.rounds_done:  # The job was interrupted, probably in a sum.
+            history.lost_runs += 1
 
     def history(self) -> SumHistory:
         """A copy for a checkpoint, which later sums leave as it is."""
@@ -78,7 +80,12 @@ class Collector:
         while True:
             sites = await self._scheduler.choose(demand)
             self._running(trouble if aborts >= _ABORTS_TO_REPORT else "")
-            runs, outcomes = await self._attempt(sites, inputs, self._draft(step, sites), dropped)
+            draft = self._draft(step, sites)
+            # Whatever ended an earlier attempt may end this one, unless it has a threshold.
+            draft.all_or_nothing = not trouble and layout.suits_all_or_nothing(
+                job, step.queries, self._history.lost_runs
+            )
+            runs, outcomes = await self._attempt(sites, inputs, draft, dropped)
             totals = [outcome for outcome in outcomes if isinstance(outcome, GroupTotal)]
             failed = [
                 (run, it)
@@ -142,11 +149,17 @@ class Collector:
     ) -> tuple[list[SecAggRound], list[Outcome]]:
         """Run secure aggregation in each group, and add those who drop out to `dropped`.
 
-        One site that leaves while shares are dealt ends its run. In a cohort that is split only
-        for its size, the others of that run start again at once.
+        One site ends its run by leaving while shares are dealt, or if the run is all or nothing.
+        In a cohort that is split only for its size, the others start again at once, with a
+        threshold.
         """
         runs = self._runs(groups_of(self._job, sites), inputs)
         outcomes = await self._open_all(runs, draft)
+        self._history.lost_runs += any(
+            run.may_be_paid and isinstance(it, BlindsumError)
+            for run, it in zip(runs, outcomes, strict=True)
+        )
+        draft.all_or_nothing = False
         restarts = _MOST_RESTARTS if len(runs) > 1 and not self._job.aggregation.grouped else 0
         for _ in range(restarts):
             broken = [at for at, run in enumerate(runs) if len(run.spared) >= self._job.min_sites]

@@ -11,3 +11,4 @@ class SumHistory(BaseModel):
     ranges: dict[str, list[float]] = Field(default_factory=dict)
     expected_norm: float = 0.0  # Of the next total of model updates, for a narrow ring.
     rounds_done: dict[str, int] = Field(default_factory=dict)  # By site.
+    lost_runs: int = 0  # Attempts that sites may have paid for, and that gave no total.

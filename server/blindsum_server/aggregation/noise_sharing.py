@@ -21,8 +21,9 @@ def with_aggregate(
     for total in totals:
         whole = set(total.survivors).intersection(total.plan.unconfirmed)
         roster, sites = len(total.plan.roster), len(total.survivors)
-        variance += layout.noise_factor(job, roster, sites, len(whole)) ** 2
-        least_variance += layout.noise_factor(job, roster, sites, 0) ** 2
+        form = total.plan.all_or_nothing
+        variance += layout.noise_factor(job, roster, sites, len(whole), all_or_nothing=form) ** 2
+        least_variance += layout.noise_factor(job, roster, sites, 0, all_or_nothing=form) ** 2
         unconfirmed |= whole
     trusting = {site for site in aggregate.survivors if cohort.sites[site].confirmed.everyone}
     extra_noise = round(math.sqrt(variance / least_variance), 3)

@@ -239,6 +239,12 @@ def sum_size(job: Job, is_update: bool, sites: int) -> int:
 
 
 def groups_of(job: Job, sites: list[str]) -> list[list[str]]:
-    """Split sites into groups, afresh and in secret, so that none can count on its company."""
-    count, shuffled = job.group_count(len(sites)), random.SystemRandom().sample(sites, len(sites))
-    return [sorted(shuffled[at::count][:MAX_SITES]) for at in range(count)]
+    """Split sites into groups.
+
+    For a robust rule that is done afresh and in secret, so that no site can count on its company.
+    Otherwise the same sites make the same groups, in which they already know each other's keys.
+    """
+    count, order = job.group_count(len(sites)), sorted(sites)
+    if job.aggregation.grouped:
+        random.SystemRandom().shuffle(order)
+    return [sorted(order[at::count][:MAX_SITES]) for at in range(count)]

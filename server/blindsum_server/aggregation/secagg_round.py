@@ -8,11 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from blindsum_common.errors import ProtocolError, StorageError
-from blindsum_common.membership.identity import Federation
 from blindsum_common.membership.trust import peer_of
 from blindsum_common.runtime.threads import off_loop
 from blindsum_common.secagg import fixed_point, layout
-from blindsum_common.secagg.keys import check_keys
+from blindsum_common.secagg.keys import KeyChecker
 from blindsum_common.secagg.protocols.aggregator import Aggregator, SumAbortedError
 from blindsum_common.secagg.protocols.registry import protocol_of
 from blindsum_common.storage.files import storing
@@ -30,7 +29,7 @@ class JobContext:
     """What all of a job's sums share."""
 
     cohort: Cohort
-    federation: Federation
+    key_checker: KeyChecker
     spools: Spools
     phase_seconds: float  # Infinite where sites take turns in one process.
     connect_cohort: ConnectCohort | None = None
@@ -102,9 +101,18 @@ class SecAggRound:
 
     @property
     def spared(self) -> list[str]:
-        """The sites that can try again at no cost, because it ended before any upload."""
-        early = self._aggregator is None or self._aggregator.phase == "shares"
-        return [site for site in self.sites if early and site not in self.dropped]
+        """The sites that could try again at once, since one dropout ended the run for them all."""
+        aggregator = self._aggregator
+        if aggregator is None or aggregator.phase == "shares":
+            ended_by_one = True
+        else:
+            ended_by_one = aggregator.plan.all_or_nothing and aggregator.phase == "upload"
+        return [site for site in self.sites if ended_by_one and site not in self.dropped]
+
+    @property
+    def may_be_paid(self) -> bool:
+        """Whether it got as far as the upload, for which sites charge their ledgers."""
+        return self._aggregator is not None and self._aggregator.phase != "shares"
 
     @property
     def conduct(self) -> Conduct:
@@ -125,7 +133,7 @@ class SecAggRound:
     def _lacking(self) -> list[str]:
         """The sites whose keys have not come yet."""
         present = (site for site in self.sites if site not in self.dropped)
-        return [site for site in present if not self._cohort.has_keys(site, self._number)]
+        return [site for site in present if not self._cohort.has_keys(site)]
 
     async def _gather_keys(self) -> list[SiteKeys]:
         ask = Instruction(number=self._number, send_keys=Signal())
@@ -137,13 +145,14 @@ class SecAggRound:
             self._drop(site, "sent no keys in time")
         roster = []
         for site in [site for site in self.sites if site not in self.dropped]:
-            keys = self._cohort.take_keys(site)
+            keys = self._cohort.keys_of(site)
             try:
                 if keys.site != site:
                     raise ProtocolError("sent another site's keys")
-                check_keys(keys, self._context.federation, self._cohort.study.digest, self._number)
+                self._context.key_checker.check(keys)
                 roster.append(keys)
             except ProtocolError as error:
+                self._cohort.forget_keys(site)
                 self._drop(site, str(error))
         return roster
 
@@ -163,7 +172,7 @@ class SecAggRound:
             plan = layout.complete(study, choices)
         except ProtocolError as error:
             raise SumAbortedError(str(error)) from None
-        protocol = protocol_of(study.job).aggregator
+        protocol = protocol_of(study.job, all_or_nothing=plan.all_or_nothing).aggregator
         size = fixed_point.length(plan) * fixed_point.dtype(plan).itemsize
         return protocol(plan, functools.partial(self._context.spools.take, size))
 
@@ -179,13 +188,16 @@ class SecAggRound:
             share = training.participation / training.selected
             wanted = max(math.ceil(len(self.sites) * share - 1e-9), plan.threshold)
 
+        # A sum that needs every site finds its stragglers as one with a threshold would.
+        enough = layout.threshold(self._cohort.study.job, len(plan.roster))
+
         def deadline(site: str) -> float:
             grace = max(seconds, STRAGGLER_FACTOR * (enough_at - began))
             return min(last, enough_at + grace * self.patience[site])
 
         while aggregator.waiting and not aggregator.hopeless:
             now = time.monotonic()
-            if (answered := len(aggregator.present) - len(aggregator.waiting)) >= plan.threshold:
+            if (answered := len(aggregator.present) - len(aggregator.waiting)) >= enough:
                 enough_at = min(enough_at, now)
             if answered >= wanted:
                 for site in list(aggregator.waiting):

@@ -37,7 +37,7 @@ class VerticalAttempt:
         cohort = self._cohort
         self._tell_all(Instruction(send_keys=Signal()))
         await self._until(lambda: all(cohort.has_keys(it, self._number) for it in self._parties))
-        roster = [cohort.take_keys(party) for party in self._parties]
+        roster = [cohort.keys_of(party) for party in self._parties]
         plan = Plan(number=self._number, round=recorded, roster=roster)
         self._tell_all(Instruction(plan=plan.SerializeToString()))
 

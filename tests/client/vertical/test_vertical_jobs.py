@@ -271,7 +271,7 @@ def test_a_coordinator_that_meddles_gets_no_training(tmp_path, trick):
             frame.instruction.envelope.sealed = kept[0]
         elif trick != "replay" and frame.instruction.HasField("plan"):
             plan = Plan.FromString(frame.instruction.plan)
-            plan.roster[-1].mask_key = plan.roster[-1].seal_key
+            plan.roster[-1].job_key = plan.roster[-1].job_key[::-1]
             del plan.roster[2 if trick == "drop a party" else 3 :]
             frame.instruction.plan = plan.SerializeToString()
 

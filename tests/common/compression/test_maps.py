@@ -13,7 +13,7 @@ from torch import nn
 from blindsum_client.daemon.compressing import ErrorFeedback
 from blindsum_client.executors.pytorch.model.narrow import narrow_copy, require_sequential_model
 from blindsum_common.compression import rotation, submodel
-from blindsum_common.compression.patch import apply_patch, make_patch
+from blindsum_common.compression.patch import apply_patch, make_dense_patch, make_patch
 from blindsum_common.compression.projection import Factors, Support
 from blindsum_common.errors import ProtocolError
 from blindsum_common.model.manifest import FlatModel, Manifest, TensorInfo
@@ -145,10 +145,28 @@ def test_a_change_of_low_rank_travels_as_factors():
 @given(st.binary(max_size=20), st.integers(0, 3100), st.integers(0, 2))
 def test_a_damaged_patch_is_refused_or_gives_some_model(junk, at, rank):
     old, new = models(np.ones(3000))
-    plain = zlib.decompress(make_patch(old, new, rank, np.random.default_rng(0)))
+    plain = zlib.decompress(make_patch(old, new, rank, np.random.default_rng(0))[8:])
     at %= len(plain)
     with pytest.raises(ProtocolError):
-        apply_patch(old, zlib.compress(plain[:at]))
+        apply_patch(old, deflated(plain[:at]))
     with contextlib.suppress(ProtocolError):
-        damaged = zlib.compress(plain[:at] + junk + plain[at + len(junk) :])
+        damaged = deflated(plain[:at] + junk + plain[at + len(junk) :])
         assert len(apply_patch(old, damaged).data) == len(old.data)
+
+
+def deflated(plain):
+    return np.frombuffer(bytes(8) + zlib.compress(plain), np.uint8)
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("size", [0.0, 1e-3, 10.0])
+def test_a_dense_patch_gives_both_ends_one_model_within_half_a_level(bits, size):
+    old, new = models(size * np.random.default_rng(0).normal(size=3000))
+    wanted, largest = new.weights.copy(), np.abs(new.weights - old.weights).max()
+    patch = make_dense_patch(old, new, bits)
+    assert len(patch) < 3000 * bits / 8 + 40
+    assert apply_patch(old, patch).data.tobytes() == new.data.tobytes()
+    assert np.abs(new.weights - wanted).max() <= largest / (2**bits - 2) + 1e-5 * (size > 0)
+    for damaged in patch[:-1], np.r_[patch, patch[:1]], np.r_[patch[:1] + 1, patch[1:]]:
+        with pytest.raises(ProtocolError):
+            apply_patch(old, damaged)

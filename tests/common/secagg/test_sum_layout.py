@@ -74,22 +74,57 @@ def test_local_dp_sgd_is_weighted_while_its_other_sums_are_noised():
     st.floats(-2, 6),
     st.floats(-6, 6),
     st.integers(0, 5),
+    st.sampled_from([8, 1000]),
+    st.booleans(),
 )
 def test_a_noised_sum_is_one_mechanism_on_a_fine_grid_that_cannot_wrap(
-    privacy, sizes, log_sigma, log_clip, which
+    privacy, sizes, log_sigma, log_clip, which, weights, all_or_nothing
 ):
     sigma, clip = 10**log_sigma, 10**log_clip
-    study = make_study(privacy=privacy | {"clip": clip})
-    plan = lay_out(study, sizes, [*study.queries][which], noise_multiplier=sigma, clip=clip)
+    study = make_study(weights, privacy=privacy | {"clip": clip})
+    query = [*study.queries.values()][which]
+    plan = lay_out(study, sizes, query.name, sigma, clip=clip, all_or_nothing=all_or_nothing)
     honest = plan.threshold - plan.colluders
     precision = sum(s.l2_sensitivity**2 / (honest * s.noise**2) for s in plan.segments)
     assert precision == pytest.approx(1 / sigma**2, rel=1e-12, abs=0)
-    units = len(sizes) if privacy else sum(sizes)
+    units = len(sizes) if privacy else sum(sizes) * query.sample_rate
     for segment in plan.segments:
         assert segment.noise >= 4 * segment.step
-        assert math.frexp(segment.step)[0] == 0.5
         largest = units * segment.l2_sensitivity + 9 * segment.noise * math.sqrt(len(sizes))
-        assert largest < segment.limit < segment.step * 2 ** (plan.bits - 1)
+        assert largest <= segment.limit * (1 + 1e-12)
+        assert segment.limit / segment.step + len(sizes) / 2 < 2 ** (plan.bits - 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes", "sigma", "bits"),
+    [
+        ({"privacy": {"unit": "site"}}, [0] * 4, 1.0, 8),
+        ({"privacy": {"unit": "site"}}, [0] * 4, 0.1, 16),
+        ({"privacy": {"unit": "site"}}, [0] * 30, 1.0, 16),
+        ({"privacy": {"sample_rate": 0.034}}, [6000] * 10, 1.3, 16),
+        ({"privacy": {"sample_rate": 0.5}}, [6000] * 10, 1.3, 32),
+        ({"privacy": {"unit": "site"}, "aggregation": {"protocol": "sharing"}}, [0] * 4, 1.0, 32),
+    ],
+)
+def test_a_long_vector_takes_the_narrowest_ring_that_holds_it(settings, sizes, sigma, bits):
+    assert lay_out(make_study(1000, **settings), sizes, noise_multiplier=sigma).bits == bits
+
+
+def test_the_limit_allows_for_the_noise_in_the_declared_sizes():
+    study = make_study(1000, privacy={"sample_rate": 1.0, "clip": 1.0})
+    roster = [SiteKeys(site=site, units=50, units_noise=50) for site in "abcd"]
+    draft = Plan(queries=[TRAINING], noise_multipliers=[1], roster=roster)
+    assert layout.complete(study, draft).segments[0].limit > 4 * 50 + 8 * 50 * math.sqrt(4)
+
+
+@pytest.mark.parametrize("sigma", [1.0, 0.1])
+def test_garbage_in_a_narrow_ring_is_found_out(sigma):
+    plan = lay_out(make_study(256, privacy={"unit": "site"}), [0] * 4, noise_multiplier=sigma)
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        garbage = np.frombuffer(random.bytes(256 * plan.bits // 8), fixed_point.dtype(plan))
+        with pytest.raises(fixed_point.ImplausibleTotalError):
+            fixed_point.check(garbage, plan)
 
 
 def test_the_ring_widens_and_then_refuses_rather_than_round_coarsely():

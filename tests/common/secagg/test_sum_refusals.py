@@ -10,10 +10,7 @@ from blindsum_common.algorithms.training.queries import EVALUATION, STATISTICS
 from blindsum_common.errors import ProtocolError
 from blindsum_common.secagg import keys as sum_keys
 from blindsum_common.secagg import layout
-from blindsum_common.secagg.keys import (
-    SumKeys,
-    check_keys,
-)
+from blindsum_common.secagg.keys import JobKeys, KeyChecker
 from blindsum_common.secagg.protocols.masking import MaskingClient
 from blindsum_common.v1.sum_pb2 import Instruction, Shares
 from support.in_memory_sum import NO_PRIVACY, Authority, Consortium, make_study, tell
@@ -63,7 +60,7 @@ ALTERATIONS = {
     "unnamed model": (lambda p: p.inputs.pop(), "inputs"),
     "unknown query": (lambda p: ask_for(p, "rows"), "no such sum"),
     "round past the end": (lambda p: setattr(p, "round", 301), "no such sum"),
-    "another number": (lambda p: setattr(p, "number", 2), "no unused keys"),
+    "all or nothing, with a threshold": (lambda p: setattr(p, "all_or_nothing", True), "threshold"),
 }
 
 
@@ -92,7 +89,7 @@ def test_a_roster_below_the_jobs_minimum(consortium):
 def test_masking_itself_refuses_a_threshold_that_allows_two_majorities(consortium):
     plan, identity = consortium.plan(), consortium.identities["s0"]
     plan.threshold = 4
-    keys = SumKeys(identity, consortium.authority.federation, consortium.study.digest, 1, 100)
+    keys = JobKeys(identity, consortium.authority.federation, consortium.study.digest, 100)
     with pytest.raises(ProtocolError, match="threshold is too low"):
         MaskingClient(plan, bytes(32), keys, identity)
 
@@ -102,9 +99,9 @@ def test_bytes_that_are_no_plan(consortium):
         consortium.sites["s0"].join(b"\xff\xff")
 
 
-def keys_of(consortium, identity, *, federation=None, job=None, number=1):
+def keys_of(consortium, identity, *, federation=None, job=None):
     federation = federation or consortium.authority.federation
-    return SumKeys(identity, federation, job or consortium.study.digest, number, 100).public
+    return JobKeys(identity, federation, job or consortium.study.digest, 100).public
 
 
 def own_key(keys, name):
@@ -122,7 +119,6 @@ def edited(keys, **fields):
 
 # What stands in for the keys of s1, given the consortium and the honest roster.
 IMPOSTORS = {
-    "another sum": (lambda c, r: keys_of(c, c.identities["s1"], number=2), "bad signature"),
     "another job": (
         lambda c, r: keys_of(c, c.identities["s1"], job=make_study(job_id="other").digest),
         "bad signature",
@@ -131,18 +127,12 @@ IMPOSTORS = {
         lambda c, r: keys_of(c, c.identities["s1"], federation=Authority().federation),
         "bad signature",
     ),
-    "coordinator's mask key": (lambda c, r: own_key(r[1], "mask_key"), "bad signature"),
-    "coordinator's seal key": (lambda c, r: own_key(r[1], "seal_key"), "bad signature"),
-    "keys swapped": (
-        lambda c, r: edited(r[1], mask_key=r[1].seal_key, seal_key=r[1].mask_key),
-        "bad signature",
-    ),
+    "coordinator's key": (lambda c, r: own_key(r[1], "job_key"), "bad signature"),
     "a peer's keys": (
-        lambda c, r: edited(
-            r[1], mask_key=r[2].mask_key, seal_key=r[2].seal_key, signature=r[2].signature
-        ),
+        lambda c, r: edited(r[1], job_key=r[2].job_key, signature=r[2].signature),
         "bad signature",
     ),
+    "another noise in its size": (lambda c, r: edited(r[1], units_noise=1), "bad signature"),
     "another size": (lambda c, r: edited(r[1], units=101), "bad signature"),
     "unendorsed": (lambda c, r: keys_of(c, Authority().enrol("s1")), "not endorsed"),
     "renamed": (lambda c, r: edited(r[1], site="other"), "not endorsed"),
@@ -152,7 +142,7 @@ IMPOSTORS = {
         lambda c, r: keys_of(c, c.authority.enrol("s1", c.identities["s2"].key)),
         "twice",
     ),
-    "our own key reflected": (lambda c, r: edited(r[1], mask_key=r[0].mask_key), "exactly once"),
+    "our own key reflected": (lambda c, r: edited(r[1], job_key=r[0].job_key), "exactly once"),
 }
 
 
@@ -164,10 +154,23 @@ def test_false_keys_on_the_roster(consortium, name):
     refuses(consortium, layout.complete(consortium.study, plan), why)
 
 
-def test_keys_replayed_from_the_last_sum(consortium):
-    earlier, plan = consortium.plan(), consortium.plan()
-    plan.roster[1].CopyFrom(earlier.roster[1])
+def test_false_keys_are_refused_after_the_true_ones_have_been_checked(consortium):
+    consortium.begin().run()
+    plan = consortium.plan()
+    plan.roster[1].CopyFrom(own_key(plan.roster[1], "job_key"))
     refuses(consortium, plan, "bad signature on the keys of s1")
+
+
+def test_shares_replayed_from_the_last_sum_are_not_accepted(consortium):
+    earlier = consortium.begin().run(until="upload").instructions["s0"].shares
+    run = consortium.begin().run(until="upload")
+    assert tell(run, "s0", shares=earlier).complaint.sites == consortium.names[1:]
+
+
+def test_each_sum_has_a_mask_key_of_its_own(consortium):
+    runs = [consortium.begin().run() for _ in range(2)]
+    keys = {it.shares.mask_key for run in runs for _, it in run.received if it.HasField("shares")}
+    assert len(keys - {it.job_key for it in runs[0].plan.roster}) == 14
 
 
 def test_a_roster_without_our_own_keys(consortium):
@@ -184,32 +187,31 @@ def test_a_site_that_the_job_does_not_name():
 SMALL_ORDER = [*sum_keys._SMALL_ORDER, 2**255 - 19, 2**255 - 18, 2**255]
 
 
-@pytest.mark.parametrize("name", ["mask_key", "seal_key"])
 @pytest.mark.parametrize("key", [b"short", *(u.to_bytes(32, "little") for u in SMALL_ORDER)])
-def test_a_signed_key_that_would_fail_its_peers_is_refused_on_arrival(consortium, name, key):
+def test_a_signed_key_that_would_fail_its_peers_is_refused_on_arrival(consortium, key):
     with pytest.raises(ProtocolError):
         sum_keys.exchange(X25519PrivateKey.generate(), key)
     identity = consortium.identities["s1"]
-    context = consortium.authority.federation, consortium.study.digest, 1
-    keys = edited(keys_of(consortium, identity), **{name: key})
+    context = consortium.authority.federation, consortium.study.digest
+    keys = edited(keys_of(consortium, identity), job_key=key)
     keys.signature = identity.key.sign(sum_keys._statement(keys, *context))
     with pytest.raises(ProtocolError, match="key of s1 is not usable"):
-        check_keys(keys, *context)
+        KeyChecker(*context).check(keys)
 
 
 def test_padded_keys_are_refused_on_arrival(consortium):
     keys = keys_of(consortium, consortium.identities["s1"])
     keys.MergeFromString(b"\x7a\x80\x10" + bytes(2048))  # A field that SiteKeys does not have.
     with pytest.raises(ProtocolError, match="impossible"):
-        check_keys(keys, consortium.authority.federation, consortium.study.digest, 1)
+        KeyChecker(consortium.authority.federation, consortium.study.digest).check(keys)
 
 
-def test_keys_serve_only_the_first_plan(consortium):
+def test_a_number_serves_only_the_first_plan(consortium):
     plan = consortium.plan()
     consortium.sites["s0"].join(plan.SerializeToString())
-    refuses(consortium, plan, "no unused keys")
+    refuses(consortium, plan, "only rise")
     del plan.roster[-1]
-    refuses(consortium, layout.complete(consortium.study, plan), "no unused keys")
+    refuses(consortium, layout.complete(consortium.study, plan), "only rise")
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -218,14 +220,15 @@ def test_a_sum_number_is_never_answered_twice(consortium, number, restart):
     consortium.plan()
     consortium.begin().run()
     site = consortium.restarted("s0") if restart else consortium.sites["s0"]
-    with pytest.raises(ProtocolError, match="only rise"):
-        site.offer_keys(number, 100)
+    consortium.sites["s0"] = site
+    plan = consortium.plan()
+    plan.number = number
+    refuses(consortium, plan, "only rise")
 
 
 def test_keys_asked_for_again_are_the_same_keys(consortium):
     site = consortium.sites["s0"]
-    assert site.offer_keys(5, 100) == site.offer_keys(5, 100)
-    assert consortium.claimed["s0"] == [5]
+    assert site.offer_keys(100) == site.offer_keys(100)
 
 
 @pytest.mark.parametrize(

@@ -113,10 +113,10 @@ def test_no_split_of_the_sites_yields_both_secrets_of_one(consortium, uploaded, 
         except ProtocolError:
             continue
 
-    commitment = dict(itertools.islice(uploaded.received, 7))["s6"].shares.commitment
-    has_seed = seed_commitment(plan, victim, shamir.combine(seeds)) == commitment
+    dealt = dict(itertools.islice(uploaded.received, 7))["s6"].shares
+    has_seed = seed_commitment(plan, victim, shamir.combine(seeds)) == dealt.commitment
     key = X25519PrivateKey.from_private_bytes(shamir.combine(keys))
-    has_key = key.public_key().public_bytes_raw() == victim.mask_key
+    has_key = key.public_key().public_bytes_raw() == dealt.mask_key
     assert (has_seed, has_key) == (told_all >= 3, told_all <= 1)
 
 

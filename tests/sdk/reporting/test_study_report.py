@@ -347,7 +347,7 @@ def test_several_folders_make_one_report_in_their_order(tmp_path, monkeypatch):
         report("a", "a")
 
 
-def test_a_member_who_may_not_fetch_gets_the_main_results(tmp_path):
+def test_a_member_who_may_not_fetch_gets_no_estimates(tmp_path):
     history = ran(LOGISTIC, NO_DP)
 
     def denied(job_id):
@@ -364,7 +364,7 @@ def test_a_member_who_may_not_fetch_gets_the_main_results(tmp_path):
     assert "Figure 1." in asked(lambda job_id: files_of(history))
     page = asked(denied)
     assert "A viewer may not do this." in page
-    assert "age: odds ratio" in page
+    assert "age: odds ratio" not in page
     assert "Figure 1." not in page
 
 

@@ -24,6 +24,7 @@ from blindsum_common.secagg.aggregate import Aggregate
 
 MODEL = "regression model"  # The public input.
 _SCORES = "scores"
+_SPARE_STEPS = 2  # A fit that loses some of its steps makes do with the others.
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class ScoreQueries:
         """A Newton step. Its input says how a row's norm of 1 is shared by the three sums."""
         shape = fixed(Segment(_SCORES, sum(self._lengths), 1.0))
         inputs = {MODEL: floats(sum(self._input_lengths))}
-        return Query(name, shape, self._per_row, budget_share, runs, inputs=inputs)
+        return Query(name, shape, self._per_row, budget_share, runs, _SPARE_STEPS, inputs=inputs)
 
     def as_input(self, model: Floats, coordinates: Coordinates, knots: Floats) -> Floats:
         """`model` holds the intercepts that are in use, and then the coefficients."""

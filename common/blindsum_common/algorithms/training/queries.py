@@ -195,7 +195,8 @@ def _training(job: JobSettings, compressor: Compressor, per_row: RowFunction | N
         TRAINING,
         segments,
         per_row,
-        runs=job.rounds_per_site,
+        runs=job.rounds_per_site + job.spare_rounds,
+        spare_runs=job.spare_rounds,
         sample_rate=privacy.sample_rate if privacy.per_example else 1.0,
         inputs=_model_inputs(job, compressor.manifest)
         | {compressor.model_input: exactly(FlatModel.size(trained))}

@@ -10,7 +10,7 @@ from blindsum_common.algorithms.training.combining import GroupMeans, Update
 from blindsum_common.algorithms.training.state import TrainingState, TrainingStep
 from blindsum_common.arrays import Array, Floats, squared_norm, strides
 from blindsum_common.compression.base import Compressor
-from blindsum_common.compression.patch import apply_patch, make_patch
+from blindsum_common.compression.patch import apply_patch, make_dense_patch, make_patch
 from blindsum_common.errors import BlindsumError
 from blindsum_common.model.manifest import FlatModel, Manifest
 from blindsum_common.secagg.aggregate import Aggregate
@@ -46,8 +46,8 @@ def server_update(
         combined, state = means.combine(gram, tolerate, state)
         mean, memory = means.decompressed(combined, step.codec)
         state = _step(job, replace(state, codec_memory=memory), mean)
-        if compressor.sends_patches:
-            state = _patched(compressor, before, state, step.random)
+        bits = max(total.plan.bits for total in aggregate.totals)
+        state = _patched(compressor, before, state, bits, step.random)
     if job.aggregation.grouped:
         state = replace(state, progress=contributions.with_scores(job, state.progress, scored))
     return state
@@ -105,16 +105,28 @@ def _least_ranges(manifest: Manifest, moved: Floats) -> tuple[float, ...]:
 
 
 def _patched(
-    compressor: Compressor, before: TrainingState, after: TrainingState, random: np.random.Generator
+    compressor: Compressor,
+    before: TrainingState,
+    after: TrainingState,
+    bits: int,
+    random: np.random.Generator,
 ) -> TrainingState:
-    """Replace the new model by a near one that sites can get from the old by a small patch."""
-    old = before.model
-    data = make_patch(old, after.model, compressor.patch_rank, random)
-    if len(data) >= len(old.data):
+    """Replace the new model by a near one that sites can get from the old by a small patch.
+
+    If the totals came in a narrow ring, of so many `bits`, the change needs no more than that.
+    """
+    old, model = before.model, after.model
+    if compressor.sends_patches:
+        data = make_patch(old, model, compressor.patch_rank, random)
+        if len(data) >= len(old.data):
+            return replace(after, patches=())
+        model = apply_patch(old, data)
+    elif compressor.sends_dense_patch(bits):
+        data = make_dense_patch(old, model, bits)
+    else:
         return replace(after, patches=())
-    model = apply_patch(old, data)
-    base, digest = (PublicInput.of("model", it.data).digest for it in (old, model))
-    patches = *before.patches, Patch(base, digest, data)
+    base = before.patches[-1].digest if before.patches else PublicInput.of("model", old.data).digest
+    patches = *before.patches, Patch(base, PublicInput.of("model", model.data).digest, data)
     while sum(len(patch.data) for patch in patches) >= len(old.data):
         patches = patches[1:]
     return replace(after, model=model, patches=patches)

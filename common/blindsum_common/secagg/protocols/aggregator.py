@@ -31,7 +31,7 @@ class Aggregator:
     # The phases in which whole vectors travel.
     long_phases: tuple[Phase, ...] = ("upload",)
 
-    def __init__(self, plan: Plan, spool: Spool) -> None:
+    def __init__(self, plan: Plan, spool: Spool | None) -> None:
         self.plan = plan
         self.serialised_plan = plan.SerializeToString()
         self.phase: Phase = "upload"

@@ -7,23 +7,28 @@ Each site, a client, holds a vector of integers modulo 2^bits. The server (the c
 learn their sum and nothing else, even if some clients drop out, it cheats, and up to c clients
 collude with it. The plan lists a roster of n clients with their signed keys, and a threshold t.
 
-Every pair of clients derives a random *pair mask* from their mask keys. One adds it to its vector
-and the other subtracts it, so each upload looks random and the masks cancel in the sum.
+Every pair of clients derives a random *pair mask* from their keys. One adds it to its vector and
+the other subtracts it, so each upload looks random and the masks cancel in the sum. If the sum may
+fail whenever a client drops out, that is all: see `all_or_nothing`. This is the threshold form.
 
-The pair masks shared with a client that drops out do not cancel. So each client first deals Shamir
-shares of its mask key, from which any t clients can let the server remove those masks. But then a
-server could unmask an upload just by claiming that its sender had dropped out. So each client also
-adds a *self mask*, and deals shares of its seed too. For each client, the server may ask for the
-seed or for the key. Reading an upload takes both, and the rest of the protocol exists to make sure
-that it never gets both.
+The pair masks shared with a client that drops out do not cancel. So each client makes a *mask key*
+for this sum alone, and deals Shamir shares of it, from which any t clients can let the server
+remove those masks. But then a server could unmask an upload just by claiming that its sender had
+dropped out. So each client also adds a *self mask*, and deals shares of its seed too. For each
+client, the server may ask for the seed or for the key. Reading an upload takes both, and the rest
+of the protocol exists to make sure that it never gets both.
+
+The signed keys in the plan last for the job, and are never shared. They seal what clients deal to
+each other. A mask key's public half is sealed with its shares, so it needs no signature.
 
 Phases
 ------
 
     phase      the server sends                each client answers with
     ---------  ------------------------------  ----------------------------------------------------
-    shares     the plan                        shares of its seed and key, sealed to each peer,
-                                               and a commitment to its seed
+    shares     the plan                        its public mask key, with shares of its seed and
+                                               key, sealed to each peer; and for the server, that
+                                               public key and a commitment to its seed
     upload     the shares sealed to it         its masked vector, in chunks
     agreement  the survivors: the clients      its signature of that list
                whose whole upload arrived
@@ -80,7 +85,7 @@ What failures lead to
 A dropout in the shares phase aborts the sum before any vector has left a site. A dropout during the
 upload is subtracted from the total, and its pair masks are removed with its recovered key. A later
 dropout stays in the total, as the others hold the shares of its seed. With fewer than t clients
-left, the sum aborts. A retry is a new sum, with a new number and new keys.
+left, the sum aborts. A retry is a new sum, with a new number and new mask keys.
 
 A cheating server can abort the sum, leave out up to n - t clients, or report a wrong total. It
 cannot unmask less than the sum of t clients' vectors. Masking does not check the vectors
@@ -95,7 +100,14 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from blindsum_common.arrays import Array
 from blindsum_common.errors import ProtocolError
 from blindsum_common.membership.identity import Identity
-from blindsum_common.secagg.keys import SumKeys, plan_hash, seed_commitment
+from blindsum_common.secagg.keys import (
+    KEY_BYTES,
+    JobKeys,
+    exchange,
+    is_usable,
+    plan_hash,
+    seed_commitment,
+)
 from blindsum_common.secagg.protocols import shamir
 from blindsum_common.secagg.protocols.aggregator import Aggregator, Spool, SumAbortedError
 from blindsum_common.secagg.protocols.agreement import SignatureCollector, SurvivorAgreement
@@ -109,21 +121,21 @@ from blindsum_common.secagg.protocols.sealing import (
 )
 from blindsum_common.v1.sum_pb2 import Contribution, Instruction, Opening, Plan, Shares, SiteKeys
 
-# One client deals to another a share of its seed followed by a share of its key, sealed together.
-_SEALED_BYTES = 2 * shamir.SHARE_BYTES + TAG_BYTES
+# One client deals to another its public mask key, a share of its seed and a share of its key.
+_SEALED_BYTES = KEY_BYTES + 2 * shamir.SHARE_BYTES + TAG_BYTES
 
 
 class MaskingClient(SecAggClient):
     """A site's side of one masked sum. It trusts nothing that the server sends."""
 
-    def __init__(self, plan: Plan, plan_hash: bytes, keys: SumKeys, identity: Identity) -> None:
+    def __init__(self, plan: Plan, plan_hash: bytes, keys: JobKeys, identity: Identity) -> None:
         super().__init__(plan)
         self._agreement = SurvivorAgreement(plan, plan_hash, identity)
         self._channels = SealedChannels(plan, plan_hash, keys)
         self._turns = Turns(plan)
         self._hash = plan_hash
         self._own = keys.public
-        self._mask_key = keys.mask
+        self._mask_key = X25519PrivateKey.generate()
         self._seed = secrets.token_bytes(shamir.SECRET_BYTES)
         self._sites = [member.site for member in plan.roster]
         self._peers = [member for member in plan.roster if member.site != identity.name]
@@ -137,16 +149,15 @@ class MaskingClient(SecAggClient):
         holders, threshold = len(self._sites), self.plan.threshold
         seed_shares = shamir.split(self._seed, threshold, holders)
         key_shares = shamir.split(self._mask_key.private_bytes_raw(), threshold, holders)
-        sealed = {}
+        sealed, public = {}, self._mask_key.public_key().public_bytes_raw()
         for site, seed_share, key_share in zip(self._sites, seed_shares, key_shares, strict=True):
             if site == self._own.site:
                 self._held[site] = seed_share + key_share
             else:
-                sealed[site] = self._channels.seal(site, seed_share + key_share)
+                sealed[site] = self._channels.seal(site, public + seed_share + key_share)
         commitment = seed_commitment(self._hash, self._own, self._seed)
-        return Contribution(
-            number=self.plan.number, shares=Shares(sealed=sealed, commitment=commitment)
-        )
+        shares = Shares(sealed=sealed, commitment=commitment, mask_key=public)
+        return Contribution(number=self.plan.number, shares=shares)
 
     def receive(self, instruction: Instruction) -> Contribution | None:
         """Make one of the client's legal transitions, and return its answer, if it has one."""
@@ -166,17 +177,17 @@ class MaskingClient(SecAggClient):
     def _take_shares(self, sealed: Mapping[str, bytes]) -> Contribution | None:
         if set(sealed) != {peer.site for peer in self._peers}:
             raise ProtocolError("the shares are not from the whole roster")
+        self._masks = [self_mask(self._hash, self._own, self._seed, 1)]
         for peer in self._peers:
-            if len(sealed[peer.site]) != _SEALED_BYTES:
+            if len(data := sealed[peer.site]) != _SEALED_BYTES:
                 raise ProtocolError("a sealed share has the wrong length")
-            if shares := self._channels.unseal(peer.site, sealed[peer.site]):
-                self._held[peer.site] = shares
+            dealt = self._channels.unseal(peer.site, data)
+            if dealt and is_usable(dealt[:KEY_BYTES]):
+                self._held[peer.site] = dealt[KEY_BYTES:]
+                secret = exchange(self._mask_key, dealt[:KEY_BYTES])
+                self._masks.append(pair_mask(self._hash, self._own, peer, secret))
         if unreadable := [site for site in self._sites if site not in self._held]:
             return complaint(self.plan, unreadable)
-        self._masks = [
-            self_mask(self._hash, self._own, self._seed, 1),
-            *(pair_mask(self._hash, self._own, self._mask_key, peer) for peer in self._peers),
-        ]
         self._turns.expect("survivors")
         return None
 
@@ -266,6 +277,8 @@ class MaskingAggregator(Aggregator):
             raise ProtocolError("the shares do not fit the roster")
         if len(shares.commitment) != len(self._hash):
             raise ProtocolError("the commitment is not a digest")
+        if not is_usable(shares.mask_key):
+            raise ProtocolError("the mask key is not usable")
         self._dealt[site] = shares
 
     def _shares_for(self, site: str) -> Instruction:
@@ -289,7 +302,9 @@ class MaskingAggregator(Aggregator):
                 masks.append(self_mask(self._hash, owner, secret, -1))
             else:  # The masks that the dropout would have applied cancel the survivors' masks.
                 key = X25519PrivateKey.from_private_bytes(secret)
-                masks += [pair_mask(self._hash, owner, key, peer) for peer in survivors]
+                for peer in survivors:
+                    shared = exchange(key, self._dealt[peer.site].mask_key)
+                    masks.append(pair_mask(self._hash, owner, peer, shared))
         apply_masks(masks, self.total)
 
     def _recover(self, owner: SiteKeys) -> bytes:
@@ -317,4 +332,4 @@ class MaskingAggregator(Aggregator):
         if owner.site in self.survivors:
             return seed_commitment(self._hash, owner, secret) == self._dealt[owner.site].commitment
         public = X25519PrivateKey.from_private_bytes(secret).public_key()
-        return public.public_bytes_raw() == owner.mask_key
+        return public.public_bytes_raw() == self._dealt[owner.site].mask_key

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 
 import numpy as np
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from blindsum_common.arrays import STRIDE, Array
-from blindsum_common.secagg.keys import derive, exchange
+from blindsum_common.secagg.keys import derive
 from blindsum_common.v1.sum_pb2 import SiteKeys
 
 _ZEROS = memoryview(bytes(4 * STRIDE))
@@ -27,11 +26,14 @@ def self_mask(plan: bytes, owner: SiteKeys, seed: bytes, sign: int) -> Mask:
     return Mask(derive(seed, "self mask", plan, owner, owner), sign)
 
 
-def pair_mask(plan: bytes, owner: SiteKeys, key: X25519PrivateKey, peer: SiteKeys) -> Mask:
-    """Return the mask that `owner` applies for `peer`, who applies it with the opposite sign."""
-    first, second = sorted((owner, peer), key=lambda keys: keys.identity)
-    secret = exchange(key, peer.mask_key)
-    return Mask(derive(secret, "pair mask", plan, first, second), 1 if first is owner else -1)
+def pair_mask(plan: bytes, owner: SiteKeys, peer: SiteKeys, secret: bytes) -> Mask:
+    """Return the mask that `owner` applies for `peer`, who applies it with the opposite sign.
+
+    `secret` is known to those two alone.
+    """
+    if owner.identity < peer.identity:
+        return Mask(derive(secret, "pair mask", plan, owner, peer), 1)
+    return Mask(derive(secret, "pair mask", plan, peer, owner), -1)
 
 
 def apply_masks(masks: Iterable[Mask], integers: Array) -> None:

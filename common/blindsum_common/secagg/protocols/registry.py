@@ -6,8 +6,12 @@ from functools import partial
 
 from blindsum_common.errors import missing_extra
 from blindsum_common.membership.identity import Identity
-from blindsum_common.secagg.keys import SumKeys
+from blindsum_common.secagg.keys import JobKeys
 from blindsum_common.secagg.protocols.aggregator import Aggregator, Spool
+from blindsum_common.secagg.protocols.all_or_nothing import (
+    AllOrNothingAggregator,
+    AllOrNothingClient,
+)
 from blindsum_common.secagg.protocols.client import SecAggClient
 from blindsum_common.secagg.protocols.masking import MaskingAggregator, MaskingClient
 from blindsum_common.secagg.protocols.relaying import RelayingAggregator, RelayingClient
@@ -21,12 +25,16 @@ class SumProtocol:
     """A protocol of secure aggregation, as the constructors of its two sides."""
 
     aggregator: Callable[[Plan, Spool], Aggregator]
-    client: Callable[[Plan, bytes, SumKeys, Identity], SecAggClient]
+    client: Callable[[Plan, bytes, JobKeys, Identity], SecAggClient]
 
 
-def protocol_of(job: JobSettings, where: str = "this machine") -> SumProtocol:
+def protocol_of(
+    job: JobSettings, where: str = "this machine", *, all_or_nothing: bool = False
+) -> SumProtocol:
     """Return the job's protocol. Raises InputError if it needs an extra that is not installed."""
     name = job.aggregation.protocol
+    if name == "masking" and all_or_nothing:
+        return SumProtocol(AllOrNothingAggregator, AllOrNothingClient)
     if name == "masking":
         return SumProtocol(MaskingAggregator, MaskingClient)
     if name == "sharing":

@@ -22,7 +22,7 @@ from blindsum_common.arrays import Array, strides
 from blindsum_common.errors import ProtocolError
 from blindsum_common.membership.identity import Identity
 from blindsum_common.secagg import fixed_point
-from blindsum_common.secagg.keys import SumKeys, plan_hash
+from blindsum_common.secagg.keys import JobKeys, plan_hash
 from blindsum_common.secagg.protocols import field
 from blindsum_common.secagg.protocols.aggregator import Aggregator, Spool
 from blindsum_common.secagg.protocols.agreement import SignatureCollector, SurvivorAgreement
@@ -94,7 +94,7 @@ class RelayingClient(SecAggClient):
         scheme: Callable[[Plan, SealedChannels], ClientScheme],
         plan: Plan,
         plan_hash: bytes,
-        keys: SumKeys,
+        keys: JobKeys,
         identity: Identity,
     ) -> None:
         super().__init__(plan)

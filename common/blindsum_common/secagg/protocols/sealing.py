@@ -8,7 +8,7 @@ from collections import Counter
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from blindsum_common.secagg.keys import SumKeys, derive, exchange
+from blindsum_common.secagg.keys import JobKeys, derive
 from blindsum_common.secagg.protocols.aggregator import Aggregator
 from blindsum_common.v1.sum_pb2 import Contribution, Plan, SiteList
 
@@ -22,7 +22,7 @@ class SealedChannels:
     every message from one site to another needs a count of its own.
     """
 
-    def __init__(self, plan: Plan, plan_hash: bytes, keys: SumKeys) -> None:
+    def __init__(self, plan: Plan, plan_hash: bytes, keys: JobKeys) -> None:
         self.site = keys.public.site
         self._hash = plan_hash
         self._keys = keys
@@ -45,7 +45,7 @@ class SealedChannels:
     def _ciphers_for(self, site: str) -> tuple[AESGCM, AESGCM]:
         if site not in self._ciphers:
             own, peer = self._keys.public, self._roster[site]
-            secret = exchange(self._keys.seal, peer.seal_key)
+            secret = self._keys.secret_with(peer)
             self._ciphers[site] = (
                 AESGCM(derive(secret, "seal", self._hash, own, peer)),
                 AESGCM(derive(secret, "seal", self._hash, peer, own)),

@@ -18,29 +18,32 @@ Spool: TypeAlias = Callable[[], IO[bytes]]
 class RunningTotal:
     """The sum of the uploads so far.
 
-    Each chunk is added as it arrives, and is also copied to a file, so that the upload can be
-    subtracted again if its site drops out.
+    Each chunk is added as it arrives. Given a `spool`, it is also copied to a file, so that the
+    upload can be subtracted again if its site drops out.
     """
 
-    def __init__(self, plan: Plan, spool: Spool) -> None:
+    def __init__(self, plan: Plan, spool: Spool | None) -> None:
         self.total = np.zeros(fixed_point.length(plan), fixed_point.dtype(plan))
         self._plan = plan
         self._spool = spool
+        self._received: dict[str, int] = {}  # In bytes, by site.
         self._copies: dict[str, IO[bytes]] = {}
 
     def add(self, site: str, chunk: UploadChunk) -> bool:
         """Add a site's next chunk, and return whether that completes its upload."""
-        if site not in self._copies:
-            self._copies[site] = self._spool()
-        copy, data, width = self._copies[site], chunk.data, self.total.itemsize
+        data, width = chunk.data, self.total.itemsize
         if self._plan.packing:
             data = packing.unpack(self._plan, chunk.offset // width, chunk.count, data).tobytes()
         end = chunk.offset + len(data)
-        in_place = chunk.offset == copy.tell() and end <= self.total.nbytes
+        in_place = chunk.offset == self._received.get(site, 0) and end <= self.total.nbytes
         if not data or len(data) % width or not in_place:
             raise ProtocolError("a chunk of the upload does not fit")
-        copy.write(data)
-        copy.flush()  # A full disk must fail here, and not when the copy is needed.
+        if self._spool:
+            if site not in self._copies:
+                self._copies[site] = self._spool()
+            self._copies[site].write(data)
+            self._copies[site].flush()  # A full disk must fail here, not when the copy is needed.
+        self._received[site] = end
         self.total[chunk.offset // width : end // width] += np.frombuffer(data, self.total.dtype)
         return end == self.total.nbytes
 
