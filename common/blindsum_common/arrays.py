@@ -14,6 +14,8 @@ Indices: TypeAlias = NDArray[np.int64]
 
 # This many float64 values, and a few temporaries of that size, stay in the cache.
 STRIDE = 2**16
+# BLAS takes one thread for a product this short. Others would spin afterwards.
+_DOT_LENGTH = 2**13
 
 
 def strides(stop: int, start: int = 0, size: int = STRIDE) -> Iterator[slice]:
@@ -22,8 +24,11 @@ def strides(stop: int, start: int = 0, size: int = STRIDE) -> Iterator[slice]:
 
 
 def squared_norm(values: Floats) -> float:
-    """Return the squared L2 norm. This avoids BLAS, whose idle threads would spin."""
-    return float(np.einsum("i,i", values, values))
+    """Return the squared L2 norm, which is not finite if a value is not or a square overflows."""
+    whole = len(values) - len(values) % _DOT_LENGTH
+    rows, rest = values[:whole].reshape(-1, _DOT_LENGTH), values[whole:]
+    with np.errstate(all="ignore"):
+        return float(np.vecdot(rows, rows).sum() + np.dot(rest, rest))
 
 
 def all_finite(values: Floats) -> bool:

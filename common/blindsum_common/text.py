@@ -50,6 +50,8 @@ def require_name(text: str, what: str) -> str:
 
 def printable(text: str) -> str:
     """Return the text as one line, with newlines and terminal escapes spelled out."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

@@ -90,6 +90,7 @@ class Coordinator:
         self._federation = Federation(pem(folder.authority.certificate))
         self._phase_seconds = folder.settings.phase_seconds if timers else math.inf
         self._active: dict[str, ActiveJob] = {}
+        self._loop = asyncio.get_running_loop()
         self._saved = asyncio.Event()
         self._expiring: dict[str, str] = {}
         for leftover in folder.jobs.glob(".part-*"):
@@ -310,8 +311,8 @@ class Coordinator:
     def _save(self, summary: Summary, *records: RoundRecord) -> None:
         self.store.save(summary, *records)
         if self.folder.settings.metrics:
-            self.metrics.note_job(summary, *records)
-        self._announce()
+            self._loop.call_soon_threadsafe(self.metrics.note_job, summary, *records)
+        self._loop.call_soon_threadsafe(self._announce)
 
     def _announce(self) -> None:
         self._saved.set()

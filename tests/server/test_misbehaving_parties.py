@@ -83,7 +83,7 @@ def test_an_ended_job_cannot_be_offered_again_for_a_fresh_budget(tmp_path):
             await until_logged(federation, "a", "already closed a job with this id")
 
     asyncio.run(scenario())
-    assert federation.budget("a").epsilon_left < 0.1
+    assert federation.budget("a").epsilon_spent > 2.7
 
 
 def bad_signature(contribution):

@@ -146,7 +146,8 @@ class RoundHandler:
             is_update = self._study.queries[requests[0].query].update is not None
             if is_update:
                 self._take_round()
-            pieces = await off_loop(len(vector), self._release, plan, vector, inputs, is_update)
+            # However short the vector, the ledger must reach the disk.
+            pieces = await asyncio.to_thread(self._release, plan, vector, inputs, is_update)
             chunks = fixed_point.chunks(pieces, client.stride)
             training = self._study.job.training
             if is_update and (training.keep_local or training.keep_optimizer_state):

@@ -9,6 +9,7 @@ Before the gate, a `Compressor` may apply a linear map that makes nothing longer
 
 import dataclasses
 import math
+import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -72,6 +73,7 @@ class Gate:
         self._account = account
         self._speed = examples_per_second
         self._declared = account.declared
+        self._charging = threading.Lock()  # The charge for an aborted sum may still be under way.
         self.noise = NoiseBuffer()
 
     def declare(self, units: int) -> int:
@@ -204,17 +206,16 @@ class Gate:
                 "ledger_divergence": cost.ledger,
                 "ledger_order": self._account.ledger_order,
             }
-        self._account = self._ledger.charge(
-            self._study.id,
-            part,
-            cost,
-            kind=what,
-            round=plan.round if plan else 0,
-            values=self._values_sent(plan, what) if plan else 1,
-            protocol=self._job.aggregation.protocol if plan else "none",
-            peers=[keys.site for keys in plan.roster if keys.site != self._site] if plan else [],
-            cost=terms,
-        )
+        release = {
+            "kind": what,
+            "round": plan.round if plan else 0,
+            "values": self._values_sent(plan, what) if plan else 1,
+            "protocol": self._job.aggregation.protocol if plan else "none",
+            "peers": [it.site for it in plan.roster if it.site != self._site] if plan else [],
+            "cost": terms,
+        }
+        with self._charging:
+            self._account = self._ledger.charge(self._study.id, part, cost, **release)
 
     def _values_sent(self, plan: Plan, name: str) -> int:
         """How much of the upload is this query's. Without noise, each segment has a counter too."""

@@ -25,6 +25,7 @@ Packing: TypeAlias = "sum_pb2.Packing.ValueType"
 QUANTIZE = 'compression.method = "quantize"'
 # What a weight's change takes in a patch, once deflated.
 PATCH_BITS = 6.5
+_LEAST_PATCHED = 4096  # Fewer weights take less time to send whole.
 
 
 class ErrorFeedback:
@@ -156,7 +157,8 @@ class Compressor:
 
     def sends_dense_patch(self, bits: int) -> bool:
         """Whether a total in a ring of so many bits is followed by a download just as narrow."""
-        return bits in DENSE_BITS and self.model_input == "model" and not self.sends_patches
+        is_large = self.manifest.weight_count >= _LEAST_PATCHED and self.model_input == "model"
+        return is_large and bits in DENSE_BITS and not self.sends_patches
 
     def download_bytes(self, sites: int, round: int) -> float:
         """About how much a site downloads for a round: the model or its patch, and `inputs`."""

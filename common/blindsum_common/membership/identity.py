@@ -76,6 +76,7 @@ def check_signature(identity: bytes, signature: bytes, statement: bytes, what: s
         raise ProtocolError(f"bad signature on {what}") from None
 
 
+@functools.lru_cache(4096)
 def fingerprint(identity: bytes) -> str:
     """Return 128 bits of an identity key's hash, as text for people to compare."""
     return digest("fingerprint", identity)[:16].hex("-", 2)

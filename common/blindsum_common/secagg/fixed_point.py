@@ -50,8 +50,8 @@ def encode(values: Floats, step: float, plan: Plan) -> Array:
     low, high = points.min(initial=0), points.max(initial=0)
     if not -(2.0**63) < low <= high < 2.0**63:
         raise ValueError("a value is not finite, or is far beyond its segment's limit")
-    if plan.bits == 32 and -(2.0**31) < low <= high < 2.0**31:
-        return points.astype("<i4").view(dtype(plan))  # The usual case, and a much faster cast.
+    if plan.bits <= 32 and -(2.0**31) < low <= high < 2.0**31:
+        return points.astype("<i4").astype(dtype(plan))  # The usual case, and a much faster cast.
     return points.astype(np.int64).astype(dtype(plan))
 
 

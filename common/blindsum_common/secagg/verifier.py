@@ -67,7 +67,8 @@ class PlanVerifier:
             raise ProtocolError("the job has no such sum")
         if [item.name for item in plan.inputs] != layout.input_names(queries):
             raise ProtocolError("the plan does not name this sum's inputs")
-        expected = layout.complete(terms, plan)
+        if (expected := layout.complete(terms, plan)) == plan:
+            return
         for field in Plan.DESCRIPTOR.fields:
             if getattr(plan, field.name) != getattr(expected, field.name):
                 raise ProtocolError(f"the plan's {field.name} is not what follows from the job")

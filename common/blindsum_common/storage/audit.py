@@ -6,7 +6,7 @@ taken from the middle. With the key, doing so still contradicts any later head t
 
 import datetime
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -53,11 +53,17 @@ class AuditLog:
         """Add an entry inside the caller's transaction, and return the new head."""
         if self._engine.name == "postgresql":
             db.execute(sa.select(sa.func.pg_advisory_xact_lock(AUDIT_LOCK)))
-        last = db.execute(_LAST).first()
+        return self.append_after(db, self.head_in(db), event, facts)
+
+    def append_after(
+        self, db: sa.Connection, last: AuditHead, event: str, facts: Mapping[str, object]
+    ) -> AuditHead:
+        """Add an entry after `last`, which the same transaction found to be the head."""
         now = datetime.datetime.now(datetime.UTC)
-        entry = json.dumps({"time": now.isoformat(timespec="milliseconds"), "event": event} | facts)
-        number = last.number + 1 if last else 1
-        link = _chain_hash(last.hash if last else "", entry)
+        entry = json.dumps(
+            {"time": now.isoformat(timespec="milliseconds"), "event": event, **facts}
+        )
+        number, link = last.number + 1, _chain_hash(last.hash, entry)
         signature = self._sign(_statement(number, link)).hex()
         db.execute(
             _APPEND, {"number": number, "entry": entry, "hash": link, "signature": signature}

@@ -17,7 +17,7 @@ from blindsum_common.secagg.quantization import SPARSE
 from blindsum_common.v1.sum_pb2 import Plan, SiteKeys
 
 # Keys, shares and the plan, as measured: for a round, and for each site in a hidden sum.
-_ROUND_UP, _ROUND_DOWN, _PEER_UP, _PEER_DOWN, _KEYS = 450, 300, 180, 150, 230
+_ROUND_UP, _ROUND_DOWN, _PEER_UP, _PEER_DOWN, _KEYS = 250, 300, 130, 120, 230
 # BFV packs 4,096 values into one ciphertext of about this size. One site sends out the key.
 _SLOTS, _CIPHERTEXT_BYTES, _KEY_BYTES = 4096, 88_500, 70_500
 _TYPICAL_UNITS = 2000  # At a site. Under DP, a sum's width depends on them.

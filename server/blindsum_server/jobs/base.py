@@ -1,5 +1,6 @@
 """What running any job takes: waiting for its sites, and keeping its summary."""
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,10 @@ _LEAST_STALL_SECONDS, _STALL_ROUNDS = 300.0, 10
 
 
 class Save(Protocol):
-    """Stores a summary, with the lines of any rounds that it finishes, in one transaction."""
+    """Stores a summary, with the lines of any rounds that it finishes, in one transaction.
+
+    Any thread may call it.
+    """
 
     def __call__(self, summary: Summary, *records: RoundRecord) -> None: ...
 
@@ -50,6 +54,7 @@ class BaseRunner(ABC):
         self._summary = setup.summary  # As last saved.
         self._noise_sharing = setup.summary.noise_sharing  # Saved with the next change.
         self._save = setup.save
+        self._saving_summary = threading.Lock()
         self._log = setup.log
         given, connect = (self.cohort, setup.registry, self._wait), setup.context.connect_cohort
         self._scheduler = OnDemandScheduler(*given, connect) if connect else Scheduler(*given)
@@ -78,7 +83,8 @@ class BaseRunner(ABC):
 
     def touch(self) -> None:
         """Save the summary again. Raises StorageError if the database takes no writes."""
-        self._save(self._summary)
+        with self._saving_summary:
+            self._save(self._summary)
 
     def end(self, state: State, detail: str) -> None:
         lasting = {kind: text for kind, text in self._summary.warnings.items() if kind != "stall"}
@@ -129,6 +135,10 @@ class BaseRunner(ABC):
 
     def _record(self, *records: RoundRecord, **changes: object) -> None:
         """Save the summary, if it has changed, with the sites' latest answers."""
+        self._commit(self._answers() | changes, *records)
+
+    def _answers(self) -> dict[str, object]:
+        """The fields of the summary that follow from what the sites have said."""
         before, states = self._summary, self.cohort.sites
         accepted = {site for site, state in states.items() if state.says(DECISION_ACCEPTED)}
         # A site without the dataset is news only if the job asked for that site.
@@ -143,22 +153,26 @@ class BaseRunner(ABC):
             if (session := states[site].session)
             and ((shown := session.catalogue).organisation or shown.country)
         }
-        if records:
-            self._last_round = time.monotonic(), records[-1].seconds
         earlier = {s: why for s, why in before.refusals.items() if s not in accepted}
-        summary = before.model_copy(
-            update={
-                "accepted": sorted(accepted | set(before.accepted)),
-                "refusals": earlier | refusals,
-                "organisations": before.organisations | declared,
-                "epsilon": self._epsilon(),
-                "noise_sharing": self._noise_sharing,
-                **changes,
-            }
-        )
-        if summary != before:
-            self._save(summary, *records)
-            self._summary = summary
+        return {
+            "accepted": sorted(accepted | set(before.accepted)),
+            "refusals": earlier | refusals,
+            "organisations": before.organisations | declared,
+            "noise_sharing": self._noise_sharing,
+        }
+
+    def _commit(self, changes: Mapping[str, object], *records: RoundRecord) -> bool:
+        """Change the summary and save it, from any thread. No round is added to an ended job."""
+        with self._saving_summary:
+            if records and self._summary.ended:
+                return False
+            summary = self._summary.model_copy(update={"epsilon": self._epsilon(), **changes})
+            if summary != self._summary:
+                self._save(summary, *records)
+                self._summary = summary
+            if records:
+                self._last_round = time.monotonic(), records[-1].seconds
+        return True
 
 
 def stalled(silent_seconds: float, round_seconds: float, awaited: Sequence[str]) -> str:

@@ -1,8 +1,9 @@
 """Driving a job's algorithm: one secure sum for each step, and a checkpoint after each round."""
 
 import asyncio
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,7 +37,7 @@ class Runner(BaseRunner):
         super().__init__(setup)
         self._algorithm = algorithm
         self._size = self._study.manifest.weight_count  # Work on a large model takes a thread.
-        self._saving: asyncio.Task[None] | None = None
+        self._saving: asyncio.Future[None] | None = None
         self._hashed: dict[str, tuple[Array, PublicInput]] = {}
 
     async def _work(self) -> str:
@@ -122,7 +123,11 @@ class Runner(BaseRunner):
         self._finished = number
         history = self._collector.history().model_dump_json()
         checkpoint = Checkpoint(self._algorithm.save(self._state), history)
-        self._saving = asyncio.create_task(self._store(number, checkpoint, record, ended))
+        changes = {"sites": sorted({*self._summary.sites, *ended.sites}), **ended.summary}
+        store = functools.partial(
+            self._store, number, checkpoint, record, self._answers() | changes
+        )
+        self._saving = asyncio.get_running_loop().run_in_executor(None, store)
         if record is None:
             await self._saved()
 
@@ -143,20 +148,21 @@ class Runner(BaseRunner):
             epsilon=self._epsilon(),
         )
 
-    async def _store(
-        self, number: int, checkpoint: Checkpoint, record: RoundRecord | None, ended: _OpenRound
+    def _store(
+        self,
+        number: int,
+        checkpoint: Checkpoint,
+        record: RoundRecord | None,
+        changes: Mapping[str, object],
     ) -> None:
-        """Store a round, beside the next one's sum. It is finished, and logged, only then."""
-        sites = sorted({*self._summary.sites, *ended.sites})
+        """Store a round, on a thread beside the next sum. It is finished, and logged, only then."""
         if record is None and not self._summary.ended:
             # The checkpoint takes the place of one that is in use, and may no longer hold these.
-            self._record(sites=sites, **ended.summary)
-        await asyncio.to_thread(self._folder.save, number, checkpoint)
-        if record and not self._summary.ended:
-            self._record(record, rounds=number, sites=sites, **ended.summary)
+            self._commit(changes)
+        self._folder.save(number, checkpoint)
+        if record and self._commit({**changes, "rounds": number}, record):
             self._log.info(record.line(self._summary.rounds_planned), **record.model_dump())
-        rounds, kept = self._summary.rounds, self._summary.kept_round
-        await off_loop(self._size, self._folder.prune, rounds, kept)
+        self._folder.prune(self._summary.rounds, self._summary.kept_round)
 
     async def _saved(self) -> None:
         """Wait until the last round is stored."""

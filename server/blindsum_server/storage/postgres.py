@@ -34,10 +34,10 @@ def connect_as_leader(url: str, silent_seconds: float) -> sa.Engine:
     """Take the leader's lock, or raise LockHeldError, and return an engine that holds it.
 
     The engine has one connection, which is never replaced, so a coordinator that has lost the lock
-    can write nothing more. The server ends the connection, and frees the lock, if it is silent for
-    `silent_seconds`.
+    can write nothing more. Threads take turns with it. The server ends the connection, and frees
+    the lock, if it is silent for `silent_seconds`.
     """
-    engine = connect(url, poolclass=sa.StaticPool)
+    engine = connect(url, pool_size=1, max_overflow=0, pool_timeout=None)
     milliseconds = str(math.ceil(1000 * max(silent_seconds, _LEAST_TIMEOUT_SECONDS)))
     try:
         with engine.begin() as db:

@@ -90,6 +90,7 @@ def planned(job, declared):
     calibration = calibration_of(job)
     noise, by_site = calibration.noise, job.privacy.unit == "site"
     rounds = math.ceil(round(job.training.rounds * job.training.participation, 6))
+    rounds += job.spare_rounds
     if by_site:
         training = [Gaussian(noise[TRAINING], 1.0, rounds)]
     elif job.training.algorithm == "fedsgd":

@@ -130,7 +130,7 @@ def test_garbage_in_a_narrow_ring_is_found_out(sigma):
 def test_the_ring_widens_and_then_refuses_rather_than_round_coarsely():
     study = make_study()
     assert lay_out(study, [1000] * 3, noise_multiplier=1).bits == 32
-    assert lay_out(study, [10**8] * 3, noise_multiplier=1).bits == 64
+    assert lay_out(study, [10**9] * 3, noise_multiplier=1).bits == 64
     with pytest.raises(ProtocolError, match="too fine"):
         lay_out(study, [10**9] * 3, noise_multiplier=1e-9)
 
@@ -144,7 +144,7 @@ def test_the_limit_allows_for_more_validation_units_than_declared_ones():
 
 @pytest.mark.parametrize("leaves", [{}, {"s5": "upload", "s6": "upload"}])
 def test_the_noise_in_an_opened_total_is_as_planned(leaves):
-    consortium = Consortium(make_study(100_000), 7)
+    consortium = Consortium(make_study(100_000), [100_000] * 7)
     plan = consortium.plan(noise_multiplier=3.0)
     (segment,), source = plan.segments, keyed_generator(bytes(16))
     vectors = {

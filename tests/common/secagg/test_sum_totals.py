@@ -101,7 +101,7 @@ def test_a_sum_is_not_unmasked_twice_or_closed_early():
 
 
 def test_uploads_of_zeros_are_uniform_and_never_repeat():
-    consortium = Consortium(make_study(2**16), 3)
+    consortium = Consortium(make_study(2**16), [100_000] * 3)
     zeros = dict.fromkeys(consortium.names, np.zeros(2**16, np.uint32))
     blocks = []
     for _ in range(2):

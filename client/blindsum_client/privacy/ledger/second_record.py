@@ -63,6 +63,13 @@ class SecondRecord:
         except ValidationError:
             raise DamagedRecordError(self._head_file) from None
 
+    def has_head(self, head: AuditHead) -> bool:
+        """Whether the file holds exactly what `save_head` writes for this head."""
+        try:
+            return self._head_file.read_bytes() == _padded(head)
+        except FileNotFoundError:
+            return False
+
     def spending(self) -> Spending | None:
         try:
             return Spending.model_validate_json(self._spending_file.read_bytes())
@@ -72,7 +79,7 @@ class SecondRecord:
             raise DamagedRecordError(self._spending_file) from None
 
     def save_head(self, head: AuditHead) -> None:
-        data = head.model_dump_json().ljust(_HEAD_BYTES).encode()
+        data = _padded(head)
         try:
             with storing(self._head_file.parent), self._head_file.open("r+b", buffering=0) as file:
                 if os.fstat(file.fileno()).st_size == _HEAD_BYTES:
@@ -84,3 +91,7 @@ class SecondRecord:
 
     def save_spending(self, spending: Spending) -> None:
         write_file(self._spending_file, spending.to_json())
+
+
+def _padded(head: AuditHead) -> bytes:
+    return head.model_dump_json().ljust(_HEAD_BYTES).encode()

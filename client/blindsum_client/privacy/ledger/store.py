@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -119,22 +119,16 @@ class Ledger:
         job is closed, or if the cost would exceed the job's budget or the dataset's.
         """
         with self._lock:
-            self._check_second_record()
             with self._engine.begin() as db:
-                before = self._tables.account(db, job_id)
-                if before is None or before.closed:
-                    raise RefusalError("withdrawn", "this site has left the job")
-                account = before.charged(part, cost)
-                if not (
-                    before.within_rdp_budget(part, cost) and self._has_room(db, before, account)
-                ):
-                    raise RefusalError("budget", "the job's epsilon is spent at this site")
-                account = dataclasses.replace(account, reserved=account.committed)
-                changes = {k: v for k, v in vars(account).items() if v != getattr(before, k)}
-                if changes:
-                    self._tables.update_account(db, job_id, **changes)
-                facts = {"job": job_id, "dataset": account.dataset, **release}
-                head = self.audit.append(db, "release", **facts)
+                # Usually nothing else has touched the ledger, and one transaction does it all.
+                last = self.audit.head_in(db)
+                in_step = last == self._head and self.second_record.has_head(last)
+                charged = self._charge(db, last, job_id, part, cost, release) if in_step else None
+            if charged is None:
+                self._check_second_record()
+                with self._engine.begin() as db:
+                    charged = self._charge(db, self.audit.head_in(db), job_id, part, cost, release)
+            before, account, head = charged
             if account.reserved > before.reserved:
                 self._save_second_record()
             self.second_record.save_head(head)
@@ -211,6 +205,29 @@ class Ledger:
                 self._tables.save_account(db, account.spent_in_full())
             self._tables.close_gaps(db, [*covered] if spent else [])
             self.audit.append(db, "reconcile", spent=spent, jobs=[*covered])
+
+    def _charge(
+        self,
+        db: sa.Connection,
+        last: AuditHead,
+        job_id: str,
+        part: Part,
+        cost: Cost,
+        release: Mapping[str, object],
+    ) -> tuple[Account, Account, AuditHead]:
+        """Return the account before and after a charge, and the audit log's new head."""
+        before = self._tables.account(db, job_id)
+        if before is None or before.closed:
+            raise RefusalError("withdrawn", "this site has left the job")
+        account = before.charged(part, cost)
+        if not (before.within_rdp_budget(part, cost) and self._has_room(db, before, account)):
+            raise RefusalError("budget", "the job's epsilon is spent at this site")
+        if account.committed != account.reserved:
+            account = dataclasses.replace(account, reserved=account.committed)
+        if changes := {k: v for k, v in vars(account).items() if v != vars(before)[k]}:
+            self._tables.update_account(db, job_id, **changes)
+        facts = {"job": job_id, "dataset": account.dataset, **release}
+        return before, account, self.audit.append_after(db, last, "release", facts)
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[sa.Connection]:
