@@ -14,18 +14,21 @@ from blindsum.jobs.remote import CoordinatorClient
 from blindsum.jobs.results import write_results
 from blindsum.simulation.federation import SimulatedFederation
 from blindsum_common.job.spec import Job
-from blindsum_common.results.summary import MODEL_FILE, ROUNDS_FILE
+from blindsum_common.results.summary import MODEL_FILE, ROUNDS_FILE, SUMMARY_FILE
 from blindsum_common.secagg.layout import honest_sites
 
 sys.path.append(str(HERE.parents[1] / "tests"))
 from support.relay import Relay
 
 COMMAND = [sys.executable, "-m", "blindsum"]
-SIGMA = 0.01  # Noise costs the same at any size, and under a small one the average can be checked.
+SMALL_NOISE = 0.01  # A multiplier under which the average shows clearly. It needs a wider ring.
 
 
-def blindsum(trial: Trial, *, delay: float | None = None) -> Figures:
-    """Masked, with site-level DP. With a `delay` each way, sites dial through a counting relay."""
+def blindsum(trial: Trial, *, delay: float | None = None, sigma: float | None = None) -> Figures:
+    """Run a masked job with site-level DP, at the default epsilon unless `sigma` is given.
+
+    With a `delay` each way, sites dial through a relay that counts their bytes.
+    """
     clip = 2 * workload.SPREAD * math.sqrt(trial.size)
     job = Job.model_validate(
         {
@@ -33,7 +36,7 @@ def blindsum(trial: Trial, *, delay: float | None = None) -> Figures:
             "dataset": "speed",
             "task": {"kind": "python", "entry": "task.py:Step", "options": {"size": trial.size}},
             "training": {"algorithm": "fedavg", "rounds": trial.rounds, "validation": 0},
-            "privacy": {"unit": "site", "clip": clip, "noise_multiplier": SIGMA},
+            "privacy": {"unit": "site", "clip": clip, "noise_multiplier": sigma},
         }
     )
     data = {f"site{site}": trial.folder / f"{site}.txt" for site in range(trial.sites)}
@@ -56,10 +59,11 @@ def blindsum(trial: Trial, *, delay: float | None = None) -> Figures:
     if [line["sites"] for line in rounds] != [trial.sites] * trial.rounds:
         raise RuntimeError(f"Not every site was in every round:\n{trial.log(0)[-3000:]}")
     honest = honest_sites(job, trial.sites, all_or_nothing=True)
+    sigma = json.loads((out / SUMMARY_FILE).read_text())["noise_multiplier"]
     figures = trial.figures(
         [line["seconds"] for line in rounds[1:]],
         safetensors.numpy.load_file(out / MODEL_FILE)["vector"] / trial.rounds,
-        SIGMA * clip / math.sqrt(honest * trial.sites * trial.rounds),
+        sigma * clip / math.sqrt(honest * trial.sites * trial.rounds),
     )
     floats = 4 * trial.size * trial.sites * trial.rounds
     return dataclasses.replace(figures, upload_ratio=relay and relay.bytes_up / floats)

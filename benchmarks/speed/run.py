@@ -11,16 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import releases
 import rivals
 from huge import round_trip
-from ours import blindsum
+from ours import SMALL_NOISE, blindsum
 from trial import Figures, Trial
 
 MILLION = 10**6
 # Sites, parameters and rounds.
 SHAPES = [(4, 1000, 300), (4, MILLION, 30), (10, MILLION, 16), (4, 11 * MILLION, 8)]
 SLOW_ROUNDS = 3
-DELAY = 0.25
+DELAY, STROKE_DELAY = 0.25, 0.1  # Seconds each way.
+HOSPITALS = 460
 
 
 Result = TypeVar("Result")
@@ -48,6 +50,7 @@ def header(*names: str) -> None:
 def rounds(peers: Path) -> None:
     flower, flare = peers / "flower" / "bin", peers / "flare" / "bin"
     others = {
+        "Blindsum, with little noise": partial(blindsum, sigma=SMALL_NOISE),
         "Floor, with masks and noise": partial(rivals.floor, private=True),
         "Flower, plain FedAvg": partial(rivals.flower, programs=flower),
         "FLARE, plain FedAvg": partial(rivals.flare, programs=flare, homomorphic=False),
@@ -78,9 +81,12 @@ def secure(peers: Path) -> None:
 
 def wire(_: Path) -> None:
     near, far = (measure(partial(blindsum, delay=delay), 4, 1000, 12) for delay in (0.0, DELAY))
-    header("Round trips a round", "Upload to float32, with TLS")
-    upload = measure(partial(blindsum, delay=0.0), 4, MILLION, 5).upload_ratio
-    row(f"{(far.seconds - near.seconds) / (2 * DELAY):.2f}", f"{upload:.4f}")
+    header("Round trips a round", "Upload to float32, with TLS", "The same, with little noise")
+    uploads = (
+        measure(partial(blindsum, delay=0.0, sigma=sigma), 4, MILLION, 5).upload_ratio
+        for sigma in (None, SMALL_NOISE)
+    )
+    row(f"{(far.seconds - near.seconds) / (2 * DELAY):.2f}", *(f"{it:.3f}" for it in uploads))
 
 
 def growth(_: Path) -> None:
@@ -114,6 +120,22 @@ def tables(_: Path) -> None:
         row(f"{rows:,}", f"{seconds:.2f}", f"{megabytes:,.0f}")
 
 
+def stroke(peers: Path, source: Path) -> None:
+    header("Work", "Seconds", f"Those of {releases.BASELINE}", "Ratio")
+    relayed = partial(releases.stroke_job, delay=STROKE_DELAY)
+    private, plain = (partial(releases.hospitals, unit=unit) for unit in ("record", "none"))
+    for name, work, sites, count in [
+        ("The default job, through a relay", relayed, 8, 0),
+        ("Each hospital as a site, 30 rounds", private, HOSPITALS, 30),
+        ("The same without DP, 10 rounds", plain, HOSPITALS, 10),
+    ]:
+        now, before = (
+            measure(partial(work, release=release, source=source), sites, 0, count)
+            for release in releases.both(peers)
+        )
+        row(name, f"{now:.0f}", f"{before:.0f}", f"{now / before:.2f}")
+
+
 def _compare(shape: str, name: str, ours: Figures, theirs: Figures) -> None:
     ratio = f"{ours.seconds / theirs.seconds:.2g}"
     row(shape, name, f"{theirs.seconds:.3g}", ratio, f"{theirs.server_megabytes:,.0f}")
@@ -122,9 +144,14 @@ def _compare(shape: str, name: str, ours: Figures, theirs: Figures) -> None:
 def main() -> None:
     parts = {part.__name__: part for part in (rounds, secure, wire, growth, huge, steps, tables)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--only", choices=[*parts, "stroke"], action="append")
     parser.add_argument("--peers", type=Path, default=Path("out/peers"), help="their environments")
+    parser.add_argument("--stroke", type=Path, help="the folder of IST_corrected.csv")
     arguments = parser.parse_args()
+    if arguments.stroke:
+        parts["stroke"] = partial(stroke, source=arguments.stroke.absolute())
+    elif "stroke" in (arguments.only or []):
+        parser.error("that part needs --stroke")
     peers = arguments.peers.absolute()
     if "SPEED_ISOLATED" not in os.environ:
         for name, packages in rivals.PACKAGES.items():

@@ -101,7 +101,8 @@ class Trial:
         """`noise` is what the mean step should be off by: no less, and no more."""
         mean = workload.mean_step(self.sites, self.size).astype(np.float64)
         error, along = np.sqrt(np.mean(np.square(step - mean))), step @ mean / (mean @ mean)
-        if abs(error - noise) > 0.15 * noise + workload.SPREAD / 100 or abs(along - 1) > 0.05:
+        off_course = abs(along - 1) > 0.05 + 5 * noise / np.linalg.norm(mean)
+        if abs(error - noise) > 0.15 * noise + workload.SPREAD / 100 or off_course:
             raise RuntimeError(f"The model is {along:.3g} averages, give or take {error:.2g}.")
         peak = max(self._peak, sum(map(_peak_memory, _families(self._servers))))
         return Figures(statistics.median(seconds), peak / 1e6)

@@ -130,11 +130,13 @@ def plan(data: bytes) -> None:
 
 def plan_seeds() -> list[bytes]:
     edit = Plan(round=2, clip=0.25).SerializeToString()
+    whole = Plan(all_or_nothing=True).SerializeToString()
     # Merging would lengthen these lists, so their seeds first cut the honest one.
     noise = Plan(noise_multipliers=[3.5]).SerializeToString()
     ranges = Plan(ranges=[2.0, 8.0]).SerializeToString()
     return [
         *(bytes([job, which, 0, 1, 0]) + edit for job in range(5) for which in range(7)),
+        bytes([0, 3, 0, 1, 0]) + whole,
         bytes([0, 3, 0, 1, 6]) + noise,
         bytes([1, 3, 0, 1, 6]) + ranges,
     ]
@@ -162,7 +164,8 @@ def contribution(data: bytes) -> None:
     """One site's keys, or its messages of one phase, at a coordinator that then ends the sum."""
     (job, moment, leaving, copies, cut), edit = _choices(data, 5)
     consortium = _consortium(job % len(_SETTINGS))
-    honest = consortium.plan(clip=1.0)
+    all_or_nothing = leaving % 4 == 2 and consortium.study.job.privacy.enabled
+    honest = consortium.plan(clip=1.0, all_or_nothing=all_or_nothing)
     chosen = [*_PHASES, "keys"][moment % 5]
     if chosen == "keys":
         keys = _edited(honest.roster[0], cut, edit)
@@ -193,6 +196,7 @@ def contribution_seeds() -> list[bytes]:
     return [
         *(bytes([0, moment, 0, 0, 0]) + edit.SerializeToString() for moment, edit in edits),
         *(bytes([job, 2, 1, 0, 0]) for job in range(5)),
+        bytes([0, 1, 2, 0, 0]),
     ]
 
 

@@ -48,7 +48,7 @@ class Runner(BaseRunner):
             await self._recruit()
             self._closed_at = time.monotonic()
             while step := await off_loop(self._size, self._algorithm.next, self._state):
-                await self._report(step.round, await self._take(step))
+                await self._take(step)
                 del step  # Its inputs are as large as the model.
             return self._algorithm.conclusion(self._state)
         finally:
@@ -60,14 +60,17 @@ class Runner(BaseRunner):
         self._state = self._algorithm.restore(self._folder.saved(self._summary, snapshot))
         return SumHistory.model_validate_json(history)
 
-    async def _take(self, step: Step) -> Findings:
-        """Open one step's sum, and update the algorithm's state with it."""
+    async def _take(self, step: Step) -> None:
+        """Open one step's sum, update the algorithm's state with it, and report on that."""
         try:
             aggregate = await self._collector.collect(step, await self._inputs(step))
         except TooFewSitesError as error:
             await self._saved()
             self._state, findings = self._algorithm.without(self._state, step, error)
-            return findings
+            # A round that never began must not hold back the new state.
+            return await self._report(
+                step.round if findings.ends_round else self._finished, findings
+            )
         self._noise_sharing = noise_sharing.with_aggregate(
             self._noise_sharing, aggregate, self.cohort
         )
@@ -79,7 +82,8 @@ class Runner(BaseRunner):
         self._state, findings = await off_loop(
             size, self._algorithm.update, self._state, step, aggregate
         )
-        return findings
+        del aggregate  # It is as large as the model.
+        await self._report(step.round, findings)
 
     async def _inputs(self, step: Step) -> Sequence[PublicInput]:
         """A step's inputs with their digests. An array that was hashed before is not again."""
