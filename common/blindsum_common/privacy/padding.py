@@ -1,25 +1,28 @@
 """Public bounds on how many units a site works on, from its declared size alone.
 
-A site pads its work to these, so that its running time says nothing of its true size. Each upper
-bound lies eight standard deviations out, so a count exceeds it less than once in 10^14 times. All
-of its units are then still processed.
+A site pads its work on a table to these, so that its running time says nothing of its true size.
+They also give the number of seats among which a sample is placed at random. If a count exceeds its
+bound, all of its units are still processed, but their places may then depend on each other.
+
+That chance adds to delta, so it is kept far below 10^-15, the smallest delta that a job can have.
+The bound on the size fails in one job of 10^23, and each of the others once in 10^30 times. Even
+10^11 steps, the most that a job can ask for, then add about 10^-19.
 """
 
 import math
 
-_DEVIATIONS = 8
+_DEVIATIONS = 10
 # The lower bound can be looser: when it fails, it only tells a small site from a smaller one.
 _DEVIATIONS_BELOW = 6
-# An extra margin, since the normal approximation is poor for a count whose mean is near zero.
-_SMALL_COUNT_MARGIN = 12
+_OVERFLOW_CHANCE = 1e-30
 
 
 def most_training_units(declared: int, noise: float) -> int:
-    """Return an upper bound on a site's true number of training units.
+    """Return an upper bound on a site's true number of training units, and on a neighbour's.
 
     `noise` is the standard deviation of the noise with which the `declared` size was released.
     """
-    return math.ceil(declared + _DEVIATIONS * noise)
+    return math.ceil(declared + _DEVIATIONS * noise) + 1
 
 
 def fewest_training_units(declared: int, noise: float) -> float:
@@ -30,15 +33,22 @@ def fewest_training_units(declared: int, noise: float) -> float:
 def most_validation_units(training_units: int, share: float) -> int:
     """Return an upper bound on the units that are held out beside this many training units.
 
-    Each unit is held out independently with probability `share`, so the count is negative binomial.
+    Each unit is held out independently with probability `share`. So this looks for a number of
+    units among which the training ones would surely be too many.
     """
-    mean = (training_units + 1) * share / (1 - share)
-    return math.ceil(mean + _DEVIATIONS * math.sqrt(mean / (1 - share)) + _SMALL_COUNT_MARGIN)
+    held_out = 0
+    while (most := _binomial_bound(training_units + held_out, share)) > held_out:
+        held_out = most
+    return held_out
 
 
 def most_sampled(units: int, rate: float) -> int:
     """Return an upper bound on the size of a Poisson sample of `units` at this rate."""
-    mean = units * rate
-    return min(
-        units, math.ceil(mean + _DEVIATIONS * math.sqrt(mean * (1 - rate)) + _SMALL_COUNT_MARGIN)
-    )
+    return min(units, _binomial_bound(units, rate))
+
+
+def _binomial_bound(trials: int, rate: float) -> int:
+    """Return a count that is reached with at most the chance allowed, by Bernstein's inequality."""
+    exponent, variance = -math.log(_OVERFLOW_CHANCE), trials * rate * (1 - rate)
+    excess = exponent / 3 + math.sqrt((exponent / 3) ** 2 + 2 * exponent * variance)
+    return math.ceil(trials * rate + excess)
