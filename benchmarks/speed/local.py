@@ -21,8 +21,11 @@ from blindsum.jobs.submission import Submission
 from blindsum_client.executors.interface import LocalNoise, Request, Setup
 from blindsum_client.executors.pytorch.executor import TorchExecutor
 from blindsum_common.algorithms.training.queries import TRAINING
+from blindsum_common.job.kinds import queries_of
 from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import FlatModel, Manifest
+from blindsum_common.privacy.calibration import calibrate
+from blindsum_common.privacy.padding import most_training_units
 
 HERE = Path(__file__).parent
 BATCH, STEPS, TURNS = 256, 10, 5
@@ -69,7 +72,10 @@ def _ours(network: str, count: int, folder: Path) -> Callable[[], None]:
     model.weights[:] = np.random.default_rng(0).normal(0, 0.03, len(model.weights))
     executor.load("model", model.data)
     noise = LocalNoise(sigma=1, rate=BATCH / count, steps=STEPS, expected_units=BATCH)
-    request = Request(query=TRAINING, round=1, clip=1, local_noise=noise)
+    # The bound that a site's gate would derive, had it declared its true size.
+    queries = queries_of(executor.job, executor.manifest)
+    most = most_training_units(count, calibrate(executor.job, [*queries.values()]).count_noise)
+    request = Request(query=TRAINING, round=1, clip=1, local_noise=noise, padded_units=most)
     return lambda: executor.compute(request, np.empty(len(model.weights)))
 
 

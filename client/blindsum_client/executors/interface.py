@@ -142,7 +142,9 @@ class Request(Message):
     resolution: float = math.inf
     local_noise: LocalNoise | None = None
     examples_per_second: float | None = None  # As the administrator declared it.
-    padded_units: int = 0  # Work as if the part that is read had so many units, if it has fewer.
+    # A public bound on the units in the part that is read, or zero. Work on a table is padded to
+    # it, and a torch task takes its number of seats from it.
+    padded_units: int = 0
 
     def parameters(self, inputs: Mapping[str, Array], site: str = "") -> Parameters:
         return Parameters(self.round, self.clip, self.resolution, inputs, site)

@@ -63,11 +63,11 @@ class _TorchSite(TorchExecutor):
         if made_up := self.substitute.gradients:
             width, device = self._trainer.gradients.width, self._trainer.gradients.device
 
-            def rows(indices: Indices) -> Iterator[Piece]:
+            def rows(indices: Indices, seats: int) -> Iterator[Piece]:
                 size = max(_HELD_VALUES // width, 1)
                 for start in range(0, len(indices), size):
                     places = np.arange(start, min(start + size, len(indices)))
-                    yield Piece(
+                    yield Piece.of_rows(
                         places, torch.from_numpy(made_up(indices[places], width)).to(device)
                     )
 

@@ -138,13 +138,17 @@ class TorchExecutor:
     def _evaluate(self, units: Units, request: Request, out: Floats) -> None:
         start = self._kept(request.round)
         self.opened.context.weights.restore(start.local if start else None)
-        self._scorer.score(units, Scorecard(self.job, request.resolution), out)
+        self._scorer.score(
+            units, Scorecard(self.job, request.resolution), out, request.padded_units
+        )
 
     def _count(self, units: Units, request: Request, out: Floats) -> None:
         """Answer a query on histograms, whose rows are the examples' bins."""
         given = request.parameters(self._inputs)
         rows = RowQuery(self._queries[request.query], self.job.privacy, self._bins).measured(given)
-        out[:] = rows.answer(units, request, given, lambda: units.sizes)
+        # Padding would take only some of each person's examples, as a table job's settings allow.
+        unpadded = request.model_copy(update={"padded_units": 0})
+        out[:] = rows.answer(units, unpadded, given, lambda: units.sizes)
 
     def _bins(self, indices: Indices) -> Batch:
         context, names = self.opened.context, [*histogram_sizes(self.job.task)]

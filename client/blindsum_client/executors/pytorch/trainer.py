@@ -1,5 +1,7 @@
 """A site's vector for a round of training, by the job's algorithm and unit of privacy."""
 
+import functools
+
 import numpy as np
 import torch
 from torch.optim import Optimizer
@@ -84,7 +86,7 @@ class Trainer:
         elif privacy.sample_rate is None:
             raise WorkError("crash", "The job has no sample rate.")
         else:
-            total = self._clipped(units.sample(privacy.sample_rate), request.clip)
+            total = self._clipped(units, request, privacy.sample_rate)
             torch.from_numpy(out).copy_(total.neg_())
 
     def _local_steps(
@@ -94,7 +96,8 @@ class Trainer:
         if context.job.privacy.per_example:
             if request.local_noise is None:
                 raise WorkError("crash", "Local steps under this privacy unit need their noise.")
-            dp_sgd(context, self._clipped, units, optimizer, request.local_noise, request.clip)
+            clipped = functools.partial(self._clipped, units, request)
+            dp_sgd(context, clipped, optimizer, request.local_noise, request.clip)
             return True
 
         def trial(steps: int) -> None:
@@ -113,10 +116,12 @@ class Trainer:
                 torch.cuda.synchronize(context.device)
         return finished
 
-    def _clipped(self, sample: Units, bound: float) -> torch.Tensor:
+    def _clipped(self, units: Units, request: Request, rate: float) -> torch.Tensor:
+        """Return the sum of the clipped gradients of a fresh Poisson sample of the units."""
+        sample, seats = units.sample(rate), self._context.seats(request.padded_units, rate)
         if self._team is None:
-            return clipped_sum(self.gradients, sample, bound, mean=False)
-        return self._team.clipped_sum(sample, bound)
+            return clipped_sum(self.gradients, sample, request.clip, seats, mean=False)
+        return self._team.clipped_sum(sample, request.clip, seats)
 
     def _descend(self, batches: RoundBatches, optimizer: Optimizer) -> bool:
         if self._team is None:

@@ -17,8 +17,8 @@ CLASSIFY = """
 CNN = """
     def model(self):
         return nn.Sequential(
-            nn.Conv2d(1, 4, 3), nn.GroupNorm(2, 4), nn.Tanh(), nn.MaxPool2d(2), nn.Flatten(),
-            nn.Linear(36, 3),
+            nn.Conv2d(1, 8, 3), nn.GroupNorm(2, 8), nn.Tanh(), nn.MaxPool2d(2), nn.Flatten(),
+            nn.Linear(72, 3),
         )
 """
 TEXT = """
@@ -78,12 +78,12 @@ def by_loop(site, units, bound):
     return -total.numpy()
 
 
-@pytest.mark.parametrize("bound", [0.5, 1e6])
-def test_a_cnn_matches_a_loop_over_several_chunks(rig, bound):
+@pytest.mark.parametrize(("bound", "most_units"), [(0.5, 0), (1e6, 0), (0.5, 200), (0.5, 149)])
+def test_a_cnn_matches_a_loop_with_seats_without_them_and_with_too_few(rig, bound, most_units):
     rows = images(150)
     site = rig.site(rows, CNN + CLASSIFY, RECORD)
     expected = by_loop(site, [[row] for row in rows], bound)
-    np.testing.assert_allclose(site.train(clip=bound), expected, atol=1e-4)
+    np.testing.assert_allclose(site.train(clip=bound, padded_units=most_units), expected, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -84,6 +84,11 @@ class TaskGenerators:
                 _set_state(generator, state)
 
 
+def global_marks() -> list[bytes]:
+    """Return a digest of the states of Python's and NumPy's global generators."""
+    return [_state_digest(random._inst), _state_digest(np.random.mtrand._rand)]
+
+
 def fill_twister(generator: torch.Generator, seed: bytes) -> None:
     """Fill the whole Mersenne Twister state of a torch CPU generator from a secret seed.
 

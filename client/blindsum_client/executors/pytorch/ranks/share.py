@@ -48,7 +48,8 @@ class RankGradients:
             ):
                 if order.bound is None:
                     return self._plain_sum(units.examples), wire.RankReply()
-                return clipped_sum(self._source, units, order.bound, mean=False), wire.RankReply()
+                total = clipped_sum(self._source, units, order.bound, order.seats, mean=False)
+                return total, wire.RankReply()
         except WorkError as error:
             zero = self._zeros() if order.bound is None else self._source.zeros()
             return zero, wire.RankReply(failure=Failure.of(error))

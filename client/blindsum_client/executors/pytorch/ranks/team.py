@@ -1,6 +1,7 @@
 """Rank 0's side: assigning examples to the ranks, and adding up what they return."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -18,9 +19,9 @@ from blindsum_client.executors.pytorch.ranks.share import RankGradients
 from blindsum_client.executors.pytorch.training.context import TrainingContext
 from blindsum_client.executors.pytorch.training.optimising import enforcing_constraints, proximal
 from blindsum_client.executors.pytorch.training.plain_steps import RoundBatches
+from blindsum_client.executors.pytorch.training.slots import UNBOUNDED, draw_seats
 from blindsum_client.executors.units import Units
 from blindsum_common.arrays import Floats, Indices
-from blindsum_common.privacy.randomness import secret_generator
 
 
 class RankGroup:
@@ -33,14 +34,16 @@ class RankGroup:
         self._first = True
         self.close = stack.close
 
-    def clipped_sum(self, sample: Units, bound: float) -> torch.Tensor:
+    def clipped_sum(self, sample: Units, bound: float, seats: int) -> torch.Tensor:
         """Return the sum of the units' gradients, each clipped to the norm `bound`.
 
-        Each unit goes whole to a rank drawn independently, so no unit affects where another goes.
+        Each unit goes whole to the rank that holds the seat it draws, so no unit affects where
+        another goes. If the sample fits all the seats, then each rank's part fits its own.
         """
-        owners = secret_generator().integers(self._size, size=len(sample))
+        seats_each = math.ceil(seats / self._size)
+        owners = draw_seats(len(sample), seats_each * self._size) % self._size
         assignments = [sample.select(np.flatnonzero(owners == rank)) for rank in range(self._size)]
-        return self._total(assignments, bound)
+        return self._total(assignments, bound, seats_each)
 
     def add_mean_gradient(self, indices: Indices, out: Floats) -> None:
         """Add the unclipped mean gradient of these examples to `out`."""
@@ -76,13 +79,16 @@ class RankGroup:
         *parts, used, reached = self._total(assignments, None).split(self._share.sizes)
         return [p / used if any_ else None for p, any_ in zip(parts, reached.tolist(), strict=True)]
 
-    def _total(self, assignments: Sequence[Units], bound: float | None) -> torch.Tensor:
+    def _total(
+        self, assignments: Sequence[Units], bound: float | None, seats: int = UNBOUNDED
+    ) -> torch.Tensor:
         """Send each rank its units, compute rank 0's own, and return the sum over all ranks."""
         own, *others = (
             wire.RankRequest(
                 examples=units.examples.tolist(),
                 starts=units.starts.tolist(),
                 bound=bound,
+                seats=seats,
                 seed=int(torch.randint(2**62, ())) if bound is None else None,
                 everything=self._first,
             )

@@ -34,6 +34,7 @@ class RankRequest(Message):
     examples: list[int]
     starts: list[int]
     bound: float | None  # The clipping norm of each unit's gradient. None means no clipping.
+    seats: int  # Among which this rank places the examples that it clips.
     seed: int | None  # None means a secret one.
     everything: bool  # Whether all tensors are broadcast next, and not only the trainable ones.
 

@@ -12,15 +12,18 @@ from blindsum_client.executors.pytorch.model.generators import TaskGenerators
 from blindsum_client.executors.pytorch.model.index_guard import IndexGuard
 from blindsum_client.executors.pytorch.model.weights import Weights
 from blindsum_client.executors.pytorch.training.examples import Examples
+from blindsum_client.executors.pytorch.training.slots import UNBOUNDED
 from blindsum_common.job.spec import Job
+from blindsum_common.privacy.padding import most_sampled
 from blindsum_common.settings.training import DEFAULT_BATCH_SIZE
 from blindsum_common.tasks.api import Task
 
 _LARGEST_CHUNK = 256
-# Each call has a fixed cost and each empty slot has another, so small models take more slots.
-_FEWEST_SLOTS, _VALUES_FOR_A_CALL = 16, 2**18
-# How many values of gradients to hold at once.
-_CPU_VALUES, _GPU_VALUES = 2**21, 2**27
+# How many values of gradients to hold at once, and how many activations beside each.
+_CPU_VALUES, _GPU_VALUES = 2**22, 2**27
+_ACTIVATIONS_FOR_A_VALUE = 8
+# If fewer gradients than this can be held, a batch's empty slots cost more than a loop's calls.
+_FEWEST_SLOTS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +48,27 @@ class TrainingContext:
         """How many examples to pass through the model at once, outside local steps."""
         return min(self.job.training.batch_size or DEFAULT_BATCH_SIZE, _LARGEST_CHUNK)
 
-    def slots(self, width: int) -> int:
-        """The size of every batch under record or person privacy, for gradients this wide."""
-        most = self.chunk
-        if self.device.type != "cpu":
-            return max(min(most, _GPU_VALUES // width), 1)
-        worthwhile = max(_VALUES_FOR_A_CALL // width, _FEWEST_SLOTS)
-        return max(min(most, worthwhile, _CPU_VALUES // width), 1)
+    def slots(self, width: int, activations: int) -> int:
+        """The largest batch under record or person privacy, by the values held for an example.
+
+        One means a loop. `width` is that of a gradient, or of the factors that stand for it.
+        """
+        held = _CPU_VALUES if self.device.type == "cpu" else _GPU_VALUES
+        whole_gradient = sum(tensor.numel() for tensor in self.weights.trainable.values())
+        gradients = max(held, whole_gradient) // max(width, 1)
+        if gradients < _FEWEST_SLOTS:
+            return 1
+        passes = max(_ACTIVATIONS_FOR_A_VALUE * held // max(activations, 1), _FEWEST_SLOTS)
+        return min(self.chunk, gradients, passes)
+
+    def seats(self, most_units: int, rate: float = 1.0) -> int:
+        """The seats for a Poisson sample at this rate, from a public bound on all the units.
+
+        A person may have any number of examples, so only records can be given a number of seats.
+        """
+        if self.job.privacy.unit != "record" or not most_units:
+            return UNBOUNDED
+        return most_sampled(most_units, rate)
 
     def guarded(self) -> contextlib.AbstractContextManager[object]:
         """Under privacy, keep one example from ending all work on a GPU."""

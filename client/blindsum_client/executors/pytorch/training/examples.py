@@ -31,9 +31,12 @@ def require_indexing(dataset: object) -> None:
 
 def _at_once(dataset: Any) -> Callable[[Indices], Any] | None:
     """A function that reads many examples at once, if that is known to equal reading each."""
-    if type(dataset) is TensorDataset:
-        return lambda indices: [column[indices] for column in dataset.tensors]
-    return None
+    if type(dataset) is not TensorDataset:
+        return None
+    return lambda indices: [
+        column.index_select(0, torch.as_tensor(indices, device=column.device))
+        for column in dataset.tensors
+    ]
 
 
 @dataclass

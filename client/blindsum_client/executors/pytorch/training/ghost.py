@@ -1,129 +1,171 @@
-"""Ghost clipping: a linear layer's gradient for one example, kept as its two factors.
+"""Ghost clipping: which layers' gradients are kept as two factors, and how those are captured.
 
-If a layer's input is one vector, that gradient is the outer product of the gradient of its output
-with its input. Its norm is the product of theirs, and a weighted sum of many is one matrix product.
+For one example, the gradient of a linear, convolutional or embedding layer's weight follows from
+the layer's input and the gradient of its output. These are often far smaller than the weight. The
+choice is made for each layer from shapes alone, so neither weights nor values have a say in it.
 """
 
 import contextlib
-from collections import Counter
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from blindsum_client.executors.pytorch.training.blocks import Block, OuterProducts, TableRows
 from blindsum_common.errors import InputError
 
+Convolution: TypeAlias = nn.Conv1d | nn.Conv2d | nn.Conv3d
+Layer: TypeAlias = nn.Linear | nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d
+Hook: TypeAlias = Callable[[str, Tensor, Tensor], Tensor]
+
 # The gradient of a smaller layer is as fast to compute in full.
-_LEAST_WEIGHTS = 4096
-Hook = Callable[[str, nn.Linear, Tensor, Tensor], Tensor]
+_LEAST_WEIGHTS = 1024
+# Outer products are summed in float64, which beyond this many costs more than writing them out.
+_MOST_POSITIONS = 32
+# Factors take more work for each value, and only break even at half the size of the gradient.
+_LEAST_SAVING = 4
 
 
 @dataclass(frozen=True)
-class GradientLayout:
-    """The layout of one example's gradient in a row of numbers.
+class Ghost:
+    """A layer, with the shapes of its input and output for one example."""
 
-    Each tensor has a block: one width if it is stored in full, or two if as its factors.
-    """
-
-    blocks: tuple[tuple[int, ...], ...]
+    layer: Layer
+    input_shape: torch.Size
+    output_shape: torch.Size
 
     @property
-    def widths(self) -> list[int]:
-        return [width for block in self.blocks for width in block]
+    def positions(self) -> int:
+        """How many vectors the layer puts out: one for each token, pixel or other place."""
+        channels = self.layer.weight.shape[1 if isinstance(self.layer, nn.Embedding) else 0]
+        return self.output_shape.numel() // channels
 
-    def norms(self, rows: Tensor) -> Tensor:
-        """Return the L2 norm of the gradient that each row stands for."""
-        lengths = (
-            torch.stack([torch.linalg.vector_norm(part, dim=1) for part in parts]).prod(dim=0)
-            for parts in self._split(rows)
+    @property
+    def size(self) -> int:
+        """How many values the two factors hold."""
+        rows, *columns = self.layer.weight.shape
+        if isinstance(self.layer, nn.Embedding):
+            return self.output_shape.numel()
+        return self.positions * (rows + math.prod(columns))
+
+    @property
+    def is_cheaper(self) -> bool:
+        """Whether the factors cost less than the gradient in full."""
+        if self.positions > _MOST_POSITIONS and not isinstance(self.layer, nn.Embedding):
+            return False
+        return 0 < _LEAST_SAVING * self.size <= self.layer.weight.numel()
+
+    def block(self, inputs: Tensor, outputs: Tensor, taken: Tensor) -> Block:
+        """Return the weight's gradients for the slots that are taken.
+
+        `inputs` are those of a whole batch, and `outputs` are the gradients of its outputs.
+        """
+        if self.positions == 1:  # Nothing can cancel, so the empty slots need not be kept.
+            return self._block(inputs.index_select(0, taken), outputs.index_select(0, taken))
+        return self._block(inputs, outputs).select(taken)
+
+    def _block(self, inputs: Tensor, outputs: Tensor) -> Block:
+        layer, shape = self.layer, (len(inputs), self.positions, -1)
+        if isinstance(layer, nn.Linear):
+            return OuterProducts.of(outputs.reshape(shape), inputs.reshape(shape))
+        if isinstance(layer, nn.Embedding):
+            indices, vectors = inputs.reshape(shape[:2]).long().contiguous(), outputs.reshape(shape)
+            if layer.padding_idx is not None:
+                padded = indices == layer.padding_idx % len(layer.weight)
+                vectors = vectors.masked_fill(padded[:, :, None], 0)
+            return TableRows.of(indices, vectors, len(layer.weight))
+        channels = -1 - len(layer.kernel_size)
+        patches = _patches(layer, inputs.reshape(-1, *inputs.shape[channels:]))
+        return OuterProducts.of(
+            outputs.movedim(channels, -1).reshape(shape),
+            patches.reshape(*shape[:2], *layer.kernel_size, layer.in_channels),
         )
-        return torch.stack([*lengths]).square().sum(dim=0).sqrt()
-
-    def add(self, total: Tensor, scales: Tensor, rows: Tensor) -> None:
-        """Add each row's full gradient, times its scale, to the flat vector `total`."""
-        start = 0
-        for first, *second in self._split(rows):
-            size = first.shape[1] * (second[0].shape[1] if second else 1)
-            into = total[start : start + size]
-            start += size
-            if second:
-                into.view(first.shape[1], -1).addmm_(first.T * scales, second[0])
-            else:
-                into.addmv_(first.T, scales)
-
-    def _split(self, rows: Tensor) -> list[list[Tensor]]:
-        columns = iter(rows.split(self.widths, dim=1))
-        return [[next(columns) for _ in block] for block in self.blocks]
 
 
-def large_linear_layers(model: nn.Module, trainable: Mapping[str, Tensor]) -> dict[str, nn.Linear]:
-    """Return the plain linear layers large enough for ghost clipping, by their weight's name."""
-    names = {tensor: name for name, tensor in trainable.items()}
-    return {
-        names[layer.weight]: layer
-        for layer in model.modules()
-        if type(layer) is nn.Linear
-        and "forward" not in vars(layer)
-        and layer.weight in names
-        and layer.weight.numel() >= _LEAST_WEIGHTS
-    }
+def _patches(layer: Convolution, images: Tensor) -> Tensor:
+    """Return what the kernel sees, by image, place, place in the kernel, and channel.
 
-
-def factorable(
-    layers: Mapping[str, nn.Linear], loss: Callable[[dict[str, Tensor]], Tensor]
-) -> dict[str, nn.Linear]:
-    """Return the layers whose gradient for one example is a single outer product.
-
-    Such a layer is called once, on one vector, and its weight reaches the loss in no other way.
+    With channels last, the patches are several times faster to copy.
     """
-    vectors: Counter[str] = Counter()
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    padded = functional.pad(images, layer._reversed_padding_repeated_twice, mode)
+    patches = padded.movedim(1, -1).contiguous()
+    geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    for dimension, (size, stride, dilation) in enumerate(geometry, 1):
+        patches = patches.unfold(dimension, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    return patches.movedim(1 + len(layer.kernel_size), -1)
 
-    def detach_weight(name: str, layer: nn.Linear, given: Tensor, _: Tensor) -> Tensor:
-        vectors[name] += 1 if given.numel() == layer.in_features else 2
-        return functional.linear(given, layer.weight.detach(), layer.bias)
+
+def choose(
+    model: nn.Module, trainable: Mapping[str, Tensor], loss: Callable[[dict[str, Tensor]], Tensor]
+) -> dict[str, Ghost]:
+    """Return the layers to clip by their factors, by their weight's name.
+
+    Such a layer is called once, and its weight reaches the loss in no other way. `loss` runs the
+    model on one blank example, with the weights that it is given.
+    """
+    names = {tensor: name for name, tensor in trainable.items()}
+    plain: list[Any] = [layer for layer in model.modules() if _is_plain_and_large(layer)]
+    layers: dict[str, Layer] = {names[it.weight]: it for it in plain if it.weight in names}
+    if not layers:
+        return {}
+    calls: dict[str, list[Ghost]] = {name: [] for name in layers}
+
+    def cut_off_weight(name: str, given: Tensor, output: Tensor) -> Tensor:
+        calls[name].append(Ghost(layers[name], given.shape, output.shape))
+        return output.detach() + 0 * given.sum()
 
     weights = {name: torch.zeros_like(it.weight, requires_grad=True) for name, it in layers.items()}
-    with _hooked(layers, detach_weight):
+    with _hooked(layers, cut_off_weight):
         found = loss(weights)
     others: Any = [None] * len(weights)
     if found.requires_grad:
         others = torch.autograd.grad(found, [*weights.values()], allow_unused=True)
     unshared = [name for name, other in zip(weights, others, strict=True) if other is None]
-    return {name: layers[name] for name in unshared if vectors[name] == 1}
+    once = {name: calls[name][0] for name in unshared if len(calls[name]) == 1}
+    return {name: ghost for name, ghost in once.items() if ghost.is_cheaper}
+
+
+def _is_plain_and_large(layer: Any) -> bool:
+    """Whether a layer is one of torch's own, with no option that changes its weight's gradient."""
+    if type(layer) not in get_args(Layer) or "forward" in vars(layer):
+        return False
+    if getattr(layer, "groups", 1) != 1 or getattr(layer, "scale_grad_by_freq", False):
+        return False
+    return bool(layer.weight.numel() >= _LEAST_WEIGHTS)
 
 
 @contextlib.contextmanager
-def tapped(
-    layers: Mapping[str, nn.Linear], zeros: Mapping[str, Tensor]
-) -> Iterator[dict[str, Tensor]]:
+def tapped(ghosts: Mapping[str, Ghost], zeros: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     """Record each layer's input, one factor of its gradient, in the dictionary yielded.
 
     `zeros` are added to the layers' outputs, so that their gradient is the other factor.
     """
     inputs: dict[str, Tensor] = {}
 
-    def tap(name: str, layer: nn.Linear, given: Tensor, output: Tensor) -> Tensor:
-        if name in inputs:
-            raise InputError(f"The layer of {name} is used a varying number of times.")
-        inputs[name] = given.detach().reshape(layer.in_features).clone()
+    def tap(name: str, given: Tensor, output: Tensor) -> Tensor:
+        if name in inputs or given.shape != ghosts[name].input_shape:
+            raise InputError(f"The layer of {name} is not used in the same way each time.")
+        inputs[name] = given.detach().clone()
         return output + zeros[name].to(output.dtype)
 
-    with _hooked(layers, tap):
+    with _hooked({name: ghost.layer for name, ghost in ghosts.items()}, tap):
         yield inputs
-    for name, layer in layers.items():
-        inputs.setdefault(name, zeros[name].new_zeros(layer.in_features))
+    for name in ghosts.keys() - inputs.keys():
+        inputs[name] = zeros[name].new_zeros(ghosts[name].input_shape)
 
 
 @contextlib.contextmanager
-def _hooked(layers: Mapping[str, nn.Linear], hook: Hook) -> Iterator[None]:
+def _hooked(layers: Mapping[str, Layer], hook: Hook) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, layer in layers.items():
 
-            def after(it: Any, given: Any, named: Any, output: Tensor, name: str = name) -> Tensor:
-                return hook(name, it, given[0] if given else named["input"], output)
+            def after(_: Any, given: Any, named: Any, output: Tensor, name: str = name) -> Tensor:
+                return hook(name, given[0] if given else named["input"], output)
 
             stack.enter_context(layer.register_forward_hook(after, prepend=True, with_kwargs=True))
         yield

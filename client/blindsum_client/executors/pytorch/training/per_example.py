@@ -5,18 +5,20 @@ the slot that it drew, in a batch of one size, also while a failure is halved un
 """
 
 import contextlib
+import itertools
 import math
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from torch.func import grad, vmap
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import default_collate
 
 from blindsum_client.executors.failures import TASK_ERRORS
@@ -27,17 +29,26 @@ from blindsum_client.executors.pytorch.model.batches import (
     per_example,
     to_device,
 )
+from blindsum_client.executors.pytorch.model.generators import global_marks
+from blindsum_client.executors.pytorch.model.pooling import fast_max_pooling
 from blindsum_client.executors.pytorch.model.scratch import Measure, ScratchModel
 from blindsum_client.executors.pytorch.training import ghost
+from blindsum_client.executors.pytorch.training.blocks import Block, Dense
 from blindsum_client.executors.pytorch.training.clipping import Piece, RowSource
 from blindsum_client.executors.pytorch.training.context import TrainingContext
-from blindsum_client.executors.pytorch.training.ghost import GradientLayout
-from blindsum_client.executors.pytorch.training.slots import assign_random_slots
+from blindsum_client.executors.pytorch.training.slots import (
+    UNBOUNDED,
+    batch_size,
+    draw_seats,
+    fill_batches,
+)
 from blindsum_common.arrays import Indices
 
 _MAX_FORMS = 10_000
 # Slots fill more evenly the more examples are dealt at once.
 _READ_AHEAD_VALUES = 2**24
+# A batch of up to this many values, activations included, costs little more than a call does.
+_SMALL_BATCH_VALUES = 2**21
 
 
 def gradients(context: TrainingContext) -> "PerExampleGradients":
@@ -69,13 +80,33 @@ class _SharedTablesOnly(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _ValueCounter(TorchDispatchMode):
+    """Counts the values that torch's kernels write, as a measure of time and memory."""
+
+    count = 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.count += count_elements(result)
+        return result
+
+
 @dataclass(frozen=True)
 class _Method:
     """How all examples of one form are computed."""
 
-    slots: int  # One means a loop.
-    ghosts: Mapping[str, nn.Linear] = field(default_factory=dict)
-    packing: GradientLayout | None = None
+    most_slots: int  # One means a loop.
+    ghosts: Mapping[str, ghost.Ghost] = field(default_factory=dict)
+    cheap_slots: int = 0  # So many make a small batch, whatever the job's batch size.
+
+    def size(self, seats: int) -> int:
+        """The number of slots in every batch. Only a sample with seats is sure to fill many."""
+        if seats == UNBOUNDED or self.most_slots == 1:
+            return self.most_slots
+        return batch_size(seats, max(self.most_slots, self.cheap_slots))
 
 
 class PerExampleGradients:
@@ -89,115 +120,151 @@ class PerExampleGradients:
         by: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
         self._context = context
+        self._measure = measure
         self._run = ScratchModel(context.task, context.model, measure)
         self._by = by or {}
         self._methods: dict[Hashable, _Method] = {}
         self.source = RowSource(self.rows, width, context.device)
 
-    def rows(self, indices: Indices) -> Iterator[Piece]:
+    def rows(self, indices: Indices, seats: int = UNBOUNDED) -> Iterator[Piece]:
+        """Yield each example's row. `seats` is a public bound on the number of examples."""
+        drawn = draw_seats(len(indices), seats)
+
+        def alike(places: Indices, read: Callable[[Indices], Any]) -> Iterator[Piece]:
+            """Yield the rows of examples of one form. `read` makes a batch from their places."""
+            method = self._method(read(places[:1]))
+            size = method.size(seats)
+            for chosen, slots in fill_batches(drawn[places], size):
+                yield from self._compute(method, size, read(places[chosen]), places[chosen], slots)
+
         if (whole := self._context.examples.whole) and len(indices):
-            first = whole(indices[:1])
-            method = self._method(form(first), first)
-            for places, slots in assign_random_slots(len(indices), method.slots):
-                yield Piece(
-                    places, self._compute(method, whole(indices[places]), slots), method.packing
-                )
+            yield from alike(np.arange(len(indices)), lambda places: whole(indices[places]))
             return
         groups: dict[Hashable, dict[int, Any]] = {}
         held = 0
-        for place, index in enumerate(indices.tolist()):
+        # In the order of the seats, those that are held together seldom want the same slot.
+        for count, place in enumerate(np.argsort(drawn).tolist(), 1):
             try:
-                single = self._context.examples.alone(index)
+                single = self._context.examples.alone(int(indices[place]))
                 groups.setdefault(form(single), {})[place] = single
                 held += count_elements(single) + 1
             except TASK_ERRORS as error:
-                yield Piece(np.array([place]), self._failed(error, self.source.width))
-            if held > _READ_AHEAD_VALUES or place == len(indices) - 1:
-                for key, group in groups.items():
-                    yield from self._group_rows(key, np.array([*group]), [*group.values()])
+                yield self._failed(error, np.array([place]))
+            if held > _READ_AHEAD_VALUES or count == len(indices):
+                for group in groups.values():
+                    yield from alike(np.array([*group]), partial(_stacked, group))
                 groups, held = {}, 0
 
-    def _group_rows(self, key: Hashable, places: Indices, singles: list[Any]) -> Iterator[Piece]:
-        method = self._method(key, singles[0])
-        for chosen, slots in assign_random_slots(len(singles), method.slots):
-            batch = singles[chosen[0]]
-            if len(chosen) > 1:
-                batch = map_tensors(default_collate([singles[at] for at in chosen]), _unnested)
-            yield Piece(places[chosen], self._compute(method, batch, slots), method.packing)
-
-    def _method(self, key: Hashable, single: Any) -> _Method:
+    def _method(self, single: Any) -> _Method:
         """Tried with zeros for data and weights, so that who brought the form, or when, is moot."""
-        if key not in self._methods:
+        if (key := form(single)) not in self._methods:
             if len(self._methods) >= _MAX_FORMS:
                 self._methods.clear()
             self._methods[key] = _Method(1)
             with contextlib.suppress(*TASK_ERRORS), self._run.on_zeros():
                 blank = map_tensors(single, torch.zeros_like)
-                if (method := self._vectorised(blank)).slots > 1:
+                if (method := self._vectorised(blank)).most_slots > 1:
+                    before = self._generator_states()
                     # Also as it will really run, since a mode turns off some of torch's fast paths.
                     for mode in (_SharedTablesOnly(), contextlib.nullcontext()):
                         with mode:
-                            self._together(replace(method, slots=1), blank, np.arange(1))
-                    self._methods[key] = method
+                            self._together(method, 1, blank, np.arange(1))
+                    if self._generator_states() == before:
+                        self._methods[key] = method
         return self._methods[key]
 
+    def _generator_states(self) -> list[bytes]:
+        """Return a mark that changes with any random draw but those of torch's global generator.
+
+        A whole batch would share such a draw, and it would then matter which batch an example is
+        in. So code that makes one takes examples one at a time.
+        """
+        return [*global_marks(), *self._context.generators.marks()]
+
     def _vectorised(self, blank: Any) -> _Method:
-        context, ghosts = self._context, ghost.large_linear_layers(self._context.model, self._by)
+        context, ghosts = self._context, {}
         # A person's rows are added before their norm is taken, so they have to be written out.
-        if ghosts and context.job.privacy.unit == "record":
-            ghosts = ghost.factorable(
-                ghosts, lambda it: self._run(it, to_device(blank, context.device))
+        if context.job.privacy.unit == "record":
+            ghosts = ghost.choose(
+                context.model, self._by, lambda it: self._run(it, to_device(blank, context.device))
             )
-            blocks = (tuple(t.shape) if n in ghosts else (t.numel(),) for n, t in self._by.items())
-            packing = GradientLayout(tuple(blocks))
-            if ghosts:
-                return _Method(context.slots(sum(packing.widths)), ghosts, packing)
-        return _Method(context.slots(sum(t.numel() for t in context.weights.trainable.values())))
-
-    def _compute(self, method: _Method, batch: Any, slots: Indices) -> torch.Tensor:
-        try:
-            return self._together(method, batch, slots) if method.slots > 1 else self._alone(batch)
-        except TASK_ERRORS as error:
-            if len(slots) == 1:
-                packing = method.packing
-                return self._failed(error, sum(packing.widths) if packing else self.source.width)
-        halves = slice(len(slots) // 2), slice(len(slots) // 2, None)
-        return torch.cat(
-            [self._compute(method, map_tensors(batch, itemgetter(h)), slots[h]) for h in halves]
+        width = sum(
+            ghosts[name].size if name in ghosts else tensor.numel()
+            for name, tensor in context.weights.trainable.items()
         )
+        activations = count_elements(blank) + self._activations(blank)
+        cheap_slots = _SMALL_BATCH_VALUES // (width + activations)
+        return _Method(context.slots(width, activations), ghosts, cheap_slots)
 
-    def _together(self, method: _Method, batch: Any, slots: Indices) -> torch.Tensor:
+    def _activations(self, blank: Any) -> int:
+        """Count the values that the forward pass writes for one example."""
+        context, counter = self._context, _ValueCounter()  # type: ignore[no-untyped-call]
+
+        def counted(model: torch.nn.Module, batch: Any) -> torch.Tensor:
+            with counter:
+                return self._measure(model, batch)
+
+        run = ScratchModel(context.task, context.model, counted)
+        with run.on_zeros():
+            run({}, to_device(blank, context.device))
+        return counter.count
+
+    def _compute(
+        self, method: _Method, size: int, batch: Any, places: Indices, slots: Indices
+    ) -> Iterator[Piece]:
+        piece: Piece | None
+        try:
+            if method.most_slots > 1:
+                piece = Piece(places, self._together(method, size, batch, slots))
+            else:
+                piece = Piece(places, [self._alone(batch)])
+        except TASK_ERRORS as error:
+            piece = self._failed(error, places) if len(slots) == 1 else None
+        if piece:
+            yield piece
+            return
+        for half in slice(len(slots) // 2), slice(len(slots) // 2, None):
+            part = map_tensors(batch, itemgetter(half))
+            yield from self._compute(method, size, part, places[half], slots[half])
+
+    def _together(self, method: _Method, size: int, batch: Any, slots: Indices) -> list[Block]:
         ghosts, device = method.ghosts, self._context.device
         taken = torch.from_numpy(slots).to(device)
 
         def seated(column: torch.Tensor) -> torch.Tensor:
             """Each example as a batch of one, in its slot, among zeros.
 
-            One seat is always empty: if zeros raise, they must do so for a full batch too.
+            One more slot is always empty: if zeros raise, they must do so for a full batch too.
             """
-            seats = column.new_zeros((method.slots + 1, *column.shape[1:]))
-            return seats.index_copy_(0, taken, column).unsqueeze(1)
+            filled = column.new_zeros((size + 1, *column.shape[1:]))
+            return filled.index_copy_(0, taken, column).unsqueeze(1)
 
         def tapped(given: dict[str, torch.Tensor], batch: Any) -> Any:
             with ghost.tapped(ghosts, given) as inputs:
                 return self._run({k: v for k, v in given.items() if k not in ghosts}, batch), inputs
 
         given = {
-            name: (tensor.new_zeros(len(tensor)) if name in ghosts else self._run.copy(tensor))
-            for name, tensor in self._by.items()
+            name: it.new_zeros(ghosts[name].output_shape) if name in ghosts else self._run.copy(it)
+            for name, it in self._by.items()
         }
         function = grad(tapped, has_aux=True) if self._by else tapped
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), fast_max_pooling(self._context.model, device):
             warnings.filterwarnings("ignore", "There is a performance drop")
             found, inputs = vmap(function, in_dims=(None, 0), randomness="different")(
                 given, map_tensors(to_device(batch, device), seated)
             )
-        parts = [] if self._by else [found]
-        for name in self._by:
-            parts += [found[name], inputs[name]] if name in ghosts else [found[name]]
-        return _joined([part.index_select(0, taken) for part in parts], len(slots))
+        if not self._by:
+            return [_joined([found.index_select(0, taken)], len(slots))]
+        blocks: list[Block] = []
+        for is_ghost, names in itertools.groupby(self._by, ghosts.__contains__):
+            if is_ghost:
+                blocks += [ghosts[it].block(inputs[it], found[it], taken) for it in names]
+            else:
+                parts = [found[name].index_select(0, taken) for name in names]
+                blocks.append(_joined(parts, len(slots)))
+        return blocks
 
-    def _alone(self, single: Any) -> torch.Tensor:
+    def _alone(self, single: Any) -> Dense:
         given = {name: self._run.copy(it).requires_grad_() for name, it in self._by.items()}
         found = self._run(given, to_device(single, self._context.device))
         if not given:
@@ -205,18 +272,22 @@ class PerExampleGradients:
         parts = torch.autograd.grad(found, list(given.values()), materialize_grads=True)
         return _joined([part.to_dense() for part in parts], 1)
 
-    def _failed(self, error: BaseException, width: int) -> torch.Tensor:
+    def _failed(self, error: BaseException, places: Indices) -> Piece:
         self._context.skipped.add(error)
-        return torch.full((1, width), math.nan, dtype=torch.float64, device=self._context.device)
+        nan = torch.tensor(math.nan, dtype=torch.float64, device=self._context.device)
+        return Piece.of_rows(places, nan.expand(1, self.source.width))
 
 
-def _unnested(column: torch.Tensor) -> torch.Tensor:
-    return column[:, 0]
+def _stacked(singles: Mapping[int, Any], places: Indices) -> Any:
+    """Join the batches of one that are at these places."""
+    if len(places) == 1:
+        return singles[places[0]]
+    return map_tensors(default_collate([singles[at] for at in places]), lambda column: column[:, 0])
 
 
-def _joined(parts: Sequence[torch.Tensor], count: int) -> torch.Tensor:
+def _joined(parts: Sequence[torch.Tensor], count: int) -> Dense:
     widths = [part.numel() // count for part in parts]
     rows = parts[0].new_empty((count, sum(widths)), dtype=torch.float64)
     for part, columns in zip(parts, rows.split(widths, dim=1), strict=True):
         columns.copy_(part.detach().reshape(columns.shape))
-    return rows
+    return Dense(rows)

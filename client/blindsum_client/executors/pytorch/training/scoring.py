@@ -29,7 +29,8 @@ class Scorer:
         self._per_example = PerExampleGradients(context, self._stacked, len(self._names))
 
     @torch.no_grad()
-    def score(self, units: Units, card: Scorecard, out: Floats) -> None:
+    def score(self, units: Units, card: Scorecard, out: Floats, most_units: int = 0) -> None:
+        """Fill `out` with the scores. `most_units` is a public bound on the units, or zero."""
         context = self._context
         context.model.eval()
         if not context.job.privacy.per_example:
@@ -42,13 +43,15 @@ class Scorer:
             card.note_persons(out, np.ones(count, np.int64))
             return
 
-        def rows(indices: Indices) -> Iterator[Piece]:
-            for places, values, _ in self._per_example.rows(indices):
-                columns = dict(zip(self._names, values.cpu().numpy().T, strict=True))
-                yield Piece(places, torch.from_numpy(card.rows(columns)))
+        def rows(indices: Indices, seats: int) -> Iterator[Piece]:
+            for piece in self._per_example.rows(indices, seats):
+                columns = dict(zip(self._names, piece.rows.cpu().numpy().T, strict=True))
+                yield Piece.of_rows(piece.places, torch.from_numpy(card.rows(columns)))
 
         source = RowSource(rows, card.length, _CPU)
-        out[:] = clipped_sum(source, units, card.bound, mean=True).numpy()
+        out[:] = clipped_sum(
+            source, units, card.bound, context.seats(most_units), mean=True
+        ).numpy()
 
     def _values(self, model: torch.nn.Module, batch: Any, size: int) -> dict[str, torch.Tensor]:
         task = self._context.task
