@@ -220,8 +220,8 @@ class Gate:
         return sum(segment.length + bool(plan.ranges) for segment in segments)
 
     def _padded_units(self, query: Query) -> int:
-        """A public bound on the number of units that a query reads, or zero for no padding."""
-        if not (self._job.pads_work and self._calibration and self._declared):
+        """A public bound on the number of units that a query reads, or zero if there is none."""
+        if not (self._job.privacy.per_example and self._calibration and self._declared):
             return 0
         training = padding.most_training_units(self._declared, self._calibration.count_noise)
         share = self._job.training.validation
