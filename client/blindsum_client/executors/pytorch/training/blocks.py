@@ -1,8 +1,8 @@
 """Some examples' gradients for one part of a model, written out or kept as factors.
 
 Clipping needs only each example's norm and a weighted sum, and factors give both (ghost clipping).
-Every tensor here has one entry for each example along its first dimension, and all arithmetic is
-in float64.
+Every tensor here has one entry for each example along its first dimension, and norms and sums
+are in float64.
 
 Where a gradient is a sum that can cancel, rounding may decide its norm. Such a block is therefore
 built from a whole batch, empty slots included, and its examples are selected afterwards.
@@ -63,6 +63,34 @@ class Dense:
 
 
 @dataclass(frozen=True)
+class Kernels:
+    """The gradient of a convolution, written out with its input channels last."""
+
+    values: Tensor  # By example, output channel, each dimension of the kernel, and input channel.
+
+    @classmethod
+    def of(cls, outputs: Tensor, inputs: Tensor) -> Self:
+        """Multiply out factors like those of `OuterProducts`, in the weight's own precision."""
+        products = outputs.mT @ inputs.flatten(2).to(outputs.dtype)
+        return cls(products.unflatten(2, inputs.shape[2:]))
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.values.shape[1:])
+
+    @property
+    def squared_norms(self) -> Tensor:
+        return _squared_lengths(self.values.double().flatten(1))
+
+    def select(self, examples: Tensor) -> Self:
+        return replace(self, values=self.values.index_select(0, examples).double())
+
+    def add(self, total: Tensor, scales: Tensor) -> None:
+        summed = self.values.double().flatten(1).T @ scales
+        _add_kernel(total, summed.view(self.values.shape[1:]))
+
+
+@dataclass(frozen=True)
 class OuterProducts:
     """The gradient of a linear or convolutional layer: a sum of outer products over positions.
 
@@ -94,12 +122,10 @@ class OuterProducts:
     def add(self, total: Tensor, scales: Tensor) -> None:
         left = (self.outputs * scales[:, None, None]).flatten(0, 1).T
         right = self.inputs.flatten(2).flatten(0, 1)
-        *kernel, channels = self.inputs.shape[2:]
-        if kernel:
-            product = (left @ right).view(len(left), *kernel, channels)
-            total.view(len(left), channels, *kernel).add_(product.movedim(-1, 1))
+        if self.inputs.dim() == 3:
+            total.view(len(left), -1).addmm_(left, right)
         else:
-            total.view(len(left), channels).addmm_(left, right)
+            _add_kernel(total, (left @ right).unflatten(1, self.inputs.shape[2:]))
 
 
 @dataclass(frozen=True)
@@ -134,6 +160,12 @@ class TableRows:
     def add(self, total: Tensor, scales: Tensor) -> None:
         scaled = self.vectors * scales[:, None, None]
         total.view(self.table_rows, -1).index_add_(0, self.indices.flatten(), scaled.flatten(0, 1))
+
+
+def _add_kernel(total: Tensor, kernel: Tensor) -> None:
+    """Add a kernel that has its input channels last to a flat weight, which has them second."""
+    in_order = kernel.movedim(-1, 1)
+    total.view(in_order.shape).add_(in_order)
 
 
 def _squared_lengths(vectors: Tensor) -> Tensor:

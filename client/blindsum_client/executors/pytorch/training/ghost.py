@@ -3,6 +3,9 @@
 For one example, the gradient of a linear, convolutional or embedding layer's weight follows from
 the layer's input and the gradient of its output. These are often far smaller than the weight. The
 choice is made for each layer from shapes alone, so neither weights nor values have a say in it.
+
+A small convolution's factors are captured too, but then multiplied out. That is faster than the
+convolution with a group for each example by which `vmap` would find its gradients.
 """
 
 import contextlib
@@ -15,7 +18,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from blindsum_client.executors.pytorch.training.blocks import Block, OuterProducts, TableRows
+from blindsum_client.executors.pytorch.training.blocks import (
+    Block,
+    Kernels,
+    OuterProducts,
+    TableRows,
+)
 from blindsum_common.errors import InputError
 
 Convolution: TypeAlias = nn.Conv1d | nn.Conv2d | nn.Conv3d
@@ -28,6 +36,8 @@ _LEAST_WEIGHTS = 1024
 _MOST_POSITIONS = 32
 # Factors take more work for each value, and only break even at half the size of the gradient.
 _LEAST_SAVING = 4
+# The most multiplications for one example in a small convolution.
+_SMALL_CONVOLUTION = 2**20
 
 
 @dataclass(frozen=True)
@@ -55,9 +65,21 @@ class Ghost:
     @property
     def is_cheaper(self) -> bool:
         """Whether the factors cost less than the gradient in full."""
+        if self.layer.weight.numel() < _LEAST_WEIGHTS:
+            return False
         if self.positions > _MOST_POSITIONS and not isinstance(self.layer, nn.Embedding):
             return False
         return 0 < _LEAST_SAVING * self.size <= self.layer.weight.numel()
+
+    @property
+    def is_small_convolution(self) -> bool:
+        work = self.positions * self.layer.weight.numel()
+        return isinstance(self.layer, Convolution) and 0 < work <= _SMALL_CONVOLUTION
+
+    @property
+    def values_held(self) -> int:
+        """How many values are kept for each example, from its backward pass until the sum."""
+        return self.size if self.is_cheaper else self.layer.weight.numel()
 
     def block(self, inputs: Tensor, outputs: Tensor, taken: Tensor) -> Block:
         """Return the weight's gradients for the slots that are taken.
@@ -80,7 +102,7 @@ class Ghost:
             return TableRows.of(indices, vectors, len(layer.weight))
         channels = -1 - len(layer.kernel_size)
         patches = _patches(layer, inputs.reshape(-1, *inputs.shape[channels:]))
-        return OuterProducts.of(
+        return (OuterProducts if self.is_cheaper else Kernels).of(
             outputs.movedim(channels, -1).reshape(shape),
             patches.reshape(*shape[:2], *layer.kernel_size, layer.in_channels),
         )
@@ -103,13 +125,13 @@ def _patches(layer: Convolution, images: Tensor) -> Tensor:
 def choose(
     model: nn.Module, trainable: Mapping[str, Tensor], loss: Callable[[dict[str, Tensor]], Tensor]
 ) -> dict[str, Ghost]:
-    """Return the layers to clip by their factors, by their weight's name.
+    """Return the layers whose factors are worth capturing, by their weight's name.
 
     Such a layer is called once, and its weight reaches the loss in no other way. `loss` runs the
     model on one blank example, with the weights that it is given.
     """
     names = {tensor: name for name, tensor in trainable.items()}
-    plain: list[Any] = [layer for layer in model.modules() if _is_plain_and_large(layer)]
+    plain: list[Any] = [layer for layer in model.modules() if _is_plain(layer)]
     layers: dict[str, Layer] = {names[it.weight]: it for it in plain if it.weight in names}
     if not layers:
         return {}
@@ -127,16 +149,18 @@ def choose(
         others = torch.autograd.grad(found, [*weights.values()], allow_unused=True)
     unshared = [name for name, other in zip(weights, others, strict=True) if other is None]
     once = {name: calls[name][0] for name in unshared if len(calls[name]) == 1}
-    return {name: ghost for name, ghost in once.items() if ghost.is_cheaper}
+    return {
+        name: ghost
+        for name, ghost in once.items()
+        if ghost.is_cheaper or ghost.is_small_convolution
+    }
 
 
-def _is_plain_and_large(layer: Any) -> bool:
+def _is_plain(layer: Any) -> bool:
     """Whether a layer is one of torch's own, with no option that changes its weight's gradient."""
     if type(layer) not in get_args(Layer) or "forward" in vars(layer):
         return False
-    if getattr(layer, "groups", 1) != 1 or getattr(layer, "scale_grad_by_freq", False):
-        return False
-    return bool(layer.weight.numel() >= _LEAST_WEIGHTS)
+    return getattr(layer, "groups", 1) == 1 and not getattr(layer, "scale_grad_by_freq", False)
 
 
 @contextlib.contextmanager

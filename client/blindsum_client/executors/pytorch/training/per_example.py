@@ -189,7 +189,7 @@ class PerExampleGradients:
                 context.model, self._by, lambda it: self._run(it, to_device(blank, context.device))
             )
         width = sum(
-            ghosts[name].size if name in ghosts else tensor.numel()
+            ghosts[name].values_held if name in ghosts else tensor.numel()
             for name, tensor in context.weights.trainable.items()
         )
         activations = count_elements(blank) + self._activations(blank)
