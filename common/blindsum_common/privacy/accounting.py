@@ -1,6 +1,9 @@
 """Renyi differential privacy of the sampled Gaussian mechanism, computed by dp-accounting.
 
 That library takes seconds to import, so it is imported on first use.
+
+Every conversion to an epsilon first sets aside the part of delta that pays for a sample outgrowing
+its public bound (see `padding.py`).
 """
 
 import functools
@@ -10,6 +13,7 @@ import sys
 from dataclasses import dataclass
 
 from blindsum_common.errors import InputError
+from blindsum_common.privacy.padding import OVERFLOW_DELTA
 
 ORDERS = (
     *(tenths / 10 for tenths in range(11, 110)),
@@ -53,7 +57,9 @@ def epsilon(divergence: float, order: float, delta: float) -> float:
     """Convert a Renyi divergence at one order to an epsilon."""
     from dp_accounting.rdp import compute_epsilon
 
-    return float(compute_epsilon([order], [divergence], delta)[0])
+    if delta <= OVERFLOW_DELTA:
+        return math.inf
+    return float(compute_epsilon([order], [divergence], delta - OVERFLOW_DELTA)[0])
 
 
 def best_epsilon(mechanism: Gaussian, delta: float) -> float:
@@ -74,7 +80,9 @@ def conversion_term(order: float, delta: float) -> float:
 
     dp-accounting uses the same term. It is repeated here so that showing a budget stays fast.
     """
-    return math.log1p(-1 / order) - math.log(delta * order) / (order - 1)
+    if delta <= OVERFLOW_DELTA:
+        return math.inf
+    return math.log1p(-1 / order) - math.log((delta - OVERFLOW_DELTA) * order) / (order - 1)
 
 
 def gaussian_order(target: float, delta: float) -> float:

@@ -4,14 +4,17 @@ A site pads its work on a table to these, so that its running time says nothing 
 They also give the number of seats among which a sample is placed at random. If a count exceeds its
 bound, all of its units are still processed, but their places may then depend on each other.
 
-That chance adds to delta, so it is kept far below 10^-15, the smallest delta that a job can have.
-The bound on the size fails in one job of 10^23, and each of the others once in 10^30 times. Even
-10^11 steps, the most that a job can ask for, then add about 10^-19.
+That chance is paid from delta: `accounting.py` takes `OVERFLOW_DELTA` off every delta before it
+finds an epsilon. Each bound fails at most once in 10^30 uses, so this covers 10^13 of them, and the
+longest job has 10^11 steps. Whether a bound holds turns only on the declared size and the other
+units, and the Gaussian analysis holds given those. So the chance counts once, not e^epsilon times.
 """
 
 import math
 
-_DEVIATIONS = 10
+OVERFLOW_DELTA = 1e-17
+
+_DEVIATIONS = 11.5  # A normal value lies further out with less than `_OVERFLOW_CHANCE`.
 # The lower bound can be looser: when it fails, it only tells a small site from a smaller one.
 _DEVIATIONS_BELOW = 6
 _OVERFLOW_CHANCE = 1e-30

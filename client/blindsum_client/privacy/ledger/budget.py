@@ -17,6 +17,7 @@ from blindsum_client.privacy.ledger.entries import Account, Dataset
 from blindsum_common.job.capacity import Capacity
 from blindsum_common.privacy.accounting import ORDERS, conversion_term, gaussian_order
 from blindsum_common.privacy.calibration import Calibration
+from blindsum_common.privacy.padding import OVERFLOW_DELTA
 
 # A tolerance for rounding, so that a job exactly as large as the budget fits it.
 SLACK = 1 + 1e-12
@@ -68,7 +69,8 @@ class Budget:
     @property
     def delta_left(self) -> float:
         """The delta that is left for the filter. Its jobs share this, and do not use it up."""
-        return max(0.0, self.delta - math.fsum(it.delta for it in self._outside_filter))
+        left = self.delta - math.fsum(it.delta for it in self._outside_filter)
+        return left if left > OVERFLOW_DELTA else 0.0
 
     @property
     def committed(self) -> float:

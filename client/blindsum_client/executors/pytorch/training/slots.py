@@ -14,7 +14,7 @@ any one unit, the others' slots must have the same law. Two ways of drawing give
 
 If the examples outnumber the seats, they draw independently instead, and nothing fails. The law
 then turns on one unit only if the others fill the seats exactly. `privacy/padding.py` bounds the
-chance of that, which adds to delta.
+chance of that, and the accountant pays for it from delta. Each unit is clipped in either case.
 
 An example's result depends on its slot, and not on which of the equal batches it is in. So each
 takes the first batch in which its slot is free, and no batch is computed that would be empty.
