@@ -111,15 +111,17 @@ class Ghost:
 def _patches(layer: Convolution, images: Tensor) -> Tensor:
     """Return what the kernel sees, by image, place, place in the kernel, and channel.
 
-    With channels last, the patches are several times faster to copy.
+    Long runs of memory are several times faster to copy. So the channels go last, and the windows
+    are cut along one dimension at a time, each from a copy in which it is a single run.
     """
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     padded = functional.pad(images, layer._reversed_padding_repeated_twice, mode)
-    patches = padded.movedim(1, -1).contiguous()
-    geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
-    for dimension, (size, stride, dilation) in enumerate(geometry, 1):
-        patches = patches.unfold(dimension, dilation * (size - 1) + 1, stride)[..., ::dilation]
-    return patches.movedim(1 + len(layer.kernel_size), -1)
+    patches, last = padded.movedim(1, -1), len(layer.kernel_size)
+    geometry = [*zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)]
+    for size, stride, dilation in reversed(geometry):
+        windows = patches.contiguous().unfold(last, dilation * (size - 1) + 1, stride)
+        patches = windows[..., ::dilation].movedim(-1, last + 1).movedim(last, 1)
+    return patches
 
 
 def choose(

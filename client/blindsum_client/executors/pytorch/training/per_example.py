@@ -192,7 +192,8 @@ class PerExampleGradients:
             ghosts[name].values_held if name in ghosts else tensor.numel()
             for name, tensor in context.weights.trainable.items()
         )
-        activations = count_elements(blank) + self._activations(blank)
+        multiplied_out = sum(it.size for it in ghosts.values() if not it.is_cheaper)
+        activations = count_elements(blank) + self._activations(blank) + multiplied_out
         cheap_slots = _SMALL_BATCH_VALUES // (width + activations)
         return _Method(context.slots(width, activations), ghosts, cheap_slots)
 
