@@ -17,8 +17,7 @@ from blindsum_client.datasets.registration import CHOSEN, Registration
 from blindsum_client.datasets.survey import Survey, survey
 from blindsum_common.errors import InputError
 from blindsum_common.tabular.reading import limits
-from blindsum_common.tabular.reading.cells import cell_key
-from blindsum_common.tabular.reading.column import shorten
+from blindsum_common.tabular.reading.cells import cell_key, shorten
 from blindsum_common.tabular.reading.form import NO_OPTIONS, FormOptions, NotATableError
 from blindsum_common.tabular.reading.formats import reading
 from blindsum_common.tabular.reading.header import locate, quoted

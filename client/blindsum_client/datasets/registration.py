@@ -11,8 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from blindsum_client.policy.rules import RefusalError
 from blindsum_common.job.spec import Job
 from blindsum_common.settings.columns import MAX_COLUMNS
-from blindsum_common.tabular.reading.cells import cell_key
-from blindsum_common.tabular.reading.column import shorten
+from blindsum_common.tabular.reading.cells import cell_key, shorten
 from blindsum_common.tabular.reading.expressions.program import DatesError, Program, source_columns
 from blindsum_common.tabular.reading.form import NO_OPTIONS, Form, FormOptions
 from blindsum_common.text import listing, nearest

@@ -131,14 +131,11 @@ def test_a_code_takes_its_exact_category_or_else_its_longest_prefix():
     cells = {"E11.9": 0, " e11.8 ": 1, "E1": 1, "E2": 2, "039": 3, "38.0": 5, "N18": 4}
     cells |= dict.fromkeys(["39", "NA", "", "E99", "F1"], np.nan)
     reader = ColumnReader(Column(categories=categories, wildcards=True, missing=["E99"]), ".")
-    reader.add([*cells])
-    values, _, fit = reader.finish()
-    assert_array_equal(values, [*cells.values()])
-    assert fit.unknown_examples == ("39", "F1")
+    assert_array_equal(reader.read([*cells])[0], [*cells.values()])
+    assert reader.fit().unknown_examples == ("39", "F1")
 
     reader = ColumnReader(Column(categories=categories), ".")
-    reader.add(["E2", "E*"])
-    assert_array_equal(reader.finish()[0], [np.nan, 2])
+    assert_array_equal(reader.read(["E2", "E*"])[0], [np.nan, 2])
 
 
 def test_a_job_without_the_new_keys_is_written_without_them():

@@ -40,8 +40,7 @@ def test_rare_and_unseen_codes_land_in_groups_and_none_is_published(tmp_path):
     text, task = drafted(tmp_path, columns, person="who")
     column = Column(**task["columns"]["diagnosis"])
     reader = ColumnReader(column, ".")
-    reader.add([*cells, "E05.1", "K31X"])
-    values = reader.finish()[0]
+    values = reader.read([*cells, "E05.1", "K31X"])[0]
     assert np.isfinite(values[:890]).mean() > 0.98
     assert np.isfinite(values[-2:]).all()
     assert np.bincount(values[:900][np.isfinite(values[:900])].astype(int)).min() >= 5

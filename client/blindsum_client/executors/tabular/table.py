@@ -67,11 +67,17 @@ class SiteTable:
 
     def _units(self, indices: Indices) -> Units:
         """Group these rows into units. Under person privacy, one that names nobody is left out."""
-        units = Units.of_records(len(indices))
-        if self._by_person and self.rows.persons is not None:
-            persons = self.rows.persons[indices].tolist()
-            units = Units.of_persons(None if person < 0 else person for person in persons)
-        return Units(indices[units.examples], units.starts)
+        if not self._by_person or self.rows.persons is None:
+            return Units(indices, np.arange(len(indices) + 1))
+        named = indices[self.rows.persons[indices] >= 0]
+        persons = self.rows.persons[named]
+        # People come in the order of their first rows among these.
+        firsts = np.full(persons.max(initial=-1) + 1, len(named))
+        np.minimum.at(firsts, persons, np.arange(len(named)))
+        owners = firsts[persons]
+        order = np.argsort(owners, kind="stable")
+        starts = np.flatnonzero(np.diff(owners[order], prepend=-1))
+        return Units(named[order], np.append(starts, len(named)))
 
     def _counted(self, job: JobSettings, training: Array) -> Array:
         """Which rows are read by a query that also counts those without a target.

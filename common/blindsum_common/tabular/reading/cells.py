@@ -10,6 +10,7 @@ MISSING_MARKERS = frozenset(
     | {"#n/a", "#null!", "#div/0!", "#value!", "#num!", "#ref!", "#name?"}
 )
 
+_EXAMPLE_LENGTH = 30
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\x00\x1a"))
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
@@ -40,3 +41,9 @@ def cell_key(text: object) -> str:
     """Normalise a cell for comparison with the job's column names and categories."""
     key = match_key(bare(str(text)))
     return "0" if len(key) > 80 and _SAS_ZERO.fullmatch(key) else key
+
+
+def shorten(text: str) -> str:
+    """Cut a cell's text to a length that suits a message."""
+    text = text.strip()
+    return text if len(text) <= _EXAMPLE_LENGTH else text[: _EXAMPLE_LENGTH - 3] + "..."

@@ -1,23 +1,22 @@
 """Converting one column's cells as the job describes it, and counting how well they fit."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
-from itertools import compress
+from enum import IntEnum, auto
 from typing import Final
 
 import numpy as np
+import pyarrow as pa
 
 from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.settings.columns import Column, match_key, prefix_key
-from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key, shorten
 from blindsum_common.tabular.reading.form import Mark
 from blindsum_common.tabular.reading.numerals import read_number
+from blindsum_common.tabular.reading.vectors import Cells, plain_numbers
 
 _EXAMPLES = 3
-_EXAMPLE_LENGTH = 30
 _MAX_CACHED_TEXTS = 5_000
 _TRUTH: Final = {"true": "1", "false": "0", "1": "true", "0": "false"}
 
@@ -42,7 +41,7 @@ class ColumnFit:
     unseen: tuple[str, ...]
 
 
-class _CellKind(Enum):
+class _CellKind(IntEnum):
     USABLE = auto()
     MISSING = auto()
     UNKNOWN = auto()
@@ -68,44 +67,43 @@ class ColumnReader:
         numbers = filter(None, map(read_number, self._missing))
         self._missing_numbers = {(number.value, number.censored) for number in numbers}
         self._known: dict[str, tuple[float, _CellKind]] = {}
-        self._parts: list[Floats] = [np.empty(0)]
-        self._unknown_parts: list[Array] = [np.empty(0, bool)]
-        self._censored = 0
+        self._usable = self._absent = self._unknown = self._below = self._above = self._censored = 0
+        self._seen = np.zeros(len(self._labels), bool)
         self._unknown_examples: dict[str, None] = {}
         self._censored_example = ""
 
-    def add(self, cells: Sequence[str], kept: Array | None = None) -> None:
-        """Convert a batch of cells. Those that are not `kept` take as long, and are left out."""
-        # A column of measurements repeats few texts, and remembering them all would cost memory.
-        if len(known := self._known) > _MAX_CACHED_TEXTS:
-            known.clear()
-        convert = self._category if self._labels else self._number
-        values = {}
-        unknown = set()
-        counts = Counter(cells)
-        for text in counts.keys() - known.keys():
-            known[text] = convert(text)
-        if kept is not None:
-            cells = list(compress(cells, kept.tolist()))
-            counts = Counter(cells)
-        for text, count in counts.items():
-            values[text], found = known[text]
-            if found is _CellKind.UNKNOWN:
-                unknown.add(text)
-                if len(self._unknown_examples) < _EXAMPLES:
-                    self._unknown_examples[shorten(text)] = None
-            elif found is _CellKind.CENSORED:
-                self._censored += count
-                self._censored_example = self._censored_example or shorten(text)
-        self._parts.append(np.fromiter(map(values.__getitem__, cells), np.float64, len(cells)))
-        self._unknown_parts.append(np.fromiter(map(unknown.__contains__, cells), bool, len(cells)))
+    def read(self, batch: Sequence[str], kept: Array | None = None) -> tuple[Floats, Array]:
+        """Convert a batch of cells. Those that are not `kept` take as long, and are left out.
 
-    def add_derived(self, values: Floats, unknown: Array, example: str) -> None:
-        """Add a batch that is converted already. `example` is one of its unknown values."""
-        self._parts.append(values)
-        self._unknown_parts.append(unknown)
-        if unknown.any() and len(self._unknown_examples) < _EXAMPLES:
-            self._unknown_examples[shorten(example)] = None
+        Returns the values, with NaN for a missing or unknown cell, and which cells are unknown.
+        """
+        cells = Cells.of(batch)
+        values, kinds = self._convert(cells.distinct)
+        is_unknown, is_censored = kinds == _CellKind.UNKNOWN, kinds == _CellKind.CENSORED
+        places = cells.places if kept is None else cells.places[kept]
+        counts = np.bincount(places, minlength=len(values))
+        self._count(values, is_unknown, counts)
+        self._censored += int(counts[is_censored].sum())
+        unknown = is_unknown[places]
+        if len(self._unknown_examples) < _EXAMPLES:
+            self._add_examples(_texts_at(cells, places[unknown]))
+        if self._censored and not self._censored_example:
+            self._censored_example = shorten(next(_texts_at(cells, places[is_censored[places]])))
+        return values[places], unknown
+
+    def count_derived(self, values: Floats, unknown: Array, examples: Sequence[str]) -> None:
+        """Count a batch that is converted already. `examples` are some of its unknown values."""
+        self._count(values, unknown, np.ones(len(values), np.int64))
+        if unknown.any():
+            self._add_examples(iter(examples))
+
+    def plain_numbers(self, texts: pa.Array) -> Floats:
+        """The usable numbers that are plainly written. NaN marks a text to be read by itself."""
+        if self._labels:
+            return np.full(len(texts), np.nan)
+        numbers = plain_numbers(texts, self._decimal)
+        numbers[np.isin(numbers, [value for value, _ in self._missing_numbers])] = np.nan
+        return numbers
 
     def is_missing(self, text: str) -> bool:
         """Whether a cell is one of the `missing` codes, or a marker that is no category."""
@@ -117,29 +115,50 @@ class ColumnReader:
         value, kind = self._number(text)
         return value, kind is _CellKind.CENSORED
 
-    def finish(self) -> tuple[Floats, Array, ColumnFit]:
-        """Return the values, a mask of the unknown cells, and how well the column fits.
-
-        A value is NaN where its cell is missing or unknown.
-        """
-        values = np.concatenate(self._parts)
-        self._parts.clear()
-        unknown = np.concatenate(self._unknown_parts)
-        usable = values[~np.isnan(values)]
-        low, high = self._bounds
-        seen = set(np.unique(usable).tolist()) if self._labels else set()
-        fit = ColumnFit(
-            usable=len(usable),
-            missing=len(values) - len(usable) - int(unknown.sum()),
-            unknown=int(unknown.sum()),
+    def fit(self) -> ColumnFit:
+        """Return how well the cells so far fit the job."""
+        return ColumnFit(
+            usable=self._usable,
+            missing=self._absent - self._unknown,
+            unknown=self._unknown,
             unknown_examples=tuple(self._unknown_examples),
-            below=int((usable < low).sum()),
-            above=int((usable > high).sum()),
+            below=self._below,
+            above=self._above,
             censored=self._censored,
             censored_example=self._censored_example,
-            unseen=tuple(label for index, label in enumerate(self._labels) if index not in seen),
+            unseen=tuple(it for it, seen in zip(self._labels, self._seen, strict=True) if not seen),
         )
-        return values, unknown, fit
+
+    def _convert(self, texts: pa.Array) -> tuple[Floats, Array]:
+        """Return the value and the `_CellKind` of each of some distinct texts."""
+        values = self.plain_numbers(texts)
+        kinds = np.full(len(texts), _CellKind.USABLE)
+        others = np.flatnonzero(np.isnan(values))
+        # Some columns repeat few texts, and remembering them all would cost memory.
+        if len(known := self._known) > _MAX_CACHED_TEXTS:
+            known.clear()
+        convert = self._category if self._labels else self._number
+        listed = texts.take(others).to_pylist()
+        known.update({text: convert(text) for text in listed if text not in known})
+        values[others] = [known[text][0] for text in listed]
+        kinds[others] = [known[text][1] for text in listed]
+        return values, kinds
+
+    def _count(self, values: Floats, is_unknown: Array, counts: Indices) -> None:
+        """Add to the fit some values that each stand for so many cells."""
+        is_absent = np.isnan(values)
+        low, high = self._bounds
+        self._usable += int(counts @ ~is_absent)
+        self._absent += int(counts @ is_absent)
+        self._unknown += int(counts @ is_unknown)
+        self._below += int(counts @ (values < low))
+        self._above += int(counts @ (values > high))
+        if self._labels:
+            self._seen[values[~is_absent & (counts > 0)].astype(np.int64)] = True
+
+    def _add_examples(self, texts: Iterator[str]) -> None:
+        while len(self._unknown_examples) < _EXAMPLES and (text := next(texts, None)) is not None:
+            self._unknown_examples[shorten(text)] = None
 
     def _number(self, text: str) -> tuple[float, _CellKind]:
         number = read_number(text, self._decimal)
@@ -183,41 +202,7 @@ class ColumnReader:
         return found
 
 
-class PersonReader:
-    """Numbers people from 0 in order of first appearance; a row that names nobody gets -1."""
-
-    def __init__(self, loose: bool) -> None:
-        """With `loose`, IDs that differ only in case or leading zeros are one person's."""
-        self._loose = loose
-        self._numbers: dict[str, int] = {}
-        self._spellings: dict[str, str] = {}
-        self.alike: tuple[str, str] | None = (
-            None  # Two IDs counted apart, that may be one person's.
-        )
-        self._parts: list[Indices] = [np.empty(0, np.int64)]
-
-    def add(self, cells: Sequence[str]) -> None:
-        numbers = {text: self._number(text) for text in dict.fromkeys(cells)}
-        self._parts.append(np.fromiter(map(numbers.__getitem__, cells), np.int64, len(cells)))
-
-    def finish(self) -> Indices:
-        return np.concatenate(self._parts)
-
-    @property
-    def ids(self) -> list[str]:
-        """Each person's ID, by number."""
-        return [*self._numbers]
-
-    def _number(self, text: str) -> int:
-        if (loose := cell_key(text)) in MISSING_MARKERS:
-            return -1
-        key = loose if self._loose else bare(text)
-        if (other := self._spellings.setdefault(loose, key)) != key:
-            self.alike = self.alike or (shorten(other), shorten(key))
-        return self._numbers.setdefault(key, len(self._numbers))
-
-
-def shorten(text: str) -> str:
-    """Cut a cell's text to a length that suits a message."""
-    text = text.strip()
-    return text if len(text) <= _EXAMPLE_LENGTH else text[: _EXAMPLE_LENGTH - 3] + "..."
+def _texts_at(cells: Cells, places: Indices) -> Iterator[str]:
+    """Yield the texts at some places in `cells.distinct`, each once and in the order given."""
+    for place in pa.array(places).unique():
+        yield cells.distinct[place.as_py()].as_py()

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from blindsum_common.errors import InputError
 from blindsum_common.tabular.reading import limits
-from blindsum_common.tabular.reading.delimited import DelimitedTable, decode_lines
+from blindsum_common.tabular.reading.delimited.table import DelimitedTable
+from blindsum_common.tabular.reading.delimited.text import Text
 from blindsum_common.tabular.reading.form import Form, Format, NotATableError
-from blindsum_common.tabular.reading.table import RowTable
-from blindsum_common.tabular.reading.workbook import SheetTable, read_sheets
+from blindsum_common.tabular.reading.row_table import RowTable
 
 _GZIP, _ZIP, _PARQUET = b"\x1f\x8b", b"PK\x03\x04", b"PAR1"
 _UNSUPPORTED = {
@@ -31,13 +31,15 @@ REMEDY = "Give a CSV or TSV file (which may be gzipped), a Parquet file or an xl
 
 def open_table(path: Path, form: Form) -> RowTable:
     """Open the table in a file as its form says. Nothing is inferred from its rows."""
+    if form.format == "delimited":
+        return DelimitedTable(Text(read_bytes(path), form.encoding, form.line_end), form)
+    # The libraries of the other formats take time to import, and most tables do without them.
     if form.format == "parquet":
-        # pyarrow is slow to import, and most tables do without it.
         from blindsum_common.tabular.reading.parquet import ParquetTable
 
         return ParquetTable(path, form)
-    if form.format == "delimited":
-        return DelimitedTable(decode_lines(read_bytes(path), form.encoding, form.line_end), form)
+    from blindsum_common.tabular.reading.workbook import SheetTable, read_sheets
+
     for sheet in read_sheets(path, only=form.sheet):
         return SheetTable(sheet, form)
     raise InputError(f"{path} no longer has the sheet {form.sheet!r}.")
@@ -63,9 +65,11 @@ def read_bytes(path: Path) -> bytes:
     chunks = []
     size = 0
     with reading(path), path.open("rb") as file:
-        limits.check_bytes(path, path.stat().st_size)
+        stored = path.stat().st_size
+        limits.check_bytes(path, stored)
         source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-        while chunk := source.read(1 << 22):
+        # A file that is not packed comes in one chunk, which need not be copied.
+        while chunk := source.read(max(stored, 1 << 22)):
             size += len(chunk)
             limits.check_bytes(path, size)
             chunks.append(chunk)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from blindsum_common.errors import InputError
-from blindsum_common.tabular.reading.cells import cell_key
-from blindsum_common.tabular.reading.column import shorten
+from blindsum_common.tabular.reading.cells import cell_key, shorten
 from blindsum_common.tabular.reading.table import Table
 from blindsum_common.text import listing, nearest, printable
 

@@ -7,16 +7,20 @@ from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from blindsum_common.arrays import Indices
 from blindsum_common.errors import InputError
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import Rounded
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.numerals import AMBIGUOUS
-from blindsum_common.tabular.reading.table import Batch, RowTable, batch_rows
+from blindsum_common.tabular.reading.row_table import Block, RowTable, block_rows
+from blindsum_common.tabular.reading.table import Batch, batch_rows
+from blindsum_common.tabular.reading.vectors import TEXT, Cells
 
 _PADDED = re.compile(f"{AMBIGUOUS}0")
 # By a float's width in bits: from here on, two whole numbers can be stored as one.
@@ -33,8 +37,10 @@ class ParquetTable(RowTable):
             super().__init__(form, file.schema_arrow.names)
             self._types = file.schema_arrow.types
 
-    def read(self, positions: Sequence[int]) -> Iterator[Batch]:
-        return super().read(positions) if self.form.whole_rows else self._columns(positions)
+    def columns(self, positions: Sequence[int]) -> Iterator[Batch]:
+        if self.form.whole_rows:
+            return super().columns(positions)
+        return ([*map(Cells, arrays)] for arrays in self._arrays(positions))
 
     def as_stored(self, position: int, cells: Sequence[str]) -> Sequence[str]:
         kind = self._types[position]
@@ -44,15 +50,21 @@ class ParquetTable(RowTable):
     def line_of(self, position: int, text: str) -> int | None:
         return None
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        batches = self._columns(range(len(self.header)))
-        return enumerate((list(row) for it in batches for row in zip(*it, strict=True)), 1)
+    def _batch_rows(self, positions: Sequence[int]) -> int:
+        return batch_rows(len(self.header if self.form.whole_rows else positions))
 
-    def _columns(self, positions: Sequence[int]) -> Iterator[Batch]:
+    def _blocks(self) -> Iterator[Block]:
+        line = 1
+        for arrays in self._arrays(range(len(self.header))):
+            yield _Columns(line, arrays)
+            line += len(arrays[0])
+
+    def _arrays(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
         names = [self.header[position] for position in positions]
         with self._open() as file:
-            for batch in file.iter_batches(batch_rows(len(names)), columns=[*dict.fromkeys(names)]):
-                yield [_texts(batch.column(batch.schema.names.index(name))) for name in names]
+            for batch in file.iter_batches(block_rows(len(names)), columns=[*dict.fromkeys(names)]):
+                found = batch.schema.names
+                yield [_texts(batch.column(found.index(name))) for name in names]
 
     @contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
@@ -65,16 +77,33 @@ class ParquetTable(RowTable):
                 ) from None
 
 
-def _texts(column: pa.Array) -> list[str]:
+class _Columns(Block):
+    """Rows that are held as an array for each column."""
+
+    def __init__(self, first_line: int, arrays: list[pa.Array]) -> None:
+        count = len(arrays[0])
+        widths = np.full(count, len(arrays))
+        super().__init__(first_line + np.arange(count), widths, np.ones(count, bool))
+        self._arrays = arrays
+
+    def column(self, position: int, rows: Indices) -> pa.Array:
+        return self._arrays[position].take(rows)
+
+    def rows(self, rows: Indices) -> list[list[str]]:
+        columns = (array.take(rows).to_pylist() for array in self._arrays)
+        return [*map(list, zip(*columns, strict=True))]
+
+
+def _texts(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if isinstance(column.type, pa.UuidType):
         cells = column.storage.to_pylist()
-        return [str(uuid.UUID(bytes=cell)) if cell else "" for cell in cells]
+        return pa.array([str(uuid.UUID(bytes=cell)) if cell else "" for cell in cells], TEXT)
     if column.type in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(
         column.type
     ):
-        return [_bytes_text(cell) if cell else "" for cell in column.to_pylist()]
+        return pa.array([_bytes_text(cell) if cell else "" for cell in column.to_pylist()], TEXT)
     if _is_fractional(column.type):
         # A stored number gets a fourth decimal, if with three it could be read as thousands.
         column = pc.replace_substring_regex(column.cast(pa.string()), f"^{AMBIGUOUS}$", r"\00")
@@ -86,8 +115,16 @@ def _texts(column: pa.Array) -> list[str]:
                 converted = converted.cast(step)
         except pa.ArrowNotImplementedError:
             continue
-        return [cell.decode(errors="replace") if cell else "" for cell in converted.to_pylist()]
-    return [f"<{column.type}>" if valid else "" for valid in column.is_valid().to_pylist()]
+        return _decoded(converted.fill_null(b""))
+    cells = [f"<{column.type}>" if valid else "" for valid in column.is_valid().to_pylist()]
+    return pa.array(cells, TEXT)
+
+
+def _decoded(cells: pa.Array) -> pa.Array:
+    try:
+        return cells.cast(TEXT)
+    except pa.ArrowInvalid:
+        return pa.array([cell.decode(errors="replace") for cell in cells.to_pylist()], TEXT)
 
 
 def _is_fractional(kind: pa.DataType) -> bool:

@@ -7,7 +7,8 @@ from itertools import compress
 import numpy as np
 
 from blindsum_common.settings.columns import Column, Schema
-from blindsum_common.tabular.reading.column import ColumnFit, shorten
+from blindsum_common.tabular.reading.cells import shorten
+from blindsum_common.tabular.reading.column import ColumnFit
 from blindsum_common.tabular.reading.header import quoted
 from blindsum_common.tabular.reading.rows import Rows
 from blindsum_common.text import count_of, listing, printable

@@ -1,7 +1,7 @@
 """A table's rows as numbers, in the job's terms."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -14,12 +14,14 @@ from blindsum_common.hashing import keyed_hashes
 from blindsum_common.settings.columns import Column, Schema
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import cell_key
-from blindsum_common.tabular.reading.column import ColumnFit, ColumnReader, PersonReader
+from blindsum_common.tabular.reading.column import ColumnFit, ColumnReader
 from blindsum_common.tabular.reading.expressions.program import DatesError, Program
-from blindsum_common.tabular.reading.expressions.reader import ROWS_AT_ONCE, ExpressionReader
+from blindsum_common.tabular.reading.expressions.reader import ExpressionReader
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.header import locate, quoted
-from blindsum_common.tabular.reading.table import Batch, Table
+from blindsum_common.tabular.reading.persons import PersonReader
+from blindsum_common.tabular.reading.table import Table
+from blindsum_common.tabular.reading.vectors import Cells, spelt_rows
 from blindsum_common.text import listing
 
 
@@ -82,7 +84,7 @@ def read_rows(
     readers = {
         name: ColumnReader(it, table.form.decimal_of(name)) for name, it in described.items()
     }
-    persons, ids = PersonReader(bool(loose_ids)), list[str]()
+    id_reader, ids = PersonReader(bool(loose_ids)), list[str]()
     count, hashes, passes = 0, [np.empty(0, np.uint64)], [np.empty(0, bool)]
     # In the order of their names, so that the hash does not depend on the columns' order.
     hashed = sorted(range(len(table.header)), key=lambda at: cell_key(table.header[at]))
@@ -90,39 +92,36 @@ def read_rows(
     places = [read.index(position) for position in positions]
     keys = {name: cell_key(name) for name in [*names, *described]}
     filters = program.where is not None and not whole
-    for batch in _batches(table, read, program):
-        cells = {keys[name]: batch[place] for name, place in zip(names, places, strict=False)}
+    matrix = _Matrix(schema)
+    for batch in table.columns(read):
+        columns = [*map(Cells.of, batch)]
+        cells = {keys[name]: columns[place] for name, place in zip(names, places, strict=False)}
         if content_key:
-            hashes.append(keyed_hashes(content_key, map(repr, zip(*batch, strict=True))))
+            hashes.append(keyed_hashes(content_key, spelt_rows(columns)))
         count += len(batch[0])
         limits.check_shape(path, count, max(len(positions), len(described)), max_values)
         inside, derived = expressions.read(cells, len(batch[0]))
         passes.append(inside)
         kept = inside if filters else slice(None)
+        converted = {}
         for name, reader in readers.items():
             if made := derived.get(keys[name]):
-                reader.add_derived(made.values[kept], made.unknown[kept], made.example)
+                converted[name] = made.values[kept], made.unknown[kept]
+                reader.count_derived(*converted[name], made.examples)
             else:
-                reader.add(cells[keys[name]], inside if filters else None)
+                converted[name] = reader.read(cells[keys[name]], inside if filters else None)
+        matrix.append(len(inside[kept]), converted)
         if keep_ids:
             ids += table.as_stored(positions[-1], batch[places[-1]])
         elif people:
-            persons.add(batch[places[-1]])
+            id_reader.add(columns[places[-1]])
 
     inside = np.concatenate(passes)
     kept = inside if filters else slice(None)
-    count = len(inside[kept])
-    values, target, fits = (
-        np.empty((count, len(schema.columns))),
-        np.full(count, np.nan if schema.target else 0.0),
-        {},
-    )
-    unknown = np.zeros((count, len(schema.columns) + 1), bool)
-    for index, name in enumerate(schema.columns):
-        values[:, index], unknown[:, index], fits[name] = readers[name].finish()
-    if schema.target and schema.target in readers:
-        target, unknown[:, -1], fits[schema.target] = readers[schema.target].finish()
-    numbered = persons.finish()[kept] if people and not keep_ids else None
+    fitted = [*schema.columns, *filter(None, [schema.target])]
+    fits = {name: readers[name].fit() for name in fitted if name in readers}
+    persons = id_reader.finish()
+    numbered = persons.numbers[kept] if people and not keep_ids else None
     notes = [*table.notes, *notes, *expressions.notes()]
     if persons.alike and loose_ids is None:
         notes.append(
@@ -133,9 +132,33 @@ def read_rows(
     contents = np.concatenate(hashes)[kept] if content_key else None
     ids = list(compress(ids, inside.tolist())) if filters else ids
     cohort = inside if program.where else None
+    values, target, unknown = matrix.values, matrix.target, matrix.unknown
     return Rows(
         values, target, numbered, fits, tuple(notes), ids, unknown, persons.ids, contents, cohort
     )
+
+
+class _Matrix:
+    """The arrays of `Rows`. They grow in place, so that a table is never in memory twice."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._names = [*schema.columns, schema.target or ""]
+        self._no_target = np.nan if schema.target else 0.0
+        self.values: Floats = np.empty((0, len(schema.columns)))
+        self.target: Floats = np.empty(0)
+        self.unknown: Array = np.empty((0, len(self._names)), bool)
+
+    def append(self, count: int, columns: Mapping[str, tuple[Floats, Array]]) -> None:
+        """Add rows, from each column's values and unknown cells. The target may be lacking."""
+        start = len(self.target)
+        for array in self.values, self.target, self.unknown:
+            array.resize((start + count, *array.shape[1:]), refcheck=False)
+        lacking = np.full(count, self._no_target), np.zeros(count, bool)
+        values, unknown = zip(*(columns.get(name, lacking) for name in self._names), strict=True)
+        if len(values) > 1:
+            self.values[start:] = np.array(values[:-1]).T
+        self.target[start:] = values[-1]
+        self.unknown[start:] = np.array(unknown).T
 
 
 def require_dates(path: Path, program: Program, form: Form) -> None:
@@ -166,12 +189,3 @@ def _available(
             "cohort that the model was trained on."
         )
     return described, program.only(described, where=not absent), notes
-
-
-def _batches(table: Table, positions: Sequence[int], program: Program) -> Iterator[Batch]:
-    if not program.expressions:
-        yield from table.read(positions)
-        return
-    for batch in table.read(positions):
-        for start in range(0, len(batch[0]), ROWS_AT_ONCE):
-            yield [cells[start : start + ROWS_AT_ONCE] for cells in batch]

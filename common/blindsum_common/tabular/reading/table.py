@@ -2,17 +2,15 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import TypeAlias
 
-from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.text import count_of
 
 _BATCH_CELLS = 200_000
-_FIRST_ROWS, _LAST_ROWS = 2, 100
 TOTAL_WORDS = (
     "(?:grand |sub[- ]?|sous[- ]|del|eind)?tota(?:l[est]?|les|al|ux|is|li)"
     "(?: g[eé]n[eé]ral| geral| generale| complessivo)?|(?:zwischen|gesamt|teil|end)?summe"
@@ -70,8 +68,25 @@ class Table(ABC):
         self._count = 0
 
     @abstractmethod
+    def columns(self, positions: Sequence[int]) -> Iterator[Batch]:
+        """Yield the data rows in file order, in batches of the columns at `positions`.
+
+        The batches are of any size, and their cells may still be in Arrow arrays.
+        """
+
     def read(self, positions: Sequence[int]) -> Iterator[Batch]:
-        """Yield the data rows in file order, in batches of the columns at `positions`."""
+        """Yield the same cells as lists, in batches of one size, so that samples do not vary."""
+        size = self._batch_rows(positions)
+        waiting: list[list[str]] = [[] for _ in positions]
+        for batch in self.columns(positions):
+            for cells, more in zip(waiting, batch, strict=True):
+                cells += more
+            full = len(waiting[0]) // size * size
+            for start in range(0, full, size):
+                yield [cells[start : start + size] for cells in waiting]
+            waiting = [cells[full:] for cells in waiting]
+        if any(waiting):
+            yield waiting
 
     def as_stored(self, position: int, cells: Sequence[str]) -> Sequence[str]:
         """Return a column's cells as IDs: a stored number as its plain digits, or `Rounded`."""
@@ -93,101 +108,12 @@ class Table(ABC):
             notes.append("The last row looks like totals, but was read as data. Delete it.")
         return [*self.remarks, *notes]
 
-    def _note(self, kind: Oddity, line: int) -> None:
-        self.oddities[kind] += 1
-        self.first_lines.setdefault(kind, line)
+    def _batch_rows(self, positions: Sequence[int]) -> int:
+        return batch_rows(len(self.header))
 
-
-class RowTable(Table):
-    """A table that is stored row by row, so that rows can be empty, ragged or headers again."""
-
-    def __init__(self, form: Form, header: Sequence[str]) -> None:
-        super().__init__(form, header)
-        self.first_rows: list[list[str]] = []
-        self.last_rows: deque[list[str]] = deque(maxlen=_LAST_ROWS)
-
-    @abstractmethod
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """The line number and the cells of each row below the header."""
-
-    def read(self, positions: Sequence[int]) -> Iterator[Batch]:
-        limit = batch_rows(len(self.header))
-        rows: list[list[str]] = []
-        self.oddities.clear()
-        self.first_lines.clear()
-        self.last_rows.clear()
-        self.first_rows = []
-        self.gaps = []
-        self.emptied = []
-        self._count = 0
-        for cells in self._records():
-            if len(rows) == limit:
-                yield list(zip(*rows, strict=True))
-                rows = []
-            if self._count < _FIRST_ROWS:
-                self.first_rows.append(cells)
-            self._count += 1
-            self.last_rows.append(cells)
-            rows.append([cells[position] for position in positions])
-        if rows:
-            yield list(zip(*rows, strict=True))
-            label = next(filter(None, map(cell_key, self.last_rows[-1])), "")
-            self._ends_with_totals = TOTAL.fullmatch(label) is not None
-
-    def line_of(self, position: int, text: str) -> int | None:
-        places = (line for line, cells in self._rows() if cells[position : position + 1] == [text])
-        return next(places, None)
-
-    def _records(self) -> Iterator[list[str]]:
-        """The rows of data, each as wide as the header."""
-        width, named = len(self.header), span(self.header)
-        keys = [cell_key(name) for name in self.header[:named]]
-        # To spot a repeated header cheaply, first look for the longest word of the longest name.
-        probe = max(range(named), key=lambda position: len(keys[position]))
-        word = max(self.header[probe].casefold().split(), key=len, default="")
-        names = {name.strip() for name in self.header} - {""}
-        not_data = {*map(tuple, self.form.not_data)}
-        starts = {cells[0] for cells in not_data if cells}
-        labels = {*self.form.total_labels}
-        labelled = {position for position, _ in labels}
-        empty = 0
-        for line, cells in self._rows():
-            if not (start := cells[0].strip() if cells else "") and not "".join(cells).strip():
-                empty += 1
-                continue
-            if empty:  # Empty rows count as gaps only if another row follows them.
-                self.gaps += [self._count] * empty
-                empty = 0
-            if (start in starts and tuple(trimmed(cells)) in not_data) or (
-                labels
-                and any((at, "".join(cells[at : at + 1]).strip()) in labels for at in labelled)
-            ):
-                self._note(Oddity.NOT_DATA, line)
-                self.gaps.append(self._count)
-                continue
-            if len(cells) != width:
-                cells = self._fitted(line, cells, named)
-            if word in cells[probe].casefold() and list(map(cell_key, cells[:named])) == keys:
-                self.gaps.append(self._count)
-                continue
-            if start in names and names == {*map(str.strip, cells)} - {""}:
-                self._note(Oddity.REORDERED, line)
-            yield cells
-
-    def _fitted(self, line: int, cells: list[str], named: int) -> list[str]:
-        """Pad a row to the header's width, emptying it if its cells may be in the wrong columns."""
-        width = len(self.header)
-        if span(cells) > width:
-            self._note(Oddity.LONG, line)
-            cells = []
-        elif len(cells) > width:
-            self._note(Oddity.PADDED, line)
-        elif len(cells) < named:
-            self._note(Oddity.RAGGED if self.form.ragged else Oddity.SHORT, line)
-            cells = cells if self.form.ragged else []
-        if not cells:
-            self.emptied.append(self._count)
-        return cells + [""] * (width - len(cells))
+    def _note(self, kind: Oddity, line: int, rows: int = 1) -> None:
+        self.oddities[kind] += rows
+        self.first_lines[kind] = min(line, self.first_lines.get(kind, line))
 
 
 def batch_rows(width: int) -> int:

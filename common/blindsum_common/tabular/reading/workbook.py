@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 from python_calamine import (
     CalamineError,
     CalamineSheet,
@@ -15,12 +17,14 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
+from blindsum_common.arrays import Indices
 from blindsum_common.errors import InputError
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import Rounded
 from blindsum_common.tabular.reading.form import Form, NotATableError
 from blindsum_common.tabular.reading.numerals import AMBIGUOUS
-from blindsum_common.tabular.reading.table import RowTable
+from blindsum_common.tabular.reading.row_table import Block, RowTable
+from blindsum_common.tabular.reading.table import batch_rows
 
 _AMBIGUOUS = re.compile(AMBIGUOUS)
 _FILLED_CELL = re.compile(rb"<(?:\w+:)?c\s[^<>]*?\br=.([A-Za-z]{1,7})([0-9]{1,10})[^<>]*(?<!/)>")
@@ -52,8 +56,27 @@ class SheetTable(RowTable):
     def as_stored(self, position: int, cells: Sequence[str]) -> Sequence[str]:
         return [_as_id(float(cell)) if isinstance(cell, _Stored) else cell for cell in cells]
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        return islice(enumerate(cells_of(self._sheet), 1), self._skipped, None)
+    def _blocks(self) -> Iterator[Block]:
+        rows = islice(cells_of(self._sheet), self._skipped, None)
+        line = self._skipped + 1
+        while some := [*islice(rows, batch_rows(len(self.header)))]:
+            yield _SheetRows(line, some)
+            line += len(some)
+
+
+class _SheetRows(Block):
+    """Rows of a sheet. None counts as regular, since an array would lose which are `_Stored`."""
+
+    def __init__(self, first_line: int, rows: list[list[str]]) -> None:
+        widths = np.array([*map(len, rows)])
+        super().__init__(first_line + np.arange(len(rows)), widths, np.zeros(len(rows), bool))
+        self._rows = rows
+
+    def column(self, position: int, rows: Indices) -> pa.Array:
+        raise TypeError("a sheet has no regular rows")
+
+    def rows(self, rows: Indices) -> list[list[str]]:
+        return [self._rows[row] for row in rows.tolist()]
 
 
 def read_sheets(path: Path, only: str | None = None) -> Iterator[CalamineSheet]:

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from blindsum_common.errors import InputError
-from blindsum_common.tabular.reading.cells import MISSING_MARKERS
-from blindsum_common.tabular.reading.column import shorten
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, shorten
 from blindsum_common.tabular.reading.form import Mark
 from blindsum_common.tabular.reading.header import quoted
 from blindsum_common.tabular.reading.numerals import read_number

@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key
 from blindsum_common.tabular.reading.form import Mark
 from blindsum_common.tabular.reading.numerals import is_word, read_number
-from blindsum_common.tabular.reading.table import TOTAL, RowTable, span, trimmed
+from blindsum_common.tabular.reading.row_table import RowTable
+from blindsum_common.tabular.reading.table import TOTAL, span, trimmed
 from blindsum_common.tabular.settling.totals import Label, TotalRows
 
 _UNIT = re.compile(

@@ -15,14 +15,16 @@ from blindsum_common.errors import InputError
 from blindsum_common.settings.columns import Schema
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import cell_key
-from blindsum_common.tabular.reading.delimited import DelimitedTable, decode_lines, lines_of
+from blindsum_common.tabular.reading.delimited.quoting import MAX_RECORD_LINES
+from blindsum_common.tabular.reading.delimited.table import DelimitedTable
+from blindsum_common.tabular.reading.delimited.text import Text
 from blindsum_common.tabular.reading.expressions.program import source_columns
 from blindsum_common.tabular.reading.form import NO_OPTIONS, Form, FormOptions, NotATableError
 from blindsum_common.tabular.reading.formats import format_of, open_table, read_bytes
 from blindsum_common.tabular.reading.numerals import read_number
-from blindsum_common.tabular.reading.quoting import MAX_RECORD_LINES
+from blindsum_common.tabular.reading.row_table import RowTable
 from blindsum_common.tabular.reading.rows import Rows, read_rows
-from blindsum_common.tabular.reading.table import Oddity, RowTable, Table, span
+from blindsum_common.tabular.reading.table import Oddity, Table, span
 from blindsum_common.tabular.reading.workbook import SheetTable
 from blindsum_common.tabular.settling.dates import DateEvidence, last_year, settle_dates
 from blindsum_common.tabular.settling.decimals import DecimalEvidence, settle_decimals
@@ -170,7 +172,7 @@ def _delimited(path: Path, options: FormOptions, wanted: Wanted) -> DelimitedTab
     data = read_bytes(path)
     encoding = settle_encoding(path, data, options.encoding)
     line_end = settle_line_end(data, encoding)
-    text = decode_lines(data, encoding, line_end)
+    text = Text(data, encoding, line_end)
     separator, skipped = settle_separator(text, options.separator)
     rows = head_rows(text, separator, skipped)
     header = find_header(path, rows, options, wanted)
@@ -199,7 +201,7 @@ def _has_stray_quote(cell: str) -> bool:
 
 def _has_row_names(
     path: Path,
-    text: str,
+    text: Text,
     separator: str,
     header: HeadRow,
     rows: list[HeadRow],
@@ -221,7 +223,7 @@ def _has_row_names(
         return True
     if len({*firsts}) < len(firsts) or not any(span(row.cells) == width for row in longer):
         return False
-    lines = (next(islice(lines_of(text), row.line - 1, None)) for row in (header, longer[0]))
+    lines = (next(islice(text.lines(), row.line - 1, None)) for row in (header, longer[0]))
     in_quotes = all(line.startswith('"') for line in lines)
     rising = all(it.isdecimal() and len(it) < 10 for it in firsts) and all(
         int(one) < int(other) for one, other in pairwise(firsts)

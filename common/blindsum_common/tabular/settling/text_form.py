@@ -2,13 +2,13 @@
 
 import codecs
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
 from itertools import islice
 from pathlib import Path
 
 from blindsum_common.errors import InputError
-from blindsum_common.tabular.reading.delimited import lines_of, records
+from blindsum_common.tabular.reading.delimited.quoting import MAX_RECORD_LINES, record
+from blindsum_common.tabular.reading.delimited.text import Text
 from blindsum_common.tabular.reading.form import SEPARATOR_NAMES, LineEnd, NotATableError
 from blindsum_common.tabular.reading.formats import REMEDY
 from blindsum_common.tabular.reading.numerals import read_number
@@ -86,9 +86,9 @@ def settle_line_end(data: bytes, encoding: str) -> LineEnd:
     return "\r" if first and first[0] == "\r" else "\n"
 
 
-def settle_separator(text: str, given: str | None) -> tuple[str, int]:
+def settle_separator(text: Text, given: str | None) -> tuple[str, int]:
     """Return the separator, and how many lines at the top only declare it, as `sep=;` does."""
-    declared = _DECLARATION.match(text)
+    declared = _DECLARATION.match(text.first_line)
     skipped = int(declared is not None)
     if given is not None:
         by_name = {name: mark for mark, name in SEPARATOR_NAMES.items()} | {"\\t": "\t"}
@@ -104,7 +104,7 @@ def settle_separator(text: str, given: str | None) -> tuple[str, int]:
     scores = {mark: _separator_score(head_rows(text, mark, 0)) for mark in _SEPARATORS}
     best = max(scores, key=scores.__getitem__)
     # R separates quoted names by spaces, and the commas in such a file are decimal marks.
-    spaced = re.match(r'"[^"\n]*"( "[^"\n]*")+\n', text) is not None
+    spaced = re.match(r'"[^"\n]*"( "[^"\n]*")+\n', text.first_line) is not None
     if (spaced or not scores[best][0]) and _separator_score(head_rows(text, " ", 0))[0]:
         return " ", 0
     return best if scores[best][2] else ",", 0
@@ -125,14 +125,17 @@ def _separator_score(rows: list[HeadRow]) -> tuple[bool, bool, int, int]:
     return len(cut) >= len(rows) / 2, has_header, count, numbers
 
 
-def head_rows(text: str, separator: str, skipped: int) -> list[HeadRow]:
+def head_rows(text: Text, separator: str, skipped: int) -> list[HeadRow]:
     """Return the first rows that hold anything, after `skipped` lines, split by `separator`."""
-
-    def rows() -> Iterator[HeadRow]:
-        lines, number = islice(lines_of(text), skipped, None), skipped + 1
-        for count, cells, _, _ in records(lines, separator, lambda _: True):
-            if span(cells):
-                yield HeadRow(number, count, cells)
-            number += count
-
-    return list(islice(rows(), HEAD_ROWS))
+    lines, number = islice(text.lines(), skipped, None), skipped + 1
+    ahead = deque(islice(lines, MAX_RECORD_LINES))
+    rows: list[HeadRow] = []
+    while ahead and len(rows) < HEAD_ROWS:
+        count, cells, _ = record(ahead[0], islice(ahead, 1, None), separator, lambda _: True)
+        if span(cells):
+            rows.append(HeadRow(number, count, cells))
+        for _ in range(count):
+            ahead.popleft()
+        ahead.extend(islice(lines, count))
+        number += count
+    return rows

@@ -120,9 +120,7 @@ def unknown_cells(entry: ColumnDescription, cells: Sequence[str], decimal: Mark)
 
 
 def _read(entry: ColumnDescription, cells: Sequence[str], decimal: Mark) -> tuple[Floats, Array]:
-    reader = ColumnReader(entry.column, decimal)
-    reader.add(cells)
-    return reader.finish()[:2]
+    return ColumnReader(entry.column, decimal).read(cells)
 
 
 def gives_away(

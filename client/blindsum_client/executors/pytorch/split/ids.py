@@ -11,8 +11,7 @@ from blake3 import blake3
 
 from blindsum_client.executors.interface import WorkError
 from blindsum_common.arrays import Array
-from blindsum_common.tabular.reading.cells import MISSING_MARKERS, Rounded, bare
-from blindsum_common.tabular.reading.column import shorten
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, Rounded, bare, shorten
 from blindsum_common.tabular.reading.header import quoted
 from blindsum_common.text import count_of
 

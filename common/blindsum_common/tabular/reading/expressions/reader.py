@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from blindsum_common.arrays import Array, Floats
+from blindsum_common.arrays import Array, Floats, strides
 from blindsum_common.settings.columns import Column
-from blindsum_common.tabular.reading.cells import MISSING_MARKERS, cell_key
-from blindsum_common.tabular.reading.column import ColumnReader, shorten
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, cell_key, shorten
+from blindsum_common.tabular.reading.column import ColumnReader
 from blindsum_common.tabular.reading.expressions.dates import written_date
 from blindsum_common.tabular.reading.expressions.operations import evaluate
 from blindsum_common.tabular.reading.expressions.program import Program
@@ -25,12 +27,16 @@ from blindsum_common.tabular.reading.expressions.values import (
 )
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.header import quoted
+from blindsum_common.tabular.reading.vectors import Cells, matching
 from blindsum_common.text import count_of
 
 _ANY_NUMBER = Column(min=-1e30, max=1e30)
-_MAX_CACHED_TEXTS = 5_000
+# In all columns together. A century has 36,525 days.
+_MAX_CACHED_TEXTS = 200_000
 # Texts have a fixed width, so few rows are worked on at once.
-ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 4096
+# A date in digits with a time of day, in at most `TEXT_LENGTH` characters.
+_TIMESTAMP = r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}[T ][0-9]{1,2}:[0-9]{2}[-+:.0-9Z]{0,20}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +45,7 @@ class DerivedColumn:
 
     values: Floats  # A number, or the index of a category. NaN if there is none.
     unknown: Array  # Which NaNs are for values that are not NULL.
-    example: str  # One such value, if there is any.
+    examples: list[str]  # Some such values.
 
 
 class ExpressionReader:
@@ -49,8 +55,9 @@ class ExpressionReader:
         """Raises DatesError if the form does not suit the expressions."""
         self._program = program
         self._numeric = program.check_form(form).numeric
+        cached = _MAX_CACHED_TEXTS // max(len(program.sources), 1)
         self._sources = {
-            key: _Source(name, program.described.get(key), form)
+            key: _Source(name, program.described.get(key), form, cached)
             for key, name in program.sources.items()
         }
         self._described = {
@@ -65,20 +72,31 @@ class ExpressionReader:
 
         Columns go by the `cell_key`s of their names.
         """
-        columns = {key: source.read(cells[key]) for key, source in self._sources.items()}
+        inside = np.ones(rows, bool)
+        derived = {
+            key: DerivedColumn(np.empty(rows), np.empty(rows, bool), []) for key in self._described
+        }
+        for some in strides(rows, size=_ROWS_AT_ONCE):
+            columns = {
+                key: it.read(Cells.of(cells[key][some])) for key, it in self._sources.items()
+            }
+            inside[some] = self._evaluate(columns)
+            for key, description in self._described.items():
+                description.convert(columns[key], derived[key], some)
+        return inside, derived
+
+    def _evaluate(self, columns: dict[str, Values]) -> Array | bool:
+        """Add the derived columns to the table's own, and return which rows pass the filter."""
 
         def column(name: str) -> Values:
             return columns[cell_key(name)]
 
-        derived = {}
         for key, expression in self._program.derived.items():
             columns[key] = evaluate(expression.steps, column)
             if description := self._described.get(key):
                 columns[key] = description.without_missing(columns[key])
-                derived[key] = description.convert(columns[key], rows)
         where = self._program.where
-        inside = evaluate(where.steps, column).is_true if where else True
-        return np.broadcast_to(inside, rows), derived
+        return evaluate(where.steps, column).is_true if where else True
 
     def notes(self) -> Iterator[str]:
         """Sentences for the table's owner, on cells that the expressions could not use."""
@@ -94,7 +112,8 @@ class ExpressionReader:
 class _Source:
     """Converts the cells of a column that an expression names."""
 
-    def __init__(self, name: str, column: Column | None, form: Form) -> None:
+    def __init__(self, name: str, column: Column | None, form: Form, cached: int) -> None:
+        """`cached` is how many texts it may remember the values of."""
         self.name = name
         self.unreadable = 0
         self.example = ""
@@ -103,26 +122,43 @@ class _Source:
         self.holds_dates = self._spelling not in ("none", "empty", "unsettled")
         self._reader = ColumnReader(column or _ANY_NUMBER, form.decimal_of(name))
         self._known: dict[str, tuple[bool, float, float, str]] = {}
+        self._cached = cached
+        self._is_described = column is not None
 
-    def read(self, cells: Sequence[str]) -> Values:
-        if len(self._known) > _MAX_CACHED_TEXTS:
-            self._known.clear()
-        places = {text: place for place, text in enumerate(dict.fromkeys(cells))}
-        for text in places.keys() - self._known.keys():
-            self._known[text] = self._convert(text)
-        known, numbers, codes, texts = zip(*map(self._known.__getitem__, places), strict=True)
-        rows = np.fromiter(map(places.__getitem__, cells), np.int64, len(cells))
-        values = Values(
-            np.array(known)[rows],
-            bounded(np.array(numbers, float)[rows]),
-            bounded(np.array(codes, float)[rows]),
-            np.array(texts, TEXT)[rows],
-        )
+    def read(self, cells: Cells) -> Values:
+        distinct, rows = cells.distinct, cells.places
+        numbers = self._days(distinct) if self.holds_dates else self._reader.plain_numbers(distinct)
+        known = ~np.isnan(numbers)
+        codes = np.where(np.abs(numbers) < EXACT, numbers, np.nan)
+        texts = np.zeros(len(distinct), TEXT)
+        texts[known] = pc.ascii_lower(pc.ascii_trim(distinct.filter(known), " ")).to_pylist()
+        if len(others := np.flatnonzero(~known)):
+            entries = zip(*self._entries(distinct.take(others)), strict=True)
+            known[others], numbers[others], codes[others], texts[others] = entries
+        values = Values(known[rows], bounded(numbers)[rows], bounded(codes)[rows], texts[rows])
         unreadable = values.known & np.isnan(values.number)
         if not self.unreadable:
             self.example = shorten(cells[int(unreadable.argmax())])
         self.unreadable += int(unreadable.sum())
         return values
+
+    def _days(self, texts: pa.Array) -> Floats:
+        """The day of each timestamp. NaN marks a text to be read by itself."""
+        days = np.full(len(texts), np.nan)
+        if not self._is_described:  # Otherwise one moment of a day could be a `missing` code.
+            is_stamp = matching(texts, _TIMESTAMP)
+            parts = pc.split_pattern(pc.replace_substring(texts.filter(is_stamp), "T", " "), " ")
+            dates = Cells(pc.list_element(parts, 0))
+            days[is_stamp] = np.array([it[1] for it in self._entries(dates.distinct)])[dates.places]
+        return days
+
+    def _entries(self, texts: pa.Array) -> list[tuple[bool, float, float, str]]:
+        """Return the entries in `Values` of some distinct texts."""
+        if len(known := self._known) > self._cached:
+            known.clear()
+        listed = texts.to_pylist()
+        known.update({text: self._convert(text) for text in listed if text not in known})
+        return [known[text] for text in listed]
 
     def _convert(self, cell: str) -> tuple[bool, float, float, str]:
         """Return one cell's entries in `Values`."""
@@ -152,9 +188,16 @@ class _Description:
     def without_missing(self, values: Values) -> Values:
         return NULL.where(self._missing.find(values) >= 0, values)
 
-    def convert(self, values: Values, rows: int) -> DerivedColumn:
+    def convert(self, values: Values, column: DerivedColumn, rows: slice) -> None:
+        """Fill in some rows of the column."""
         found = values.number if self._is_numeric else self._indices[self._categories.find(values)]
-        unknown = np.broadcast_to(values.known & np.isnan(found), rows)
+        column.values[rows] = found
+        column.unknown[rows] = values.known & np.isnan(found)
+        unknown = column.unknown[rows]
         first = int(unknown.argmax())
-        text, number = (np.broadcast_to(it, rows)[first] for it in (values.texts, values.number))
-        return DerivedColumn(np.broadcast_to(found, rows), unknown, str(text) or f"{number:g}")
+        text, number = (
+            np.broadcast_to(it, len(unknown))[first] for it in (values.texts, values.number)
+        )
+        example = str(text) or f"{number:g}"
+        if unknown[first]:
+            column.examples.append(example)

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import cache
 
@@ -57,7 +57,27 @@ def cut(text: str, separator: str) -> tuple[list[str], Quotes]:
     return cells, quotes
 
 
-def ditto_cells(line: str, separator: str, width: int) -> tuple[list[str], Quotes] | None:
+def record(
+    line: str,
+    following: Iterable[str],
+    separator: str,
+    is_record: Callable[[list[str]], bool],
+    width: int = 0,
+) -> tuple[int, list[str], Quotes]:
+    """Read the record that starts on a line: its number of lines, its cells, and its quotes' state.
+
+    `is_record` decides whether the lines that one quoted cell spans are a single record.
+    """
+    cells, quotes = cut(line, separator)
+    if line.count('"') > 1 and (len(cells) < width or quotes is not Quotes.SOUND):
+        cells, quotes = _ditto_cells(line, separator, width) or (cells, quotes)
+    joined = _join(line, following, separator) if quotes is Quotes.OPEN else None
+    if joined and is_record(joined):
+        return len(joined), cut("\n".join(joined), separator)[0], Quotes.SOUND
+    return 1, cells, quotes
+
+
+def _ditto_cells(line: str, separator: str, width: int) -> tuple[list[str], Quotes] | None:
     """Split a line whose quotes are all ditto marks, each a cell by itself, which count as empty.
 
     Returns None unless that gives exactly `width` cells, with no other quote.
@@ -66,7 +86,7 @@ def ditto_cells(line: str, separator: str, width: int) -> tuple[list[str], Quote
     return (cells, Quotes.DITTO) if len(cells) == width and '"' not in "".join(cells) else None
 
 
-def join(first: str, following: Iterable[str], separator: str) -> list[str] | None:
+def _join(first: str, following: Iterable[str], separator: str) -> list[str] | None:
     """Return the lines of a record whose first leaves a quote open, or None if none closes it."""
     lines = [first]
     for line in following:

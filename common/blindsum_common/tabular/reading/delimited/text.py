@@ -1,0 +1,64 @@
+"""Decoding a text file into lines."""
+
+import codecs
+from collections.abc import Iterator
+
+import numpy as np
+
+from blindsum_common.tabular.reading.form import LineEnd
+
+# The usual length of a line is not known, so a piece is limited in bytes as well as in lines.
+_BYTES_A_LINE = 8192
+_MOST_BYTES = 1 << 23
+_FEW_LINES = 100
+
+
+class Text:
+    """A file's text, which is decoded a piece at a time so that no row can slow down the rest.
+
+    Bytes outside the encoding spoil only their cell. The other kind of line end becomes a space, so
+    that it cannot make several rows of one.
+    """
+
+    def __init__(self, data: bytes, encoding: str, line_end: LineEnd) -> None:
+        if encoding != "utf-8":
+            data = data.decode(encoding, errors="replace").encode()
+        self._data = data
+        self._line_end = line_end.encode()
+        self._start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
+
+    @property
+    def first_line(self) -> str:
+        """The first line, with its line feed if it has one."""
+        return next((piece.decode() for piece, _ in self.pieces(1)), "")
+
+    def lines(self, start: int = 0) -> Iterator[str]:
+        """Yield the lines from an offset that `pieces` gave, without their ends."""
+        for piece, _ in self.pieces(_FEW_LINES, start):
+            yield from piece.decode().removesuffix("\n").split("\n")
+
+    def pieces(self, most_lines: int, start: int = 0) -> Iterator[tuple[bytes, int]]:
+        """Yield runs of whole lines in valid UTF-8, each with the offset at which the next starts.
+
+        Every line ends in a line feed, except perhaps the file's last.
+        """
+        start = max(start, self._start)
+        size = min(most_lines * _BYTES_A_LINE, _MOST_BYTES)
+        while start < len(self._data):
+            window = np.frombuffer(self._data, np.uint8)[start : start + size]
+            ends = np.flatnonzero(window == ord(self._line_end))[:most_lines]
+            if len(ends):
+                end = start + int(ends[-1]) + 1
+            else:
+                end = self._data.find(self._line_end, start) + 1 or len(self._data)
+            yield self._decoded(self._data[start:end]), end
+            start = end
+
+    def _decoded(self, piece: bytes) -> bytes:
+        if not piece.isascii():
+            piece = piece.decode(errors="replace").encode()
+        if self._line_end == b"\r":
+            return piece.replace(b"\n", b" ").replace(b"\r", b"\n")
+        if b"\r" not in piece:
+            return piece
+        return piece.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b" ")
