@@ -1,5 +1,6 @@
 """What a site does by itself: private gradients beside Opacus, and loading large tables."""
 
+import json
 import statistics
 import subprocess
 import sys
@@ -94,29 +95,12 @@ def _opacus(model: nn.Module, data: TensorDataset, mode: str) -> Callable[[], No
     return run
 
 
-def table_loading(rows: int) -> tuple[float, float]:
-    """Seconds and added megabytes to load made-up rows of the diabetes job, in a fresh process."""
-    job = HERE.parents[1] / "examples" / "diabetes" / "job.toml"
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "blindsum", "job", "sample", job, "--rows", "100000"]
-        head, _, body = subprocess.check_output(command).partition(b"\n")
-        (path := Path(folder, "rows.csv")).write_bytes(head + b"\n" + body * (rows // 100_000))
-        seconds, megabytes = subprocess.check_output(
-            [sys.executable, "-c", _LOAD, job, path]
-        ).split()
-    return float(seconds), float(megabytes)
+def table_loading(rows: int, unit: str = "person") -> dict[str, float]:
+    """Time a worker on a registered table of made-up rows, under person or record privacy.
 
-
-_LOAD = """
-import pathlib, sys, time
-from blindsum_common.job.load import load_job
-from blindsum_common.tabular.settling.settle import load_rows
-
-def peak():
-    return int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e3
-
-job, table = map(pathlib.Path, sys.argv[1:])
-task, before, began = load_job(job).task, peak(), time.process_time()
-load_rows(table, task)
-print(time.process_time() - began, peak() - before)
-"""
+    Gives the CPU seconds to `load` it, of `read_csv` on the same columns, and of the worker's whole
+    `prepare`, each the median of three fresh processes; and the `megabytes` that loading adds.
+    """
+    command = [sys.executable, HERE / "loading.py", str(rows), unit]
+    figures: dict[str, float] = json.loads(subprocess.check_output(command))
+    return figures

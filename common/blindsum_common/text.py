@@ -5,8 +5,6 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-import charset_normalizer
-
 from blindsum_common.errors import InputError
 
 NAME_RULE = "up to 48 letters, digits, spaces and . _ ' -, starting with a letter or digit"
@@ -20,6 +18,8 @@ def decode(data: bytes, source: object) -> str:
 
 def encoding_of(data: bytes, source: object) -> str:
     """Detect UTF-8, UTF-16, cp1252 or cp932. Raises InputError, naming `source`, for others."""
+    import charset_normalizer  # A site's worker starts sooner without it.
+
     matches = charset_normalizer.from_bytes(
         data,
         cp_isolation=["utf_8", "utf_16", "cp1252", "cp932"],

@@ -8,16 +8,20 @@ from typing import Final
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.settings.columns import Column, match_key, prefix_key
+from blindsum_common.tabular.reading.arrow import Cells, as_numpy, matching, select, take
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key, shorten
 from blindsum_common.tabular.reading.form import Mark
 from blindsum_common.tabular.reading.numerals import read_number
-from blindsum_common.tabular.reading.vectors import Cells, plain_numbers
 
 _EXAMPLES = 3
 _MAX_CACHED_TEXTS = 5_000
+_NUMERAL = r" *-?[0-9]+(?:[{mark}][0-9]+)?(?:[eE][+-]?[0-9][0-9]?)? *"
+# Within this length and two digits of exponent, no number overflows.
+_NUMERAL_LENGTH = 40
 _TRUTH: Final = {"true": "1", "false": "0", "1": "true", "0": "false"}
 
 
@@ -97,7 +101,7 @@ class ColumnReader:
         if unknown.any():
             self._add_examples(iter(examples))
 
-    def plain_numbers(self, texts: pa.Array) -> Floats:
+    def usable_numbers(self, texts: pa.Array) -> Floats:
         """The usable numbers that are plainly written. NaN marks a text to be read by itself."""
         if self._labels:
             return np.full(len(texts), np.nan)
@@ -131,14 +135,14 @@ class ColumnReader:
 
     def _convert(self, texts: pa.Array) -> tuple[Floats, Array]:
         """Return the value and the `_CellKind` of each of some distinct texts."""
-        values = self.plain_numbers(texts)
+        values = self.usable_numbers(texts)
         kinds = np.full(len(texts), _CellKind.USABLE)
         others = np.flatnonzero(np.isnan(values))
         # Some columns repeat few texts, and remembering them all would cost memory.
         if len(known := self._known) > _MAX_CACHED_TEXTS:
             known.clear()
         convert = self._category if self._labels else self._number
-        listed = texts.take(others).to_pylist()
+        listed = take(texts, others).to_pylist()
         known.update({text: convert(text) for text in listed if text not in known})
         values[others] = [known[text][0] for text in listed]
         kinds[others] = [known[text][1] for text in listed]
@@ -202,7 +206,21 @@ class ColumnReader:
         return found
 
 
+def plain_numbers(texts: pa.Array, decimal: Mark) -> Floats:
+    """Return what `read_number` would for numerals such as -12.5 or 1e-3, and NaN for the rest."""
+    is_plain = matching(texts, _NUMERAL.format(mark=decimal))
+    is_plain &= as_numpy(pc.binary_length(texts), np.int64) <= _NUMERAL_LENGTH
+    numerals = pc.ascii_trim(select(texts, is_plain), " ")
+    if decimal == ",":
+        numerals = pc.replace_substring(numerals, ",", ".")
+    numbers = np.full(len(texts), np.nan)
+    numbers[is_plain] = as_numpy(numerals.cast(pa.float64()), np.float64)
+    # The zero of a SAS transport file, about 5.4e-79, is left to `read_number`.
+    numbers[(numbers != 0) & (np.abs(numbers) < 1e-70)] = np.nan
+    return numbers
+
+
 def _texts_at(cells: Cells, places: Indices) -> Iterator[str]:
     """Yield the texts at some places in `cells.distinct`, each once and in the order given."""
-    for place in pa.array(places).unique():
-        yield cells.distinct[place.as_py()].as_py()
+    for text in take(cells.distinct, places).unique():
+        yield text.as_py()

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 from blindsum_common.arrays import Indices
 from blindsum_common.errors import InputError
 from blindsum_common.tabular.reading import limits
+from blindsum_common.tabular.reading.arrow import TEXT, Cells, take, text_array
 from blindsum_common.tabular.reading.cells import Rounded
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.numerals import AMBIGUOUS
 from blindsum_common.tabular.reading.row_table import Block, RowTable, block_rows
 from blindsum_common.tabular.reading.table import Batch, batch_rows
-from blindsum_common.tabular.reading.vectors import TEXT, Cells
 
 _PADDED = re.compile(f"{AMBIGUOUS}0")
 # By a float's width in bits: from here on, two whole numbers can be stored as one.
@@ -86,11 +86,11 @@ class _Columns(Block):
         super().__init__(first_line + np.arange(count), widths, np.ones(count, bool))
         self._arrays = arrays
 
-    def column(self, position: int, rows: Indices) -> pa.Array:
-        return self._arrays[position].take(rows)
+    def columns(self, positions: Iterable[int], rows: Indices) -> Iterator[pa.Array]:
+        return (take(self._arrays[position], rows) for position in positions)
 
     def rows(self, rows: Indices) -> list[list[str]]:
-        columns = (array.take(rows).to_pylist() for array in self._arrays)
+        columns = (take(array, rows).to_pylist() for array in self._arrays)
         return [*map(list, zip(*columns, strict=True))]
 
 
@@ -99,11 +99,11 @@ def _texts(column: pa.Array) -> pa.Array:
         column = column.dictionary_decode()
     if isinstance(column.type, pa.UuidType):
         cells = column.storage.to_pylist()
-        return pa.array([str(uuid.UUID(bytes=cell)) if cell else "" for cell in cells], TEXT)
+        return text_array(str(uuid.UUID(bytes=cell)) if cell else "" for cell in cells)
     if column.type in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(
         column.type
     ):
-        return pa.array([_bytes_text(cell) if cell else "" for cell in column.to_pylist()], TEXT)
+        return text_array(_bytes_text(cell) if cell else "" for cell in column.to_pylist())
     if _is_fractional(column.type):
         # A stored number gets a fourth decimal, if with three it could be read as thousands.
         column = pc.replace_substring_regex(column.cast(pa.string()), f"^{AMBIGUOUS}$", r"\00")
@@ -115,16 +115,16 @@ def _texts(column: pa.Array) -> pa.Array:
                 converted = converted.cast(step)
         except pa.ArrowNotImplementedError:
             continue
-        return _decoded(converted.fill_null(b""))
-    cells = [f"<{column.type}>" if valid else "" for valid in column.is_valid().to_pylist()]
-    return pa.array(cells, TEXT)
+        return _decoded(converted)
+    valid = column.is_valid().to_pylist()
+    return text_array(f"<{column.type}>" if is_valid else "" for is_valid in valid)
 
 
 def _decoded(cells: pa.Array) -> pa.Array:
     try:
-        return cells.cast(TEXT)
+        return cells.cast(TEXT).fill_null(text_array([""])[0])
     except pa.ArrowInvalid:
-        return pa.array([cell.decode(errors="replace") for cell in cells.to_pylist()], TEXT)
+        return text_array((cell or b"").decode(errors="replace") for cell in cells.to_pylist())
 
 
 def _is_fractional(kind: pa.DataType) -> bool:

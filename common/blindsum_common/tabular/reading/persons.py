@@ -7,9 +7,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from blindsum_common.arrays import Indices
-from blindsum_common.tabular.reading.cells import MISSING_MARKERS, shorten
-from blindsum_common.tabular.reading.vectors import TEXT, Cells, bare_texts_and_keys
+from blindsum_common.arrays import Array, Indices
+from blindsum_common.tabular.reading.arrow import (
+    Cells,
+    as_numpy,
+    matching,
+    replace,
+    select,
+    text_array,
+)
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key, shorten
+
+# Printable ASCII with no space, and with something in it that no number has.
+_CODE = r"[A-Za-z][!-~]*|[0-9][!-~]*[A-DF-Za-df-z][!-~]*|(?:[0-9][!-~]*)?[0-9]-[!-~]*"
+_DIGITS = r"[0-9]{1,40}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,17 +39,17 @@ class PersonReader:
         """With `loose`, IDs that differ only in case or leading zeros are one person's."""
         self._loose = loose
         # These two have an entry for each distinct text of each batch, unless it names nobody.
-        self._texts = [pa.array([], TEXT)]
-        self._keys = [pa.array([], TEXT)]
+        self._texts = [text_array([])]
+        self._keys = [text_array([])]
         self._count = 0
         self._entries: list[Indices] = [np.empty(0, np.int64)]  # For each row, or -1.
 
     def add(self, batch: Sequence[str]) -> None:
         cells = Cells.of(batch)
         texts, keys = bare_texts_and_keys(cells.distinct)
-        named = ~np.asarray(pc.is_in(keys, pa.array([*MISSING_MARKERS], TEXT)))
-        self._texts.append(texts.filter(named))
-        self._keys.append(keys.filter(named))
+        named = ~are_missing(keys)
+        self._texts.append(select(texts, named))
+        self._keys.append(select(keys, named))
         self._entries.append(np.where(named, self._count + np.cumsum(named) - 1, -1)[cells.places])
         self._count += len(self._keys[-1])
 
@@ -47,6 +58,24 @@ class PersonReader:
         ids = keys if self._loose else Cells(pa.concat_arrays(self._texts))
         numbers = np.append(ids.places, -1)[np.concatenate(self._entries)]
         return Persons(numbers, ids.distinct.to_pylist(), _first_alike(ids, keys))
+
+
+def bare_texts_and_keys(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """Return `bare` and `cell_key` of each text. It is quick for IDs such as 0042 or AB-17."""
+    is_number = matching(texts, _DIGITS)
+    without_zeros = pc.ascii_lpad(pc.ascii_ltrim(select(texts, is_number), "0"), 1, "0")
+    keys = replace(pc.ascii_lower(texts), is_number, without_zeros)
+    is_other = ~(is_number | matching(texts, _CODE))
+    others = select(texts, is_other).to_pylist()
+    return (
+        replace(texts, is_other, text_array(map(bare, others))),
+        replace(keys, is_other, text_array(map(cell_key, others))),
+    )
+
+
+def are_missing(keys: pa.Array) -> Array:
+    """Return which of these `cell_key`s are markers for a missing value."""
+    return as_numpy(pc.is_in(keys, text_array(MISSING_MARKERS)), np.bool_)
 
 
 def _first_alike(ids: Cells, keys: Cells) -> tuple[str, str] | None:

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from blindsum_common.arrays import Array, Indices
+from blindsum_common.tabular.reading.arrow import Cells, take, text_array
 from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.table import TOTAL, Batch, Oddity, Table, span, trimmed
-from blindsum_common.tabular.reading.vectors import TEXT, Cells
 
-_BLOCK_CELLS = 1_000_000
+_BLOCK_CELLS = 400_000
 _FIRST_ROWS, _LAST_ROWS = 2, 100
 
 
@@ -27,11 +27,11 @@ class Block(ABC):
     def __init__(self, lines: Indices, widths: Indices, is_regular: Array) -> None:
         self.lines = lines  # The line on which each row starts.
         self.widths = widths  # Each regular row's number of cells. Any surplus ones are empty.
-        self.is_regular = is_regular  # Which rows `column` can give the cells of.
+        self.is_regular = is_regular  # Which rows `columns` can give the cells of.
 
     @abstractmethod
-    def column(self, position: int, rows: Indices) -> pa.Array:
-        """The cell at a position in each of these regular rows, or "" if the row is too short."""
+    def columns(self, positions: Iterable[int], rows: Indices) -> Iterator[pa.Array]:
+        """The cells at each position in one or more regular rows, with "" where one is short."""
 
     @abstractmethod
     def rows(self, rows: Indices) -> list[list[str]]:
@@ -65,7 +65,8 @@ class RowTable(Table):
             order = np.argsort(rows, kind="stable")
             self._remember_ends(block, rows[order], others)
             if len(usual):
-                yield [_merged(block.column(at, usual), at, others, order) for at in positions]
+                arrays = zip(positions, block.columns(positions, usual), strict=True)
+                yield [_merged(array, at, others, order) for at, array in arrays]
             elif others:
                 yield [[cells[at] for cells in others.values()] for at in positions]
         self.gaps += [above for above in self._empty_rows if above < self._count]
@@ -219,7 +220,8 @@ def _passing(
     for position, test in tests:
         if not len(rows):
             break
-        rows = rows[Cells(block.column(position, rows)).test(test)]
+        (cells,) = block.columns([position], rows)
+        rows = rows[Cells(cells).test(test)]
     return rows
 
 
@@ -227,5 +229,5 @@ def _merged(usual: pa.Array, position: int, others: dict[int, list[str]], order:
     """Return one column of a block, with the cells of the other rows among the usual ones."""
     if not others:
         return Cells(usual)
-    rest = pa.array([cells[position] for cells in others.values()], TEXT)
-    return Cells(pa.concat_arrays([usual, rest]).take(order))
+    rest = text_array(cells[position] for cells in others.values())
+    return Cells(take(pa.concat_arrays([usual, rest]), order))

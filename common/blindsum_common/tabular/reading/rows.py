@@ -7,12 +7,15 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.errors import InputError
 from blindsum_common.hashing import keyed_hashes
 from blindsum_common.settings.columns import Column, Schema
 from blindsum_common.tabular.reading import limits
+from blindsum_common.tabular.reading.arrow import Cells, take, text_array
 from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.column import ColumnFit, ColumnReader
 from blindsum_common.tabular.reading.expressions.program import DatesError, Program
@@ -21,7 +24,6 @@ from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.header import locate, quoted
 from blindsum_common.tabular.reading.persons import PersonReader
 from blindsum_common.tabular.reading.table import Table
-from blindsum_common.tabular.reading.vectors import Cells, spelt_rows
 from blindsum_common.text import listing
 
 
@@ -97,7 +99,7 @@ def read_rows(
         columns = [*map(Cells.of, batch)]
         cells = {keys[name]: columns[place] for name, place in zip(names, places, strict=False)}
         if content_key:
-            hashes.append(keyed_hashes(content_key, spelt_rows(columns)))
+            hashes.append(keyed_hashes(content_key, _spelt_rows(columns)))
         count += len(batch[0])
         limits.check_shape(path, count, max(len(positions), len(described)), max_values)
         inside, derived = expressions.read(cells, len(batch[0]))
@@ -159,6 +161,21 @@ class _Matrix:
             self.values[start:] = np.array(values[:-1]).T
         self.target[start:] = values[-1]
         self.unknown[start:] = np.array(unknown).T
+
+
+def _spelt_rows(columns: Sequence[Cells]) -> list[bytes]:
+    """Return the `repr` of each row as a tuple, in UTF-8.
+
+    Which rows are held out follows from its hash, so the spelling must never change.
+    """
+    spelt = [[*map(repr, cells.distinct.to_pylist())] for cells in columns]
+    closing = ")" if len(columns) > 1 else ",)"
+    spelt[0] = [f"({text}" for text in spelt[0]]
+    spelt[-1] = [text + closing for text in spelt[-1]]
+    parts = [take(text_array(spelt[at]), cells.places) for at, cells in enumerate(columns)]
+    rows = pc.binary_join_element_wise(*parts, text_array([", "])[0])
+    encoded: list[bytes] = rows.view(pa.large_binary()).to_pylist()
+    return encoded
 
 
 def require_dates(path: Path, program: Program, form: Form) -> None:

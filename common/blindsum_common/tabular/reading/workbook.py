@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -72,7 +72,7 @@ class _SheetRows(Block):
         super().__init__(first_line + np.arange(len(rows)), widths, np.zeros(len(rows), bool))
         self._rows = rows
 
-    def column(self, position: int, rows: Indices) -> pa.Array:
+    def columns(self, positions: Iterable[int], rows: Indices) -> Iterator[pa.Array]:
         raise TypeError("a sheet has no regular rows")
 
     def rows(self, rows: Indices) -> list[list[str]]:

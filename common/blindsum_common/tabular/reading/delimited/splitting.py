@@ -4,6 +4,7 @@ A line is regular if its cells are just what stands between the separators outsi
 is judged from the line alone, and for such a line `quoting.cut` would give the same cells.
 """
 
+from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from blindsum_common.arrays import Array, Indices
-from blindsum_common.tabular.reading.vectors import TEXT, matching
+from blindsum_common.tabular.reading.arrow import cut_at, matching, take
 
 _QUOTE, _LINE_FEED = b'"\n'
 
@@ -30,19 +31,18 @@ class SplitLines:
         is_separator = self._bytes == separator.encode()[0]
 
         has_quote = np.zeros(count, bool)
-        self._has_quotes = b'"' in text
-        if self._has_quotes:
+        if b'"' in text:
             is_quote = self._bytes == _QUOTE
             has_quote = np.logical_or.reduceat(is_quote, self._line_starts[:-1])
         doubtful = np.arange(count) if separator == " " else np.flatnonzero(has_quote)
         if len(doubtful):
             lines = self._between(self._line_starts[doubtful], self._line_starts[doubtful + 1])
             self.is_regular[doubtful] &= matching(lines, _regular_line(separator))
-        if self._has_quotes:
+        if has_quote.any():
             # Only regular lines are sure to close their quotes, so no other's are counted.
             for line in np.flatnonzero(has_quote & ~self.is_regular).tolist():
                 is_quote[self._line_starts[line] : self._line_starts[line + 1]] = False
-            is_separator &= ~np.logical_xor.accumulate(is_quote)
+            is_separator &= ~_is_inside(is_quote)
 
         # Cell k of the whole text stands between the bytes at `_marks[k]` and `_marks[k + 1]`.
         self._marks = np.append(-1, np.flatnonzero(is_separator | is_line_end))
@@ -62,15 +62,24 @@ class SplitLines:
         """One line's text, without its end."""
         return self._text[self._offsets[index] : self._offsets[index + 1] - 1].decode()
 
-    def column(self, position: int, lines: Indices) -> pa.Array:
-        """The cell at a position in each of these regular lines, or "" if the line is too short."""
-        widths = self.widths[lines]
-        cells = self._first_cells[lines] + np.minimum(position, widths - 1)
-        ends = self._marks[cells + 1]
-        starts = np.where(position < widths, self._marks[cells] + 1, ends)
-        if not self._has_quotes:
-            return self._between(starts, ends)
+    def columns(self, positions: Iterable[int], lines: Indices) -> Iterator[pa.Array]:
+        """Yield the cells at each position in some regular lines, with "" where one is too short."""
+        firsts, widths = self._first_cells[lines], self.widths[lines]
+        shortest = int(widths.min())
+        for position in positions:
+            if position < shortest:
+                cells = firsts + position
+                yield self._cells(self._marks[cells] + 1, self._marks[cells + 1])
+            else:
+                cells = firsts + np.minimum(position, widths - 1)
+                ends = self._marks[cells + 1]
+                yield self._cells(np.where(position < widths, self._marks[cells] + 1, ends), ends)
+
+    def _cells(self, starts: Indices, ends: Indices) -> pa.Array:
+        """Return the cells in these stretches of the text, without their quotes."""
         is_quoted = self._bytes[starts] == _QUOTE
+        if not is_quoted.any():
+            return self._between(starts, ends)
         texts = self._between(starts + is_quoted, ends - is_quoted)
         if b'"' in texts.buffers()[2].to_pybytes():
             return pc.replace_substring(texts, '""', '"')
@@ -86,9 +95,21 @@ class SplitLines:
         # Arrow's texts have no gaps between them, so the gaps are made texts too, and then skipped.
         offsets = np.zeros(2 * len(starts) + 1, np.int64)
         offsets[1::2], offsets[2::2] = starts, ends
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self._text)]
-        with_gaps = pa.Array.from_buffers(TEXT, len(offsets) - 1, buffers)
-        return with_gaps.take(np.arange(1, len(offsets), 2))
+        return take(cut_at(self._text, offsets), np.arange(1, len(offsets), 2))
+
+
+def _is_inside(is_quote: Array) -> Array:
+    """Return where the number of quotes so far is odd.
+
+    This is `np.logical_xor.accumulate` on 64 places at a time.
+    """
+    bits = np.packbits(is_quote, bitorder="little")
+    words = np.append(bits, np.zeros(-len(bits) % 8, np.uint8)).view("<i8")
+    for shift in 1, 2, 4, 8, 16, 32:
+        words ^= words << shift
+    # A word's sign now says whether it has an odd number, which turns all later words over.
+    words[1:] ^= np.bitwise_xor.accumulate(words >> 63)[:-1]
+    return np.unpackbits(words.view(np.uint8), count=len(is_quote), bitorder="little").view(bool)
 
 
 @cache

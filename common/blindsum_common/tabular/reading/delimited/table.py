@@ -1,6 +1,6 @@
 """A table in delimited text: which lines make a row, and what is wrong with their quotes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 import numpy as np
@@ -13,6 +13,9 @@ from blindsum_common.tabular.reading.delimited.text import Text
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.row_table import Block, RowTable, block_rows
 from blindsum_common.tabular.reading.table import Oddity, span
+
+# Where cells are longer than this on average, a block has fewer rows.
+_BYTES_A_CELL = 12
 
 
 class DelimitedTable(RowTable):
@@ -32,10 +35,10 @@ class DelimitedTable(RowTable):
 
     def _blocks(self) -> Iterator[Block]:
         separator, width = self.form.separator, len(self.header)
-        first_line = 1
+        rows, first_line = block_rows(width), 1
         # So many of a piece's first lines are spent, on the header or on an earlier row.
         spent = self._skipped
-        for piece, end in self._text.pieces(block_rows(width)):
+        for piece, end in self._text.pieces(rows, rows * width * _BYTES_A_CELL):
             lines = SplitLines(piece, separator, width)
             starts_row = np.arange(len(lines)) >= spent
             irregular = {}
@@ -99,8 +102,8 @@ class _Lines(Block):
         self._starts = starts
         self._irregular = irregular
 
-    def column(self, position: int, rows: Indices) -> pa.Array:
-        return self._split.column(position, self._starts[rows])
+    def columns(self, positions: Iterable[int], rows: Indices) -> Iterator[pa.Array]:
+        return self._split.columns(positions, self._starts[rows])
 
     def rows(self, rows: Indices) -> list[list[str]]:
         return [

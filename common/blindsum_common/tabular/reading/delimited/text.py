@@ -7,10 +7,7 @@ import numpy as np
 
 from blindsum_common.tabular.reading.form import LineEnd
 
-# The usual length of a line is not known, so a piece is limited in bytes as well as in lines.
-_BYTES_A_LINE = 8192
-_MOST_BYTES = 1 << 23
-_FEW_LINES = 100
+_FEW_LINES, _FEW_BYTES = 100, 1 << 16
 
 
 class Text:
@@ -30,22 +27,24 @@ class Text:
     @property
     def first_line(self) -> str:
         """The first line, with its line feed if it has one."""
-        return next((piece.decode() for piece, _ in self.pieces(1)), "")
+        return next((piece.decode() for piece, _ in self.pieces(1, _FEW_BYTES)), "")
 
     def lines(self, start: int = 0) -> Iterator[str]:
         """Yield the lines from an offset that `pieces` gave, without their ends."""
-        for piece, _ in self.pieces(_FEW_LINES, start):
+        for piece, _ in self.pieces(_FEW_LINES, _FEW_BYTES, start):
             yield from piece.decode().removesuffix("\n").split("\n")
 
-    def pieces(self, most_lines: int, start: int = 0) -> Iterator[tuple[bytes, int]]:
+    def pieces(
+        self, most_lines: int, most_bytes: int, start: int = 0
+    ) -> Iterator[tuple[bytes, int]]:
         """Yield runs of whole lines in valid UTF-8, each with the offset at which the next starts.
 
-        Every line ends in a line feed, except perhaps the file's last.
+        Every line ends in a line feed, except perhaps the file's last. A line of more than
+        `most_bytes` comes alone.
         """
         start = max(start, self._start)
-        size = min(most_lines * _BYTES_A_LINE, _MOST_BYTES)
         while start < len(self._data):
-            window = np.frombuffer(self._data, np.uint8)[start : start + size]
+            window = np.frombuffer(self._data, np.uint8)[start : start + most_bytes]
             ends = np.flatnonzero(window == ord(self._line_end))[:most_lines]
             if len(ends):
                 end = start + int(ends[-1]) + 1

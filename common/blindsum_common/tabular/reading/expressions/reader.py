@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from blindsum_common.arrays import Array, Floats, strides
 from blindsum_common.settings.columns import Column
+from blindsum_common.tabular.reading.arrow import Cells, matching, select, take
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, cell_key, shorten
 from blindsum_common.tabular.reading.column import ColumnReader
 from blindsum_common.tabular.reading.expressions.dates import written_date
@@ -27,7 +28,6 @@ from blindsum_common.tabular.reading.expressions.values import (
 )
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.header import quoted
-from blindsum_common.tabular.reading.vectors import Cells, matching
 from blindsum_common.text import count_of
 
 _ANY_NUMBER = Column(min=-1e30, max=1e30)
@@ -77,9 +77,7 @@ class ExpressionReader:
             key: DerivedColumn(np.empty(rows), np.empty(rows, bool), []) for key in self._described
         }
         for some in strides(rows, size=_ROWS_AT_ONCE):
-            columns = {
-                key: it.read(Cells.of(cells[key][some])) for key, it in self._sources.items()
-            }
+            columns = {key: it.read(cells[key][some]) for key, it in self._sources.items()}
             inside[some] = self._evaluate(columns)
             for key, description in self._described.items():
                 description.convert(columns[key], derived[key], some)
@@ -125,15 +123,18 @@ class _Source:
         self._cached = cached
         self._is_described = column is not None
 
-    def read(self, cells: Cells) -> Values:
+    def read(self, batch: Sequence[str]) -> Values:
+        cells = Cells.of(batch)
         distinct, rows = cells.distinct, cells.places
-        numbers = self._days(distinct) if self.holds_dates else self._reader.plain_numbers(distinct)
+        numbers = (
+            self._days(distinct) if self.holds_dates else self._reader.usable_numbers(distinct)
+        )
         known = ~np.isnan(numbers)
         codes = np.where(np.abs(numbers) < EXACT, numbers, np.nan)
         texts = np.zeros(len(distinct), TEXT)
-        texts[known] = pc.ascii_lower(pc.ascii_trim(distinct.filter(known), " ")).to_pylist()
+        texts[known] = pc.ascii_lower(pc.ascii_trim(select(distinct, known), " ")).to_pylist()
         if len(others := np.flatnonzero(~known)):
-            entries = zip(*self._entries(distinct.take(others)), strict=True)
+            entries = zip(*self._entries(take(distinct, others)), strict=True)
             known[others], numbers[others], codes[others], texts[others] = entries
         values = Values(known[rows], bounded(numbers)[rows], bounded(codes)[rows], texts[rows])
         unreadable = values.known & np.isnan(values.number)
@@ -147,8 +148,7 @@ class _Source:
         days = np.full(len(texts), np.nan)
         if not self._is_described:  # Otherwise one moment of a day could be a `missing` code.
             is_stamp = matching(texts, _TIMESTAMP)
-            parts = pc.split_pattern(pc.replace_substring(texts.filter(is_stamp), "T", " "), " ")
-            dates = Cells(pc.list_element(parts, 0))
+            dates = Cells(pc.replace_substring_regex(select(texts, is_stamp), "[T ].*", ""))
             days[is_stamp] = np.array([it[1] for it in self._entries(dates.distinct)])[dates.places]
         return days
 
