@@ -40,7 +40,7 @@ NUMERALS = [
     *["<1", "90+", "$3", "0x1f", "1_0", "inf", "nan", "true", "9" * 40, "9" * 41, "\u0663", "²"],
 ]
 WORDS = ["", "", "?", "NA", "None", "refused", "a", "A", "é", "東", "no", "yes", "Total", "a,b"]
-SIGNS = [*"\"\"\"  ,;\t|\n\r'=-.e\\\0\x0c\x1c\x85\xa0\u2028\u200b\ufeff", '""']
+SIGNS = [*'"""  ,;\t|\n\r\'=-.e\\\0\x0c\x1c\x85\xa0\u2028\u200b\ufeff', '""']
 KEY = bytes(16)
 
 

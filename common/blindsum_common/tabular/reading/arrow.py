@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from blindsum_common.arrays import Array, Indices
 
 TEXT = pa.large_string()
+_WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
 
 
 class Cells(Sequence[str]):
@@ -36,11 +37,6 @@ class Cells(Sequence[str]):
     def places(self) -> Indices:
         """Each cell's place in `distinct`."""
         return as_numpy(self._encoded.indices, np.int32).astype(np.int64)
-
-    @property
-    def counts(self) -> Indices:
-        """How many cells have each of the `distinct` texts."""
-        return np.bincount(self.places)
 
     def test(self, holds: Callable[[str], bool]) -> Array:
         """Return which cells something holds for."""
@@ -102,6 +98,15 @@ def as_numpy(array: pa.Array, kind: type[np.generic]) -> Array:
         array = array.cast(pa.uint8())
     stored = np.frombuffer(array.buffers()[1] or b"", kind, array.offset + len(array))
     return stored[array.offset :].copy()
+
+
+def stripped(texts: pa.Array) -> pa.Array:
+    """Return each text as `str.strip` leaves it."""
+    return pc.utf8_trim(texts, _WHITE_SPACE)
+
+
+def are_among(texts: pa.Array, listed: Iterable[str]) -> Array:
+    return as_numpy(pc.is_in(texts, text_array(listed)), np.bool_)
 
 
 def matching(texts: pa.Array, pattern: str) -> Array:

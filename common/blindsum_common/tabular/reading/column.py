@@ -105,7 +105,7 @@ class ColumnReader:
         """The usable numbers that are plainly written. NaN marks a text to be read by itself."""
         if self._labels:
             return np.full(len(texts), np.nan)
-        numbers = plain_numbers(texts, self._decimal)
+        numbers = _plain_numbers(texts, self._decimal)
         numbers[np.isin(numbers, [value for value, _ in self._missing_numbers])] = np.nan
         return numbers
 
@@ -206,7 +206,7 @@ class ColumnReader:
         return found
 
 
-def plain_numbers(texts: pa.Array, decimal: Mark) -> Floats:
+def _plain_numbers(texts: pa.Array, decimal: Mark) -> Floats:
     """Return what `read_number` would for numerals such as -12.5 or 1e-3, and NaN for the rest."""
     is_plain = matching(texts, _NUMERAL.format(mark=decimal))
     is_plain &= as_numpy(pc.binary_length(texts), np.int64) <= _NUMERAL_LENGTH

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from blindsum_common.arrays import Array, Indices
+from blindsum_common.arrays import Indices
 from blindsum_common.tabular.reading.arrow import (
     Cells,
-    as_numpy,
+    are_among,
     matching,
     replace,
     select,
@@ -46,8 +46,8 @@ class PersonReader:
 
     def add(self, batch: Sequence[str]) -> None:
         cells = Cells.of(batch)
-        texts, keys = bare_texts_and_keys(cells.distinct)
-        named = ~are_missing(keys)
+        texts, keys = _bare_texts_and_keys(cells.distinct)
+        named = ~are_among(keys, MISSING_MARKERS)
         self._texts.append(select(texts, named))
         self._keys.append(select(keys, named))
         self._entries.append(np.where(named, self._count + np.cumsum(named) - 1, -1)[cells.places])
@@ -60,7 +60,7 @@ class PersonReader:
         return Persons(numbers, ids.distinct.to_pylist(), _first_alike(ids, keys))
 
 
-def bare_texts_and_keys(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
+def _bare_texts_and_keys(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
     """Return `bare` and `cell_key` of each text. It is quick for IDs such as 0042 or AB-17."""
     is_number = matching(texts, _DIGITS)
     without_zeros = pc.ascii_lpad(pc.ascii_ltrim(select(texts, is_number), "0"), 1, "0")
@@ -71,11 +71,6 @@ def bare_texts_and_keys(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
         replace(texts, is_other, text_array(map(bare, others))),
         replace(keys, is_other, text_array(map(cell_key, others))),
     )
-
-
-def are_missing(keys: pa.Array) -> Array:
-    """Return which of these `cell_key`s are markers for a missing value."""
-    return as_numpy(pc.is_in(keys, text_array(MISSING_MARKERS)), np.bool_)
 
 
 def _first_alike(ids: Cells, keys: Cells) -> tuple[str, str] | None:

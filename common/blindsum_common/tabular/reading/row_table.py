@@ -7,18 +7,21 @@ tests on whole columns show that it would let them pass, and their cells stay in
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from blindsum_common.arrays import Array, Indices
-from blindsum_common.tabular.reading.arrow import Cells, take, text_array
+from blindsum_common.tabular.reading.arrow import Cells, are_among, stripped, take, text_array
 from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.table import TOTAL, Batch, Oddity, Table, span, trimmed
 
 _BLOCK_CELLS = 400_000
 _FIRST_ROWS, _LAST_ROWS = 2, 100
+# Tells which of a column's cells pass.
+_Test: TypeAlias = Callable[[pa.Array], Array]
 
 
 class Block(ABC):
@@ -195,7 +198,7 @@ class _Margins:
         is_known = _among(self._texts)
         found = [_passing(block, rows, ((at, is_known) for at in range(self._width)))]
         found += [_passing(block, rows, [(at, _among(it))]) for at, it in self._labels.items()]
-        worded = _passing(block, rows, [(self._probe, lambda it: self._word in it.casefold())])
+        worded = _passing(block, rows, [(self._probe, _holding(self._word))])
         found.append(_passing(block, worded, enumerate(map(_named, self._keys))))
         return np.concatenate(found)
 
@@ -205,23 +208,25 @@ def block_rows(width: int) -> int:
     return min(max(_BLOCK_CELLS // max(width, 1), 1000), 50_000)
 
 
-def _among(texts: set[str]) -> Callable[[str], bool]:
-    return lambda cell: cell.strip() in texts
+def _among(texts: set[str]) -> _Test:
+    return lambda cells: are_among(stripped(cells), texts)
 
 
-def _named(key: str) -> Callable[[str], bool]:
-    return lambda cell: cell_key(cell) == key
+def _holding(word: str) -> _Test:
+    return lambda cells: Cells(cells).test(lambda cell: word in cell.casefold())
 
 
-def _passing(
-    block: Block, rows: Indices, tests: Iterable[tuple[int, Callable[[str], bool]]]
-) -> Indices:
+def _named(key: str) -> _Test:
+    return lambda cells: Cells(cells).test(lambda cell: cell_key(cell) == key)
+
+
+def _passing(block: Block, rows: Indices, tests: Iterable[tuple[int, _Test]]) -> Indices:
     """Return the rows whose cells pass all the tests, each of which is for one position."""
     for position, test in tests:
         if not len(rows):
             break
         (cells,) = block.columns([position], rows)
-        rows = rows[Cells(cells).test(test)]
+        rows = rows[test(cells)]
     return rows
 
 

@@ -15,7 +15,7 @@ from blindsum_common.errors import InputError
 from blindsum_common.hashing import keyed_hashes
 from blindsum_common.settings.columns import Column, Schema
 from blindsum_common.tabular.reading import limits
-from blindsum_common.tabular.reading.arrow import Cells, take, text_array
+from blindsum_common.tabular.reading.arrow import Cells, matching, replace, select, take, text_array
 from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.column import ColumnFit, ColumnReader
 from blindsum_common.tabular.reading.expressions.program import DatesError, Program
@@ -25,6 +25,9 @@ from blindsum_common.tabular.reading.header import locate, quoted
 from blindsum_common.tabular.reading.persons import PersonReader
 from blindsum_common.tabular.reading.table import Table
 from blindsum_common.text import listing
+
+# Printable ASCII without an apostrophe or a backslash, which `repr` only puts in quotes.
+_UNESCAPED = r"[ -&(-\[\]-~]*"
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,14 +171,20 @@ def _spelt_rows(columns: Sequence[Cells]) -> list[bytes]:
 
     Which rows are held out follows from its hash, so the spelling must never change.
     """
-    spelt = [[*map(repr, cells.distinct.to_pylist())] for cells in columns]
-    closing = ")" if len(columns) > 1 else ",)"
-    spelt[0] = [f"({text}" for text in spelt[0]]
-    spelt[-1] = [text + closing for text in spelt[-1]]
-    parts = [take(text_array(spelt[at]), cells.places) for at, cells in enumerate(columns)]
-    rows = pc.binary_join_element_wise(*parts, text_array([", "])[0])
+    opening, comma, closing, nothing = text_array(["(", ", ", ")" if columns[1:] else ",)", ""])
+    cells = pc.binary_join_element_wise(*map(_spelt_cells, columns), comma)
+    rows = pc.binary_join_element_wise(opening, cells, closing, nothing)
     encoded: list[bytes] = rows.view(pa.large_binary()).to_pylist()
     return encoded
+
+
+def _spelt_cells(cells: Cells) -> pa.Array:
+    """Return the `repr` of each cell."""
+    quote, nothing = text_array(["'", ""])
+    spelt = pc.binary_join_element_wise(quote, cells.distinct, quote, nothing)
+    is_other = ~matching(cells.distinct, _UNESCAPED)
+    others = text_array(map(repr, select(cells.distinct, is_other).to_pylist()))
+    return take(replace(spelt, is_other, others), cells.places)
 
 
 def require_dates(path: Path, program: Program, form: Form) -> None:

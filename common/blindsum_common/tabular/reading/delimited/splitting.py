@@ -63,7 +63,7 @@ class SplitLines:
         return self._text[self._offsets[index] : self._offsets[index + 1] - 1].decode()
 
     def columns(self, positions: Iterable[int], lines: Indices) -> Iterator[pa.Array]:
-        """Yield the cells at each position in some regular lines, with "" where one is too short."""
+        """Yield the cells at each position in some regular lines, with "" where one is short."""
         firsts, widths = self._first_cells[lines], self.widths[lines]
         shortest = int(widths.min())
         for position in positions:
