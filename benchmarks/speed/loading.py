@@ -30,6 +30,7 @@ PERSON = "patient_nbr"
 # Each measurement's number of decimals.
 MEASUREMENTS = {"pressure": 1, "glucose": 2, "creatinine": 3, "charge": 4, "risk": 14}
 KEY = bytes(16)
+REGISTERED_ROWS = 10_000
 TURNS = 3
 
 
@@ -138,8 +139,11 @@ def compare(setup: Setup) -> dict[str, float]:
 def main(rows: int, unit: str) -> None:
     job = make_job(unit)
     with tempfile.TemporaryDirectory() as folder:
-        write_table(path := Path(folder, "rows.csv"), job, rows)
-        print(json.dumps(compare(register(path, job))))
+        # A few rows settle the same form as all of them would, and much sooner.
+        write_table(path := Path(folder, "rows.csv"), job, REGISTERED_ROWS)
+        setup = register(path, job)
+        write_table(path, job, rows)
+        print(json.dumps(compare(setup)))
 
 
 if __name__ == "__main__":

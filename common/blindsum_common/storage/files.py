@@ -7,8 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from blindsum_common.errors import BlindsumError, StorageError
 
 
@@ -70,6 +68,8 @@ def private_folder(path: Path) -> Path:
 @contextlib.contextmanager
 def exclusive(folder: Path, what: str) -> Iterator[None]:
     """Lock a folder against a second process. The lock is released if its holder dies."""
+    from filelock import FileLock, Timeout  # A site's worker starts sooner without it.
+
     try:
         held = FileLock(folder / "run.lock").acquire(timeout=0)
     except Timeout:
