@@ -114,10 +114,12 @@ def steps(_: Path) -> None:
 def tables(_: Path) -> None:
     from local import table_loading
 
-    header("Rows", "Seconds", "Added MB")
-    for rows in (100_000, MILLION):
-        seconds, megabytes = table_loading(rows)
-        row(f"{rows:,}", f"{seconds:.2f}", f"{megabytes:,.0f}")
+    header("Privacy", "Seconds", "`read_csv`'s", "Ratio", "Added MB", "Seconds until ready")
+    for unit in ("person", "record"):
+        took = table_loading(MILLION, unit)
+        times = (f"{took[name]:.2f}" for name in ("load", "read_csv"))
+        ratio = f"{took['load'] / took['read_csv']:.1f}"
+        row(unit, *times, ratio, f"{took['megabytes']:,.0f}", f"{took['prepare']:.1f}")
 
 
 def stroke(peers: Path, source: Path) -> None:

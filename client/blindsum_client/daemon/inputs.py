@@ -1,7 +1,6 @@
 """The public inputs that a site holds for one job: the newest of each name."""
 
 import asyncio
-import contextlib
 from collections import deque
 from collections.abc import Iterable
 
@@ -28,7 +27,7 @@ class Inputs:
         queries = study.queries.values()
         self._sizes = {name: sizes for it in queries for name, sizes in it.inputs.items()}
         self._manifest = study.manifest
-        self._patch_failed = False
+        self._patch_failure: Exception | None = None
         self._held: dict[str, PublicInput] = {}
         self._arriving: dict[str, tuple[Array, int, blake3]] = {}
         self._patches: deque[Patch] = deque()  # Those that wait to be applied, in order.
@@ -72,7 +71,7 @@ class Inputs:
         """Drop an input that is about to come whole, with any patches for it."""
         self._held.pop(name, None)
         if name == "model":
-            self._patch_failed = False
+            self._patch_failure = None
             self._patches.clear()
             if self._patching:
                 self._patching.cancel()
@@ -81,21 +80,21 @@ class Inputs:
     async def _apply_patches(self) -> None:
         while self._patches:
             patch, held = self._patches.popleft(), self._held.pop("model", None)
-            size = self._manifest.weight_count
-            if held and (patched := await off_loop(size, self._patched, held, patch)):
-                self._held["model"] = patched
-            elif held:
-                self._patch_failed = True
+            try:
+                if held:
+                    size = self._manifest.weight_count
+                    self._held["model"] = await off_loop(size, self._patched, held, patch)
+            except Exception as error:
+                self._patch_failure = error
             self._changed.set()
 
-    def _patched(self, held: PublicInput, patch: Patch) -> PublicInput | None:
-        """The model that a patch names, or None if it does not give that one."""
+    def _patched(self, held: PublicInput, patch: Patch) -> PublicInput:
+        """The model that a patch names. Raises ProtocolError if it does not give that one."""
         if held.digest == patch.base:
-            with contextlib.suppress(ProtocolError):
-                model = apply_patch(FlatModel(self._manifest, held.data), patch.data)
-                if (patched := PublicInput.of("model", model.data)).digest == patch.digest:
-                    return patched
-        return None
+            model = apply_patch(FlatModel(self._manifest, held.data), patch.data)
+            if (patched := PublicInput.of("model", model.data)).digest == patch.digest:
+                return patched
+        raise ProtocolError("a patch did not give the model that it named")
 
     async def named(self, wanted: Iterable[Input]) -> list[PublicInput]:
         """Wait for the very bytes whose digests a plan names."""
@@ -103,8 +102,8 @@ class Inputs:
             found = [(item, self._held.get(item.name)) for item in wanted]
             if all(held and held.digest == item.digest for item, held in found):
                 return [held for _, held in found if held]
-            if self._patch_failed:  # The coordinator answers a failure with the whole model.
-                self._patch_failed = False
-                raise ProtocolError("a patch did not give the model that it named")
+            if failure := self._patch_failure:  # The coordinator answers with the whole model.
+                self._patch_failure = None
+                raise failure
             self._changed.clear()
             await self._changed.wait()

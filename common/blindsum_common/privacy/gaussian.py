@@ -3,7 +3,8 @@
 The area under the density is cut into layers of equal area. A value is a uniform point along a
 random layer. Nearly all such points lie under the next layer too, and so under the density. The
 few others are settled exactly, so the law is that of NumPy's sampler, which is the same method with
-fewer layers: 52 bits and a sign for each value, and a tail that is never cut.
+fewer layers: 52 bits and a sign for each value. As there, the tail ends only where uniform
+float64 values run out, beyond 12 deviations.
 """
 
 import functools

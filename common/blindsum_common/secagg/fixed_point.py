@@ -102,7 +102,7 @@ def _too_long(part: Array, segment: SegmentLayout, plan: Plan, slack: float) -> 
     """Whether its norm is more than clipped vectors, their noise and their rounding can give."""
     if segment.l2_sensitivity == math.inf:
         return False
-    # With noise, the limit is the bound times the most units, and ten deviations.
+    # With noise, the limit is the bound times the most units, and nine deviations.
     most = segment.limit if segment.noise else segment.l2_sensitivity * (1 + 1e-6)
     noise = segment.noise * math.sqrt(shares_added(plan))
     most += math.sqrt(len(part)) * (noise + len(plan.roster) * segment.step)

@@ -53,6 +53,7 @@ class BaseRunner(ABC):
         self._folder = setup.folder
         self._summary = setup.summary  # As last saved.
         self._noise_sharing = setup.summary.noise_sharing  # Saved with the next change.
+        self._answers: Mapping[str, object] = {}
         self._save = setup.save
         self._saving_summary = threading.Lock()
         self._log = setup.log
@@ -135,10 +136,14 @@ class BaseRunner(ABC):
 
     def _record(self, *records: RoundRecord, **changes: object) -> None:
         """Save the summary, if it has changed, with the sites' latest answers."""
-        self._commit(self._answers() | changes, *records)
+        self._note_answers()
+        self._commit(changes, *records)
 
-    def _answers(self) -> dict[str, object]:
-        """The fields of the summary that follow from what the sites have said."""
+    def _note_answers(self) -> None:
+        """Keep the summary's fields that follow from what the sites have said, for the next save.
+
+        This runs on the event loop, so a round that a thread stores later has the newest answers.
+        """
         before, states = self._summary, self.cohort.sites
         accepted = {site for site, state in states.items() if state.says(DECISION_ACCEPTED)}
         # A site without the dataset is news only if the job asked for that site.
@@ -154,7 +159,7 @@ class BaseRunner(ABC):
             and ((shown := session.catalogue).organisation or shown.country)
         }
         earlier = {s: why for s, why in before.refusals.items() if s not in accepted}
-        return {
+        self._answers = {
             "accepted": sorted(accepted | set(before.accepted)),
             "refusals": earlier | refusals,
             "organisations": before.organisations | declared,
@@ -166,7 +171,8 @@ class BaseRunner(ABC):
         with self._saving_summary:
             if records and self._summary.ended:
                 return False
-            summary = self._summary.model_copy(update={"epsilon": self._epsilon(), **changes})
+            changes = {"epsilon": self._epsilon(), **self._answers, **changes}
+            summary = self._summary.model_copy(update=changes)
             if summary != self._summary:
                 self._save(summary, *records)
                 self._summary = summary

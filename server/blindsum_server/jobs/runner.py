@@ -128,9 +128,8 @@ class Runner(BaseRunner):
         history = self._collector.history().model_dump_json()
         checkpoint = Checkpoint(self._algorithm.save(self._state), history)
         changes = {"sites": sorted({*self._summary.sites, *ended.sites}), **ended.summary}
-        store = functools.partial(
-            self._store, number, checkpoint, record, self._answers() | changes
-        )
+        self._note_answers()
+        store = functools.partial(self._store, number, checkpoint, record, changes)
         self._saving = asyncio.get_running_loop().run_in_executor(None, store)
         if record is None:
             await self._saved()
@@ -160,13 +159,14 @@ class Runner(BaseRunner):
         changes: Mapping[str, object],
     ) -> None:
         """Store a round, on a thread beside the next sum. It is finished, and logged, only then."""
+        earlier_best = self._summary.kept_round
         if record is None and not self._summary.ended:
             # The checkpoint takes the place of one that is in use, and may no longer hold these.
             self._commit(changes)
         self._folder.save(number, checkpoint)
         if record and self._commit({**changes, "rounds": number}, record):
             self._log.info(record.line(self._summary.rounds_planned), **record.model_dump())
-        self._folder.prune(self._summary.rounds, self._summary.kept_round)
+        self._folder.prune(self._summary.rounds, self._summary.kept_round, earlier_best)
 
     async def _saved(self) -> None:
         """Wait until the last round is stored."""

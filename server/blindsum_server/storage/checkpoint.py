@@ -77,9 +77,15 @@ class JobFolder:
         best = [self._file("best", best_round)] if best_round else []
         return [self._file("round", round), *best, *filter(Path.exists, [self.frozen])]
 
-    def prune(self, round: int, best_round: int | None) -> None:
-        """Delete what is not needed. Later rounds stay, since a standby may have written them."""
-        for path in set(self.path.iterdir()).difference(self.needed(round, best_round)):
+    def prune(self, round: int, *best_rounds: int | None) -> None:
+        """Delete all but this round's files, the last one's, and these best models.
+
+        The last round's may be in use by a fetch. Later rounds stay, since a standby may have
+        written them.
+        """
+        kept = {self._file("round", round - 1)}
+        kept.update(path for best in best_rounds for path in self.needed(round, best))
+        for path in set(self.path.iterdir()) - kept:
             number = path.stem.rpartition("-")[2]
             if path.name.startswith(".") or not number.isdecimal() or int(number) <= round:
                 path.unlink(missing_ok=True)

@@ -145,7 +145,7 @@ def test_sampled_sites_keep_within_their_limit_of_rounds(tmp_path):
     assert [record["sites"] for record in federation.rounds] == [4] * 12
     assert [len(federation.uploads(site)) for site in rows] == [6] * 8
     assert len({tuple(record["participants"]) for record in federation.rounds}) > 2
-    assert summary.epsilon == pytest.approx(3.0, abs=0.01)
+    assert summary.epsilon == pytest.approx(2.76, abs=0.01)  # Its spare round was not needed.
 
 
 def test_a_job_whose_sites_retire_ends_well_with_its_model(tmp_path):

@@ -132,7 +132,7 @@ def test_the_ring_widens_and_then_refuses_rather_than_round_coarsely():
     assert lay_out(study, [1000] * 3, noise_multiplier=1).bits == 32
     assert lay_out(study, [10**9] * 3, noise_multiplier=1).bits == 64
     with pytest.raises(ProtocolError, match="too fine"):
-        lay_out(study, [10**9] * 3, noise_multiplier=1e-9)
+        lay_out(study, [10**9] * 3, noise_multiplier=1e-12)
 
 
 def test_the_limit_allows_for_more_validation_units_than_declared_ones():

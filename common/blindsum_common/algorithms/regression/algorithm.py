@@ -21,7 +21,7 @@ from blindsum_common.algorithms.regression.estimates import (
     estimates_file,
 )
 from blindsum_common.algorithms.regression.families import Family, Linear, Logistic, Poisson
-from blindsum_common.algorithms.regression.fitting import Fitting
+from blindsum_common.algorithms.regression.fitting import LOST_STEPS, Fitting
 from blindsum_common.algorithms.regression.task import ModelTask, RegressionTask
 from blindsum_common.algorithms.studies.base import StudyAlgorithm
 from blindsum_common.algorithms.studies.grouping import SITE, Grouping
@@ -74,7 +74,7 @@ class ModelAlgorithm(StudyAlgorithm[ModelTaskT]):
             and state
             and (after := self.fitting.without(state, step))
         ):
-            return after, Findings(summary=self._summary(after))
+            return after, Findings(summary=self._summary(after), warnings={"steps": LOST_STEPS})
         return super().without(state, step, why)
 
     def results(self, saved: Saved) -> Mapping[str, bytes]:

@@ -40,6 +40,10 @@ from blindsum_common.secagg.aggregate import Aggregate
 
 APPROACH, ESTIMATE = "regression steps", "final regression steps"
 MOST_SUMS = 30
+LOST_STEPS = (
+    "a sum failed after sites had paid for it, so the fit took fewer steps than planned. Its "
+    "intervals allow for that, and are wider"
+)
 _APPROACH_STEPS, _FINAL_STEPS, _FEWEST_FINAL_STEPS = 7, 6, 3
 _WHITEN_AFTER = 1, 3, _APPROACH_STEPS
 # Shares of the fit's budget. The last steps get the rest.

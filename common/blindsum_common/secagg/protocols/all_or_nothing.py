@@ -14,6 +14,7 @@ cancel in the sum of all the uploads. `masking` has the threshold form, which su
 * A dropout wastes the others' release. The repeat is a new sum, which they pay for, with a fresh
   sample and fresh noise. Without that noise the server could hold one upload back, repeat the sum
   without its sender, and subtract the two totals. So this form is refused without DP.
+  Where the worker adds the noise, as in local DP-SGD, each run has the whole of it afresh.
 """
 
 from blindsum_common.arrays import Array
