@@ -16,6 +16,7 @@ from trial import HERE, Trial
 
 sys.path += [str(HERE.parent), str(HERE.parents[1] / "tests")]
 from harness import EXAMPLES, module, write_rows
+
 from support.relay import Relay
 
 BASELINE = "53b5b1b"

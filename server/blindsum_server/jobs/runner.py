@@ -68,9 +68,8 @@ class Runner(BaseRunner):
             await self._saved()
             self._state, findings = self._algorithm.without(self._state, step, error)
             # A round that never began must not hold back the new state.
-            return await self._report(
-                step.round if findings.ends_round else self._finished, findings
-            )
+            await self._report(step.round if findings.ends_round else self._finished, findings)
+            return
         self._noise_sharing = noise_sharing.with_aggregate(
             self._noise_sharing, aggregate, self.cohort
         )

@@ -70,6 +70,11 @@ def test_the_clipped_sum_is_that_of_a_loop(rig, monkeypatch, setup, hidden, priv
 
 
 LAYER = """
+def edited(layer, **changes):
+    for name, value in changes.items():
+        setattr(layer, name, nn.Parameter(torch.rand(value) / 9) if name == "weight" else value)
+    return layer
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
@@ -118,6 +123,10 @@ SMALL_CONVOLUTIONS = [
         ("nn.Conv2d(8, 32, 3)", (8, 3, 3), "x", OuterProducts),
         ("nn.Conv3d(8, 64, (2, 3, 2), dilation=(2, 1, 1))", (8, 4, 4, 3), "x", OuterProducts),
         *((*case, Kernels) for case in SMALL_CONVOLUTIONS),
+        ("edited(nn.Conv2d(3, 8, 7, 4, 2), padding=(3, 3))", (3, 32, 32), "x", Kernels),
+        ("edited(nn.Conv2d(3, 8, 3, 2), weight=(8, 1, 4, 4))", (1, 8, 8), "x", Kernels),
+        ("edited(nn.Conv2d(3, 8, 3, padding='same'), dilation=2)", (3, 8, 8), "x", Kernels),
+        ("nn.Conv2d(3, 4, (2, 3), padding='same')", (3, 5, 4), "x", Kernels),
         ("nn.Conv2d(8, 32, 3)", (8, 26, 26), "x", None),
         ("nn.Conv2d(16, 48, 3, groups=2)", (16, 3, 4), "x", None),
         ("nn.Embedding(200, 8)", (2, 6), "x", TableRows),
@@ -284,3 +293,12 @@ def test_a_tensor_dataset_read_at_once_gives_what_its_examples_give_one_by_one(r
     """
     at_once, one_by_one = (rig.site(rows, it, RECORD).train() for it in (body, ""))
     np.testing.assert_allclose(at_once, one_by_one, atol=1e-5)
+
+
+@pytest.mark.parametrize("pool", [nn.functional.max_pool2d, torch.max_pool2d])
+def test_pooling_that_could_reach_a_neighbour_is_never_batched(pool):
+    images = torch.ones(1, 1, 2, 2)
+    with per_example._WithinEachExample():
+        assert pool(images, 2, 1, 1, 1).shape == (1, 1, 3, 3)
+        with pytest.raises(IndexError, match="padding"):
+            pool(images, 2, 1, 1, 3)

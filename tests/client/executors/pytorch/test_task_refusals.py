@@ -18,6 +18,8 @@ UNCOVERED = """
             "bare": nn.BatchNorm1d(6, affine=False, track_running_stats=False),
             "instance": nn.InstanceNorm2d(3, track_running_stats=True),
             "words": nn.Embedding(3, 2, max_norm=1),
+            "pool": nn.MaxPool2d(2, 1, 1, 3),
+            "fine pool": nn.MaxPool2d(3, 2, 1),
             "fine": nn.InstanceNorm2d(3),
         })
     def data(self, path) -> torch.utils.data.DataLoader: ...
@@ -59,6 +61,7 @@ def test_all_that_privacy_cannot_cover_is_listed(rig):
         "bare (BatchNorm1d)",
         "track_running_stats=False",
         "max_norm=None",
+        "pool (MaxPool2d)",
         "Task.train",
         "custom sampler",
     ):

@@ -8,9 +8,11 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.modules.pooling import _MaxPoolNd
 from torch.utils.data import DataLoader, IterableDataset
 
 from blindsum_client.executors.pytorch.checks.behaviour import TaskChecker, needs_behaviour_checks
+from blindsum_client.executors.pytorch.model.pooling import may_miss_the_input
 from blindsum_client.executors.pytorch.model.roles import build_manifest
 from blindsum_common.algorithms.training.queries import assesses
 from blindsum_common.errors import InputError
@@ -102,6 +104,8 @@ def _layer_problems(model: nn.Module) -> Iterator[str]:
             yield f"{what} keeps statistics of the data. Give it track_running_stats=False."
         elif isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
             yield f"{what} rewrites the rows that the data look up. Give it max_norm=None."
+        elif isinstance(layer, _MaxPoolNd) and may_miss_the_input(layer.padding, layer.dilation):
+            yield f"{what} can reach into the next example. Pad before it, and give it padding=0."
         elif isinstance(layer, torch.jit.ScriptModule | nn.DataParallel):
             yield f"{what} hides its layers from these checks. Use the plain module."
 

@@ -1,18 +1,28 @@
-"""Max pooling with the channels last in memory, the only layout that torch's CPU kernel vectorises.
+"""Making max pooling fast, and telling the settings under which it is unsafe.
 
-Pooling can take a quarter of a small convolutional network's time. In that layout it is about three
-times as fast, with both copies, and gives the same values.
+Pooling can take a quarter of a small convolutional network's time. Torch's CPU kernel vectorises
+only with the channels last in memory. In that layout it is about three times as fast, with both
+copies, and gives the same values.
 """
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 # With fewer channels there is too little to vectorise.
 _FEWEST_CHANNELS = 8
+
+
+def may_miss_the_input(padding: Any, dilation: Any) -> bool:
+    """Whether a window could lie wholly in the padding.
+
+    Torch then gives it an index outside the input, so its gradient goes to another example.
+    """
+    return bool(((np.array(padding) > 0) & (np.array(dilation) > 1)).any())
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -100,11 +101,12 @@ class Ghost:
                 padded = indices == layer.padding_idx % len(layer.weight)
                 vectors = vectors.masked_fill(padded[:, :, None], 0)
             return TableRows.of(indices, vectors, len(layer.weight))
-        channels = -1 - len(layer.kernel_size)
+        _, depth, *kernel = layer.weight.shape
+        channels = -1 - len(kernel)
         patches = _patches(layer, inputs.reshape(-1, *inputs.shape[channels:]))
         return (OuterProducts if self.is_cheaper else Kernels).of(
             outputs.movedim(channels, -1).reshape(shape),
-            patches.reshape(*shape[:2], *layer.kernel_size, layer.in_channels),
+            patches.reshape(*shape[:2], *kernel, depth),
         )
 
 
@@ -114,14 +116,32 @@ def _patches(layer: Convolution, images: Tensor) -> Tensor:
     Long runs of memory are several times faster to copy. So the channels go last, and the windows
     are cut along one dimension at a time, each from a copy in which it is a single run.
     """
-    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    padded = functional.pad(images, layer._reversed_padding_repeated_twice, mode)
-    patches, last = padded.movedim(1, -1), len(layer.kernel_size)
-    geometry = [*zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)]
+    kernel = layer.weight.shape[2:]
+    strides, dilations = _by_dimension(layer, layer.stride), _by_dimension(layer, layer.dilation)
+    patches, last = _padded(layer, images).movedim(1, -1), len(kernel)
+    geometry = [*zip(kernel, strides, dilations, strict=True)]
     for size, stride, dilation in reversed(geometry):
         windows = patches.contiguous().unfold(last, dilation * (size - 1) + 1, stride)
         patches = windows[..., ::dilation].movedim(-1, last + 1).movedim(last, 1)
     return patches
+
+
+def _padded(layer: Convolution, images: Tensor) -> Tensor:
+    """Pad as the layer's `forward` does, from the same attributes, since a task may edit them."""
+    if layer.padding_mode != "zeros":
+        return functional.pad(images, layer._reversed_padding_repeated_twice, layer.padding_mode)
+    if layer.padding == "same":
+        sizes = zip(layer.weight.shape[2:], _by_dimension(layer, layer.dilation), strict=True)
+        totals = [dilation * (size - 1) for size, dilation in sizes]
+    else:
+        given = 0 if layer.padding == "valid" else layer.padding
+        totals = [2 * each for each in _by_dimension(layer, given)]
+    sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+    return functional.pad(images, sides)
+
+
+def _by_dimension(layer: Convolution, setting: Any) -> list[int]:
+    return [*map(int, np.broadcast_to(setting, layer.weight.dim() - 2))]
 
 
 def choose(

@@ -30,7 +30,7 @@ from blindsum_client.executors.pytorch.model.batches import (
     to_device,
 )
 from blindsum_client.executors.pytorch.model.generators import global_marks
-from blindsum_client.executors.pytorch.model.pooling import fast_max_pooling
+from blindsum_client.executors.pytorch.model.pooling import fast_max_pooling, may_miss_the_input
 from blindsum_client.executors.pytorch.model.scratch import Measure, ScratchModel
 from blindsum_client.executors.pytorch.training import ghost
 from blindsum_client.executors.pytorch.training.blocks import Block, Dense
@@ -63,17 +63,23 @@ def gradients(context: TrainingContext) -> "PerExampleGradients":
     )
 
 
-class _SharedTablesOnly(TorchFunctionMode):
-    """Fails under `vmap` if an embedding table is computed from the example.
+class _WithinEachExample(TorchFunctionMode):
+    """Fails under `vmap` at a call whose indices could reach a neighbouring example.
 
-    `vmap` joins such tables end to end, so an index out of range would reach a neighbour's.
+    That is a lookup in an embedding table that is computed from the example, since `vmap` joins
+    such tables end to end, and max pooling with a window that may miss its input.
     """
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if "embedding" in getattr(func, "__name__", ""):
+        name = getattr(func, "__name__", "")
+        if name.startswith("max_pool"):
+            given = dict(zip(("padding", "dilation"), args[3:], strict=False)) | kwargs
+            if may_miss_the_input(given.get("padding", 0), given.get("dilation", 1)):
+                raise IndexError("a window may lie wholly in the padding")
+        if "embedding" in name:
             for value in (*args, *kwargs.values()):
                 if isinstance(value, torch.Tensor) and value.is_floating_point():
                     value.detach()[:1].sum().item()  # Raises if it differs between examples.
@@ -166,7 +172,7 @@ class PerExampleGradients:
                 if (method := self._vectorised(blank)).most_slots > 1:
                     before = self._generator_states()
                     # Also as it will really run, since a mode turns off some of torch's fast paths.
-                    for mode in (_SharedTablesOnly(), contextlib.nullcontext()):
+                    for mode in (_WithinEachExample(), contextlib.nullcontext()):
                         with mode:
                             self._together(method, 1, blank, np.arange(1))
                     if self._generator_states() == before:
