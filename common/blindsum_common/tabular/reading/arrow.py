@@ -47,7 +47,8 @@ class Cells(Sequence[str]):
         return len(self.array)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(np.array(self.distinct.to_pylist(), object)[self.places].tolist())
+        texts: list[str] = np.array(self.distinct.to_pylist(), object)[self.places].tolist()
+        return iter(texts)
 
     @overload
     def __getitem__(self, index: int) -> str: ...
