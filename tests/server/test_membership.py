@@ -12,10 +12,8 @@ from blindsum_client.folder import MemberFolder
 from blindsum_common.membership.identity import fingerprint
 from support.bookkeeping import command
 from support.in_process import Federation
-from support.real import RealFederation, blindsum, eventually
+from support.real import LONG, RealFederation, blindsum, eventually
 from support.studies import table_study, write_table
-
-LONG = {"training.rounds": 100_000, "training.validation": 0}
 
 
 def next_participants(federation, job_id, wanted):

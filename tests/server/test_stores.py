@@ -21,12 +21,11 @@ from blindsum_common.storage.database import open_database
 from blindsum_server.storage.checkpoint import Checkpoint, JobFolder
 from blindsum_server.storage.store import MIGRATIONS
 from support.in_memory_sum import make_study
-from support.real import NO_PRIVACY, RealFederation, blindsum, eventually
+from support.real import LONG, NO_PRIVACY, RealFederation, blindsum, eventually
 from support.relay import Relay
 from support.studies import table_study, vector_study
 
 pytestmark = pytest.mark.xdist_group("stores")
-LONG = {"training.rounds": 100_000, "training.validation": 0}
 
 
 def goes_on(federation, job_id):

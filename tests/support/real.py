@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
 
+import psutil
 import safetensors.numpy
 
 from blindsum.cli.main import app
@@ -26,6 +28,8 @@ from blindsum_server.membership.registry import Registry
 from blindsum_server.storage.store import open_store
 
 NO_PRIVACY = "allow_no_privacy = true\n"
+
+LONG = {"training.rounds": 100_000, "training.validation": 0}
 
 COMMAND = [sys.executable, "-m", "blindsum"]
 
@@ -149,6 +153,8 @@ class RealFederation:
         if code := Study.parse("job", submission.package).code_hash:
             for policy in self.root.glob("*/policy.toml"):
                 Approvals(MemberFolder(policy.parent).approvals).approve(code)
+        if submission.job.training.rounds == LONG["training.rounds"]:
+            self.lower_priority()
         job_id = CoordinatorClient(self.lead).submit(submission)
         if submission.job.vertical:
             submission.package.submitter = "lead"
@@ -156,6 +162,14 @@ class RealFederation:
             for policy in self.root.glob("*/policy.toml"):
                 Approvals(MemberFolder(policy.parent).approvals).approve(whole)
         return job_id
+
+    def lower_priority(self):
+        """Keep the daemons of a job that never ends from starving commands and other tests."""
+        for name, process in self.processes.items():
+            if not (self.root / name / "server.toml").exists():
+                for thread in psutil.Process(process.pid).threads():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.setpriority(os.PRIO_PROCESS, thread.id, 7)
 
     def until(self, job_id, condition=lambda summary: summary.ended):
         for _, summary in CoordinatorClient(self.lead).watch(job_id):

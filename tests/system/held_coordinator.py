@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from blindsum.cli.main import main
+from blindsum_common.secagg import layout
 from blindsum_common.secagg.protocols.aggregator import Aggregator
 from blindsum_common.secagg.protocols.masking import MaskingAggregator
 from blindsum_server.aggregation.secagg_round import SecAggRound
@@ -48,6 +49,15 @@ def note_upload(aggregator, site, contribution):
                 file.write(json.dumps([site, plan.number, noise]) + "\n")
 
 
+def suits_all_or_nothing(*given, suits=layout.suits_all_or_nothing):
+    """Choose the threshold form while the step to be held at is one that only that form has."""
+    with contextlib.suppress(FileNotFoundError):
+        if (ROOT / "hold").read_text().startswith(("shares", "all dealt", "agreement", "opening")):
+            return False
+    return suits(*given)
+
+
+layout.suits_all_or_nothing = suits_all_or_nothing
 before(SecAggRound, "_gather_keys", lambda _: reach("keys"))
 before(SecAggRound, "_close_phase", lambda _, aggregator: reach(aggregator.phase))
 before(MaskingAggregator, "_shares_for", lambda it, _: len(it.present) == 4 and reach("all dealt"))

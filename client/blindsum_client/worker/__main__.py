@@ -11,6 +11,7 @@ import numpy as np
 from blindsum_client.executors.interface import Executor, Failure, WorkError
 from blindsum_client.worker.mapping import MappedFile
 from blindsum_client.worker.wire import Call, Reply
+from blindsum_common.runtime.allocator import importing
 
 
 def main() -> None:
@@ -22,12 +23,14 @@ def main() -> None:
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(calls, lines), daemon=True).start()
 
-    from blindsum_client.executors.factory import make_executor
-
     call = Call.model_validate_json(lines.get())
     if call.setup is None:
         raise ValueError("the first call brings the setup")
-    executor, files = make_executor(call.setup), [*map(MappedFile, call.files)]
+    with importing():
+        from blindsum_client.executors.factory import make_executor
+
+        executor = make_executor(call.setup)
+    files = [*map(MappedFile, call.files)]
     while True:
         replies.write(_answer(executor, call, *files).model_dump_json().encode() + b"\n")
         replies.flush()

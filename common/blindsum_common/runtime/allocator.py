@@ -1,7 +1,10 @@
-"""Keeping glibc from handing each message's memory back to the kernel, only to ask for it again."""
+"""Keeping the allocator and the garbage collector from doing needless work."""
 
+import contextlib
 import ctypes
+import gc
 import platform
+from collections.abc import Iterator
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
@@ -16,3 +19,17 @@ def fix_malloc_thresholds() -> None:
         mallopt(_MMAP_THRESHOLD, 8 * 2**20)
         mallopt(_TRIM_THRESHOLD, 32 * 2**20)
         mallopt(_ARENA_MAX, 2)  # Each thread's arena would keep its own reserve.
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Spare the garbage collector from searching a process's libraries, now and later.
+
+    It would take a quarter of the time that they need to load. Use this only as a process starts.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -11,6 +11,7 @@ from blindsum.cli import datasets
 from blindsum.cli.options import BackupFile, BackupOut, Folder, JobId, Json, JsonLog
 from blindsum.terminal import say, table, warn
 from blindsum_common.errors import InputError
+from blindsum_common.runtime.allocator import importing
 
 app = Typer(help="Join a federation, and run a site.", no_args_is_help=True)
 
@@ -54,9 +55,10 @@ def join(
 @app.command()
 def run(folder: Folder, json: JsonLog = False) -> None:
     """Run the site's daemon until stopped. It only dials out."""
-    from blindsum_client.daemon.run import run_daemon
-    from blindsum_client.folder import MemberFolder
-    from blindsum_common.runtime.log import make_log
+    with importing():
+        from blindsum_client.daemon.run import run_daemon
+        from blindsum_client.folder import MemberFolder
+        from blindsum_common.runtime.log import make_log
 
     asyncio.run(run_daemon(MemberFolder(folder), make_log(sys.stdout, json=json)))
 

@@ -1,5 +1,7 @@
 """The `blindsum` command. Each subcommand imports what it needs, so that all start quickly."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -47,6 +49,7 @@ def _options(
 def main() -> None:
     # gRPC's own log lines would repeat, in its words, what our errors say.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    atexit.register(gc.freeze)  # A last search for garbage would add a third of a second.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)

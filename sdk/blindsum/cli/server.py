@@ -12,6 +12,7 @@ from blindsum.cli.options import BackupFile, BackupOut, Folder, JsonLog
 from blindsum.terminal import say
 from blindsum_common.errors import InputError
 from blindsum_common.membership.identity import Role
+from blindsum_common.runtime.allocator import importing
 
 app = Typer(help="Run a federation's coordinator.", no_args_is_help=True)
 
@@ -46,9 +47,10 @@ def init(
 @app.command()
 def run(folder: Folder, json: JsonLog = False) -> None:
     """Serve sites and jobs until stopped, logging a line for each round."""
-    from blindsum_common.runtime.log import make_log
-    from blindsum_server.api.serve import serve
-    from blindsum_server.folder import ServerFolder
+    with importing():
+        from blindsum_common.runtime.log import make_log
+        from blindsum_server.api.serve import serve
+        from blindsum_server.folder import ServerFolder
 
     asyncio.run(serve(ServerFolder(folder), make_log(sys.stdout, json=json)))
 

@@ -127,11 +127,13 @@ def test_a_mixed_roster_has_the_noise_that_is_reported(
     for name in [*federation.folders][:unconfirmed]:
         federation.folders[name].pins.unlink()
     summary = federation.run()
-    factor = math.sqrt(unconfirmed + (7 - unconfirmed) / 4)
+    honest = 6 if overrides else 4  # From four rounds on, a sum is all or nothing.
+    factor = math.sqrt(unconfirmed + (7 - unconfirmed) / honest)
     last = totals[-1]["weights"]
     assert last.values[:WIDTH].std() == pytest.approx(1.7 * CLIP * factor, rel=0.03)
     assert last.noise == pytest.approx(1.7 * CLIP * factor)
-    assert summary.noise_sharing.extra_noise == pytest.approx(factor / math.sqrt(7 / 4), abs=1e-3)
+    extra = factor / math.sqrt(7 / honest)
+    assert summary.noise_sharing.extra_noise == pytest.approx(extra, abs=1e-3)
     assert "repeating" not in federation.log("coordinator")
 
 

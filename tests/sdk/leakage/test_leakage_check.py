@@ -111,6 +111,9 @@ def weaken_local_steps(monkeypatch):
         def normal(self, mean, deviation, count):
             return secret_generator().normal(mean, deviation / 100, count)
 
+        def standard_normal(self, out):
+            out[:] = self.normal(0, 1, len(out))
+
     for module in dp_sgd, local_training:
         monkeypatch.setattr(module, "secret_generator", Quiet)
 
