@@ -47,6 +47,9 @@ def note_upload(aggregator, site, contribution):
             with (ROOT / "uploads").open("a") as file:
                 noise = dict(zip(plan.queries, plan.noise_multipliers, strict=False))
                 file.write(json.dumps([site, plan.number, noise]) + "\n")
+            # Under DP the ring is so narrow that an upload is one chunk.
+            if noise and len(aggregator.waiting) < len(aggregator.present):
+                reach("mid-upload")
 
 
 def suits_all_or_nothing(*given, suits=layout.suits_all_or_nothing):

@@ -32,7 +32,7 @@ VICTIMS = ["coordinator", "link", "daemon", "worker"]
 SITES = "abcd"
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300 + 20 * EVENTS)]
 
-# Wide enough for an upload of two chunks at 16 bits, with shuffling and dropout to reproduce.
+# Wide enough for an upload of two chunks, with shuffling and dropout to reproduce.
 TASK = """
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ import blindsum
 
 class Mine(blindsum.Task):
     def model(self):
-        layers = torch.nn.Linear(8, 27000), torch.nn.Dropout(0.1), torch.nn.Linear(27000, 1)
+        layers = torch.nn.Linear(8, 14000), torch.nn.Dropout(0.1), torch.nn.Linear(14000, 1)
         return torch.nn.Sequential(*layers)
     def data(self, path):
         return torch.utils.data.TensorDataset(torch.from_numpy(np.load(path)).float())
