@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import resource
 import subprocess
 import sys
 import tarfile
@@ -105,14 +104,14 @@ def hospitals(trial: Trial, release: Release, source: Path, unit: str) -> float:
     data = write_rows(trial.folder / "all.csv", [names, *training])
     words = ["simulate", JOB, "--data", data, "--split", "column:HOSPNUM"]
     words += ["--set", f"training.rounds={trial.rounds}", "--set", f"privacy.unit={unit}"]
-    began = _children_seconds()
-    release.run(*words, "--out", trial.folder / "results")
+    command = release.command(*words, "--out", trial.folder / "results")
+    with (trial.folder / "0.log").open("w") as log:
+        environment = os.environ | release.environment | {"OMP_NUM_THREADS": "1"}
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        _, status, used = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{release.program} failed:\n{trial.log(0)[-3000:]}")
     _require_whole(trial.folder / "results", trial.sites)
-    return _children_seconds() - began
-
-
-def _children_seconds() -> float:
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
     return used.ru_utime + used.ru_stime
 
 

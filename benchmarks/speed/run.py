@@ -7,6 +7,7 @@ import sys
 import tempfile
 import venv
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -124,18 +125,25 @@ def tables(_: Path) -> None:
 
 def stroke(peers: Path, source: Path) -> None:
     header("Work", "Seconds", f"Those of {releases.BASELINE}", "Ratio")
-    relayed = partial(releases.stroke_job, delay=STROKE_DELAY)
-    private, plain = (partial(releases.hospitals, unit=unit) for unit in ("record", "none"))
-    for name, work, sites, count in [
-        ("The default job, through a relay", relayed, 8, 0),
-        ("Each hospital as a site, 30 rounds", private, HOSPITALS, 30),
-        ("The same without DP, 10 rounds", plain, HOSPITALS, 10),
-    ]:
-        now, before = (
-            measure(partial(work, release=release, source=source), sites, 0, count)
-            for release in releases.both(peers)
-        )
+    both = releases.both(peers)
+
+    def compare(name: str, now: float, before: float) -> None:
         row(name, f"{now:.0f}", f"{before:.0f}", f"{now / before:.2f}")
+
+    relayed = partial(releases.stroke_job, source=source, delay=STROKE_DELAY)
+    seconds = (measure(partial(relayed, release=release), 8, 0, 0) for release in both)
+    compare("The default job, through a relay", *seconds)
+    # These are processor seconds, so two can run at once.
+    with ThreadPoolExecutor(2) as pool:
+        runs = {}
+        for unit, count in (("record", 30), ("none", 10)):
+            work = partial(releases.hospitals, source=source, unit=unit)
+            runs[f"{HOSPITALS} hospitals, {count} rounds, privacy unit {unit}"] = [
+                pool.submit(measure, partial(work, release=release), HOSPITALS, 0, count)
+                for release in both
+            ]
+        for name, pair in runs.items():
+            compare(name, *(run.result() for run in pair))
 
 
 def _compare(shape: str, name: str, ours: Figures, theirs: Figures) -> None:

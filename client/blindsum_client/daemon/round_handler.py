@@ -146,8 +146,9 @@ class RoundHandler:
             is_update = self._study.queries[requests[0].query].update is not None
             if is_update:
                 self._take_round()
-            # However short the vector, the ledger must reach the disk.
-            pieces = await asyncio.to_thread(self._release, plan, vector, inputs, is_update)
+            release = partial(self._release, plan, vector, inputs, is_update)
+            # The ledger must reach the disk. Simulated sites take turns, so they need no thread.
+            pieces = await asyncio.to_thread(release) if self._context.timers else release()
             chunks = fixed_point.chunks(pieces, client.stride)
             training = self._study.job.training
             if is_update and (training.keep_local or training.keep_optimizer_state):

@@ -86,6 +86,8 @@ class SimulatedFederation:
         engine = open_store(self.server)
         registry = Registry(self.server, engine)
         self.analyst = enrol(registry, root / "analyst", ANALYST, "analyst")
+        Ledger(self.analyst.ledger).close()  # Copying one is much faster than migrating each.
+        self._empty_ledger = self.analyst.ledger.read_bytes()
         self.sites = {}
         for index, name in enumerate(job.sites or []):
             self.sites[name] = enrol(registry, root / f"site-{index}", name, "site")
@@ -140,6 +142,7 @@ class SimulatedFederation:
             registration = Registration(form=settle_for(path, named, self._options).form)
         if registration.form and (schema := job.schema_at(name)):
             require_dates(path, Program.of(schema), registration.form)
+        write_file(site.ledger, self._empty_ledger)
         ledger, budget = Ledger(site.ledger), (epsilon, job.privacy.delta)
         ledger.add(
             Dataset(job.dataset, str(path.absolute()), self._person, None, *budget, registration)

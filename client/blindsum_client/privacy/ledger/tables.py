@@ -1,6 +1,7 @@
 """Reading and writing the rows of a ledger's database, inside the caller's transaction."""
 
 import dataclasses
+import threading
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,16 +11,19 @@ from blindsum_client.datasets.registration import Registration
 from blindsum_client.privacy.ledger.budget import Budget
 from blindsum_client.privacy.ledger.entries import Account, Dataset, Gap
 
+# All upgraded ledgers have the same tables, so a process reads them from the first that it opens.
+_SCHEMA, _READING_SCHEMA = sa.MetaData(), threading.Lock()
+
 
 class Tables:
     """Converts between the ledger's database rows and its dataclasses."""
 
     def __init__(self, engine: sa.Engine) -> None:
-        metadata = sa.MetaData()
-        self._datasets, self._accounts, self._fingerprints, self._gaps = (
-            sa.Table(name, metadata, autoload_with=engine)
-            for name in ("datasets", "accounts", "fingerprints", "gaps")
-        )
+        with _READING_SCHEMA:
+            self._datasets, self._accounts, self._fingerprints, self._gaps = (
+                sa.Table(name, _SCHEMA, autoload_with=engine)
+                for name in ("datasets", "accounts", "fingerprints", "gaps")
+            )
         # Built once, since every release runs both.
         chosen = self._accounts.c.job_id == sa.bindparam("job")
         self._read = self._accounts.select().where(chosen)
