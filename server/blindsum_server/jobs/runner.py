@@ -52,6 +52,9 @@ class Runner(BaseRunner):
                 del step  # Its inputs are as large as the model.
             return self._algorithm.conclusion(self._state)
         finally:
+            # An ended job's runner can wait long for the garbage collector. Its models need not.
+            self._state = None
+            self._hashed.clear()
             self._context.spools.close()
             await self._saved()
 
