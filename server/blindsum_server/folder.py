@@ -111,6 +111,7 @@ class ServerFolder:
         self.settings_file = path / "server.toml"
         self.authority_file = path / "authority.pem"
         self.database = path / "coordinator.db"
+        self.database_made = path / "database.made"  # An empty file, which shows up its loss.
         self.jobs = path / "jobs"
 
     def create(

@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -11,31 +12,40 @@ from blindsum_common.errors import BlindsumError, StorageError
 
 # PostgreSQL's advisory locks share one space of keys, so all of ours are here.
 _MIGRATION_LOCK, LEADER_LOCK, AUDIT_LOCK = (0x626C696E6473_00 + number for number in range(3))
+# The SQL states of failures that lie in how a server was set up.
+READ_ONLY, NO_RIGHT, NO_SCHEMA = "25006", "42501", "3F000"
 
 _ALEMBIC_ENVIRONMENT = Path(__file__).with_name("alembic_environment")
 # Alembic keeps the current connection in module globals, so only one thread may use it at a time.
 _ALEMBIC_IN_USE = threading.Lock()
 
 
-def open_database(path: Path, migrations: Path) -> sa.Engine:
+def open_database(path: Path, migrations: Path, if_damaged: str = "Restore a backup.") -> sa.Engine:
     """Open or create an SQLite database."""
+
+    def remedy(error: BaseException) -> str:
+        if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            return f"The file is damaged. {if_damaged}"
+        return "If its disk is full, free some space."
+
     path.touch(mode=0o600)
     engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)))
     sa.event.listen(engine, "connect", _configure)
     # The write lock is taken up front, so that a check and its update are one step.
     sa.event.listen(engine, "begin", lambda db: db.exec_driver_sql("BEGIN IMMEDIATE"))
-    explain_failures(engine, str(path), "If its disk is full, free some space.")
+    explain_failures(engine, str(path), remedy)
     return upgraded(engine, migrations)
 
 
-def explain_failures(engine: sa.Engine, name: str, remedy: str) -> None:
+def explain_failures(engine: sa.Engine, name: str, remedy: Callable[[BaseException], str]) -> None:
     """Make the engine raise StorageError, with a remedy, when the database itself fails."""
 
     def explain(context: ExceptionContext) -> None:
-        error = context.sqlalchemy_exception
-        if context.is_disconnect or type(error) in (sa.exc.OperationalError, sa.exc.DatabaseError):
-            cause = str(context.original_exception).partition("\n")[0]
-            raise StorageError(f"Cannot use the database {name}: {cause}. {remedy}")
+        kind, error = type(context.sqlalchemy_exception), context.original_exception
+        failed = context.is_disconnect or kind in (sa.exc.OperationalError, sa.exc.DatabaseError)
+        if failed or getattr(error, "sqlstate", None) in (READ_ONLY, NO_RIGHT, NO_SCHEMA):
+            cause = str(error).partition("\n")[0]
+            raise StorageError(f"Cannot use the database {name}: {cause}. {remedy(error)}")
 
     sa.event.listen(engine, "handle_error", explain)
 

@@ -111,9 +111,10 @@ class Registry:
             consume = self._credentials.update().where(
                 columns.serial == invite_serial, columns.is_invite, unused
             )
-            row = db.execute(consume.values(used_by=request.identity).returning(*columns)).first()
-            if row is None:
+            # SQLite before 3.35, as on Debian 11, has no RETURNING.
+            if not db.execute(consume.values(used_by=request.identity)).rowcount:
                 raise DeniedError("This invite has been used. Ask for a new one.")
+            row = db.execute(self._credentials.select().where(columns.serial == invite_serial)).one()
             member = Member(row.name, row.role, request.identity)
             self._admit(db, member)
             certificate = self._certify(db, member, key, invite_serial)

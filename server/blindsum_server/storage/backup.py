@@ -10,8 +10,9 @@ import sqlalchemy as sa
 from blindsum_common.errors import BlindsumError, InputError
 from blindsum_common.results.summary import RoundRecord, Summary
 from blindsum_common.storage.backup import restoring, writing_backup
-from blindsum_common.storage.database import open_database
+from blindsum_common.storage.database import open_database, upgraded
 from blindsum_server.folder import ServerFolder
+from blindsum_server.storage import postgres
 from blindsum_server.storage.checkpoint import JobFolder
 from blindsum_server.storage.store import MIGRATIONS, JobStore, open_store
 
@@ -50,13 +51,15 @@ def restore(backup: Path, folder: ServerFolder, database: str | None) -> None:
     with restoring(backup, folder.path, _KIND) as unpacked:
         staged = ServerFolder(unpacked)
         staged.use_database(database)
-        if database:
-            source, target = open_database(staged.database, MIGRATIONS), open_store(staged)
+        if database := staged.settings.database:
+            source = open_database(staged.database, MIGRATIONS)
+            target = upgraded(postgres.connect(database), MIGRATIONS)
             tables = ["members", "credentials", "ledger_copies", "jobs", "rounds", "audit"]
             _copy(source, target, tables)
             source.dispose()
             target.dispose()
             staged.database.unlink()
+        staged.database_made.touch(0o600)
 
 
 def _save_files(

@@ -6,9 +6,18 @@ from typing import Any
 import sqlalchemy as sa
 
 from blindsum_common.errors import InputError, StorageError, missing_extra
-from blindsum_common.storage.database import LEADER_LOCK, explain_failures
+from blindsum_common.storage.database import (
+    LEADER_LOCK,
+    NO_RIGHT,
+    NO_SCHEMA,
+    READ_ONLY,
+    explain_failures,
+)
 
 _LEAST_TIMEOUT_SECONDS = 2
+_USE_THE_PRIMARY = "Point `database` in server.toml at the primary server, which takes writes."
+_OWN_IT = "Make this user its owner: ALTER DATABASE name OWNER TO user."
+_REMEDIES = {READ_ONLY: _USE_THE_PRIMARY, NO_RIGHT: _OWN_IT, NO_SCHEMA: _OWN_IT}
 
 
 class LockHeldError(StorageError):
@@ -26,8 +35,13 @@ def connect(url: str, **options: Any) -> sa.Engine:
     except ImportError:
         raise missing_extra("PostgreSQL needs an extra", "postgres") from None
     name = parsed.set(drivername="postgresql", query={}).render_as_string()
-    explain_failures(engine, name, "Check that its server runs, has space, and admits this user.")
+    explain_failures(engine, name, _remedy)
     return engine
+
+
+def _remedy(error: BaseException) -> str:
+    usual = "Check that its server runs, has space, and admits this user."
+    return _REMEDIES.get(getattr(error, "sqlstate", ""), usual)
 
 
 def connect_as_leader(url: str, silent_seconds: float) -> sa.Engine:
@@ -41,6 +55,9 @@ def connect_as_leader(url: str, silent_seconds: float) -> sa.Engine:
     milliseconds = str(math.ceil(1000 * max(silent_seconds, _LEAST_TIMEOUT_SECONDS)))
     try:
         with engine.begin() as db:
+            # A replica grants the lock too, and knows nothing of who holds it at the primary.
+            if db.scalar(sa.select(sa.func.current_setting("transaction_read_only"))) == "on":
+                raise StorageError(f"The database is read-only, as a replica is. {_USE_THE_PRIMARY}")
             if not db.scalar(sa.select(sa.func.pg_try_advisory_lock(LEADER_LOCK))):
                 raise LockHeldError("Another coordinator holds the database's lock.")
             for limit in ("idle_session_timeout", "idle_in_transaction_session_timeout"):

@@ -4,29 +4,47 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from blindsum_common.errors import InputError
 from blindsum_common.job.study import Study
 from blindsum_common.results.summary import RoundRecord, Summary
 from blindsum_common.storage.audit import AuditLog
 from blindsum_common.storage.database import open_database, upgraded
+from blindsum_common.storage.files import write_file
 from blindsum_common.v1.site_pb2 import JobPackage
 from blindsum_server.folder import ServerFolder
 from blindsum_server.storage import postgres
 
 MIGRATIONS = Path(__file__).with_name("migrations")
+_RESTORE = "Put it back, or run `blindsum server restore` with a backup and a new folder."
 
 
 def open_store(folder: ServerFolder, *, lead: bool = False) -> sa.Engine:
     """Open the coordinator's database, SQLite or PostgreSQL, and upgrade its schema.
 
-    With `lead`, also take the lock that lets only one coordinator run jobs from PostgreSQL.
+    With `lead`, also take the lock that lets only one coordinator run jobs from PostgreSQL. A
+    database that has been lost is never replaced by an empty one, which would know no member.
     """
-    settings = folder.settings
+    settings, path = folder.settings, folder.database
+    is_marked = folder.database_made.exists()
+    was_made = is_marked or any(folder.jobs.glob("*/*.safetensors"))
     if (url := settings.database) is None:
-        return open_database(folder.database, MIGRATIONS)
-    engine = (
-        postgres.connect_as_leader(url, settings.phase_seconds) if lead else postgres.connect(url)
-    )
-    return upgraded(engine, MIGRATIONS)
+        if was_made and not (path.exists() and path.stat().st_size):
+            raise _lost(f"{path} is missing or empty")
+        engine = open_database(path, MIGRATIONS, _RESTORE)
+    else:
+        seconds = settings.phase_seconds
+        engine = postgres.connect_as_leader(url, seconds) if lead else postgres.connect(url)
+        if was_made and not sa.inspect(engine).has_table("members"):
+            engine.dispose()
+            raise _lost(f"The database that {folder.settings_file} names is empty")
+        upgraded(engine, MIGRATIONS)
+    if not is_marked:
+        write_file(folder.database_made, b"")
+    return engine
+
+
+def _lost(finding: str) -> InputError:
+    return InputError(f"{finding}, so the federation's members and jobs are lost. {_RESTORE}")
 
 
 class JobStore:

@@ -25,6 +25,10 @@ from blindsum_common.storage.audit import AuditHead, AuditLog
 from blindsum_common.storage.database import open_database
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
+_IF_DAMAGED = (
+    "Stop the daemon, move it and any -wal and -shm files out of the folder, and run "
+    "`blindsum client reconcile DIR`, which counts what was spent from the second record."
+)
 
 
 class OnHoldError(RefusalError):
@@ -48,7 +52,7 @@ class Ledger:
         """
         folder = MemberFolder(path.parent)
         self._lock = FileLock(folder.path / "spending.lock", mode=0o600)
-        self._engine = open_database(path, _MIGRATIONS)
+        self._engine = open_database(path, _MIGRATIONS, _IF_DAMAGED)
         key = functools.cache(folder.signing_key)
         self.audit = AuditLog(self._engine, lambda statement: key().sign(statement))
         self._tables = Tables(self._engine)
