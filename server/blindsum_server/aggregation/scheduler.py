@@ -108,8 +108,10 @@ class Scheduler:
                     raise BudgetSpentError(_SPENT)
                 raise TooFewSitesError(self._shortage(len(able)))
             absent = [state.site for state in able if state.site not in ready]
-            self._say(f"paused, {self._waiting_for(absent, absent, 0)}")
-            await self._cohort.change(None)
+            enrolled = {member.name for member in self._registry.sites()}
+            self._say(f"paused, {self._waiting_for(absent, enrolled, 0)}")
+            await self._cohort.change(_RECHECK_SECONDS)  # No event tells of a revocation.
+            await asyncio.sleep(_SECONDS_A_SITE * len(enrolled))
 
         # A suspended site is probably a bad one, so a round without it needs one spare group less.
         trusted = [site for site in ready if site not in demand.suspended]
@@ -163,8 +165,10 @@ class Scheduler:
     def _waiting_for(self, sites: list[str], enrolled: Collection[str], more: int) -> str:
         def why(site: str) -> str:
             state = self._cohort.sites.get(site)
+            if site not in enrolled:
+                return "revoked, until it has a new invite" if state else "not enrolled"
             if state is None or state.session is None:
-                return "offline" if site in enrolled else "not enrolled"
+                return "offline"
             if state.fresh and state.status and state.says(DECISION_PENDING):
                 if state.status.reason.rule == "trust":
                     return "must confirm its partners, with `blindsum client trust`"

@@ -14,7 +14,7 @@ from blindsum_common.errors import BlindsumError, InputError, ProtocolError, Sto
 from blindsum_common.runtime.log import Log
 from blindsum_server.authority import serial
 from blindsum_server.membership.registry import Credential, DeniedError, Registry
-from blindsum_server.membership.sessions import VersionError
+from blindsum_server.membership.sessions import DuplicateSiteError, VersionError
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 MEMBERS = ("site", "analyst", "viewer")
@@ -41,7 +41,7 @@ class LimitError(BlindsumError):
 _CODES = (
     (UnknownCallerError, grpc.StatusCode.UNAUTHENTICATED),
     (DeniedError, grpc.StatusCode.PERMISSION_DENIED),
-    (VersionError, grpc.StatusCode.FAILED_PRECONDITION),
+    (VersionError | DuplicateSiteError, grpc.StatusCode.FAILED_PRECONDITION),
     (LimitError | StorageError, grpc.StatusCode.RESOURCE_EXHAUSTED),
     (InputError | ProtocolError, grpc.StatusCode.INVALID_ARGUMENT),
     (BlindsumError, grpc.StatusCode.ABORTED),

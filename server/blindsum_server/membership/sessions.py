@@ -23,6 +23,10 @@ class VersionError(BlindsumError):
     """The two ends speak different protocols."""
 
 
+class DuplicateSiteError(BlindsumError):
+    """Two daemons run on copies of one site's folder."""
+
+
 @dataclass(eq=False)
 class Session:
     """The coordinator's state for one connected site, which can outlast several streams."""
@@ -33,6 +37,8 @@ class Session:
     catalogue: Catalogue = field(default_factory=Catalogue)
     confirmed: Confirmed = field(default_factory=Confirmed)
     grace: asyncio.TimerHandle | None = None  # Running while no stream carries the session.
+    displaced: bytes = b""  # The session of another daemon, whose place this one took.
+    has_twin: bool = False  # Whether that daemon has turned out to be still running.
 
 
 class SessionListener(Protocol):
@@ -108,12 +114,26 @@ class Sessions:
                 session.grace.cancel()
                 session.grace = None
             return session
+        if session and session.displaced and session.displaced == hello.session:
+            raise self._duplicate(session)
+        displaced = session.id if session and session.id != hello.session else b""
         if session:
             self.close(session, "it reconnected with a new session, as after a restart")
-        session = self.by_site[site] = Session(site)
+        session = self.by_site[site] = Session(site, displaced=displaced)
         self._log.info(f"site {site} is online", site=site)
         self._listener.opened(session, hello.open_jobs[:1000])
         return session
+
+    def _duplicate(self, session: Session) -> DuplicateSiteError:
+        """Keep out a daemon that another has replaced, or the two would take turns for ever."""
+        text = (
+            f"Two daemons are running as {session.site}, on copies of one folder, and only the "
+            "later is served. Stop one, and delete its folder."
+        )
+        if not session.has_twin:
+            self._log.warning(text, site=session.site, warning="duplicate")
+        session.has_twin = True
+        return DuplicateSiteError(text)
 
     def _detach(self, session: Session, stream: int) -> None:
         """Note that a stream has ended, and start the grace period for the site to reconnect."""
