@@ -2,6 +2,8 @@
 
 import ipaddress
 import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 PROTOCOL_VERSION = 3
 
@@ -9,6 +11,9 @@ PROTOCOL_VERSION = 3
 CHUNK_BYTES = 512 * 1024
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024
 MAX_LEDGER_COPY_BYTES = 1024 * 1024
+PAGE_BYTES = 1024 * 1024
+
+Item = TypeVar("Item")
 
 _BOTH = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -27,6 +32,19 @@ SERVER_OPTIONS = [
 ]
 # Members ping often enough for a firewall that forgets a connection after five idle seconds.
 CHANNEL_OPTIONS = [*_BOTH, ("grpc.keepalive_time_ms", 3_000), ("grpc.enable_retries", 0)]
+
+
+def pages(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Yield the items in lists that each fit a message. There is always at least one list."""
+    page: list[Item] = []
+    held = 0
+    for item in items:
+        if page and held + size(item) > PAGE_BYTES:
+            yield page
+            page, held = [], 0
+        page.append(item)
+        held += size(item)
+    yield page
 
 
 def is_loopback(host: str) -> bool:

@@ -100,8 +100,15 @@ class CoordinatorClient:
             return printable(stub.SubmitJob(parts()).job_id)
 
     def jobs(self) -> list[Summary]:
+        found: list[Summary] = []
+        request = pb.ListJobsRequest()
         with self._calls() as stub:
-            return [*map(_summary, stub.ListJobs(pb.ListJobsRequest(), timeout=CALL_SECONDS).jobs)]
+            while True:
+                response = stub.ListJobs(request, timeout=CALL_SECONDS)
+                found += map(_summary, response.jobs)
+                if not response.next_page_token:
+                    return found
+                request.page_token = response.next_page_token
 
     def status(self, job_id: str) -> Summary:
         with self._calls() as stub:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import tempfile
 import time
 from collections.abc import AsyncIterator
@@ -13,7 +14,7 @@ from blindsum_common.membership.identity import fingerprint
 from blindsum_common.results.summary import Summary
 from blindsum_common.runtime.log import Log
 from blindsum_common.storage.files import private_folder, storing
-from blindsum_common.transport.network import CHUNK_BYTES
+from blindsum_common.transport.network import CHUNK_BYTES, pages
 from blindsum_common.v1 import coordinator_pb2 as pb
 from blindsum_common.v1.coordinator_pb2_grpc import CoordinatorServiceServicer
 from blindsum_common.v1.site_pb2 import ConnectRequest
@@ -104,8 +105,12 @@ class Service(CoordinatorServiceServicer):
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         async with self._call(context, MEMBERS) as caller:
             jobs = self._coordinator.store.newest(_LISTED_JOBS)
-            seen = [self._status(caller, job) for job in jobs if _may_see(caller, job)]
-            return pb.ListJobsResponse(jobs=seen)
+            if token := request.page_token:
+                jobs = [*itertools.dropwhile(lambda job: job.id != token, jobs)]
+            seen = (self._status(caller, job) for job in jobs if _may_see(caller, job))
+            paged = pages(seen, pb.JobStatus.ByteSize)
+            page, later = next(paged), next(paged, None)
+            return pb.ListJobsResponse(jobs=page, next_page_token=later[0].job_id if later else "")
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
         async with self._call(context, MEMBERS) as caller:
@@ -120,7 +125,8 @@ class Service(CoordinatorServiceServicer):
             after = min(request.after_round, 2**31 - 1)
             async for lines, summary in self._coordinator.watch(request.job_id, after):
                 status = self._status(caller, summary)
-                await context.write(pb.WatchJobResponse(rounds=lines, status=status))
+                for page in pages(lines, lambda line: len(line.encode())):
+                    await context.write(pb.WatchJobResponse(rounds=page, status=status))
 
     async def CancelJob(
         self, request: pb.CancelJobRequest, context: Context
