@@ -71,7 +71,8 @@ networks:
   database:
     internal: true
 
+# These hold keys and ledgers. They are external, so that `down --volumes` leaves them.
 volumes:
-  coordinator:
-  site:
-  postgres:
+  coordinator: {external: true, name: blindsum_coordinator}
+  site: {external: true, name: blindsum_site}
+  postgres: {external: true, name: blindsum_postgres}

@@ -130,6 +130,9 @@ def test_compose_publishes_only_the_coordinator(profile, more):
     services = json.loads(done.stdout)["services"]
     assert set(services) == {"coordinator", "site"} | more
     assert [name for name, service in services.items() if "ports" in service] == ["coordinator"]
+    volumes = json.loads(done.stdout)["volumes"]
+    assert set(volumes) >= set(services)
+    assert all(volume["external"] for volume in volumes.values())
 
 
 @pytest.mark.parametrize(
@@ -144,3 +147,5 @@ def test_only_a_lone_coordinator_is_restarted_for_failing_its_probe(folder, prob
     done = tool("kubectl", "kustomize", DEPLOY / "kubernetes" / folder)
     assert done.returncode == 0, done.stderr
     assert set(re.findall(r"(\w+)Probe:", done.stdout)) == probes
+    assert "claimName: blindsum-" in done.stdout
+    assert "kind: PersistentVolumeClaim" not in done.stdout  # Deleting these must leave it.

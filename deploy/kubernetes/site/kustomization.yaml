@@ -1,6 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [deployment.yaml, network.yaml, storage.yaml]
+# storage.yaml is applied by itself, so that deleting these leaves the keys.
+resources: [deployment.yaml, network.yaml]
 labels:
   - includeSelectors: true
     pairs:

@@ -9,4 +9,3 @@ configMapGenerator:
       - BLINDSUM_DATABASE=postgresql://blindsum@postgres/blindsum
 patches:
   - path: deployment.yaml
-  - path: storage.yaml
