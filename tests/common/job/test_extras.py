@@ -1,11 +1,14 @@
 """Without an extra, the error says how to install it from the source, never from an index."""
 
 import sys
+import types
 
 import pytest
 
 import blindsum
 from blindsum.jobs.tensorboard import with_events
+from blindsum_client.executors.pytorch.yolo import library
+from blindsum_common.errors import InputError
 from blindsum_server.storage import postgres
 from support.studies import classifier_study
 
@@ -31,3 +34,13 @@ def test_a_missing_extra_is_named_with_its_remedy(tmp_path, monkeypatch, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(blindsum.InputError, match=rf"source folder.*pip install '\.\[{extra}\]'"):
         use(tmp_path)
+
+
+def test_a_missing_system_library_is_not_blamed_on_the_extra(monkeypatch):
+    def fail(name):
+        raise ImportError("libGL.so.1: cannot open shared object file: No such file or directory")
+
+    monkeypatch.setattr(library, "_switch_off", lambda: None)
+    monkeypatch.setattr(library, "importlib", types.SimpleNamespace(import_module=fail))
+    with pytest.raises(InputError, match="apt-get install libgl1"):
+        library.ultralytics("nn.tasks")

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from types import ModuleType
 
-from blindsum_common.errors import missing_extra
+from blindsum_common.errors import InputError, missing_extra
 
 # Ultralytics reads these as it is first imported.
 _SWITCHES = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
@@ -25,6 +25,11 @@ def ultralytics(module: str) -> ModuleType:
         return importlib.import_module(f"ultralytics.{module}")
     except ImportError as error:
         problem = f"A yolo job needs Ultralytics, which cannot be imported ({error})"
+        if any(library in str(error) for library in ("libGL", "libglib", "libgthread", "libxcb")):
+            raise InputError(
+                f"{problem}. Its OpenCV needs system libraries. On Debian or Ubuntu, run: "
+                "apt-get install libgl1 libglib2.0-0"
+            ) from None
         raise missing_extra(problem, "yolo", "Its licence is AGPL-3.0") from None
 
 
