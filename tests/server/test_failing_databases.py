@@ -20,7 +20,9 @@ def new_server(path, database=None):
 
 
 def with_a_site(server):
-    site = enrol(Registry(server, engine := open_store(server)), server.path.parent / "a", "a", "site")
+    site = enrol(
+        Registry(server, engine := open_store(server)), server.path.parent / "a", "a", "site"
+    )
     engine.dispose()
     return site
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from blindsum_common.v1 import site_pb2 as blindsum_dot_v1_dot_site__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x62lindsum/v1/coordinator.proto\x12\x0b\x62lindsum.v1\x1a\x16\x62lindsum/v1/site.proto\"P\n\x0c\x45nrolRequest\x12\x1b\n\x13\x63\x65rtificate_request\x18\x01 \x01(\x0c\x12\x10\n\x08identity\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"U\n\rEnrolResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x13\n\x0b\x65ndorsement\x18\x04 \x01(\x0c\">\n\x0cRenewRequest\x12\x1b\n\x13\x63\x65rtificate_request\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"$\n\rRenewResponse\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"!\n\x10ListSitesRequest\x12\r\n\x05\x61mong\x18\x01 \x03(\t\"\xbd\x01\n\x0bSiteListing\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06online\x18\x02 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12)\n\tcatalogue\x18\x04 \x01(\x0b\x32\x16.blindsum.v1.Catalogue\x12\x1e\n\x11unconfirmed_peers\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\x12trusts_coordinator\x18\x06 \x01(\x08\x42\x14\n\x12_unconfirmed_peers\"J\n\x11ListSitesResponse\x12\'\n\x05sites\x18\x01 \x03(\x0b\x32\x18.blindsum.v1.SiteListing\x12\x0c\n\x04time\x18\x02 \x01(\x01\"\x16\n\x14GetLedgerCopyRequest\"@\n\x15GetLedgerCopyResponse\x12\'\n\x06ledger\x18\x01 \x01(\x0b\x32\x17.blindsum.v1.LedgerCopy\"Y\n\x10SubmitJobRequest\x12*\n\x07package\x18\x01 \x01(\x0b\x32\x17.blindsum.v1.JobPackageH\x00\x12\x11\n\x07weights\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"#\n\x11SubmitJobResponse\x12\x0e\n\x06job_id\x18\x01 \x01(\t\";\n\tJobStatus\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07summary\x18\x03 \x01(\t\"\x11\n\x0fListJobsRequest\"8\n\x10ListJobsResponse\x12$\n\x04jobs\x18\x01 \x03(\x0b\x32\x16.blindsum.v1.JobStatus\"\x1f\n\rGetJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"8\n\x0eGetJobResponse\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.blindsum.v1.JobStatus\"6\n\x0fWatchJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x66ter_round\x18\x02 \x01(\r\"J\n\x10WatchJobResponse\x12\x0e\n\x06rounds\x18\x01 \x03(\t\x12&\n\x06status\x18\x02 \x01(\x0b\x32\x16.blindsum.v1.JobStatus\"\"\n\x10\x43\x61ncelJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\";\n\x11\x43\x61ncelJobResponse\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.blindsum.v1.JobStatus\"!\n\x0f\x46\x65tchJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\".\n\x10\x46\x65tchJobResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"$\n\x12GetEvidenceRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"\'\n\x13GetEvidenceResponse\x12\x10\n\x08\x65vidence\x18\x01 \x01(\t2\x90\x07\n\x12\x43oordinatorService\x12>\n\x05\x45nrol\x12\x19.blindsum.v1.EnrolRequest\x1a\x1a.blindsum.v1.EnrolResponse\x12>\n\x05Renew\x12\x19.blindsum.v1.RenewRequest\x1a\x1a.blindsum.v1.RenewResponse\x12H\n\x07\x43onnect\x12\x1b.blindsum.v1.ConnectRequest\x1a\x1c.blindsum.v1.ConnectResponse(\x01\x30\x01\x12J\n\tListSites\x12\x1d.blindsum.v1.ListSitesRequest\x1a\x1e.blindsum.v1.ListSitesResponse\x12V\n\rGetLedgerCopy\x12!.blindsum.v1.GetLedgerCopyRequest\x1a\".blindsum.v1.GetLedgerCopyResponse\x12L\n\tSubmitJob\x12\x1d.blindsum.v1.SubmitJobRequest\x1a\x1e.blindsum.v1.SubmitJobResponse(\x01\x12G\n\x08ListJobs\x12\x1c.blindsum.v1.ListJobsRequest\x1a\x1d.blindsum.v1.ListJobsResponse\x12\x41\n\x06GetJob\x12\x1a.blindsum.v1.GetJobRequest\x1a\x1b.blindsum.v1.GetJobResponse\x12I\n\x08WatchJob\x12\x1c.blindsum.v1.WatchJobRequest\x1a\x1d.blindsum.v1.WatchJobResponse0\x01\x12J\n\tCancelJob\x12\x1d.blindsum.v1.CancelJobRequest\x1a\x1e.blindsum.v1.CancelJobResponse\x12I\n\x08\x46\x65tchJob\x12\x1c.blindsum.v1.FetchJobRequest\x1a\x1d.blindsum.v1.FetchJobResponse0\x01\x12P\n\x0bGetEvidence\x12\x1f.blindsum.v1.GetEvidenceRequest\x1a .blindsum.v1.GetEvidenceResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x62lindsum/v1/coordinator.proto\x12\x0b\x62lindsum.v1\x1a\x16\x62lindsum/v1/site.proto\"P\n\x0c\x45nrolRequest\x12\x1b\n\x13\x63\x65rtificate_request\x18\x01 \x01(\x0c\x12\x10\n\x08identity\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"U\n\rEnrolResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x13\n\x0b\x65ndorsement\x18\x04 \x01(\x0c\">\n\x0cRenewRequest\x12\x1b\n\x13\x63\x65rtificate_request\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"$\n\rRenewResponse\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"!\n\x10ListSitesRequest\x12\r\n\x05\x61mong\x18\x01 \x03(\t\"\xbd\x01\n\x0bSiteListing\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06online\x18\x02 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12)\n\tcatalogue\x18\x04 \x01(\x0b\x32\x16.blindsum.v1.Catalogue\x12\x1e\n\x11unconfirmed_peers\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\x12trusts_coordinator\x18\x06 \x01(\x08\x42\x14\n\x12_unconfirmed_peers\"J\n\x11ListSitesResponse\x12\'\n\x05sites\x18\x01 \x03(\x0b\x32\x18.blindsum.v1.SiteListing\x12\x0c\n\x04time\x18\x02 \x01(\x01\"\x16\n\x14GetLedgerCopyRequest\"@\n\x15GetLedgerCopyResponse\x12\'\n\x06ledger\x18\x01 \x01(\x0b\x32\x17.blindsum.v1.LedgerCopy\"Y\n\x10SubmitJobRequest\x12*\n\x07package\x18\x01 \x01(\x0b\x32\x17.blindsum.v1.JobPackageH\x00\x12\x11\n\x07weights\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"#\n\x11SubmitJobResponse\x12\x0e\n\x06job_id\x18\x01 \x01(\t\";\n\tJobStatus\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07summary\x18\x03 \x01(\t\"%\n\x0fListJobsRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\"Q\n\x10ListJobsResponse\x12$\n\x04jobs\x18\x01 \x03(\x0b\x32\x16.blindsum.v1.JobStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x1f\n\rGetJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"8\n\x0eGetJobResponse\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.blindsum.v1.JobStatus\"6\n\x0fWatchJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x66ter_round\x18\x02 \x01(\r\"J\n\x10WatchJobResponse\x12\x0e\n\x06rounds\x18\x01 \x03(\t\x12&\n\x06status\x18\x02 \x01(\x0b\x32\x16.blindsum.v1.JobStatus\"\"\n\x10\x43\x61ncelJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\";\n\x11\x43\x61ncelJobResponse\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.blindsum.v1.JobStatus\"!\n\x0f\x46\x65tchJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\".\n\x10\x46\x65tchJobResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"$\n\x12GetEvidenceRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"\'\n\x13GetEvidenceResponse\x12\x10\n\x08\x65vidence\x18\x01 \x01(\t2\x90\x07\n\x12\x43oordinatorService\x12>\n\x05\x45nrol\x12\x19.blindsum.v1.EnrolRequest\x1a\x1a.blindsum.v1.EnrolResponse\x12>\n\x05Renew\x12\x19.blindsum.v1.RenewRequest\x1a\x1a.blindsum.v1.RenewResponse\x12H\n\x07\x43onnect\x12\x1b.blindsum.v1.ConnectRequest\x1a\x1c.blindsum.v1.ConnectResponse(\x01\x30\x01\x12J\n\tListSites\x12\x1d.blindsum.v1.ListSitesRequest\x1a\x1e.blindsum.v1.ListSitesResponse\x12V\n\rGetLedgerCopy\x12!.blindsum.v1.GetLedgerCopyRequest\x1a\".blindsum.v1.GetLedgerCopyResponse\x12L\n\tSubmitJob\x12\x1d.blindsum.v1.SubmitJobRequest\x1a\x1e.blindsum.v1.SubmitJobResponse(\x01\x12G\n\x08ListJobs\x12\x1c.blindsum.v1.ListJobsRequest\x1a\x1d.blindsum.v1.ListJobsResponse\x12\x41\n\x06GetJob\x12\x1a.blindsum.v1.GetJobRequest\x1a\x1b.blindsum.v1.GetJobResponse\x12I\n\x08WatchJob\x12\x1c.blindsum.v1.WatchJobRequest\x1a\x1d.blindsum.v1.WatchJobResponse0\x01\x12J\n\tCancelJob\x12\x1d.blindsum.v1.CancelJobRequest\x1a\x1e.blindsum.v1.CancelJobResponse\x12I\n\x08\x46\x65tchJob\x12\x1c.blindsum.v1.FetchJobRequest\x1a\x1d.blindsum.v1.FetchJobResponse0\x01\x12P\n\x0bGetEvidence\x12\x1f.blindsum.v1.GetEvidenceRequest\x1a .blindsum.v1.GetEvidenceResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -57,29 +57,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOBSTATUS']._serialized_start=862
   _globals['_JOBSTATUS']._serialized_end=921
   _globals['_LISTJOBSREQUEST']._serialized_start=923
-  _globals['_LISTJOBSREQUEST']._serialized_end=940
-  _globals['_LISTJOBSRESPONSE']._serialized_start=942
-  _globals['_LISTJOBSRESPONSE']._serialized_end=998
-  _globals['_GETJOBREQUEST']._serialized_start=1000
-  _globals['_GETJOBREQUEST']._serialized_end=1031
-  _globals['_GETJOBRESPONSE']._serialized_start=1033
-  _globals['_GETJOBRESPONSE']._serialized_end=1089
-  _globals['_WATCHJOBREQUEST']._serialized_start=1091
-  _globals['_WATCHJOBREQUEST']._serialized_end=1145
-  _globals['_WATCHJOBRESPONSE']._serialized_start=1147
-  _globals['_WATCHJOBRESPONSE']._serialized_end=1221
-  _globals['_CANCELJOBREQUEST']._serialized_start=1223
-  _globals['_CANCELJOBREQUEST']._serialized_end=1257
-  _globals['_CANCELJOBRESPONSE']._serialized_start=1259
-  _globals['_CANCELJOBRESPONSE']._serialized_end=1318
-  _globals['_FETCHJOBREQUEST']._serialized_start=1320
-  _globals['_FETCHJOBREQUEST']._serialized_end=1353
-  _globals['_FETCHJOBRESPONSE']._serialized_start=1355
-  _globals['_FETCHJOBRESPONSE']._serialized_end=1401
-  _globals['_GETEVIDENCEREQUEST']._serialized_start=1403
-  _globals['_GETEVIDENCEREQUEST']._serialized_end=1439
-  _globals['_GETEVIDENCERESPONSE']._serialized_start=1441
-  _globals['_GETEVIDENCERESPONSE']._serialized_end=1480
-  _globals['_COORDINATORSERVICE']._serialized_start=1483
-  _globals['_COORDINATORSERVICE']._serialized_end=2395
+  _globals['_LISTJOBSREQUEST']._serialized_end=960
+  _globals['_LISTJOBSRESPONSE']._serialized_start=962
+  _globals['_LISTJOBSRESPONSE']._serialized_end=1043
+  _globals['_GETJOBREQUEST']._serialized_start=1045
+  _globals['_GETJOBREQUEST']._serialized_end=1076
+  _globals['_GETJOBRESPONSE']._serialized_start=1078
+  _globals['_GETJOBRESPONSE']._serialized_end=1134
+  _globals['_WATCHJOBREQUEST']._serialized_start=1136
+  _globals['_WATCHJOBREQUEST']._serialized_end=1190
+  _globals['_WATCHJOBRESPONSE']._serialized_start=1192
+  _globals['_WATCHJOBRESPONSE']._serialized_end=1266
+  _globals['_CANCELJOBREQUEST']._serialized_start=1268
+  _globals['_CANCELJOBREQUEST']._serialized_end=1302
+  _globals['_CANCELJOBRESPONSE']._serialized_start=1304
+  _globals['_CANCELJOBRESPONSE']._serialized_end=1363
+  _globals['_FETCHJOBREQUEST']._serialized_start=1365
+  _globals['_FETCHJOBREQUEST']._serialized_end=1398
+  _globals['_FETCHJOBRESPONSE']._serialized_start=1400
+  _globals['_FETCHJOBRESPONSE']._serialized_end=1446
+  _globals['_GETEVIDENCEREQUEST']._serialized_start=1448
+  _globals['_GETEVIDENCEREQUEST']._serialized_end=1484
+  _globals['_GETEVIDENCERESPONSE']._serialized_start=1486
+  _globals['_GETEVIDENCERESPONSE']._serialized_end=1525
+  _globals['_COORDINATORSERVICE']._serialized_start=1528
+  _globals['_COORDINATORSERVICE']._serialized_end=2440
 # @@protoc_insertion_point(module_scope)

@@ -114,7 +114,9 @@ class Registry:
             # SQLite before 3.35, as on Debian 11, has no RETURNING.
             if not db.execute(consume.values(used_by=request.identity)).rowcount:
                 raise DeniedError("This invite has been used. Ask for a new one.")
-            row = db.execute(self._credentials.select().where(columns.serial == invite_serial)).one()
+            row = db.execute(
+                self._credentials.select().where(columns.serial == invite_serial)
+            ).one()
             member = Member(row.name, row.role, request.identity)
             self._admit(db, member)
             certificate = self._certify(db, member, key, invite_serial)

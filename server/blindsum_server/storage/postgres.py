@@ -57,7 +57,9 @@ def connect_as_leader(url: str, silent_seconds: float) -> sa.Engine:
         with engine.begin() as db:
             # A replica grants the lock too, and knows nothing of who holds it at the primary.
             if db.scalar(sa.select(sa.func.current_setting("transaction_read_only"))) == "on":
-                raise StorageError(f"The database is read-only, as a replica is. {_USE_THE_PRIMARY}")
+                raise StorageError(
+                    f"The database is read-only, as a replica is. {_USE_THE_PRIMARY}"
+                )
             if not db.scalar(sa.select(sa.func.pg_try_advisory_lock(LEADER_LOCK))):
                 raise LockHeldError("Another coordinator holds the database's lock.")
             for limit in ("idle_session_timeout", "idle_in_transaction_session_timeout"):
