@@ -3,7 +3,7 @@
 The jobs run in memory on the stroke trial's eight largest countries. One plan has made-up rows, and
 another has a sample of 2,000 patients from the other countries.
 
-    python benchmarks/planned.py ../shared/data/stroke-trial
+    python benchmarks/planned.py ~/Downloads
 """
 
 import argparse

@@ -5,7 +5,7 @@ patients again with replacement, and runs the jobs in memory with their real noi
 what statsmodels, lifelines and pandas find in the whole population, and a pooled interval is theirs
 for as many rows as the repeat has.
 
-    python benchmarks/study.py ../shared/data/stroke-trial
+    python benchmarks/study.py ~/Downloads
 """
 
 import argparse
