@@ -11,8 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
-from study import COUNTRIES, TASKS, chosen, study_of
+from study import COUNTRIES, TASKS, chosen, read_trial, study_of
 
 from blindsum.planning.figures import main_figures
 from blindsum.planning.rows import Assumed, StandIns, stand_ins
@@ -56,8 +55,8 @@ def compare(kind, whole, sample, countries):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("source", type=Path, help="the folder that holds ist.csv.gz")
-    frame = pd.read_csv(parser.parse_args().source / "ist.csv.gz", low_memory=False)
+    parser.add_argument("source", type=Path, help="the folder of IST_corrected.csv")
+    frame = read_trial(parser.parse_args().source)
     inside = frame.COUNTRY.isin(COUNTRIES)
     with tempfile.TemporaryDirectory() as folder:
         frame[inside].to_csv(whole := Path(folder, "whole.csv"), index=False)

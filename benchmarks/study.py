@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
+from harness import EXAMPLES, module
 from lifelines import CoxPHFitter, KaplanMeierFitter
 
 from blindsum.jobs.submission import Submission
@@ -180,16 +181,23 @@ def show(results, truth, repeats, detail):
                 print(f"      {name:12} {covered:4.0%} of {len(runs):3}, width {width:.2f}")
 
 
+def read_trial(source):
+    """Read the trial's table from the folder that it was downloaded to."""
+    names = module(EXAMPLES / "stroke" / "prepare.py").FILES
+    path = next((source / name for name in names if (source / name).exists()), source / names[0])
+    return pd.read_csv(path, low_memory=False, encoding_errors="replace")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("source", type=Path, help="the folder that holds ist.csv.gz")
+    parser.add_argument("source", type=Path, help="the folder of IST_corrected.csv")
     parser.add_argument("--repeats", type=int, default=200)
     parser.add_argument("--kinds", nargs="+", default=[*TASKS], choices=TASKS)
     parser.add_argument("--settings", nargs="+", type=int, default=range(len(SETTINGS)))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--detail", action="store_true", help="print each figure")
     arguments = parser.parse_args()
-    frame = pd.read_csv(arguments.source / "ist.csv.gz", low_memory=False)
+    frame = read_trial(arguments.source)
     frame = frame[frame.COUNTRY.isin(COUNTRIES)].reset_index(drop=True)
     names = [*MEANS, "SEX", "RCONSC", "RXASP", "STYPE", "OCCODE", "TD", "DIED"]
     countries = frame.COUNTRY.to_numpy()

@@ -97,13 +97,13 @@ def stroke_job(trial: Trial, release: Release, source: Path, delay: float) -> fl
     return seconds
 
 
-def hospitals(trial: Trial, release: Release, source: Path, unit: str) -> float:
+def hospitals(trial: Trial, release: Release, source: Path) -> float:
     """Return the processor seconds that a simulation takes, with each hospital as a site."""
     names, rows = module(JOB.with_name("prepare.py")).read(source)
     training = [row for number, row in enumerate(rows) if number % 5 != 4]
     data = write_rows(trial.folder / "all.csv", [names, *training])
     words = ["simulate", JOB, "--data", data, "--split", "column:HOSPNUM"]
-    words += ["--set", f"training.rounds={trial.rounds}", "--set", f"privacy.unit={unit}"]
+    words += ["--set", f"training.rounds={trial.rounds}"]
     command = release.command(*words, "--out", trial.folder / "results")
     with (trial.folder / "0.log").open("w") as log:
         environment = os.environ | release.environment | {"OMP_NUM_THREADS": "1"}

@@ -133,17 +133,10 @@ def stroke(peers: Path, source: Path) -> None:
     relayed = partial(releases.stroke_job, source=source, delay=STROKE_DELAY)
     seconds = (measure(partial(relayed, release=release), 8, 0, 0) for release in both)
     compare("The default job, through a relay", *seconds)
-    # These are processor seconds, so two can run at once.
-    with ThreadPoolExecutor(2) as pool:
-        runs = {}
-        for unit, count in (("record", 30), ("none", 10)):
-            work = partial(releases.hospitals, source=source, unit=unit)
-            runs[f"{HOSPITALS} hospitals, {count} rounds, privacy unit {unit}"] = [
-                pool.submit(measure, partial(work, release=release), HOSPITALS, 0, count)
-                for release in both
-            ]
-        for name, pair in runs.items():
-            compare(name, *(run.result() for run in pair))
+    with ThreadPoolExecutor(2) as pool:  # These are processor seconds, so both can run at once.
+        works = (partial(releases.hospitals, release=it, source=source) for it in both)
+        seconds = pool.map(lambda work: measure(work, HOSPITALS, 0, 30), works)
+        compare("Each hospital as a site, 30 rounds", *seconds)
 
 
 def _compare(shape: str, name: str, ours: Figures, theirs: Figures) -> None:

@@ -129,7 +129,7 @@ class NoiseSharing(BaseModel):
 
     unconfirmed: list[str] = Field(default_factory=list)  # Each added the whole noise.
     trusting: list[str] = Field(default_factory=list)  # These have trust_coordinator = true.
-    # The noise in the latest such total, as a multiple of that with every site confirmed.
+    # The most noise in any such total, as a multiple of that with every site confirmed.
     extra_noise: float = 1.0
 
     def lines(self) -> list[str]:

@@ -30,5 +30,5 @@ def with_aggregate(
     return NoiseSharing(
         unconfirmed=sorted(unconfirmed.union(before.unconfirmed)),
         trusting=sorted(trusting.union(before.trusting)),
-        extra_noise=extra_noise if unconfirmed else before.extra_noise,
+        extra_noise=max(extra_noise, before.extra_noise),
     )

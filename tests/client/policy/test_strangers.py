@@ -137,6 +137,15 @@ def test_a_mixed_roster_has_the_noise_that_is_reported(
     assert "repeating" not in federation.log("coordinator")
 
 
+def test_the_reported_noise_is_that_of_training_and_not_of_the_last_evaluation(tmp_path):
+    federation = Federation(*table_study(tmp_path, "abcd"), {"training.rounds": 4})
+    for folder in federation.folders.values():
+        folder.pins.unlink()
+    summary = federation.run()
+    assert summary.metrics_round == 4
+    assert summary.noise_sharing.extra_noise == pytest.approx(math.sqrt(3), abs=1e-3)
+
+
 def test_a_plan_that_has_an_unconfirmed_site_share_noise_is_refused(tmp_path):
     federation = zeros(tmp_path, 3)
     federation.folders["s00"].pins.unlink()
