@@ -36,6 +36,7 @@ class Runner(BaseRunner):
     def __init__(self, setup: RunnerSetup, algorithm: Algorithm[Any]) -> None:
         super().__init__(setup)
         self._algorithm = algorithm
+        self._state: Any = None
         self._size = self._study.manifest.weight_count  # Work on a large model takes a thread.
         self._saving: asyncio.Future[None] | None = None
         self._hashed: dict[str, tuple[Array, PublicInput]] = {}
