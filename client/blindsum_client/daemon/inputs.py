@@ -59,9 +59,8 @@ class Inputs:
             self._held[chunk.name] = PublicInput(chunk.name, data, hasher.digest())
             self._changed.set()
             return
-        if sum(len(it.data) for it in self._patches) > _MOST_WAITING * FlatModel.size(
-            self._manifest
-        ):
+        waiting = sum(len(patch.data) for patch in self._patches)
+        if waiting > _MOST_WAITING * FlatModel.size(self._manifest):
             raise ProtocolError("patches came faster than any job needs")
         self._patches.append(Patch(chunk.base, chunk.digest, data))
         if self._patching is None or self._patching.done():

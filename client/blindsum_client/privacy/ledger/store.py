@@ -26,7 +26,7 @@ from blindsum_common.storage.database import open_database
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 _IF_DAMAGED = (
-    "Stop the daemon, move it and any -wal and -shm files out of the folder, and run "
+    "Stop the daemon, move this file and its -wal and -shm files out of the folder, and run "
     "`blindsum client reconcile DIR`, which counts what was spent from the second record."
 )
 

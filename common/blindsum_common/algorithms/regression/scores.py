@@ -91,7 +91,9 @@ class ScoreQueries:
         """A Newton step. Its input says how a row's norm of 1 is shared by the three sums."""
         shape = fixed(Segment(_SCORES, sum(self._lengths), 1.0))
         inputs = {MODEL: floats(sum(self._input_lengths))}
-        return Query(name, shape, self._per_row, budget_share, runs, _SPARE_STEPS, inputs=inputs)
+        return Query(
+            name, shape, self._per_row, budget_share, runs, spare_runs=_SPARE_STEPS, inputs=inputs
+        )
 
     def as_input(self, model: Floats, coordinates: Coordinates, knots: Floats) -> Floats:
         """`model` holds the intercepts that are in use, and then the coefficients."""
