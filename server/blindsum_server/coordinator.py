@@ -27,7 +27,7 @@ from blindsum_common.results.summary import VERTICAL, Organisation, RoundRecord,
 from blindsum_common.runtime.log import Log
 from blindsum_common.secagg.keys import KeyChecker
 from blindsum_common.secagg.protocols.registry import protocol_of
-from blindsum_common.storage.files import private_folder, write_file
+from blindsum_common.storage.files import private_folder
 from blindsum_common.tasks.vertical import VerticalTask
 from blindsum_common.transport.network import PROTOCOL_VERSION
 from blindsum_common.v1.site_pb2 import ConnectRequest, ConnectResponse, JobPackage
@@ -46,7 +46,8 @@ from blindsum_server.membership.ledger_copies import LedgerCopies
 from blindsum_server.membership.registry import Registry
 from blindsum_server.membership.sessions import Session, Sessions
 from blindsum_server.prometheus import Metrics
-from blindsum_server.storage.checkpoint import Checkpoint, JobFolder
+from blindsum_server.storage.checkpoint_index import CheckpointIndex
+from blindsum_server.storage.job_folder import JobFolder
 from blindsum_server.storage.store import JobStore, open_store
 
 MAX_UNFINISHED_JOBS = 100
@@ -105,7 +106,7 @@ class Coordinator:
                 self._activate(summary)
 
     async def close(self) -> None:
-        """Unfinished jobs go on from their last finished round at the next start."""
+        """Unfinished jobs go on from their last checkpoint at the next start."""
         tasks = [job.task for job in self._active.values()]
         self._active.clear()
         for task in tasks:
@@ -153,7 +154,7 @@ class Coordinator:
     async def submit(self, study: Study, weights: Path) -> None:
         job, folder, algorithm = study.job, self._job_folder(study), self._algorithms(study)
         try:
-            await asyncio.to_thread(_lay_out, algorithm, weights, folder)
+            index = await asyncio.to_thread(_lay_out, algorithm, weights, folder)
         except BaseException:
             shutil.rmtree(folder.path, ignore_errors=True)
             raise
@@ -175,7 +176,7 @@ class Coordinator:
             epsilon=0.0 if job.privacy.enabled else None,
             delta=job.privacy.delta if job.privacy.enabled else None,
         )
-        self.store.add(study, summary)
+        self.store.add(study, summary, index)
         self._log.info(f'{summary.submitter} submitted "{job.name}"', job=study.id)
         self.start()
 
@@ -241,9 +242,11 @@ class Coordinator:
             self.sessions.close(session, "it was revoked")
 
     def export(self, job_id: str) -> Export:
-        summary, study = self.summary(job_id), self.store.study(job_id)
-        rounds, folder = self.store.rounds(job_id), self._job_folder(study)
-        return Export(study, summary, rounds, self.evidence(study), folder)
+        if not (stored := self.store.checkpoints(job_id)):
+            raise unknown_job(job_id)
+        summary, index = stored
+        study, rounds = self.store.study(job_id), self.store.rounds(job_id)
+        return Export(study, summary, rounds, self.evidence(study), self._job_folder(study), index)
 
     def evidence(self, study: Study) -> Evidence:
         settings = self.folder.settings
@@ -287,7 +290,7 @@ class Coordinator:
             self._phase_seconds,
             self._connect_cohort,
         )
-        setup = RunnerSetup(context, self.registry, folder, summary, self._save, log)
+        setup = RunnerSetup(context, self.registry, self.store, folder, summary, self._save, log)
         algorithm = self._algorithms(study)
         runner = Runner(setup, algorithm) if algorithm else VerticalRunner(setup)
         self.metrics.note_job(summary)
@@ -308,8 +311,10 @@ class Coordinator:
         for session in self.sessions.by_site.values():
             session.link.post(ConnectResponse(job_id=summary.id, end=Signal()))
 
-    def _save(self, summary: Summary, *records: RoundRecord) -> None:
-        self.store.save(summary, *records)
+    def _save(
+        self, summary: Summary, *records: RoundRecord, index: CheckpointIndex | None = None
+    ) -> None:
+        self.store.save(summary, *records, index=index)
         if self.folder.settings.metrics:
             self._loop.call_soon_threadsafe(self.metrics.note_job, summary, *records)
         self._loop.call_soon_threadsafe(self._announce)
@@ -319,21 +324,19 @@ class Coordinator:
         self._saved = asyncio.Event()
 
     def _job_folder(self, study: Study) -> JobFolder:
-        return JobFolder(self.folder.jobs / study.id, study)
+        return JobFolder(self.folder.jobs / study.id, study.manifest)
 
 
 def unknown_job(job_id: str) -> InputError:
     return InputError(f"There is no job {job_id[:80]!r}. `blindsum job list` shows the ids.")
 
 
-def _lay_out(algorithm: Algorithm[Any] | None, weights: Path, folder: JobFolder) -> None:
+def _lay_out(algorithm: Algorithm[Any] | None, weights: Path, folder: JobFolder) -> CheckpointIndex:
     """Make a new job's folder, with the checkpoint that it starts from."""
-    private_folder(folder.path)
     if algorithm is None:  # A vertical job's model is at its parties.
-        return
+        private_folder(folder.path)
+        return CheckpointIndex()
     model, frozen = FlatModel(algorithm.manifest), None
     if algorithm.manifest.tensors:
         model, frozen = read_initial(algorithm.manifest, weights)
-    if frozen:
-        write_file(folder.frozen, frozen)
-    folder.save(0, Checkpoint(algorithm.save(algorithm.start(model))))
+    return folder.create(algorithm.save(algorithm.start(model)), frozen)

@@ -25,12 +25,11 @@ def checked(monkeypatch):
 
     async def compared(runner, number, findings):
         await report(runner, number, findings)
-        if runner._finished != number:
-            return
         await runner._saved()
         algorithm, folder = runner._algorithm, runner._folder
-        snapshot, _ = folder.load(runner._summary.rounds)
-        restored = algorithm.restore(folder.saved(runner._summary, snapshot))
+        restored = algorithm.restore(
+            folder.load(runner._index, runner._summary, mid_round=True).saved
+        )
         found.append([described(algorithm.next(it)) for it in (runner._state, restored)])
 
     monkeypatch.setattr(Runner, "_report", compared)

@@ -15,12 +15,9 @@ import safetensors.numpy
 from blindsum.jobs.remote import CoordinatorClient
 from blindsum.simulation.federation import free_port
 from blindsum_client.privacy.ledger.budget import job_epsilon
-from blindsum_common.algorithms.base import Snapshot
-from blindsum_common.errors import BlindsumError, StorageError
+from blindsum_common.errors import BlindsumError
 from blindsum_common.storage.database import open_database
-from blindsum_server.storage.checkpoint import Checkpoint, JobFolder
 from blindsum_server.storage.store import MIGRATIONS
-from support.in_memory_sum import make_study
 from support.real import LONG, NO_PRIVACY, RealFederation, blindsum, eventually
 from support.relay import Relay
 from support.studies import table_study, vector_study
@@ -239,10 +236,3 @@ def test_full_disks_pause_a_job_and_corrupt_nothing(tmp_path):
     model = safetensors.numpy.load_file(tmp_path / "out" / "model" / "model.safetensors")
     np.testing.assert_allclose(model["weight"], rounds, rtol=1e-6)
     assert "Traceback" not in federation.log("coordinator") + federation.log("a")
-
-
-def test_a_checkpoint_that_a_standby_prunes_halfway_is_a_storage_error(tmp_path, monkeypatch):
-    folder = JobFolder(tmp_path, make_study())
-    monkeypatch.setattr("safetensors.numpy.save_file", lambda *_: folder.prune(1, None))
-    with pytest.raises(StorageError, match="Another coordinator"):
-        folder.save(0, Checkpoint(Snapshot({"model": np.zeros(32, np.uint8)})))

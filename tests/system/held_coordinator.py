@@ -14,7 +14,7 @@ from blindsum_common.secagg import layout
 from blindsum_common.secagg.protocols.aggregator import Aggregator
 from blindsum_common.secagg.protocols.masking import MaskingAggregator
 from blindsum_server.aggregation.secagg_round import SecAggRound
-from blindsum_server.storage.checkpoint import JobFolder
+from blindsum_server.storage.job_folder import JobFolder
 from blindsum_server.storage.store import JobStore
 
 ROOT = Path(sys.argv[3]).parent
@@ -31,9 +31,9 @@ def reach(step):
 def before(owner, method, action):
     original = getattr(owner, method)
 
-    def wrapped(*arguments):
+    def wrapped(*arguments, **named):
         action(*arguments)
-        return original(*arguments)
+        return original(*arguments, **named)
 
     setattr(owner, method, wrapped)
 
@@ -65,7 +65,7 @@ before(SecAggRound, "_gather_keys", lambda _: reach("keys"))
 before(SecAggRound, "_close_phase", lambda _, aggregator: reach(aggregator.phase))
 before(MaskingAggregator, "_shares_for", lambda it, _: len(it.present) == 4 and reach("all dealt"))
 before(Aggregator, "receive", note_upload)
-before(JobFolder, "save", lambda _, round, checkpoint: round and reach("checkpoint"))
+before(JobFolder, "save", lambda _, index, rounds, *__: rounds and reach("checkpoint"))
 before(JobStore, "save", lambda _, summary, *rounds: rounds and reach("record"))
 before(JobFolder, "prune", lambda *_: reach("prune"))
 main()

@@ -10,7 +10,7 @@ from blindsum_common.algorithms.training import queries
 from blindsum_common.algorithms.training.state import TrainingState
 from blindsum_common.errors import BlindsumError
 from blindsum_server.aggregation.history import SumHistory
-from blindsum_server.storage.checkpoint import JobFolder
+from blindsum_server.storage.checkpoint import Checkpoint
 from support.in_memory_sum import make_study
 
 WEIGHTS = np.arange(8, dtype=np.float32)
@@ -20,7 +20,7 @@ STUDY = make_study(weights=len(WEIGHTS))
 def loaded(folder, metadata):
     arrays = {"model": WEIGHTS.view(np.uint8)}
     safetensors.numpy.save_file(arrays, folder / "round-3.safetensors", metadata)
-    return JobFolder(folder, STUDY).load(3)
+    return Checkpoint.read(folder / "round-3.safetensors")
 
 
 def test_version_1_keeps_its_ranges_rounds_done_and_last_sum_number(tmp_path):
@@ -35,8 +35,8 @@ def test_version_1_keeps_its_ranges_rounds_done_and_last_sum_number(tmp_path):
         "contributions": {"a": {"score": 0.75, "rounds": 3, "low_rounds": 1}},
     }
     checkpoint = loaded(tmp_path, {"progress": json.dumps(progress)})
-    (folder := JobFolder(tmp_path, STUDY)).save(4, checkpoint)
-    for snapshot, history in checkpoint, folder.load(4):
+    checkpoint.write(tmp_path / "again")
+    for snapshot, history, *_ in checkpoint, Checkpoint.read(tmp_path / "again"):
         assert SumHistory.model_validate_json(history) == SumHistory(
             last_number=7,
             ranges={

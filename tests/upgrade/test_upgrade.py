@@ -184,6 +184,22 @@ def test_an_interrupted_job_resumes_and_a_new_one_runs_on_what_is_left(old):
         require_log(name, old[name]["head"])
 
 
+def test_an_interrupted_job_goes_on_from_the_checkpoint_before_a_truncated_one(old):
+    job = old["interrupted"]
+    last = Path("coordinator/jobs", job["id"], f"round-{job['rounds']}.safetensors")
+    # The archive was made from a backup, which lacks the earlier one that a live folder has.
+    with safetensors.safe_open(last, "numpy") as file:
+        progress = json.loads(file.metadata()["progress"]) | {"round": job["rounds"] - 1}
+    earlier = last.with_stem(f"round-{job['rounds'] - 1}")
+    arrays = safetensors.numpy.load_file(last)
+    safetensors.numpy.save_file(arrays, earlier, {"progress": json.dumps(progress)})
+    last.write_bytes(last.read_bytes()[:-1])
+    summary = until_ended(federation := upgraded(), job["id"])
+    assert summary.state == "finished"
+    assert f"going back to round {job['rounds'] - 1}" in federation.log("coordinator")
+    assert [line["round"] for line in federation.rounds] == [*range(1, summary.rounds + 1)]
+
+
 def test_an_interrupted_job_that_cannot_go_on_ends_with_its_last_model_and_its_cost(old):
     job = old["interrupted"]
     saved = Path("coordinator/jobs", job["id"], f"round-{job['rounds']}.safetensors")

@@ -11,6 +11,8 @@ VERTICAL = "split"  # In place of an algorithm's name.
 ENDED: tuple[State, ...] = ("finished", "failed", "cancelled")
 # Beyond this, e^epsilon bounds the odds by a factor that rules out almost nothing.
 MEANINGFUL_EPSILON = 10
+# The kind of warning in results that lack what a missing or damaged checkpoint held.
+LOST_CHECKPOINT = "checkpoint"
 
 # Paths in a results folder.
 MODEL_FILE = "model/model.safetensors"

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from blindsum.cli.options import BackupFile, BackupOut, Folder, JsonLog
-from blindsum.terminal import say
+from blindsum.terminal import say, warn
 from blindsum_common.errors import InputError
 from blindsum_common.membership.identity import Role
 from blindsum_common.runtime.allocator import importing
@@ -139,7 +139,13 @@ def backup(folder: Folder, out: BackupOut) -> None:
     from blindsum_server.storage.backup import back_up
 
     jobs = back_up(ServerFolder(folder), out)
-    say(f"Wrote {out}, with {count_of(jobs, 'job')}. It holds the authority's key: keep it secret.")
+    for job_id, faults in jobs.items():
+        for fault in faults:
+            warn(f"In {folder / 'jobs' / job_id}, {fault}.")
+    held = count_of(len(jobs), "job")
+    if harmed := sum(map(bool, jobs.values())):
+        held += f", {harmed} of them with a checkpoint that is missing or damaged"
+    say(f"Wrote {out}, with {held}. It holds the authority's key: keep it secret.")
 
 
 @app.command()

@@ -11,6 +11,7 @@ from blindsum_common.results.evidence import Evidence
 from blindsum_common.results.summary import (
     BEST_FILE,
     EVIDENCE_FILE,
+    LOST_CHECKPOINT,
     MODEL_FILE,
     ROUNDS_FILE,
     SOFT_LABELS_FILE,
@@ -57,6 +58,8 @@ def write_results(out: Path, parts: Iterable[tuple[str, bytes]]) -> str:
                 (out / name).unlink(missing_ok=True)
     if at_parties:
         return f"Wrote {out}. Each party keeps its own part of the model."
+    if lost := summary.warnings.get(LOST_CHECKPOINT):
+        return f"Wrote {out}, but {lost}."
     complete = has_output or not summary.rounds_planned
     return f"Wrote {out}." if complete else f"Wrote {out}, with no model: no round has finished."
 

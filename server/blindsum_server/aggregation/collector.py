@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
 from blindsum_common.algorithms.base import Step
@@ -41,7 +41,8 @@ Outcome: TypeAlias = GroupTotal | BlindsumError
 class Collector:
     """Opens a job's sums, and repeats them with other sites or a wider scale where it must.
 
-    `running` is called whenever an attempt starts, with why earlier ones keep failing.
+    `running` is called whenever an attempt starts, with why earlier ones keep failing. No plan is
+    sent until `saved` has returned, which it does once the last total is stored.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Collector:
         history: SumHistory,
         log: Log,
         running: Callable[[str], None],
+        saved: Callable[[], Awaitable[None]],
     ) -> None:
         self._context = context
         self._cohort = context.cohort
@@ -59,6 +61,7 @@ class Collector:
         self._history = history
         self._log = log
         self._running = running
+        self._saved = saved
         self._cohort.skip_numbers(history.last_number)
         if history.rounds_done:  # The job was interrupted, probably in a sum.
             history.lost_runs += 1
@@ -205,7 +208,7 @@ class Collector:
 
     async def _open(self, run: SecAggRound, draft: Plan) -> Outcome:
         try:
-            opened = await run.run(draft)
+            opened = await run.run(draft, self._saved)
             return await off_loop(len(opened.total), self._checked, opened)
         except (RangeExceededError, ImplausibleTotalError, WrappedError, SumAbortedError) as error:
             return error.with_traceback(None)  # The frames would keep a total alive.

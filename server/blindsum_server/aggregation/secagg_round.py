@@ -4,7 +4,7 @@ import asyncio
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from blindsum_common.errors import ProtocolError, StorageError
@@ -68,6 +68,7 @@ class SecAggRound:
         self._cohort = context.cohort
         self._number = number
         self._inputs = inputs
+        self._began: float | None = None  # When the plan was sent.
         self._aggregator: Aggregator | None = None
         self._absent: set[str] = set()
         self._late: set[str] = set()
@@ -75,14 +76,19 @@ class SecAggRound:
         self._failure: StorageError | SumAbortedError | None = None
         self._deferred: list[Callable[[], None]] | None = None
 
-    async def run(self, draft: Plan) -> Aggregator:
-        """Return the aggregator, with its total open. Raises SumAbortedError."""
+    async def run(self, draft: Plan, cleared: Callable[[], Awaitable[None]]) -> Aggregator:
+        """Return the aggregator, with its total open. Raises SumAbortedError.
+
+        Sites get the inputs at once, and the plan, which they pay for, after `cleared` returns.
+        """
         self._cohort.listen(self.sites, self)
         sending: list[asyncio.Task[None]] = []
         try:
             self._aggregator = aggregator = self._begin(draft, await self._gather_keys())
-            # Started first, so that a small model is ready to share the plan's message.
             sending = [asyncio.create_task(self._send_inputs(s)) for s in aggregator.present]
+            await cleared()
+            if aggregator.hopeless:
+                raise SumAbortedError("too few sites were left to be sent the plan")
             self._began = time.monotonic()
             self._tell(aggregator.start())
             while aggregator.phase != "done":
@@ -112,7 +118,8 @@ class SecAggRound:
     @property
     def may_be_paid(self) -> bool:
         """Whether it got as far as the upload, for which sites charge their ledgers."""
-        return self._aggregator is not None and self._aggregator.phase != "shares"
+        phase = self._aggregator.phase if self._aggregator else None
+        return self._began is not None and phase != "shares"
 
     @property
     def conduct(self) -> Conduct:
@@ -253,7 +260,7 @@ class SecAggRound:
                 self._drop(site, reason_text(contribution.failure))
         elif self._deferred is not None:
             self._deferred.append(functools.partial(self.receive, site, contribution))
-        elif self._aggregator and contribution.number == self._number:
+        elif self._aggregator and self._began is not None and contribution.number == self._number:
             try:
                 with storing(self._context.spools.folder):
                     self._aggregator.receive(site, contribution)

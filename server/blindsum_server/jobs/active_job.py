@@ -1,4 +1,4 @@
-"""Keeping a job going. If nothing can be stored it waits, and goes on from its last saved round."""
+"""Keeping a job going. If nothing can be stored it waits, and goes on from its last checkpoint."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from blindsum_common.errors import StorageError
 from blindsum_common.runtime.log import Log
 from blindsum_server.jobs.base import BaseRunner
-from blindsum_server.storage.checkpoint import JobFolder
+from blindsum_server.storage.job_folder import JobFolder
 
 _RETRY_SECONDS = 2.0
 

@@ -16,18 +16,22 @@ from blindsum_common.v1.site_pb2 import DECISION_ACCEPTED, DECISION_REFUSED
 from blindsum_server.aggregation.scheduler import OnDemandScheduler, Scheduler
 from blindsum_server.aggregation.secagg_round import JobContext
 from blindsum_server.membership.registry import Registry
-from blindsum_server.storage.checkpoint import JobFolder
+from blindsum_server.storage.checkpoint_index import CheckpointIndex
+from blindsum_server.storage.job_folder import JobFolder
+from blindsum_server.storage.store import JobStore
 
 _LEAST_STALL_SECONDS, _STALL_ROUNDS = 300.0, 10
 
 
 class Save(Protocol):
-    """Stores a summary, with the lines of any rounds that it finishes, in one transaction.
+    """Stores a summary, with any rounds that it finishes and their index, in one transaction.
 
     Any thread may call it.
     """
 
-    def __call__(self, summary: Summary, *records: RoundRecord) -> None: ...
+    def __call__(
+        self, summary: Summary, *records: RoundRecord, index: CheckpointIndex | None = None
+    ) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class RunnerSetup:
 
     context: JobContext
     registry: Registry
+    store: JobStore
     folder: JobFolder
     summary: Summary
     save: Save
@@ -62,7 +67,7 @@ class BaseRunner(ABC):
         self._last_round = time.monotonic(), 0.0  # When it was recorded, and how long it took.
 
     async def run(self) -> None:
-        """Run from the last saved round to the end. After a StorageError this can be repeated."""
+        """Run from the last checkpoint to the end. After a StorageError this can be repeated."""
         try:
             ending: tuple[State, str] = "finished", await self._work()
         except StorageError:
@@ -166,15 +171,20 @@ class BaseRunner(ABC):
             "noise_sharing": self._noise_sharing,
         }
 
-    def _commit(self, changes: Mapping[str, object], *records: RoundRecord) -> bool:
-        """Change the summary and save it, from any thread. No round is added to an ended job."""
+    def _commit(
+        self,
+        changes: Mapping[str, object],
+        *records: RoundRecord,
+        index: CheckpointIndex | None = None,
+    ) -> bool:
+        """Change the summary and save it, from any thread. Nothing is added to an ended job."""
         with self._saving_summary:
-            if records and self._summary.ended:
+            if self._summary.ended:
                 return False
             changes = {"epsilon": self._epsilon(), **self._answers, **changes}
             summary = self._summary.model_copy(update=changes)
-            if summary != self._summary:
-                self._save(summary, *records)
+            if index or summary != self._summary:
+                self._save(summary, *records, index=index)
                 self._summary = summary
             if records:
                 self._last_round = time.monotonic(), records[-1].seconds

@@ -1,12 +1,22 @@
-"""A job's results folder, made from its last finished round."""
+"""A job's results folder, made from the last finished round whose checkpoint is whole."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+from blindsum_common.algorithms.base import Saved
+from blindsum_common.errors import BlindsumError
 from blindsum_common.job.kinds import algorithm_of
 from blindsum_common.job.study import Study
 from blindsum_common.results.evidence import Evidence
-from blindsum_common.results.summary import EVIDENCE_FILE, ROUNDS_FILE, SUMMARY_FILE, Summary
-from blindsum_server.storage.checkpoint import JobFolder
+from blindsum_common.results.summary import (
+    EVIDENCE_FILE,
+    LOST_CHECKPOINT,
+    ROUNDS_FILE,
+    SUMMARY_FILE,
+    Summary,
+)
+from blindsum_server.storage.checkpoint_index import CheckpointIndex
+from blindsum_server.storage.job_folder import JobFolder
 
 
 class Export:
@@ -19,19 +29,16 @@ class Export:
         rounds: list[str],
         evidence: Evidence,
         folder: JobFolder,
+        index: CheckpointIndex,
     ) -> None:
         self._algorithm = algorithm_of(study.job, study.manifest, study.digest)
         self._summary = summary
-        self._rounds = rounds
         self._evidence = evidence
         self._saved = None
         if self._algorithm and summary.rounds:
-            latest, best = folder.load(summary.rounds).snapshot, None
-            if summary.best_round == summary.rounds:
-                best = latest
-            elif summary.best_round:
-                best = folder.load(summary.best_round, "best").snapshot
-            self._saved = folder.saved(summary, latest, best)
+            self._saved = _last_whole(folder, index, summary)
+            self._summary = self._saved.summary
+        self._rounds = rounds[: self._summary.rounds]
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         yield SUMMARY_FILE, self._summary.model_dump_json(indent=2).encode() + b"\n"
@@ -39,3 +46,30 @@ class Export:
         yield EVIDENCE_FILE, self._evidence.model_dump_json(indent=2).encode() + b"\n"
         if self._algorithm and self._saved:
             yield from self._algorithm.results(self._saved).items()
+
+
+def _last_whole(folder: JobFolder, index: CheckpointIndex, latest: Summary) -> Saved:
+    """Read the checkpoints for a job's results. The summary warns of any that could not be read."""
+    entry, _, saved, faults = folder.load(index, latest, mid_round=False)
+    summary, notes = saved.summary, []
+    if faults:
+        if not summary.rounds:
+            raise BlindsumError(
+                f"The job's only result is lost: {faults[0]}. The coordinator's operator can copy "
+                f"it from a backup, to jobs/{latest.id} in its folder."
+            )
+        notes.append(
+            f"these results are of round {summary.rounds}, and not of round {latest.rounds}, "
+            f"since {faults[0]} at the coordinator"
+        )
+    if summary.best_round == summary.rounds:
+        saved = replace(saved, best=saved.latest)
+    elif summary.best_round and entry.best:
+        if fault := folder.fault(entry.best):
+            notes.append(f"the best model is left out, since {fault} at the coordinator")
+        else:
+            saved = replace(saved, best=folder.read(entry.best).snapshot)
+    if notes:
+        warnings = summary.warnings | {LOST_CHECKPOINT: "; ".join(notes)}
+        saved = replace(saved, summary=summary.model_copy(update={"warnings": warnings}))
+    return saved

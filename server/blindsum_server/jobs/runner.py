@@ -1,13 +1,14 @@
-"""Driving a job's algorithm: one secure sum for each step, and a checkpoint after each round."""
+"""Driving a job's algorithm: one secure sum for each step, and a checkpoint after each sum."""
 
 import asyncio
 import functools
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from blindsum_common.algorithms.base import Algorithm, Findings, Step, TooFewSitesError
+from pydantic import BaseModel, Field
+
+from blindsum_common.algorithms.base import Algorithm, Findings, Snapshot, Step, TooFewSitesError
 from blindsum_common.arrays import Array
 from blindsum_common.results.summary import RoundRecord, Scores
 from blindsum_common.runtime.threads import off_loop
@@ -18,33 +19,41 @@ from blindsum_server.aggregation import noise_sharing
 from blindsum_server.aggregation.collector import Collector
 from blindsum_server.aggregation.history import SumHistory
 from blindsum_server.jobs.base import BaseRunner, RunnerSetup
-from blindsum_server.storage.checkpoint import Checkpoint
+from blindsum_server.storage.checkpoint import Checkpoint, findings_of
+from blindsum_server.storage.checkpoint_index import CheckpointIndex
 
 
-@dataclass
-class _OpenRound:
-    """What the steps of a round have reported so far. None of it is stored until the round is."""
+class _OpenRound(BaseModel):
+    """What the steps of a round have reported so far. None of it is shown until the round ends."""
 
-    record: dict[str, Any] = field(default_factory=dict)
-    summary: dict[str, Any] = field(default_factory=dict)
-    sites: set[str] = field(default_factory=set)
+    record: dict[str, Any] = Field(default_factory=dict)
+    summary: dict[str, Any] = Field(default_factory=dict)
+    sites: list[str] = Field(default_factory=list)
 
 
 class Runner(BaseRunner):
-    """Runs any job that consists of sums. It knows only the interface of `Algorithm`."""
+    """Runs any job that consists of sums. It knows only the interface of `Algorithm`.
+
+    A thread stores each opened total while the next sum's inputs are sent. That sum's plan waits
+    for it, so a crash never loses more than one sum that sites have paid for.
+    """
 
     def __init__(self, setup: RunnerSetup, algorithm: Algorithm[Any]) -> None:
         super().__init__(setup)
         self._algorithm = algorithm
+        self._job_store = setup.store
+        self._index = CheckpointIndex()  # As last saved.
         self._state: Any = None
         self._size = self._study.manifest.weight_count  # Work on a large model takes a thread.
         self._saving: asyncio.Future[None] | None = None
         self._hashed: dict[str, tuple[Array, PublicInput]] = {}
 
     async def _work(self) -> str:
-        history = await asyncio.to_thread(self._restore)
-        self._collector = Collector(self._context, self._scheduler, history, self._log, self._run)
-        self._round, self._finished = _OpenRound(), self._summary.rounds
+        history = await self._restore()
+        self._collector = Collector(
+            self._context, self._scheduler, history, self._log, self._run, self._saved
+        )
+        self._saving, self._finished = None, self._summary.rounds
         try:
             await self._recruit()
             self._closed_at = time.monotonic()
@@ -59,10 +68,20 @@ class Runner(BaseRunner):
             self._context.spools.close()
             await self._saved()
 
-    def _restore(self) -> SumHistory:
-        snapshot, history = self._folder.load(self._summary.rounds)
-        self._state = self._algorithm.restore(self._folder.saved(self._summary, snapshot))
-        return SumHistory.model_validate_json(history)
+    async def _restore(self) -> SumHistory:
+        """Take up the newest checkpoint that is whole, and give up the rounds of any later one."""
+        _, index = self._job_store.checkpoints(self._study.id) or (None, self._index)
+        self._folder.remove_unfinished()
+        loaded = await asyncio.to_thread(self._folder.load, index, self._summary, mid_round=True)
+        self._index, summary = index.up_to(loaded.entry), loaded.saved.summary
+        if loaded.faults:
+            self._job_store.rewind(summary, self._index)
+            faults = ", and ".join(loaded.faults)
+            self._log.warning(f"going back to round {summary.rounds}, since {faults}")
+        self._summary = summary
+        self._state = await off_loop(self._size, self._algorithm.restore, loaded.saved)
+        self._round = _OpenRound.model_validate_json(loaded.checkpoint.open_round)
+        return SumHistory.model_validate_json(loaded.checkpoint.history)
 
     async def _take(self, step: Step) -> None:
         """Open one step's sum, update the algorithm's state with it, and report on that."""
@@ -77,10 +96,9 @@ class Runner(BaseRunner):
         self._noise_sharing = noise_sharing.with_aggregate(
             self._noise_sharing, aggregate, self.cohort
         )
-        await self._saved()
         if not self._round.record:  # A round's line tells of its first sum.
             self._round.record = self._description(aggregate)
-            self._round.sites |= set(aggregate.survivors)
+            self._round.sites = aggregate.survivors
         size = self._size * len(aggregate.totals)
         self._state, findings = await off_loop(
             size, self._algorithm.update, self._state, step, aggregate
@@ -112,7 +130,7 @@ class Runner(BaseRunner):
         }
 
     async def _report(self, number: int, findings: Findings) -> None:
-        """Log a step's findings, and store them unless they belong to a round that goes on."""
+        """Log a step's findings, and start to store them with the algorithm's new state."""
         self._round.record |= findings.record
         self._round.summary |= findings.summary
         for kind, text in findings.warnings.items():
@@ -121,21 +139,24 @@ class Runner(BaseRunner):
             self._log.info(note)
         for site, text in findings.alerts.items():
             self._log.warning(f"{site} {text}", site=site)
-        if findings.best:
-            await asyncio.to_thread(self._folder.save_best, number, findings.best)
-        if number > self._finished and not findings.ends_round:
-            return
-        ended, self._round = self._round, _OpenRound()
-        record = self._closed(number, ended) if findings.ends_round else None
-        self._finished = number
-        history = self._collector.history().model_dump_json()
-        checkpoint = Checkpoint(self._algorithm.save(self._state), history)
-        changes = {"sites": sorted({*self._summary.sites, *ended.sites}), **ended.summary}
+        mid_round = number > self._finished and not findings.ends_round
+        record, changes = None, {}
+        if not mid_round:
+            ended, self._round, self._finished = self._round, _OpenRound(), number
+            record = self._closed(number, ended) if findings.ends_round else None
+            sites = sorted({*self._summary.sites, *ended.sites})
+            changes = {**ended.summary, "sites": sites, "rounds": number}
+        checkpoint = Checkpoint(
+            self._algorithm.save(self._state),
+            self._collector.history().model_dump_json(),
+            self._round.model_dump_json(),
+            findings_of(self._summary.model_copy(update=changes)),
+        )
         self._note_answers()
-        store = functools.partial(self._store, number, checkpoint, record, changes)
+        store = functools.partial(
+            self._store, checkpoint, findings.best, mid_round, record, changes
+        )
         self._saving = asyncio.get_running_loop().run_in_executor(None, store)
-        if record is None:
-            await self._saved()
 
     def _closed(self, number: int, ended: _OpenRound) -> RoundRecord:
         now, (up, down) = time.monotonic(), self.cohort.take_traffic()
@@ -156,24 +177,21 @@ class Runner(BaseRunner):
 
     def _store(
         self,
-        number: int,
         checkpoint: Checkpoint,
+        best: Snapshot | None,
+        mid_round: bool,
         record: RoundRecord | None,
         changes: Mapping[str, object],
     ) -> None:
-        """Store a round, on a thread beside the next sum. It is finished, and logged, only then."""
-        earlier_best = self._summary.kept_round
-        if record is None and not self._summary.ended:
-            # The checkpoint takes the place of one that is in use, and may no longer hold these.
-            self._commit(changes)
-        self._folder.save(number, checkpoint)
-        if record and self._commit({**changes, "rounds": number}, record):
-            self._log.info(record.line(self._summary.rounds_planned), **record.model_dump())
-        self._folder.prune(self._summary.rounds, self._summary.kept_round, earlier_best)
+        """Store a checkpoint, on a thread. Only then is its round finished, and logged."""
+        index = self._folder.save(self._index, self._finished, checkpoint, best, mid_round)
+        if self._commit(changes, *filter(None, [record]), index=index):
+            self._index = index
+            if record:
+                self._log.info(record.line(self._summary.rounds_planned), **record.model_dump())
+            self._folder.prune(index)
 
     async def _saved(self) -> None:
-        """Wait until the last round is stored."""
+        """Wait until the last checkpoint is stored. Raises StorageError if it could not be."""
         if self._saving:
-            await asyncio.wait([self._saving])
-            saving, self._saving = self._saving, None
-            saving.result()
+            await asyncio.shield(self._saving)

@@ -1,29 +1,25 @@
 """Backing a coordinator up while it runs, and restoring it to either kind of database."""
 
-import contextlib
-import shutil
-import zipfile
 from pathlib import Path
 
 import sqlalchemy as sa
 
-from blindsum_common.errors import BlindsumError, InputError
-from blindsum_common.results.summary import RoundRecord, Summary
+from blindsum_common.errors import InputError
+from blindsum_common.results.summary import RoundRecord
 from blindsum_common.storage.backup import restoring, writing_backup
 from blindsum_common.storage.database import open_database, upgraded
 from blindsum_server.folder import ServerFolder
 from blindsum_server.storage import postgres
-from blindsum_server.storage.checkpoint import JobFolder
+from blindsum_server.storage.archiving import CheckpointArchiver
 from blindsum_server.storage.store import MIGRATIONS, JobStore, open_store
 
 _KIND = "coordinator"
-_TRIES = 1000
 
 
-def back_up(folder: ServerFolder, out: Path) -> int:
+def back_up(folder: ServerFolder, out: Path) -> dict[str, list[str]]:
     """Write the coordinator's settings, authority, database and checkpoints to the zip file `out`.
 
-    Returns the number of jobs in the backup.
+    Returns each job's id, with what is wrong with its checkpoints.
     """
     source = open_store(folder)
     with writing_backup(out, _KIND) as (archive, scratch):
@@ -32,18 +28,20 @@ def back_up(folder: ServerFolder, out: Path) -> int:
         copy = open_database(scratch / folder.database.name, MIGRATIONS)
         _copy(source, copy, ["members", "credentials", "ledger_copies"])
         live, saved = JobStore(source), JobStore(copy)
-        jobs = live.newest(None)[::-1]
-        for job in jobs:
+        archiver = CheckpointArchiver(live, folder.jobs, archive, scratch, out)
+        faults = {}
+        for job in live.newest(None)[::-1]:
             study = live.study(job.id)
-            summary = _save_files(live, job, JobFolder(folder.jobs / job.id, study), archive)
-            saved.add(study, summary)
-            lines = live.rounds(job.id, 0, summary.rounds)
-            saved.save(summary, *map(RoundRecord.model_validate_json, lines))
+            if archived := archiver.archive(job.id, study.manifest):
+                summary, index, faults[job.id] = archived
+                saved.add(study, summary, index)
+                lines = live.rounds(job.id, 0, summary.rounds)
+                saved.save(summary, *map(RoundRecord.model_validate_json, lines))
         _copy(source, copy, ["audit"])
         copy.dispose()
         archive.write(scratch / folder.database.name, folder.database.name)
     source.dispose()
-    return len(jobs)
+    return faults
 
 
 def restore(backup: Path, folder: ServerFolder, database: str | None) -> None:
@@ -60,29 +58,6 @@ def restore(backup: Path, folder: ServerFolder, database: str | None) -> None:
             target.dispose()
             staged.database.unlink()
         staged.database_made.touch(0o600)
-
-
-def _save_files(
-    live: JobStore, job: Summary, files: JobFolder, archive: zipfile.ZipFile
-) -> Summary:
-    """Archive a job's checkpoints, and return the summary that they belong to.
-
-    A running job deletes its old checkpoints, so this retries until it has all of them open at
-    once. An open file stays readable after it is deleted.
-    """
-    for _ in range(_TRIES):
-        job = live.summary(job.id) or job
-        with contextlib.ExitStack() as stack:
-            try:
-                paths = files.needed(job.rounds, job.kept_round)
-                opened = {path.name: stack.enter_context(path.open("rb")) for path in paths}
-            except FileNotFoundError:
-                continue
-            for name, file in opened.items():
-                with archive.open(f"jobs/{job.id}/{name}", "w", force_zip64=True) as member:
-                    shutil.copyfileobj(file, member)
-            return job
-    raise BlindsumError(f"A checkpoint is missing from {files.path}. Restore it, then try again.")
 
 
 def _copy(source: sa.Engine, target: sa.Engine, names: list[str]) -> None:

@@ -13,6 +13,7 @@ from blindsum_common.storage.files import write_file
 from blindsum_common.v1.site_pb2 import JobPackage
 from blindsum_server.folder import ServerFolder
 from blindsum_server.storage import postgres
+from blindsum_server.storage.checkpoint_index import CheckpointIndex
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 _RESTORE = "Put it back, or run `blindsum server restore` with a backup and a new folder."
@@ -64,17 +65,19 @@ class JobStore:
         self._update = self._jobs.update().where(self._jobs.c.id == sa.bindparam("job"))
         self._append = self._rounds.insert()
 
-    def add(self, study: Study, summary: Summary) -> None:
-        row = {"id": study.id, "package": study.package.SerializeToString(), **_row(summary)}
+    def add(self, study: Study, summary: Summary, index: CheckpointIndex | None = None) -> None:
+        row = {"id": study.id, "package": study.package.SerializeToString(), **_row(summary, index)}
         with self._engine.begin() as db:
             db.execute(self._jobs.insert(), row)
             terms = summary.model_dump(include={"name", "submitter", "protocol", "unit"})
             self._log(db, "job", summary, digest=study.digest.hex(), code=study.code_hash, **terms)
 
-    def save(self, summary: Summary, *records: RoundRecord) -> None:
+    def save(
+        self, summary: Summary, *records: RoundRecord, index: CheckpointIndex | None = None
+    ) -> None:
         """Save a job's summary and new rounds. A round counts as finished once this returns."""
         with self._engine.begin() as db:
-            db.execute(self._update, {"job": summary.id, **_row(summary)})
+            db.execute(self._update, {"job": summary.id, **_row(summary, index)})
             for record in records:
                 row = {"job_id": summary.id, "round": record.round}
                 db.execute(self._append, row | {"record": record.model_dump_json()})
@@ -83,6 +86,24 @@ class JobStore:
             if summary.ended:
                 facts = {"state", "detail", "rounds", "epsilon"}
                 self._log(db, "end", summary, **summary.model_dump(include=facts))
+
+    def rewind(self, summary: Summary, index: CheckpointIndex) -> None:
+        """Take a job back to an earlier checkpoint. Only the audit log keeps the later rounds."""
+        later = self._rounds.c.job_id == summary.id, self._rounds.c.round > summary.rounds
+        with self._engine.begin() as db:
+            db.execute(self._update, {"job": summary.id, **_row(summary, index)})
+            db.execute(self._rounds.delete().where(*later))
+            self._log(db, "rewind", summary, rounds=summary.rounds)
+
+    def checkpoints(self, job_id: str) -> tuple[Summary, CheckpointIndex] | None:
+        """Return a job's summary and its index of checkpoints, as of one moment."""
+        columns = self._jobs.c
+        query = sa.select(columns.summary, columns.checkpoints).where(columns.id == job_id)
+        with self._engine.begin() as db:
+            row = db.execute(query).first()
+        if row is None:
+            return None
+        return Summary.model_validate_json(row[0]), CheckpointIndex.model_validate_json(row[1])
 
     def _log(self, db: sa.Connection, event: str, summary: Summary, /, **facts: object) -> None:
         if self._audit:
@@ -118,5 +139,6 @@ class JobStore:
             return [Summary.model_validate_json(text) for text in db.scalars(query)]
 
 
-def _row(summary: Summary) -> dict[str, object]:
-    return {"ended": summary.ended, "summary": summary.model_dump_json()}
+def _row(summary: Summary, index: CheckpointIndex | None) -> dict[str, object]:
+    row = {"ended": summary.ended, "summary": summary.model_dump_json()}
+    return row | {"checkpoints": index.model_dump_json()} if index else row

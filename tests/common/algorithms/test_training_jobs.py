@@ -13,8 +13,7 @@ from blindsum.jobs.submission import Submission, preview
 from blindsum.models import scoring
 from blindsum_common.errors import StorageError
 from blindsum_common.job.load import load_job
-from blindsum_common.v1.sum_pb2 import Plan
-from blindsum_server.storage.checkpoint import JobFolder
+from blindsum_server.storage.job_folder import JobFolder
 from support.in_process import Federation
 from support.studies import VECTOR_TASK, python_job, table_study, vector_study, write_table
 from support.sweeps import slow_except
@@ -318,15 +317,11 @@ def test_a_job_that_is_cancelled_while_its_round_cannot_be_saved_stays_cancelled
     federation, failed = Federation(*table_study(tmp_path), {"training.rounds": 50}), []
     save = JobFolder.save
 
-    def full(folder, round, checkpoint):
-        if round == 2:
+    def full(folder, index, rounds, *more):
+        if rounds == 2:
             failed.append(True)
             raise StorageError("full")
-        save(folder, round, checkpoint)
-
-    def stall(site, frame):
-        plan = Plan.FromString(frame.instruction.plan)
-        return asyncio.sleep(3600) if plan.round == 3 else None
+        return save(folder, index, rounds, *more)
 
     async def scenario():
         async with federation.running(), asyncio.timeout(60):
@@ -337,7 +332,6 @@ def test_a_job_that_is_cancelled_while_its_round_cannot_be_saved_stays_cancelled
             return federation.coordinator.summary(job_id)
 
     monkeypatch.setattr(JobFolder, "save", full)
-    federation.downward = stall
     summary = asyncio.run(scenario())
     assert (summary.state, summary.rounds) == ("cancelled", 1)
 

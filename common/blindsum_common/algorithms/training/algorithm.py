@@ -147,6 +147,7 @@ class FederatedTraining(Algorithm[TrainingState]):
             statistics=statistics,
             frozen=saved.frozen,
             assessed=saved.summary.assessment is not None,
+            in_round=state.progress.round > saved.summary.rounds,
             metrics_round=saved.summary.metrics_round,
             peak_round=saved.summary.kept_round,
         )
