@@ -1,6 +1,7 @@
 """A member's folder: its keys, its certificate, and where a site keeps everything else."""
 
 import contextlib
+import shutil
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,6 +17,8 @@ from blindsum_common.errors import InputError
 from blindsum_common.membership.identity import Federation, Identity, Role
 from blindsum_common.storage.files import write_file
 from blindsum_common.transport.network import check_address
+
+SNAPSHOT = "snapshot"
 
 
 class Membership(BaseModel):
@@ -71,6 +74,13 @@ class MemberFolder:
                 f"{self.membership_file} is damaged, or from a newer Blindsum. "
                 "Restore it, or upgrade."
             ) from None
+
+    def snapshot(self, job_id: str) -> Path:
+        """Return the folder in which a job keeps the version of the data that it accepted."""
+        return self.jobs / job_id / SNAPSHOT
+
+    def delete_snapshot(self, job_id: str) -> None:
+        shutil.rmtree(self.snapshot(job_id), ignore_errors=True)
 
     def changing_certificate(self) -> FileLock:
         """Return the lock to hold while the TLS key and certificate are changed or copied."""

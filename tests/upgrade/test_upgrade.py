@@ -200,11 +200,24 @@ def test_an_interrupted_job_goes_on_from_the_checkpoint_before_a_truncated_one(o
     assert [line["round"] for line in federation.rounds] == [*range(1, summary.rounds + 1)]
 
 
+def test_an_interrupted_job_has_no_snapshot_and_waits_for_its_data(old):
+    job, federation, accepted = old["interrupted"], upgraded(), Path("b.csv").read_bytes()
+    write_table(Path("b.csv"), seed=7)
+
+    async def whole():
+        async with federation.running():
+            await federation.until(job["id"], lambda summary: "b (its dataset" in summary.detail)
+            Path("b.csv").write_bytes(accepted)
+            return await federation.until(job["id"], lambda it: it.rounds > job["rounds"])
+
+    assert not asyncio.run(whole()).refusals
+
+
 def test_an_interrupted_job_that_cannot_go_on_ends_with_its_last_model_and_its_cost(old):
     job = old["interrupted"]
     saved = Path("coordinator/jobs", job["id"], f"round-{job['rounds']}.safetensors")
     last = safetensors.numpy.load_file(saved)["model"].view(np.float32)
-    write_table(Path("b.csv"), seed=7)
+    folder("b").policy.write_text("min_sites = 4")
     summary = until_ended(federation := upgraded(), job["id"])
     assert (summary.state, summary.rounds) == ("finished", job["rounds"]), summary
     assert "upgrade" in summary.detail

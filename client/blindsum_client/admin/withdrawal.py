@@ -11,4 +11,5 @@ def withdraw(folder: MemberFolder, ledger: Ledger, job_id: str) -> None:
     A marker file keeps the site from accepting the same job again.
     """
     write_file(private_folder(folder.withdrawn) / job_id, "")
+    folder.delete_snapshot(job_id)
     ledger.end(job_id)

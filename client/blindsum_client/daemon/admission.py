@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass
 
-from blindsum_client.datasets.registration import require_columns
+from blindsum_client.datasets.registration import require_columns, require_not_withheld
 from blindsum_client.policy.rules import Policy, RefusalError, protects
 from blindsum_client.privacy.ledger import Account, Budget, OnHoldError, now
 from blindsum_common.errors import InputError
@@ -53,7 +53,10 @@ def check(
         raise RefusalError("protocol", str(error)) from None
     if not known and terms.calibration:
         budget.order_for(terms.calibration, terms.delta)
-    require_columns(study.job, site, budget.dataset.registration)
+    if known and known.fingerprint:  # It reads the version that it accepted, whatever is there now.
+        require_not_withheld(study.job, site, budget.dataset.registration)
+    else:
+        require_columns(study.job, site, budget.dataset.registration)
 
 
 def approval_needed(study: Study, policy: Policy) -> str | None:

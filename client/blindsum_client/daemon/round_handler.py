@@ -240,8 +240,7 @@ class RoundHandler:
         self._post_status()
         self._post(Contribution(number=number, failure=reason))
         self._failures += isinstance(error, WorkError)
-        changed = isinstance(error, RefusalError) and error.rule == "data changed"
-        if changed or self._failures >= _MAX_FAILURES_IN_A_ROW:
+        if self._failures >= _MAX_FAILURES_IN_A_ROW:
             self._give_up(reason)
 
 

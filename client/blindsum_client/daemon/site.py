@@ -10,7 +10,7 @@ from blindsum_client.admin.registering import examine_unregistered
 from blindsum_client.context import SiteContext
 from blindsum_client.daemon.round_handler import RoundHandler
 from blindsum_client.daemon.site_job import SiteJob
-from blindsum_client.folder import MemberFolder
+from blindsum_client.folder import SNAPSHOT, MemberFolder
 from blindsum_client.policy.approvals import Approvals
 from blindsum_client.policy.availability import Availability
 from blindsum_client.policy.rules import load_policy
@@ -62,6 +62,10 @@ class Site:
             RemoteLedgerCopy(folder, ledger),
         )
         examine_unregistered(folder, ledger, log.warning)
+        for snapshot in folder.jobs.glob(f"*/{SNAPSHOT}"):
+            account = ledger.account(snapshot.parent.name)
+            if account is None or account.closed:
+                folder.delete_snapshot(snapshot.parent.name)
         self._session = b""
         self._jobs: dict[str, tuple[SiteJob, asyncio.Task[None]]] = {}
         self._sent_catalogue: Catalogue | None = None
@@ -189,6 +193,7 @@ class Site:
 
     def _close_job(self, job_id: str) -> None:
         """Close a job's account, and delete its files except for the state that stays local."""
+        self._context.folder.delete_snapshot(job_id)  # First, in case the disk is full.
         self._context.ledger.end(job_id)
         self._context.post_ledger()
         folder = self._context.folder.jobs / job_id

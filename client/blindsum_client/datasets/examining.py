@@ -66,18 +66,24 @@ def examine(path: Path, choices: Choices, before: Registration | None, key: byte
     """
     before = before or Registration()
     with reading(path):
-        file_fingerprint = fingerprint_of_bytes(path, key)
+        path.stat()
+
+    def file_fingerprint() -> DatasetFingerprint:
+        """This reads the whole file, so a table that is past the limits is refused first."""
+        with reading(path):
+            return fingerprint_of_bytes(path, key)
+
     has_table_options = choices.form != NO_OPTIONS or bool(choices.offer or choices.keep_back)
     if choices.not_a_table or (
         choices.not_a_table is None and before.not_a_table and not has_table_options
     ):
-        return _no_table(before, file_fingerprint, "It was added with --not-a-table.", said=True)
+        return _no_table(before, file_fingerprint(), "It was added with --not-a-table.", said=True)
     # A file that replaces a registered table must be a table too.
     required = has_table_options or choices.not_a_table is False or before.form is not None
     try:
         table, options = _table(path, choices, before, required)
     except NotATableError as error:
-        return _no_table(before, file_fingerprint, str(error), said=False)
+        return _no_table(before, file_fingerprint(), str(error), said=False)
     _require_columns(path, table, choices)
     found = survey(table, choices.person, key)
     loose_ids = before.loose_ids if choices.loose_ids is None else choices.loose_ids
@@ -107,7 +113,7 @@ def examine(path: Path, choices: Choices, before: Registration | None, key: byte
     texts = chain(table.header, *found.values)
     return Examined(
         registration,
-        found.fingerprint.joined(file_fingerprint),
+        found.fingerprint.joined(file_fingerprint()),
         found.rows,
         table.notes,
         repeating_persons=next((why for it, why in repeating.items() if it not in not_persons), ""),

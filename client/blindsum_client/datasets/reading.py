@@ -32,6 +32,7 @@ def read_registered(
                 f"The file's form has changed since it was registered. {error} Then run "
                 "`blindsum client update`."
             ) from None
+        table.check_size(path, 1)  # It may have grown since it was registered.
         return read_rows(
             path,
             table,

@@ -98,5 +98,14 @@ def require_columns(job: Job, site: str, registration: Registration | None) -> N
         raise RefusalError("dates", str(error), remedy) from None
 
 
+def require_not_withheld(job: Job, site: str, registration: Registration | None) -> None:
+    """Raise RefusalError if a job reads a column that the administrator chose to keep back."""
+    names, ids = columns_read(job, site) or ([], [])
+    kept_back = registration.kept_back if registration else {}
+    chosen = {cell_key(name) for name, why in kept_back.items() if why == CHOSEN}
+    if withheld := [name for name in [*names, *ids] if cell_key(name) in chosen]:
+        raise RefusalError("columns", f"the site keeps back {_named(withheld)}")
+
+
 def _named(names: list[str]) -> str:
     return listing([repr(name[:100]) for name in names], _SHOWN)

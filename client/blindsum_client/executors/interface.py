@@ -35,6 +35,9 @@ FailureKind: TypeAlias = Literal[
     "crash",
 ]
 
+# The kinds that another version of the data may cure.
+DATA_FAILURES = ("data", "empty ids", "duplicate ids", "similar ids", "rounded ids")
+
 
 class WorkError(BlindsumError):
     """Only `kind` may leave the site. The message and the traceback are for its administrator."""
@@ -80,6 +83,8 @@ class Setup(Message):
     code: Path  # The folder that holds a Python task's bundle.
     state: Path  # A private folder for what stays at the site between rounds.
     data: Path
+    snapshot: Path | None = None  # A folder for the job's version of the data, if it keeps one.
+    accepted: str | None = None  # That version's fingerprint, once the site has accepted one.
     person: str | None  # The dataset's column of persons, whatever the job protects.
     registration: Registration | None = None  # Built-in tasks read a table by its form.
     # In hexadecimal: the secret of the coins that send units to validation, and the secret seed of

@@ -1,11 +1,34 @@
 """Telling one version of a dataset from another, so that a job sees the same one throughout."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from blake3 import blake3
 
 from blindsum_client.executors.interface import Setup
 from blindsum_common.hashing import digest
+
+
+class Stamp(NamedTuple):
+    """What changes when a file is written or replaced, and can be had without reading it."""
+
+    size: int
+    modified_ns: int
+    inode: int
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    """A file's stamp, or None if it is absent or out of reach."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ino)
+
+
+def files_in(path: Path) -> list[Path]:
+    """A folder's files at any depth, in order, or else the one file that `path` is."""
+    return sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
 
 
 def fingerprint_of(setup: Setup, contents: bytes, count: int, *more: bytes) -> str:
@@ -21,7 +44,7 @@ def contents_of(path: Path) -> bytes:
     """A hash of a file's bytes, or of the names, sizes and times of a folder's files."""
     hasher = blake3()
     if path.is_dir():
-        for file in sorted(filter(Path.is_file, path.rglob("*"))):
+        for file in files_in(path):
             status, name = file.stat(), file.relative_to(path).as_posix()
             hasher.update(ascii((name, status.st_size, status.st_mtime_ns)).encode())
     else:

@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from blindsum_client.executors.interface import Prepared, Request, Setup, WorkError
+from blindsum_client.worker.liveness import unless_stopped
 from blindsum_client.worker.mapping import MappedFile, make_files
 from blindsum_client.worker.wire import Call, Reply
 from blindsum_common.arrays import Array, Floats
@@ -97,7 +98,7 @@ class ProcessWorker:
             raise RuntimeError("prepare the worker first")
         process.stdin.write(call.model_dump_json().encode() + b"\n")
         try:
-            line = await process.stdout.readline()
+            line = await unless_stopped(process.pid, process.stdout.readline())
             reply = Reply.model_validate_json(line) if line else None
         except (ValidationError, ValueError):
             raise WorkError("crash", "The worker's reply was malformed.") from None

@@ -11,6 +11,7 @@ from blindsum_common.transport.public_input import PublicInput
 
 # A short limit on a round's work must still leave time to import torch and read the data.
 _LEAST_PREPARE_SECONDS = 600
+SILENT_SECONDS = 60
 
 
 class Worker(Protocol):
@@ -22,6 +23,15 @@ class Worker(Protocol):
 
     async def commit(self) -> None: ...
     async def close(self) -> None: ...
+
+
+class Observer(Protocol):
+    """Hears what goes wrong with a job's workers."""
+
+    def crashed(self, error: WorkError) -> None: ...
+    def cannot_open(self, error: WorkError) -> None: ...
+    def silent(self, seconds: float) -> None:
+        """A call has had no answer for this long, and may yet get one."""
 
 
 WorkerFactory: TypeAlias = Callable[[Setup], Worker]
@@ -45,7 +55,7 @@ class Supervisor:
     """Runs a job's calls on one worker, in turn, and replaces the worker if it dies.
 
     `seconds` limits each call. `verify` is given what each new worker found in the data, and raises
-    if the job cannot go on with it.
+    if the job cannot go on with it. `observer` hears of trouble, even if a retry overcomes it.
     """
 
     def __init__(
@@ -54,7 +64,9 @@ class Supervisor:
         setup: Setup,
         seconds: float | None,
         verify: Callable[[Prepared], None],
+        observer: Observer | None = None,
     ) -> None:
+        self._observer = observer
         self._factory = factory
         self._setup = setup
         self._seconds = seconds
@@ -130,8 +142,10 @@ class Supervisor:
             try:
                 async with self._guard(seconds):
                     self._verify(await worker.prepare())
-            except BaseException:
+            except BaseException as error:
                 await self._discard()
+                if self._observer and isinstance(error, WorkError):
+                    self._observer.cannot_open(error)
                 raise
         return self._worker
 
@@ -141,6 +155,10 @@ class Supervisor:
 
         Those are a timeout, an interruption, a crash and running out of memory.
         """
+        notice = None
+        if seconds and self._observer:
+            loop = asyncio.get_running_loop()
+            notice = loop.call_later(SILENT_SECONDS, self._observer.silent, SILENT_SECONDS)
         try:
             async with asyncio.timeout(seconds):
                 yield
@@ -152,7 +170,12 @@ class Supervisor:
         except BaseException as error:
             if not isinstance(error, WorkError) or error.kind in ("crash", "memory"):
                 await self._discard()
+            if self._observer and isinstance(error, WorkError) and error.kind == "crash":
+                self._observer.crashed(error)
             raise
+        finally:
+            if notice:
+                notice.cancel()
 
     async def _discard(self) -> None:
         worker, self._worker = self._worker, None

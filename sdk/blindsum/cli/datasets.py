@@ -9,7 +9,7 @@ from typer import Argument, Option, Typer
 
 from blindsum.cli.form_options import with_form_options
 from blindsum.cli.options import Folder, JobEpsilon, Json, Person, names
-from blindsum.terminal import say, warn
+from blindsum.terminal import say
 from blindsum_common.errors import InputError
 from blindsum_common.text import require_name
 
@@ -121,7 +121,7 @@ def update(
     )
     site.show(budget, examined)
     for job_id in budget.open_jobs:
-        warn(f"{job_id} began on the old data. The site leaves it on restarting with other data.")
+        say(f"{job_id} goes on with the data that it accepted, if it has accepted any.")
 
 
 def _loose(ids: str | None) -> bool | None:

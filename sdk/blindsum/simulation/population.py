@@ -10,8 +10,9 @@ from blindsum.simulation.federation import SimulatedFederation
 from blindsum.simulation.misbehaviour import Misbehaviour
 from blindsum.simulation.split import Split
 from blindsum_client.daemon.site import Site
+from blindsum_client.executors.interface import Setup
 from blindsum_client.folder import MemberFolder
-from blindsum_client.worker.supervisor import WorkerFactory
+from blindsum_client.worker.supervisor import Worker, WorkerFactory
 from blindsum_common.runtime.descriptors import allow_many_open_files
 from blindsum_common.runtime.log import Log
 from blindsum_common.v1.site_pb2 import ConnectRequest, ConnectResponse
@@ -48,7 +49,7 @@ class Population:
         def exchange(frames: AsyncIterator[ConnectRequest]) -> AsyncIterator[ConnectResponse]:
             return self.sessions.converse(name, self._bad.frames(name, frames))
 
-        site = Site(folder, self._workers, self._log.bind(at=name), timers=False)
+        site = Site(folder, self._new_worker, self._log.bind(at=name), timers=False)
         self._live[name] = site, asyncio.create_task(site.converse(exchange, lambda: None))
 
     async def connect_cohort(self, is_update: bool) -> list[str]:
@@ -68,6 +69,10 @@ class Population:
     async def close(self) -> None:
         for name in [*self._live]:
             await self._dismiss(name)
+
+    def _new_worker(self, setup: Setup) -> Worker:
+        """Simulated sites keep no snapshots, since thousands of them may share one file."""
+        return self._workers(setup.model_copy(update={"snapshot": None}))
 
     async def _dismiss(self, name: str) -> None:
         site, talking = self._live.pop(name)

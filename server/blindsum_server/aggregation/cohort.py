@@ -62,6 +62,12 @@ class SiteState:
     def ready(self) -> bool:
         return self.fresh and self.says(site_pb2.DECISION_ACCEPTED)
 
+    @property
+    def lacks_data(self) -> bool:
+        """Whether it has paused the job until it can read its dataset."""
+        rule = self.status.reason.rule if self.status else ""
+        return self.fresh and self.says(site_pb2.DECISION_PENDING) and rule == "data"
+
     def available(self, queries: Iterable[str]) -> bool:
         """Whether it would answer these queries now, by its own hours and limits."""
         resting = self.status.resting if self.status else []
@@ -250,8 +256,12 @@ class Cohort:
                 self._log.info(f"{site} accepted", site=site)
             elif state.says(site_pb2.DECISION_REFUSED):
                 self._log.warning(f"{site} refused ({self.refusal(state)})", site=site)
+        if state.lacks_data and not before.lacks_data:
+            self._log.warning(f"{site} paused ({reason_text(status.reason)})", site=site)
+        elif status.reason.rule == "worker" and status != before.status:
+            self._log.warning(f"{site} is delayed ({reason_text(status.reason)})", site=site)
         if not state.ready:
-            self._absent(site, "withdrew")
+            self._absent(site, "paused" if state.lacks_data else "withdrew")
 
     def _absent(self, site: str, why: str) -> None:
         if listener := self._listeners.get(site):

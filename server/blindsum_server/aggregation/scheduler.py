@@ -71,13 +71,19 @@ class Scheduler:
                 state.fresh and state.says(DECISION_PREPARING) for state in states.values()
             )
             late = time.monotonic() >= deadline
-            if earlier and (late or not silent):
+            # A site that lacks its data joins when it has them, unless the job needs every site.
+            all_heard = not silent or (
+                ready >= job.quorum
+                and not job.all_sites
+                and all(site in states and states[site].lacks_data for site in silent)
+            )
+            if earlier and (late or all_heard):
                 return
             declined = [states[s] for s in job.sites or [] if s in states and states[s].declined]
             if declined and job.all_sites and not earlier:
                 if late or not any(_about_to_answer(states.get(site)) for site in silent):
                     raise TooFewSitesError(self._named_refusal(declined))
-            elif ready >= job.quorum and (not silent or (late and not loading and not job.sites)):
+            elif ready >= job.quorum and (all_heard or (late and not loading and not job.sites)):
                 return
             if not earlier:
                 invited = [] if job.sites else self._registry.invited_sites()
@@ -169,6 +175,8 @@ class Scheduler:
                 return "revoked, until it has a new invite" if state else "not enrolled"
             if state is None or state.session is None:
                 return "offline"
+            if state.lacks_data:
+                return "its dataset is missing or has changed; its log has more"
             if state.fresh and state.status and state.says(DECISION_PENDING):
                 if state.status.reason.rule == "trust":
                     return "must confirm its partners, with `blindsum client trust`"
@@ -217,7 +225,7 @@ class OnDemandScheduler(Scheduler):
         for _ in range(_MOST_COHORTS_TRIED):
             sites = await self._connect(demand.is_update)
             self._cohort.expect(sites)
-            while not all(_answered(states[site]) for site in sites):
+            while not all(_answered(states[site]) or states[site].lacks_data for site in sites):
                 await self._cohort.change(None)
             willing = [it for it in sites if states[it].ready and it not in demand.suspended]
             able = [site for site in willing if self._has_budget(states[site], demand)]

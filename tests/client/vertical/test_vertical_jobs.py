@@ -167,6 +167,8 @@ def test_a_stopped_party_or_coordinator_resumes_to_the_same_model(tmp_path, vict
                 federation.start_coordinator()
             else:
                 await federation.stop_site(victim)
+                sites[victim].rename(away := tmp_path / "away")  # It goes on from its snapshot.
+                sites[victim] = away
                 federation.start_site(victim)
             return await federation.until_ended(job_id)
 

@@ -8,7 +8,7 @@ from blindsum_common.errors import InputError
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.report import describe_fit
 from blindsum_common.tabular.settling.settle import load_rows
-from support.clinic import HEADER, ROWS, as_text, as_workbook, save, task_of
+from support.clinic import HEADER, ROWS, as_parquet, as_text, as_workbook, save, task_of
 
 CLEAN = as_text([HEADER, *ROWS])
 UNREADABLE = {
@@ -85,3 +85,17 @@ def test_the_fit_counts_each_column_and_spells_out_escapes(tmp_path):
     assert "weight 30 to 200 2 2 0" in lines
     assert r"sex 2 categories 2 1 1 unknown: '\x1b[2J'; never seen: 'M'" in lines
     assert lines[-1] == "4 rows of 3 persons"
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_ROWS", 3), ("MAX_VALUES", 20)])
+@pytest.mark.parametrize("content", [CLEAN, as_parquet([HEADER, *ROWS])], ids=["text", "parquet"])
+def test_a_limit_is_met_before_any_cell_is_examined(tmp_path, monkeypatch, limit, value, content):
+    monkeypatch.setattr(limits, limit, value)
+    monkeypatch.setattr("blindsum_common.tabular.settling.settle._read", None)
+    with pytest.raises(InputError, match="the limit of"):
+        load_rows(save(tmp_path, content), task_of())
+
+
+def test_blank_lines_do_not_count_towards_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROWS", len(ROWS))
+    assert len(load_rows(save(tmp_path, CLEAN + "\n" * 9), task_of())) == len(ROWS)

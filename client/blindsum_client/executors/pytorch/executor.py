@@ -18,6 +18,7 @@ from blindsum_client.executors.pytorch.ranks.team import RankGroup, start_ranks
 from blindsum_client.executors.pytorch.trainer import Trainer
 from blindsum_client.executors.pytorch.training.distilling import Distiller
 from blindsum_client.executors.pytorch.training.scoring import Scorer
+from blindsum_client.executors.snapshots.files import accepted_files
 from blindsum_client.executors.tabular.answering import RowQuery
 from blindsum_client.executors.units import BLANK, Units
 from blindsum_common.algorithms.training.queries import (
@@ -57,16 +58,26 @@ class TorchExecutor:
         self._pending: tuple[int, LocalTrainingState] | None = None
 
     def prepare(self) -> Prepared:
-        setup, job = self._setup, self.job
+        job = self.job
+        with failing("data", "Cannot open the dataset"):
+            version = accepted_files(self._setup, prefer_mirror=not job.code)
+        setup, self._watch = version.setup, version.watch
+        # Ranks on other machines cannot see the snapshot.
+        has_ranks = setup.ranks.size > 1 and not (
+            setup.ranks.remote and setup.data != version.registered
+        )
         if job.code:
             self._code = TaskCode(job.code, setup.code)
-        with running(self._code, "Cannot prepare the task"):
-            self.opened = opened = open_site(setup, job, self.manifest, self._code, self._alter)
-            self.team = start_ranks(setup, opened) if setup.ranks.size > 1 else None
+        with self._watch.guarding(), running(self._code, "Cannot prepare the task"):
+            self.opened = opened = open_site(
+                setup, job, self.manifest, self._code, self._alter, version.registered
+            )
+            self.team = start_ranks(setup, opened) if has_ranks else None
             self._trainer = Trainer(opened.trained, self.team)
             self._scorer = Scorer(opened.context)
         if job.compression.method == "distill":
             self._distiller = Distiller(opened.context)
+        opened.prepared.warnings.extend(version.warnings)
         return opened.prepared
 
     def load(self, name: str, data: Array) -> None:
@@ -104,6 +115,7 @@ class TorchExecutor:
         }
         context.skipped.clear()
         with (
+            self._watch.guarding(),
             running(self._code),
             seeded(None if privacy.per_example else seed, context.device, context.generators),
             torch.enable_grad(),

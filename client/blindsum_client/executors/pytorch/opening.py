@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,11 +52,17 @@ class OpenedTask:
 
 
 def open_site(
-    setup: Setup, job: Job, manifest: Manifest, code: TaskCode | None, alter: Callable[[Any], Any]
+    setup: Setup,
+    job: Job,
+    manifest: Manifest,
+    code: TaskCode | None,
+    alter: Callable[[Any], Any],
+    registered: Path | None = None,
 ) -> OpenedTask:
+    """`registered` is the dataset's own path, where `setup.data` may be its snapshot's."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with seeded(job.seed, device):
-        task = _build_task(job, manifest, code)
+        task = _build_task(job, manifest, code, registered)
     with seeded(job.seed, device):
         model, manifest = _checked_model(task, job, manifest)
         model = model.to(device)
@@ -102,10 +109,13 @@ def open_site(
     return OpenedTask(context, trained, parts, prepared)
 
 
-def _build_task(job: Job, manifest: Manifest, code: TaskCode | None) -> Task:
+def _build_task(
+    job: Job, manifest: Manifest, code: TaskCode | None, registered: Path | None
+) -> Task:
     with failing("import", "Cannot load the task's code"):
         if isinstance(job.task, YoloTask):
-            return Detection(job.task, {info.name: info.shape for info in manifest.tensors})
+            shapes = {info.name: info.shape for info in manifest.tensors}
+            return Detection(job.task, shapes, registered)
         if code is None:
             raise InputError("The job came without it.")
         task_class = code.task_class(Task)  # type: ignore[type-abstract]

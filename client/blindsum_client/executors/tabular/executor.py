@@ -8,9 +8,10 @@ import numpy as np
 from blindsum_client.datasets.reading import read_registered
 from blindsum_client.executors.failures import failing
 from blindsum_client.executors.interface import Prepared, Request, Setup, WorkError
+from blindsum_client.executors.snapshots.table import TableVersion, accepted_table
 from blindsum_client.executors.tabular.answering import RowQuery
 from blindsum_client.executors.tabular.local_training import LocalTraining
-from blindsum_client.executors.tabular.table import SiteTable
+from blindsum_client.executors.tabular.table import SiteTable, coins_of_persons
 from blindsum_client.executors.units import Units
 from blindsum_client.executors.versions import contents_of, fingerprint_of
 from blindsum_common.arrays import Array, Floats, Indices, all_finite
@@ -18,6 +19,7 @@ from blindsum_common.job.kinds import queries_of
 from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import Manifest
 from blindsum_common.privacy.query import Batch, Query
+from blindsum_common.settings.columns import Schema
 from blindsum_common.tabular.reading.report import describe_fit
 from blindsum_common.tabular.reading.rows import Rows
 
@@ -50,24 +52,20 @@ class TabularExecutor:
                 self._queries[query.name] = self._tried(query, len(schema.columns))
             if query.update and query.update.local_steps:
                 self._local = LocalTraining(job, setup.site, query.update.compressor.model_input)
-        key = bytes.fromhex(setup.split_key)
-        by_content = job.training.validation and job.privacy.unit != "person"
         with failing("data", "Cannot open the dataset"):
-            contents = contents_of(setup.data)
-            rows = read_registered(
-                setup.data,
-                setup.registration,
-                schema,
-                person=setup.person,
-                content_key=key if by_content else None,
+            version = accepted_table(setup, lambda: self._read(schema))
+            self.table = SiteTable(
+                self._alter(version.rows),
+                job,
+                bytes.fromhex(setup.split_key),
+                by_place=setup.split_by_place,
+                person_coins=version.extras.get("person_coins"),
             )
-            self.table = SiteTable(self._alter(rows), job, key, by_place=setup.split_by_place)
-        report, warnings = describe_fit(rows, schema)
         return Prepared(
             units=len(self.table.parts.training),
-            fingerprint=fingerprint_of(setup, contents, len(self.table.usable)),
-            report=report,
-            warnings=warnings,
+            fingerprint=version.fingerprint,
+            report=version.report,
+            warnings=version.warnings,
         )
 
     def load(self, name: str, data: Array) -> None:
@@ -94,6 +92,24 @@ class TabularExecutor:
 
     def commit(self) -> None:
         """Do nothing, since a table's model keeps no state at a site."""
+
+    def _read(self, schema: Schema) -> TableVersion:
+        setup, job, key = self._setup, self.job, bytes.fromhex(self._setup.split_key)
+        by_content = job.training.validation and job.privacy.unit != "person"
+        contents = contents_of(setup.data)
+        rows = read_registered(
+            setup.data,
+            setup.registration,
+            schema,
+            person=setup.person,
+            content_key=key if by_content else None,
+        )
+        extras = {}
+        if job.training.validation and rows.persons is not None:
+            extras["person_coins"] = coins_of_persons(rows, key)
+        usable = int(np.count_nonzero(~np.isnan(rows.target)))
+        fingerprint = fingerprint_of(setup, contents, usable)
+        return TableVersion(rows, extras, fingerprint, *describe_fit(rows, schema))
 
     def _answer(self, rows: RowQuery, units: Units, request: Request) -> Floats:
         given = request.parameters(self.inputs, self._setup.site)

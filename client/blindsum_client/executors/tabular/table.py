@@ -14,8 +14,19 @@ from blindsum_common.tabular.reading.rows import Rows
 class SiteTable:
     """A table's rows, grouped into units. `parts` has only the rows with a usable target."""
 
-    def __init__(self, rows: Rows, job: JobSettings, key: bytes, *, by_place: bool = False) -> None:
-        """`key` and `by_place` are as `split_key` and `split_by_place` in `Setup`."""
+    def __init__(
+        self,
+        rows: Rows,
+        job: JobSettings,
+        key: bytes,
+        *,
+        by_place: bool = False,
+        person_coins: Floats | None = None,
+    ) -> None:
+        """`key` and `by_place` are as `split_key` and `split_by_place` in `Setup`.
+
+        `person_coins` are from `coins_of_persons`, for rows that no longer have their IDs.
+        """
         self.rows = rows
         self.usable: Indices = np.flatnonzero(~np.isnan(rows.target))
         self._by_person = job.privacy.unit == "person"
@@ -38,7 +49,7 @@ class SiteTable:
             self.parts = Parts.by_coins(units, holdout.coins_by_place(key, len(units)), held_out)
             self._with_untargeted = self.parts
             return
-        coins = _coins(rows, key) if held_out else np.ones(len(rows))
+        coins = _coins(rows, key, person_coins) if held_out else np.ones(len(rows))
         self.parts = Parts.by_coins(units, coins[units.firsts], held_out)
         counted = self._units(np.flatnonzero(self._counted(job, coins >= held_out)))
         self._with_untargeted = Parts.by_coins(counted, coins[counted.firsts], held_out)
@@ -94,12 +105,23 @@ class SiteTable:
         return filled
 
 
-def _coins(rows: Rows, key: bytes) -> Floats:
+def coins_of_persons(rows: Rows, key: bytes) -> Floats:
+    """Each person's coin, by number. It is zero for a person who has none of these rows."""
+    coins = holdout.coins_by_id(key, rows.person_ids)
+    present = np.zeros(len(coins), bool)
+    if rows.persons is not None:
+        present[rows.persons[rows.persons >= 0]] = True
+    return np.where(present, coins, 0.0)
+
+
+def _coins(rows: Rows, key: bytes, person_coins: Floats | None) -> Floats:
     """Each row's coin. A person's rows share one, even in a job that does not protect persons."""
     coins = np.ones(len(rows))
     if rows.contents is not None:
         coins = holdout.coins_by_content(key, rows.contents)
     if rows.persons is not None:
         named = rows.persons >= 0
-        coins[named] = holdout.coins_by_id(key, rows.person_ids)[rows.persons[named]]
+        if person_coins is None:
+            person_coins = coins_of_persons(rows, key)
+        coins[named] = person_coins[rows.persons[named]]
     return coins

@@ -32,6 +32,10 @@ def check_shape(path: Path, rows: int, columns: int, max_values: float) -> None:
         )
 
 
+def allow(rows: int, columns: int) -> bool:
+    return rows <= MAX_ROWS and rows * columns <= MAX_VALUES
+
+
 def most_columns(rows: int) -> int:
     """Return how many columns a job may read of a table with this many rows.
 

@@ -33,7 +33,8 @@ class ParquetTable(RowTable):
     def __init__(self, path: Path, form: Form) -> None:
         self._path = path
         with self._open() as file:
-            limits.check_rows(path, file.metadata.num_rows)
+            self._stored_rows = file.metadata.num_rows
+            limits.check_rows(path, self._stored_rows)
             super().__init__(form, file.schema_arrow.names)
             self._types = file.schema_arrow.types
 
@@ -41,6 +42,9 @@ class ParquetTable(RowTable):
         if self.form.whole_rows:
             return super().columns(positions)
         return ([*map(Cells, arrays)] for arrays in self._arrays(positions))
+
+    def check_size(self, path: Path, columns: int) -> None:
+        limits.check_shape(path, self._stored_rows, columns, limits.MAX_VALUES)
 
     def as_stored(self, position: int, cells: Sequence[str]) -> Sequence[str]:
         kind = self._types[position]

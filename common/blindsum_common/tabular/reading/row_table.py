@@ -7,6 +7,7 @@ tests on whole columns show that it would let them pass, and their cells stay in
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -78,6 +79,12 @@ class RowTable(Table):
         if self.last_rows:
             label = next(filter(None, map(cell_key, self.last_rows[-1])), "")
             self._ends_with_totals = TOTAL.fullmatch(label) is not None
+
+    def check_size(self, path: Path, columns: int) -> None:
+        """Raise InputError if so many of the table's columns are past the limits.
+
+        This is much quicker than reading them. A sheet has been checked as it was opened.
+        """
 
     def line_of(self, position: int, text: str) -> int | None:
         for block in self._blocks():

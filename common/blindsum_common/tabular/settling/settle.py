@@ -74,6 +74,7 @@ def settle(
         if kind != "parquet" or keys is None or cell_key(name) in keys or position < FIRST_COLUMNS
     ]
     dated = [at for at in positions if keys is None or cell_key(table.header[at]) in keys]
+    table.check_size(path, 1 if keys is None else len(dated))
     reading = _leave_out_margins(path, table, positions, dated)
     marks = reading.marks
     found = {"columns": table.header} | _row_shapes(path, table, options)

@@ -41,6 +41,14 @@ def test_a_class_that_the_job_lacks_is_refused_unless_it_is_ignored(tmp_path):
     assert batch.labelled[0].tolist() == [1, 0]
 
 
+def test_a_snapshot_is_read_although_its_description_names_the_registered_folder(tmp_path):
+    folder = draw_site(tmp_path / "a")
+    (folder / "data.yaml").write_text(f"names: {CLASSES}\ntrain: {folder / 'images/train'}")
+    expected = whole(folder)
+    images = YoloImages(folder.rename(tmp_path / "snapshot"), SPEC, folder)
+    assert torch.equal(images[0].pixels, expected.pixels[0])
+
+
 def test_nothing_in_a_folder_is_run_or_written(tmp_path):
     folder, trace = draw_site(tmp_path / "a"), tmp_path / "ran"
     with (folder / "data.yaml").open("a") as file:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from blindsum_client.executors.pytorch.split.ids import digests
 from blindsum_client.executors.pytorch.split.network import build_part, split_loss
 from blindsum_client.executors.pytorch.split.scores import measure, write_scores
 from blindsum_client.executors.pytorch.split.store import load_part, save_part
+from blindsum_client.executors.snapshots.table import TableVersion, accepted_table
 from blindsum_client.executors.versions import contents_of, fingerprint_of
 from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.job.spec import Job
@@ -44,24 +46,19 @@ class SplitExecutor:
         setup, task = self._setup, self._task
         with running(self._code):
             self._part = build_part(task, setup.site, self._code)
-        labelled = setup.site == task.label_holder and not task.score
         with failing("data", "Cannot open the dataset"):
-            contents = contents_of(setup.data)
-            rows = read_registered(
-                setup.data,
-                setup.registration,
-                self._table,
-                person=task.id,
-                need_target=labelled,
-                keep_ids=True,
-            )
-        self._digests = digests(rows.ids, task.id)
-        self._rows = rows
+            version = accepted_table(setup, self._read)
+        self._rows = rows = version.rows
+        self._digests = version.extras["digests"]
+        ids = version.extras.get("ids")
+        self._ids: list[str] = [] if ids is None else json.loads(ids.tobytes())
         self._outputs = np.full((len(rows), task.outputs), np.nan)
-        fits = {name: fit for name, fit in rows.fits.items() if labelled or name != task.target}
-        report, warnings = describe_fit(dataclasses.replace(rows, fits=fits), self._table)
-        fingerprint = fingerprint_of(setup, contents, len(rows))
-        return Prepared(units=len(rows), fingerprint=fingerprint, report=report, warnings=warnings)
+        return Prepared(
+            units=len(rows),
+            fingerprint=version.fingerprint,
+            report=version.report,
+            warnings=version.warnings,
+        )
 
     def load(self, name: str, data: Array) -> None:
         self._inputs[name] = data.copy()
@@ -85,6 +82,27 @@ class SplitExecutor:
 
     def commit(self) -> None:
         """Nothing waits for this: a round is kept by `SplitStep.SAVE`."""
+
+    def _read(self) -> TableVersion:
+        setup, task = self._setup, self._task
+        holds_labels = setup.site == task.label_holder
+        labelled = holds_labels and not task.score
+        contents = contents_of(setup.data)
+        rows = read_registered(
+            setup.data,
+            setup.registration,
+            self._table,
+            person=task.id,
+            need_target=labelled,
+            keep_ids=True,
+        )
+        extras = {"digests": digests(rows.ids, task.id)}
+        if holds_labels and task.score:  # Its file of scores names each row.
+            extras["ids"] = np.frombuffer(json.dumps([*rows.ids]).encode(), np.uint8)
+        fits = {name: fit for name, fit in rows.fits.items() if labelled or name != task.target}
+        report, warnings = describe_fit(dataclasses.replace(rows, fits=fits), self._table)
+        fingerprint = fingerprint_of(setup, contents, len(rows))
+        return TableVersion(rows, extras, fingerprint, report, warnings)
 
     def _step(
         self, step: SplitStep, round: int, rows: Indices, scale: Preprocessing
@@ -111,7 +129,7 @@ class SplitExecutor:
                 return measure(self._job, scale, self._outputs[rows], self._labels[rows])
             elif step == SplitStep.WRITE_SCORES:
                 lacking = self._inputs["lacking"].view(bool).reshape(-1, len(self._rows))
-                ids, folder = self._rows.ids, self._setup.state
+                ids, folder = self._ids, self._setup.state
                 write_scores(folder, self._task, scale, ids, self._outputs, lacking)
             else:
                 self._save(round)

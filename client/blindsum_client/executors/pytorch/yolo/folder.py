@@ -22,11 +22,12 @@ _TOLERANCE = 0.01  # Labelling tools round, so a box may reach this far past the
 class YoloFolder:
     """A site's images and label files, with its classes matched by name to the job's."""
 
-    def __init__(self, path: Path, spec: YoloTask) -> None:
+    def __init__(self, path: Path, spec: YoloTask, registered: Path | None = None) -> None:
+        """If `path` is a snapshot, `registered` is the folder that its data.yaml may name."""
         described = _read_description(path)
         # For each of the site's class numbers, the job's, or None if the job ignores it.
         self.classes = _match_classes(described.get("names"), spec)
-        self.files = _list_files(path, described.get("train", "images/train"))
+        self.files = _list_files(path, described.get("train", "images/train"), registered or path)
 
     def boxes(self, labels: Path) -> Singles:
         """Read a label file as rows of the job's class, left, top, right and bottom.
@@ -105,13 +106,15 @@ def _match_classes(names: object, spec: YoloTask) -> dict[int, int | None]:
     return {int(key): agreed[class_key(name)] for key, name in names.items()}
 
 
-def _list_files(root: Path, train: object) -> list[tuple[Path, Path]]:
+def _list_files(root: Path, train: object, registered: Path) -> list[tuple[Path, Path]]:
     """Return the path of each training image, with the path where its labels would be."""
     files: dict[Path, Path] = {}
     for entry in train if isinstance(train, list) else [train]:
         # Exports often write ../train/images for a folder that lies beside data.yaml.
         given = Path(str(entry).removeprefix("../"))
-        parts = list((given.relative_to(root) if given.is_relative_to(root) else given).parts)
+        if given.is_relative_to(registered):
+            given = given.relative_to(registered)
+        parts = list(given.parts)
         images = root.joinpath(*parts)
         inside = ".." not in parts and images.is_relative_to(root)
         if not (inside and "images" in parts and images.is_dir()):

@@ -32,8 +32,8 @@ class YoloImages(Dataset[Example]):
     An image or label file that cannot be read raises only when its example is asked for.
     """
 
-    def __init__(self, path: Path, spec: YoloTask) -> None:
-        folder = YoloFolder(path, spec)
+    def __init__(self, path: Path, spec: YoloTask, registered: Path | None = None) -> None:
+        folder = YoloFolder(path, spec, registered)
         self._size = spec.image_size
         self._files = [image for image, _ in folder.files]
         self._boxes: list[Singles | str] = []

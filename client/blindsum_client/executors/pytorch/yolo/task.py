@@ -13,6 +13,7 @@ from blindsum_client.executors.pytorch.yolo.images import NO_BOX, Example, YoloI
 from blindsum_client.executors.pytorch.yolo.library import ultralytics
 from blindsum_client.executors.pytorch.yolo.matching import CONFIDENCE, f1
 from blindsum_client.executors.pytorch.yolo.network import build_detector
+from blindsum_common.errors import InputError
 from blindsum_common.tasks.api import Task
 from blindsum_common.tasks.yolo import YoloTask
 
@@ -27,17 +28,23 @@ _SUPPRESSED_OVERLAP = 0.7
 class Detection(Task):
     """The built-in object detection task. `shapes` are those of the job's tensors."""
 
-    def __init__(self, spec: YoloTask, shapes: Mapping[str, Sequence[int]]) -> None:
+    def __init__(
+        self, spec: YoloTask, shapes: Mapping[str, Sequence[int]], registered: Path | None = None
+    ) -> None:
         ultralytics("nn.tasks")  # Fails at once if Ultralytics is missing.
         self._spec = spec
         self._shapes = shapes
+        self._registered = registered  # As in `YoloFolder`.
 
     def model(self) -> nn.Module:
         model: nn.Module = build_detector(self._spec, self._shapes)
         return model
 
     def data(self, path: Path) -> YoloImages:
-        return YoloImages(path, self._spec)
+        try:
+            return YoloImages(path, self._spec, self._registered)
+        except InputError as error:  # The administrator must correct the folder, not its snapshot.
+            raise InputError(str(error).replace(str(path), str(self._registered or path))) from None
 
     def loss(self, model: nn.Module, batch: Example) -> torch.Tensor:
         images = network_input(batch)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from blindsum_common.arrays import Indices
+from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.delimited.quoting import Quotes, cut, record
 from blindsum_common.tabular.reading.delimited.splitting import SplitLines
 from blindsum_common.tabular.reading.delimited.text import Text
@@ -32,6 +34,14 @@ class DelimitedTable(RowTable):
                 header = ["", *header]
         super().__init__(form, header)
         self._named = span(header)
+
+    def check_size(self, path: Path, columns: int) -> None:
+        if limits.allow(self._text.count_lines(), columns):
+            return
+        rows = 0  # Lines may be blank, or part of a cell.
+        for (cells,) in self.columns([0]):
+            rows += len(cells)
+            limits.check_shape(path, rows, columns, limits.MAX_VALUES)
 
     def _blocks(self) -> Iterator[Block]:
         separator, width = self.form.separator, len(self.header)

@@ -29,6 +29,9 @@ class Text:
         """The first line, with its line feed if it has one."""
         return next((piece.decode() for piece, _ in self.pieces(1, _FEW_BYTES)), "")
 
+    def count_lines(self) -> int:
+        return self._data.count(self._line_end) + 1
+
     def lines(self, start: int = 0) -> Iterator[str]:
         """Yield the lines from an offset that `pieces` gave, without their ends."""
         for piece, _ in self.pieces(_FEW_LINES, _FEW_BYTES, start):
