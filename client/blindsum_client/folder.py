@@ -48,6 +48,8 @@ class MemberFolder:
         self.tls_key = path / "tls.key"
         self.next_tls_key = path / "tls.next.key"  # While its certificate is being asked for.
         self.pins = path / "trusted.json"
+        self.revocations = path / "revocations.json"  # Kept for a coordinator that is restored.
+        self.submissions = path / "submissions"  # The keys of those that have had no answer.
         self.withdrawn = path / "withdrawn"
         self.policy = path / "policy.toml"
         self.ledger = path / "ledger.db"

@@ -13,6 +13,10 @@ class StorageError(BlindsumError):
     """A disk or database refused a write. What was stored is intact, and a retry may work."""
 
 
+class NotYetError(BlindsumError):
+    """The coordinator cannot complete a call as things stand, and the caller should repeat it."""
+
+
 class ProtocolError(BlindsumError):
     """The other party sent something malformed, out of turn or forbidden."""
 

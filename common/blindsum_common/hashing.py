@@ -1,6 +1,7 @@
 """Hashing several values without ambiguity about where one ends."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 from blake3 import blake3
@@ -15,6 +16,20 @@ def digest(purpose: str, *parts: bytes | str | int) -> bytes:
         data = part if isinstance(part, bytes) else str(part).encode()
         hasher.update(len(data).to_bytes(8, "little"))
         hasher.update(data)
+    return hasher.digest()
+
+
+def bytes_hash(data: bytes) -> bytes:
+    """Return the plain BLAKE3 hash of a file's contents, which any outside client can compute."""
+    return blake3(data).digest()
+
+
+def file_hash(path: Path) -> bytes:
+    """Return `bytes_hash` of a file, without holding the file in memory."""
+    hasher = blake3()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            hasher.update(block)
     return hasher.digest()
 
 

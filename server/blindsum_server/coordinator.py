@@ -47,8 +47,9 @@ from blindsum_server.membership.registry import Registry
 from blindsum_server.membership.sessions import Session, Sessions
 from blindsum_server.prometheus import Metrics
 from blindsum_server.storage.checkpoint_index import CheckpointIndex
+from blindsum_server.storage.deletion import delete_job, finish_deletions
 from blindsum_server.storage.job_folder import JobFolder
-from blindsum_server.storage.store import JobStore, open_store
+from blindsum_server.storage.store import JobStore, open_store, unknown_job
 
 MAX_UNFINISHED_JOBS = 100
 _ROUNDS_AT_ONCE = 200
@@ -96,6 +97,7 @@ class Coordinator:
         self._expiring: dict[str, str] = {}
         for leftover in folder.jobs.glob(".part-*"):
             shutil.rmtree(leftover, ignore_errors=True)
+        finish_deletions(folder, self.store)
 
     def start(self) -> None:
         """Start as many of the unfinished jobs as may be active, oldest first."""
@@ -117,8 +119,8 @@ class Coordinator:
         self.ledger_copies.flush()
         self._engine.dispose()
 
-    def parse(self, submitter: str, package: JobPackage) -> Study:
-        """Check a submission before its weights arrive, and give it an id."""
+    def parse(self, submitter: str, package: JobPackage, tag: bytes | None = None) -> Study:
+        """Check a submission before its weights arrive, and give it an id from `tag`, if any."""
         if len(self.store.unfinished()) >= MAX_UNFINISHED_JOBS:
             raise BlindsumError(
                 f"The queue is at its limit of {MAX_UNFINISHED_JOBS} jobs. Cancel one, or wait."
@@ -140,8 +142,7 @@ class Coordinator:
             problem := study.job.too_few_for_groups(possible)
         ):
             raise InputError(f"The rule {problem}.")
-        stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:24].strip("-") or "job"
-        return Study.parse(f"{stem}-{secrets.token_hex(4)}", package)
+        return Study.parse(job_id_of(name, tag or secrets.token_bytes(4)), package)
 
     def _require_trained(self, task: VerticalTask, code_hash: str | None, job_id: str) -> None:
         state, earlier = self.summary(job_id).state, self.store.study(job_id)
@@ -153,9 +154,11 @@ class Coordinator:
 
     async def submit(self, study: Study, weights: Path) -> None:
         job, folder, algorithm = study.job, self._job_folder(study), self._algorithms(study)
+        laying_out = asyncio.create_task(asyncio.to_thread(_lay_out, algorithm, weights, folder))
         try:
-            index = await asyncio.to_thread(_lay_out, algorithm, weights, folder)
+            index = await asyncio.shield(laying_out)
         except BaseException:
+            await asyncio.wait([laying_out])  # A repeated submission writes to the same folder.
             shutil.rmtree(folder.path, ignore_errors=True)
             raise
         summary = Summary(
@@ -214,9 +217,18 @@ class Coordinator:
         else:
             self._end_queued(summary, "cancelled", f"cancelled by {by}")
 
+    async def delete(self, job_id: str, by: str) -> None:
+        """Delete an ended job, once its runner has let go of its files."""
+        if self.summary(job_id).ended and (active := self._active.get(job_id)):
+            await asyncio.wait([active.task])
+        await asyncio.to_thread(delete_job, self.folder, self.store, job_id, by)
+        self.metrics.keep_jobs(self.store.ids())
+        self._log.info(f"deleted by {by}", job=job_id)
+
     def review(self) -> None:
         """Look for what no event announces: stalls, and certificates near their end."""
         self.ledger_copies.flush()
+        self.metrics.keep_jobs(self.store.ids())  # The operator may have deleted one.
         expiries, sites = self.registry.expiries(), self.registry.sites()
         online = sum(self.sessions.is_online(site.name) for site in sites)
         self.metrics.note_members(len(sites), online, expiries)
@@ -327,8 +339,10 @@ class Coordinator:
         return JobFolder(self.folder.jobs / study.id, study.manifest)
 
 
-def unknown_job(job_id: str) -> InputError:
-    return InputError(f"There is no job {job_id[:80]!r}. `blindsum job list` shows the ids.")
+def job_id_of(name: str, tag: bytes) -> str:
+    """Return the id of a job: the start of its name, and of a tag that tells it from others."""
+    stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:24].strip("-") or "job"
+    return f"{stem}-{tag[:4].hex()}"
 
 
 def _lay_out(algorithm: Algorithm[Any] | None, weights: Path, folder: JobFolder) -> CheckpointIndex:

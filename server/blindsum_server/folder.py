@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
+from filelock import FileLock
 from pydantic import AfterValidator, Field
 
 from blindsum_common.errors import InputError
@@ -113,6 +114,13 @@ class ServerFolder:
         self.database = path / "coordinator.db"
         self.database_made = path / "database.made"  # An empty file, which shows up its loss.
         self.jobs = path / "jobs"
+        self.uploads = path / "uploads"  # Weights that have arrived in part.
+        self.downloads = path / "downloads"  # Running jobs' results, as they were last sent.
+
+    def keeping_jobs(self) -> FileLock:
+        """Return the lock that a backup holds, so that no job is deleted under it."""
+        # The operator and the coordinator may be different users. The folder itself is private.
+        return FileLock(self.path / "backup.lock", mode=0o666)
 
     def create(
         self, hosts: Sequence[str], port: int, bind: str | None = None, database: str | None = None

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
@@ -89,6 +89,10 @@ class Metrics(Collector):
             traffic = job.traffic + Counter(up=record.bytes_up, down=record.bytes_down)
             job = _Job(summary, record, time.time(), traffic, job.rounds + Counter(outcomes))
         self._jobs = dict([*jobs.items(), (summary.id, job)][-_MOST_JOBS:])
+
+    def keep_jobs(self, ids: Container[str]) -> None:
+        """Drop the series of every job but these."""
+        self._jobs = {job_id: job for job_id, job in self._jobs.items() if job_id in ids}
 
     def collect(self) -> Iterator[Metric]:
         families = {}

@@ -35,7 +35,10 @@ MAY = {
     "Enrol": {"invite"},
     "Connect": {"site"},
     "GetLedgerCopy": {"site"},
+    "WatchRevocations": {"site"},
+    "GetUpload": {"analyst"},
     "SubmitJob": {"analyst"},
+    "DeleteJob": {"analyst"},
     "CancelJob": {"analyst"},
     "FetchJob": {"analyst", "site"},
     **dict.fromkeys(

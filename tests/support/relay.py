@@ -19,6 +19,8 @@ class Relay:
         self.proxy, self.requests = proxy, []
         self.swallowed = self.bytes_up = self.bytes_down = 0
         self.cut_after = None  # Break every connection once, when this much has gone up.
+        self.cut_after_down = None  # Likewise, when this much has come down.
+        self.on_cut = lambda: None  # Called at either of those.
         self._writers, self._loop = set(), asyncio.new_event_loop()
         self._server = self._loop.run_until_complete(
             asyncio.start_server(self._carry, "127.0.0.1", 0)
@@ -99,5 +101,10 @@ class Relay:
                 if self.cut_after is not None and self.bytes_up >= self.cut_after:
                     self.cut_after = None
                     self._abort()
+                    self.on_cut()
+                if self.cut_after_down is not None and self.bytes_down >= self.cut_after_down:
+                    self.cut_after_down = None
+                    self._abort()
+                    self.on_cut()
         await queue.put(None)
         await delivering

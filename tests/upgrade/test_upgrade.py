@@ -20,8 +20,12 @@ from blindsum_client.policy.pins import load_pins
 from blindsum_client.policy.trust import Trust
 from blindsum_common.membership.identity import fingerprint
 from blindsum_common.results.summary import MODEL_FILE
+from blindsum_common.storage.audit import AuditLog
+from blindsum_common.storage.database import connect_sqlite
 from blindsum_common.v1.site_pb2 import LedgerCopy
 from blindsum_server.folder import ServerFolder
+from blindsum_server.membership.registry import Registry
+from blindsum_server.storage.store import open_store
 from support.bookkeeping import command, lose, opened, shown
 from support.in_process import Federation
 from support.studies import write_table
@@ -158,6 +162,27 @@ def test_a_finished_job_is_fetched_as_it_was(old, source):
     for name in ("summary.json", "model/preprocessing.json"):
         then, today = (json.loads(Path(it, name).read_text()) for it in ("results", "fetched"))
         assert today.items() >= then.items(), name
+
+
+def test_revocations_by_the_release_hold_after_its_backup_is_restored():
+    # What the release's `server revoke` did, without migrating its database.
+    server = ServerFolder(Path("coordinator"))
+    engine = connect_sqlite(server.database)
+    with engine.begin() as db:
+        for table in ("members", "credentials"):
+            db.exec_driver_sql(f"DELETE FROM {table} WHERE name = 'c'")
+        AuditLog(engine, server.authority.sign).append(db, "revocation", member="c")
+    engine.dispose()
+
+    said = command("server", "restore", "told", "coordinator.backup", "--original", "coordinator")
+    assert "by the original database: c." in said
+    assert "serves no member" not in said
+
+    assert "0 of 3 have" in command("server", "restore", "untold", "coordinator.backup")
+    untold = ServerFolder(Path("untold"))
+    signed = Registry(server, open_store(server)).revocations.signed()
+    revocations = Registry(untold, open_store(untold)).revocations
+    assert revocations.merge(revocations.verified(signed), "site a") == ["c"]
 
 
 def test_old_results_give_the_same_predictions():

@@ -21,6 +21,7 @@ def back_up(folder: MemberFolder, out: Path) -> None:
         # `spending.json` is copied before the database. So the database's copy is the older of
         # the two only if the database really has lost entries.
         files += [folder.spending, folder.policy, folder.pins, *folder.path.glob("*.crt")]
+        files.append(folder.revocations)
         for tree in (
             folder.approvals,
             folder.withdrawn,

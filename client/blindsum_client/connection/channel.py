@@ -10,7 +10,7 @@ import grpc
 from blindsum_client.connection.route import BrokenRouteError, Route
 from blindsum_client.folder import MemberFolder
 from blindsum_common.errors import BlindsumError, InputError
-from blindsum_common.transport.network import CHANNEL_OPTIONS
+from blindsum_common.transport.network import CHANNEL_OPTIONS, NOT_YET
 from blindsum_common.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 
 CALL_SECONDS = 30
@@ -19,6 +19,12 @@ UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 class UnreachableError(BlindsumError):
     """The coordinator did not answer. It may later."""
+
+
+def is_not_yet(error: grpc.RpcError) -> bool:
+    """Whether the coordinator itself asks for the call to be repeated, and has said why."""
+    entries: list[object] = [*(error.trailing_metadata() or ())]
+    return NOT_YET in entries
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class Dialler:
         code, details = error.code(), error.details() or ""
         if code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND):
             return InputError(details)
+        if is_not_yet(error):
+            return UnreachableError(details)
         if code in UNREACHABLE:
             try:
                 self.route.check(self.authority, self.certificate)

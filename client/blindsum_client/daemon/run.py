@@ -6,8 +6,9 @@ import random
 import grpc
 from cryptography import x509
 
-from blindsum_client.connection.channel import Dialler
+from blindsum_client.connection.channel import Dialler, is_not_yet
 from blindsum_client.connection.joining import renew_if_due
+from blindsum_client.connection.revocations import keep_revocations
 from blindsum_client.daemon.site import Site
 from blindsum_client.folder import MemberFolder
 from blindsum_client.policy.rules import load_policy
@@ -82,8 +83,9 @@ class Connection:
         self._online = asyncio.Event()
         try:
             async with dialler.aio_channel() as channel:
-                connect = CoordinatorServiceStub(channel).Connect
-                talking = asyncio.create_task(self._site.converse(connect, self._connected))
+                stub = CoordinatorServiceStub(channel)
+                keeping = asyncio.create_task(keep_revocations(stub, self._folder, self._log))
+                talking = asyncio.create_task(self._site.converse(stub.Connect, self._connected))
                 renewing = asyncio.create_task(self._until_renewed(dialler))
                 try:
                     tasks = talking, renewing
@@ -91,13 +93,14 @@ class Connection:
                 finally:
                     talking.cancel()
                     renewing.cancel()
-                    await asyncio.wait(tasks)
+                    keeping.cancel()
+                    await asyncio.wait([*tasks, keeping])
                 for task in done:
                     task.result()
         except grpc.aio.AioRpcError as error:
             if error.code() in _REFUSED:
                 self._pause = _LONGEST_PAUSE
-            elif not self._last_problem:
+            elif not (self._last_problem or is_not_yet(error)):
                 # Most breaks mend at once, so the slow diagnosis waits for a second failure.
                 return "The connection to the coordinator is down."
             return str(await asyncio.to_thread(dialler.explain, error))

@@ -21,20 +21,25 @@ _ALEMBIC_IN_USE = threading.Lock()
 
 
 def open_database(path: Path, migrations: Path, if_damaged: str = "Restore a backup.") -> sa.Engine:
-    """Open or create an SQLite database."""
+    """Open or create an SQLite database, and bring it up to date."""
+    path.touch(mode=0o600)
+    return upgraded(connect_sqlite(path, if_damaged), migrations)
+
+
+def connect_sqlite(path: Path, if_damaged: str = "Restore a backup.") -> sa.Engine:
+    """Return an engine for an SQLite database as it is."""
 
     def remedy(error: BaseException) -> str:
         if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             return f"The file is damaged. {if_damaged}"
         return "If its disk is full, free some space."
 
-    path.touch(mode=0o600)
     engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)))
     sa.event.listen(engine, "connect", _configure)
     # The write lock is taken up front, so that a check and its update are one step.
     sa.event.listen(engine, "begin", lambda db: db.exec_driver_sql("BEGIN IMMEDIATE"))
     explain_failures(engine, str(path), remedy)
-    return upgraded(engine, migrations)
+    return engine
 
 
 def explain_failures(engine: sa.Engine, name: str, remedy: Callable[[BaseException], str]) -> None:

@@ -12,6 +12,8 @@ CHUNK_BYTES = 512 * 1024
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024
 MAX_LEDGER_COPY_BYTES = 1024 * 1024
 PAGE_BYTES = 1024 * 1024
+# The trailing metadata by which the coordinator's own UNAVAILABLE differs from a broken link's.
+NOT_YET = ("blindsum-not-yet", "1")
 
 Item = TypeVar("Item")
 

@@ -61,6 +61,16 @@ class CoordinatorServiceStub:
                 request_serializer=blindsum_dot_v1_dot_coordinator__pb2.GetLedgerCopyRequest.SerializeToString,
                 response_deserializer=blindsum_dot_v1_dot_coordinator__pb2.GetLedgerCopyResponse.FromString,
                 _registered_method=True)
+        self.WatchRevocations = channel.unary_stream(
+                '/blindsum.v1.CoordinatorService/WatchRevocations',
+                request_serializer=blindsum_dot_v1_dot_coordinator__pb2.WatchRevocationsRequest.SerializeToString,
+                response_deserializer=blindsum_dot_v1_dot_coordinator__pb2.WatchRevocationsResponse.FromString,
+                _registered_method=True)
+        self.GetUpload = channel.unary_unary(
+                '/blindsum.v1.CoordinatorService/GetUpload',
+                request_serializer=blindsum_dot_v1_dot_coordinator__pb2.GetUploadRequest.SerializeToString,
+                response_deserializer=blindsum_dot_v1_dot_coordinator__pb2.GetUploadResponse.FromString,
+                _registered_method=True)
         self.SubmitJob = channel.stream_unary(
                 '/blindsum.v1.CoordinatorService/SubmitJob',
                 request_serializer=blindsum_dot_v1_dot_coordinator__pb2.SubmitJobRequest.SerializeToString,
@@ -85,6 +95,11 @@ class CoordinatorServiceStub:
                 '/blindsum.v1.CoordinatorService/CancelJob',
                 request_serializer=blindsum_dot_v1_dot_coordinator__pb2.CancelJobRequest.SerializeToString,
                 response_deserializer=blindsum_dot_v1_dot_coordinator__pb2.CancelJobResponse.FromString,
+                _registered_method=True)
+        self.DeleteJob = channel.unary_unary(
+                '/blindsum.v1.CoordinatorService/DeleteJob',
+                request_serializer=blindsum_dot_v1_dot_coordinator__pb2.DeleteJobRequest.SerializeToString,
+                response_deserializer=blindsum_dot_v1_dot_coordinator__pb2.DeleteJobResponse.FromString,
                 _registered_method=True)
         self.FetchJob = channel.unary_stream(
                 '/blindsum.v1.CoordinatorService/FetchJob',
@@ -137,6 +152,20 @@ class CoordinatorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchRevocations(self, request, context):
+        """Trades the caller's list of revoked keys for the coordinator's, as that changes. Sites only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUpload(self, request, context):
+        """How much of a cut submission has arrived. Analysts only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SubmitJob(self, request_iterator, context):
         """Queues a job. Analysts only.
         """
@@ -167,6 +196,13 @@ class CoordinatorServiceServicer:
 
     def CancelJob(self, request, context):
         """Ends a job, keeping its model so far. Analysts only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteJob(self, request, context):
+        """Deletes an ended job, with its results and rounds. Its submitter only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -214,6 +250,16 @@ def add_CoordinatorServiceServicer_to_server(servicer, server):
                     request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.GetLedgerCopyRequest.FromString,
                     response_serializer=blindsum_dot_v1_dot_coordinator__pb2.GetLedgerCopyResponse.SerializeToString,
             ),
+            'WatchRevocations': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchRevocations,
+                    request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.WatchRevocationsRequest.FromString,
+                    response_serializer=blindsum_dot_v1_dot_coordinator__pb2.WatchRevocationsResponse.SerializeToString,
+            ),
+            'GetUpload': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUpload,
+                    request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.GetUploadRequest.FromString,
+                    response_serializer=blindsum_dot_v1_dot_coordinator__pb2.GetUploadResponse.SerializeToString,
+            ),
             'SubmitJob': grpc.stream_unary_rpc_method_handler(
                     servicer.SubmitJob,
                     request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.SubmitJobRequest.FromString,
@@ -238,6 +284,11 @@ def add_CoordinatorServiceServicer_to_server(servicer, server):
                     servicer.CancelJob,
                     request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.CancelJobRequest.FromString,
                     response_serializer=blindsum_dot_v1_dot_coordinator__pb2.CancelJobResponse.SerializeToString,
+            ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=blindsum_dot_v1_dot_coordinator__pb2.DeleteJobRequest.FromString,
+                    response_serializer=blindsum_dot_v1_dot_coordinator__pb2.DeleteJobResponse.SerializeToString,
             ),
             'FetchJob': grpc.unary_stream_rpc_method_handler(
                     servicer.FetchJob,
@@ -397,6 +448,60 @@ class CoordinatorService:
             _registered_method=True)
 
     @staticmethod
+    def WatchRevocations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/blindsum.v1.CoordinatorService/WatchRevocations',
+            blindsum_dot_v1_dot_coordinator__pb2.WatchRevocationsRequest.SerializeToString,
+            blindsum_dot_v1_dot_coordinator__pb2.WatchRevocationsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/blindsum.v1.CoordinatorService/GetUpload',
+            blindsum_dot_v1_dot_coordinator__pb2.GetUploadRequest.SerializeToString,
+            blindsum_dot_v1_dot_coordinator__pb2.GetUploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def SubmitJob(request_iterator,
             target,
             options=(),
@@ -521,6 +626,33 @@ class CoordinatorService:
             '/blindsum.v1.CoordinatorService/CancelJob',
             blindsum_dot_v1_dot_coordinator__pb2.CancelJobRequest.SerializeToString,
             blindsum_dot_v1_dot_coordinator__pb2.CancelJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/blindsum.v1.CoordinatorService/DeleteJob',
+            blindsum_dot_v1_dot_coordinator__pb2.DeleteJobRequest.SerializeToString,
+            blindsum_dot_v1_dot_coordinator__pb2.DeleteJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,6 +44,10 @@ class CoordinatorServiceStub:
     """Who is enrolled and online. Any member."""
     GetLedgerCopy: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.GetLedgerCopyRequest, _coordinator_pb2.GetLedgerCopyResponse]
     """The copy of the caller's ledger that the coordinator keeps. Sites only."""
+    WatchRevocations: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.WatchRevocationsRequest, _coordinator_pb2.WatchRevocationsResponse]
+    """Trades the caller's list of revoked keys for the coordinator's, as that changes. Sites only."""
+    GetUpload: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.GetUploadRequest, _coordinator_pb2.GetUploadResponse]
+    """How much of a cut submission has arrived. Analysts only."""
     SubmitJob: _grpc.StreamUnaryMultiCallable[_coordinator_pb2.SubmitJobRequest, _coordinator_pb2.SubmitJobResponse]
     """Queues a job. Analysts only."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.ListJobsRequest, _coordinator_pb2.ListJobsResponse]
@@ -54,6 +58,8 @@ class CoordinatorServiceStub:
     """A job's rounds and status, as they change, until it ends. As GetJob."""
     CancelJob: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.CancelJobRequest, _coordinator_pb2.CancelJobResponse]
     """Ends a job, keeping its model so far. Analysts only."""
+    DeleteJob: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.DeleteJobRequest, _coordinator_pb2.DeleteJobResponse]
+    """Deletes an ended job, with its results and rounds. Its submitter only."""
     FetchJob: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.FetchJobRequest, _coordinator_pb2.FetchJobResponse]
     """A job's results folder. Analysts and sites that took part, or else those in the job's `fetchers`."""
     GetEvidence: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.GetEvidenceRequest, _coordinator_pb2.GetEvidenceResponse]
@@ -74,6 +80,10 @@ class CoordinatorServiceAsyncStub(CoordinatorServiceStub):
     """Who is enrolled and online. Any member."""
     GetLedgerCopy: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.GetLedgerCopyRequest, _coordinator_pb2.GetLedgerCopyResponse]  # type: ignore[assignment]
     """The copy of the caller's ledger that the coordinator keeps. Sites only."""
+    WatchRevocations: _aio.UnaryStreamMultiCallable[_coordinator_pb2.WatchRevocationsRequest, _coordinator_pb2.WatchRevocationsResponse]  # type: ignore[assignment]
+    """Trades the caller's list of revoked keys for the coordinator's, as that changes. Sites only."""
+    GetUpload: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.GetUploadRequest, _coordinator_pb2.GetUploadResponse]  # type: ignore[assignment]
+    """How much of a cut submission has arrived. Analysts only."""
     SubmitJob: _aio.StreamUnaryMultiCallable[_coordinator_pb2.SubmitJobRequest, _coordinator_pb2.SubmitJobResponse]  # type: ignore[assignment]
     """Queues a job. Analysts only."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.ListJobsRequest, _coordinator_pb2.ListJobsResponse]  # type: ignore[assignment]
@@ -84,6 +94,8 @@ class CoordinatorServiceAsyncStub(CoordinatorServiceStub):
     """A job's rounds and status, as they change, until it ends. As GetJob."""
     CancelJob: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.CancelJobRequest, _coordinator_pb2.CancelJobResponse]  # type: ignore[assignment]
     """Ends a job, keeping its model so far. Analysts only."""
+    DeleteJob: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.DeleteJobRequest, _coordinator_pb2.DeleteJobResponse]  # type: ignore[assignment]
+    """Deletes an ended job, with its results and rounds. Its submitter only."""
     FetchJob: _aio.UnaryStreamMultiCallable[_coordinator_pb2.FetchJobRequest, _coordinator_pb2.FetchJobResponse]  # type: ignore[assignment]
     """A job's results folder. Analysts and sites that took part, or else those in the job's `fetchers`."""
     GetEvidence: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.GetEvidenceRequest, _coordinator_pb2.GetEvidenceResponse]  # type: ignore[assignment]
@@ -133,6 +145,22 @@ class CoordinatorServiceServicer(metaclass=_abc_1.ABCMeta):
         """The copy of the caller's ledger that the coordinator keeps. Sites only."""
 
     @_abc_1.abstractmethod
+    def WatchRevocations(
+        self,
+        request: _coordinator_pb2.WatchRevocationsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.WatchRevocationsResponse], _abc.AsyncIterator[_coordinator_pb2.WatchRevocationsResponse]]:
+        """Trades the caller's list of revoked keys for the coordinator's, as that changes. Sites only."""
+
+    @_abc_1.abstractmethod
+    def GetUpload(
+        self,
+        request: _coordinator_pb2.GetUploadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.GetUploadResponse, _abc.Awaitable[_coordinator_pb2.GetUploadResponse]]:
+        """How much of a cut submission has arrived. Analysts only."""
+
+    @_abc_1.abstractmethod
     def SubmitJob(
         self,
         request_iterator: _MaybeAsyncIterator[_coordinator_pb2.SubmitJobRequest],
@@ -171,6 +199,14 @@ class CoordinatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_coordinator_pb2.CancelJobResponse, _abc.Awaitable[_coordinator_pb2.CancelJobResponse]]:
         """Ends a job, keeping its model so far. Analysts only."""
+
+    @_abc_1.abstractmethod
+    def DeleteJob(
+        self,
+        request: _coordinator_pb2.DeleteJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.DeleteJobResponse, _abc.Awaitable[_coordinator_pb2.DeleteJobResponse]]:
+        """Deletes an ended job, with its results and rounds. Its submitter only."""
 
     @_abc_1.abstractmethod
     def FetchJob(

@@ -250,13 +250,12 @@ def fetch(
     json: Json = False,
 ) -> None:
     """Write a job's model, summary and rounds to a folder."""
-    from blindsum.jobs.results import holds_detector, write_results
+    from blindsum.jobs.results import holds_detector
     from blindsum_common.results.summary import SOFT_LABELS_FILE
 
-    remote = _remote(member)
-    summary = remote.status(job_id)
     out = out or Path(job_id)
-    note(write_results(out, remote.fetch(job_id)))
+    summary, done = _remote(member).download(job_id, out)
+    note(done)
     _show(summary, json)
     if not summary.ended:
         warn("The job has not ended. Fetch it again when it has.")

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from blindsum.cli import audit, client, job, leakage, local, server, study
+from blindsum.cli import audit, client, deletion, job, leakage, local, server, study
 from blindsum_common.errors import BlindsumError, InputError
 from blindsum_common.text import printable
 
@@ -24,6 +24,8 @@ app = typer.Typer(
 app.add_typer(local.app)
 app.add_typer(leakage.app)
 app.command()(job.sites)
+job.app.command()(deletion.delete)
+server.app.command()(deletion.delete_job)
 job.app.add_typer(study.app)
 app.add_typer(job.app, name="job")
 app.add_typer(server.app, name="server")

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from blindsum.cli.options import BackupFile, BackupOut, Folder, JsonLog
-from blindsum.terminal import say, warn
+from blindsum.terminal import say, table, warn
 from blindsum_common.errors import InputError
 from blindsum_common.membership.identity import Role
 from blindsum_common.runtime.allocator import importing
@@ -122,6 +122,30 @@ def revoke(folder: Folder, name: Name) -> None:
 
 
 @app.command()
+def members(
+    folder: Folder,
+    confirm: Annotated[
+        bool, Option("--confirm", help="After a restore: none of them has been revoked since.")
+    ] = False,
+) -> None:
+    """List the members, or confirm them so that a restored coordinator serves them at once."""
+    from blindsum_common.membership.identity import fingerprint
+    from blindsum_server.folder import ServerFolder
+    from blindsum_server.membership.registry import Registry
+    from blindsum_server.storage.store import open_store
+
+    server = ServerFolder(folder)
+    registry = Registry(server, open_store(server))
+    rows = [[it.name, it.role, fingerprint(it.identity)] for it in registry.members()]
+    table(["member", "role", "fingerprint"], rows, "No members have enrolled yet.")
+    if confirm:
+        registry.confirmation.confirm("the operator")
+        say("These members are confirmed, and are served.")
+    elif poll := registry.confirmation.poll():
+        say(poll.explain(folder))
+
+
+@app.command()
 def probe(folder: Folder) -> None:
     """Call the health service on this machine. Exits with 0 only if it is serving."""
     from blindsum_server.api import standard_services
@@ -149,10 +173,27 @@ def backup(folder: Folder, out: BackupOut) -> None:
 
 
 @app.command()
-def restore(folder: Folder, backup: BackupFile, database: Database = None) -> None:
+def restore(
+    folder: Folder,
+    backup: BackupFile,
+    database: Database = None,
+    original: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The folder that was backed up, if it has moved since."),
+    ] = None,
+) -> None:
     """Make a coordinator's folder from a backup. Never replaces an existing one."""
     from blindsum_server.folder import ServerFolder
     from blindsum_server.storage import backup as backups
 
-    backups.restore(backup, ServerFolder(folder), database)
-    say(f"Restored {folder}. Repeat any `server revoke` since the backup, then run it.")
+    old = ServerFolder(original) if original else None
+    restored = backups.restore(backup, ServerFolder(folder), database, old)
+    say(f"Restored {folder}. Unused invites are cancelled.")
+    if restored.revoked is not None:
+        names = ", ".join(restored.revoked) or "nobody"
+        say(f"Revoked since the backup, by the original database: {names}.")
+    elif restored.poll:
+        say("The original database cannot be read, or does not go on from this backup.")
+    if restored.poll:
+        say(restored.poll.explain(folder))
+    say(f"Next: blindsum server run {folder}")

@@ -1,5 +1,6 @@
 """A member's calls to the coordinator."""
 
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -12,7 +13,7 @@ from blindsum_client.folder import MemberFolder
 from blindsum_common.errors import BlindsumError
 from blindsum_common.membership.identity import seconds_to_renewal
 from blindsum_common.results.evidence import Evidence
-from blindsum_common.results.summary import Summary
+from blindsum_common.results.summary import SUMMARY_FILE, Summary
 from blindsum_common.text import printable
 from blindsum_common.transport.network import CHUNK_BYTES
 from blindsum_common.v1 import coordinator_pb2 as pb
@@ -89,15 +90,14 @@ class CoordinatorClient:
         return copy
 
     def submit(self, submission: "Submission") -> str:
-        """Upload a job, and return its id."""
+        """Upload a job, and return its id.
 
-        def parts() -> Iterator[pb.SubmitJobRequest]:
-            yield pb.SubmitJobRequest(package=submission.package)
-            for start in range(0, len(submission.weights), CHUNK_BYTES):
-                yield pb.SubmitJobRequest(weights=submission.weights[start : start + CHUNK_BYTES])
+        A broken connection is retried. If this fails all the same, the next call with an equal
+        submission goes on from what arrived, or returns the id of the job that was queued.
+        """
+        from blindsum.jobs.transfer import upload
 
-        with self._calls() as stub:
-            return printable(stub.SubmitJob(parts()).job_id)
+        return upload(self._calls, self._folder.submissions, submission.package, submission.weights)
 
     def jobs(self) -> list[Summary]:
         found: list[Summary] = []
@@ -119,6 +119,12 @@ class CoordinatorClient:
         with self._calls() as stub:
             request = pb.CancelJobRequest(job_id=printable(job_id))
             return _summary(stub.CancelJob(request, timeout=CALL_SECONDS).status)
+
+    def delete(self, job_id: str, *, dry_run: bool = False) -> Summary:
+        """Delete an ended job, and return its last summary. A dry run only checks that it could."""
+        with self._calls() as stub:
+            request = pb.DeleteJobRequest(job_id=printable(job_id), validate_only=dry_run)
+            return _summary(stub.DeleteJob(request, timeout=CALL_SECONDS).status)
 
     def watch(self, job_id: str, *, persist: bool = True) -> Iterator[tuple[list[str], Summary]]:
         """Yield new lines of `rounds.jsonl`, with the latest summary, until the job ends.
@@ -153,10 +159,34 @@ class CoordinatorClient:
         return Evidence.model_validate_json(response.evidence)
 
     def fetch(self, job_id: str) -> Iterator[tuple[str, bytes]]:
-        """Yield the files of a job's results in pieces, each with its file's path."""
-        with self._calls() as stub:
-            for part in stub.FetchJob(pb.FetchJobRequest(job_id=printable(job_id))):
-                yield part.path, part.data
+        """Yield the files of a job's results in pieces, each with its file's path.
+
+        They first arrive whole in a temporary folder, with a broken connection retried.
+        """
+        from blindsum.jobs.transfer import Download
+
+        self.status(job_id)  # A coordinator that is away is reported at once.
+        with tempfile.TemporaryDirectory(prefix="blindsum-") as scratch:
+            for path in Download(self._calls, job_id, Path(scratch)).complete():
+                with Path(scratch, path).open("rb") as file:
+                    yield path, file.read(CHUNK_BYTES)  # Even an empty file has a piece.
+                    while data := file.read(CHUNK_BYTES):
+                        yield path, data
+
+    def download(self, job_id: str, out: Path) -> tuple[Summary, str]:
+        """Write a job's results to a folder. Return their summary, and say what was done.
+
+        A broken connection is retried. If this fails all the same, `out` keeps its earlier
+        results, and the next call goes on from what arrived.
+        """
+        from blindsum.jobs.results import move_results
+        from blindsum.jobs.transfer import Download, partial_folder
+
+        self.status(job_id)  # A mistaken id makes no folder.
+        with partial_folder(out) as new:
+            Download(self._calls, job_id, new).complete()
+            summary = Summary.model_validate_json((new / SUMMARY_FILE).read_bytes())
+            return summary, move_results(new, out)
 
 
 def _jobs_left(listing: DatasetListing, epsilon: float) -> int | None:

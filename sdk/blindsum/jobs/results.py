@@ -45,17 +45,22 @@ def write_results(out: Path, parts: Iterable[tuple[str, bytes]]) -> str:
             (new / name).parent.mkdir(exist_ok=True)
             with (new / name).open("ab") as file:
                 file.write(data)
-        has_output = _has_output(new)
-        summary = Summary.model_validate_json((new / SUMMARY_FILE).read_bytes())
-        at_parties = summary.algorithm == VERTICAL and summary.rounds
-        if not (has_output or at_parties) and _has_output(out):
-            return f"This job has no model or estimates, so the earlier results in {out} were kept."
-        for name in (*RESULT_FILES, *CHECKPOINTS.values()):
-            if (new / name).exists():
-                (out / name).parent.mkdir(exist_ok=True)
-                (new / name).replace(out / name)
-            else:
-                (out / name).unlink(missing_ok=True)
+        return move_results(new, out)
+
+
+def move_results(new: Path, out: Path) -> str:
+    """Replace the results in `out` with the whole ones in `new`, and say what was done."""
+    has_output = _has_output(new)
+    summary = Summary.model_validate_json((new / SUMMARY_FILE).read_bytes())
+    at_parties = summary.algorithm == VERTICAL and summary.rounds
+    if not (has_output or at_parties) and _has_output(out):
+        return f"This job has no model or estimates, so the earlier results in {out} were kept."
+    for name in (*RESULT_FILES, *CHECKPOINTS.values()):
+        if (new / name).exists():
+            (out / name).parent.mkdir(exist_ok=True)
+            (new / name).replace(out / name)
+        else:
+            (out / name).unlink(missing_ok=True)
     if at_parties:
         return f"Wrote {out}. Each party keeps its own part of the model."
     if lost := summary.warnings.get(LOST_CHECKPOINT):

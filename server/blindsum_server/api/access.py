@@ -10,8 +10,16 @@ from typing import Any, TypeAlias
 import grpc
 from cryptography import x509
 
-from blindsum_common.errors import BlindsumError, InputError, ProtocolError, StorageError
+from blindsum_common.errors import (
+    BlindsumError,
+    InputError,
+    NotYetError,
+    ProtocolError,
+    StorageError,
+)
 from blindsum_common.runtime.log import Log
+from blindsum_common.transport.network import NOT_YET
+from blindsum_server.api.revocation_exchange import RevocationExchange
 from blindsum_server.authority import serial
 from blindsum_server.membership.registry import Credential, DeniedError, Registry
 from blindsum_server.membership.sessions import DuplicateSiteError, VersionError
@@ -51,28 +59,37 @@ _CODES = (
 class Access:
     """Checks each caller's certificate, role and rate limits, and tracks the running calls."""
 
-    def __init__(self, registry: Registry, log: Log) -> None:
+    def __init__(self, registry: Registry, revocations: RevocationExchange, log: Log) -> None:
+        self._revocations = revocations
         self._registry = registry
         self._log = log
         self._running_calls: dict[asyncio.Timeout, Credential] = {}
         self._attempts: defaultdict[str, deque[float]] = defaultdict(deque)
 
     @contextlib.asynccontextmanager
-    async def call(self, context: Context, roles: Collection[str]) -> AsyncIterator[Credential]:
+    async def call(
+        self, context: Context, roles: Collection[str], *, unconfirmed: bool = False
+    ) -> AsyncIterator[Credential]:
         """Run a handler for a caller with one of these roles, and yield its credential.
 
         "invite" counts as a role. Errors become gRPC statuses, without tracebacks. A handler must
         write its stream from inside the block, and not yield: cutting the call off cancels its
-        task.
+        task. After a restore, only an `unconfirmed` call runs before the members are confirmed.
         """
         cut = asyncio.timeout(None)
         try:
             caller = self._caller(context, roles)
             async with cut:
                 self._running_calls[cut] = caller
+                if self._revocations.is_waiting and not unconfirmed:
+                    await self._revocations.until_confirmed()
+                    if self._registry.credential(caller.serial) is None:
+                        raise UnknownCallerError
                 yield caller
         except Exception as raised:
             error = UnknownCallerError() if cut.expired() else raised
+            if isinstance(error, NotYetError):
+                await context.abort(grpc.StatusCode.UNAVAILABLE, str(error)[:1500], (NOT_YET,))
             if isinstance(error, BlindsumError):
                 code = next(code for kind, code in _CODES if isinstance(error, kind))
                 await context.abort(code, str(error)[:1500])

@@ -17,6 +17,7 @@ from blindsum_common.storage.files import exclusive
 from blindsum_common.transport.network import SERVER_OPTIONS
 from blindsum_common.v1.coordinator_pb2_grpc import add_CoordinatorServiceServicer_to_server
 from blindsum_server.api.access import Access
+from blindsum_server.api.revocation_exchange import RevocationExchange
 from blindsum_server.api.service import Service
 from blindsum_server.api.standard_services import add_standard_services
 from blindsum_server.authority import pem
@@ -60,13 +61,15 @@ async def _lead(coordinator: Coordinator, log: Log, stop: asyncio.Event) -> None
     Raises StorageError on losing the database. The caller then reads all state from it afresh.
     """
     folder = coordinator.folder
-    access = Access(coordinator.registry, log)
     server = grpc.aio.server(options=SERVER_OPTIONS)
     stack = contextlib.ExitStack()
     try:
+        revocations = RevocationExchange(coordinator.registry, folder.path, log)
+        access = Access(coordinator.registry, revocations, log)
+        service = Service(coordinator, access, revocations, log)
         if folder.settings.metrics:
             stack.enter_context(coordinator.metrics.served(folder.settings.metrics))
-        add_CoordinatorServiceServicer_to_server(Service(coordinator, access, log), server)
+        add_CoordinatorServiceServicer_to_server(service, server)
         add_standard_services(server, access)
         try:
             server.add_secure_port(
@@ -84,9 +87,12 @@ async def _lead(coordinator: Coordinator, log: Log, stop: asyncio.Event) -> None
         while not await wait_for_event(stop, _REVIEW_SECONDS):
             if next(turns) == 0:
                 coordinator.review()
+                service.expire_transfers()
+            revocations.review()
             for name in access.review():
                 log.warning(f"cut off {name}, whose certificate is no longer valid", member=name)
                 coordinator.expel_if_revoked(name)
+        revocations.review()  # Sites still hear of a revocation made just before the stop.
     finally:
         stopping = asyncio.create_task(server.stop(_GRACE_SECONDS))  # It takes no new calls.
         await coordinator.close()

@@ -1,26 +1,26 @@
 """The gRPC edge: each call checks its caller, then hands over to the coordinator."""
 
-import asyncio
 import contextlib
 import itertools
-import tempfile
 import time
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 from blindsum_common.errors import InputError
-from blindsum_common.job.study import MAX_PACKAGE_BYTES
 from blindsum_common.membership.identity import fingerprint
 from blindsum_common.results.summary import Summary
 from blindsum_common.runtime.log import Log
-from blindsum_common.storage.files import private_folder, storing
-from blindsum_common.transport.network import CHUNK_BYTES, pages
+from blindsum_common.transport.network import pages
 from blindsum_common.v1 import coordinator_pb2 as pb
 from blindsum_common.v1.coordinator_pb2_grpc import CoordinatorServiceServicer
 from blindsum_common.v1.site_pb2 import ConnectRequest
 from blindsum_server.api.access import MEMBERS, Access, Context
-from blindsum_server.coordinator import Coordinator, unknown_job
+from blindsum_server.api.downloads import Downloads
+from blindsum_server.api.revocation_exchange import RevocationExchange
+from blindsum_server.api.uploads import Uploads
+from blindsum_server.coordinator import Coordinator
 from blindsum_server.membership.registry import Credential, DeniedError
+from blindsum_server.storage.deletion import require_deletable
+from blindsum_server.storage.store import unknown_job
 
 _LISTED_JOBS = 200
 
@@ -28,14 +28,24 @@ _LISTED_JOBS = 200
 class Service(CoordinatorServiceServicer):
     """The handlers of the calls that `coordinator.proto` defines."""
 
-    def __init__(self, coordinator: Coordinator, access: Access, log: Log) -> None:
+    def __init__(
+        self, coordinator: Coordinator, access: Access, revocations: RevocationExchange, log: Log
+    ) -> None:
         self._coordinator = coordinator
         self._access = access
         self._call = access.call
+        self._revocations = revocations
+        self._uploads = Uploads(coordinator)
+        self._downloads = Downloads(coordinator)
         self._log = log
 
+    def expire_transfers(self) -> None:
+        """Delete what is kept for cut uploads and downloads, once its time is up."""
+        self._uploads.expire()
+        self._downloads.expire()
+
     async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.EnrolResponse:
-        async with self._call(context, ["invite"]) as invite:
+        async with self._call(context, ["invite"], unconfirmed=True) as invite:
             self._access.count_issue(invite)
             response = self._coordinator.registry.enrol(invite.serial, request)
             self._log.info(f"{response.role} {response.name} enrolled", member=response.name)
@@ -84,29 +94,34 @@ class Service(CoordinatorServiceServicer):
         async with self._call(context, ["site"]) as site:
             return pb.GetLedgerCopyResponse(ledger=self._coordinator.ledger_copies.get(site.name))
 
+    async def WatchRevocations(  # type: ignore[override]
+        self, request: pb.WatchRevocationsRequest, context: Context
+    ) -> None:
+        async with self._call(context, ["site"], unconfirmed=True) as site:
+            self._revocations.take(site.name, request.signed_list)
+            async for signed in self._revocations.lists():
+                await context.write(pb.WatchRevocationsResponse(signed_list=signed))
+
+    async def GetUpload(
+        self, request: pb.GetUploadRequest, context: Context
+    ) -> pb.GetUploadResponse:
+        async with self._call(context, ["analyst"]) as analyst:
+            return pb.GetUploadResponse(received=self._uploads.received(analyst.name, request.key))
+
     async def SubmitJob(
         self, request_iterator: AsyncIterator[pb.SubmitJobRequest], context: Context
     ) -> pb.SubmitJobResponse:
         async with self._call(context, ["analyst"]) as analyst:
-            first = await anext(request_iterator, pb.SubmitJobRequest())
-            study = self._coordinator.parse(analyst.name, first.package)
-            most = 8 * sum(tensor.size for tensor in study.manifest.tensors) + MAX_PACKAGE_BYTES
-            jobs = private_folder(self._coordinator.folder.jobs)
-            with storing(jobs), tempfile.TemporaryDirectory(prefix=".part-", dir=jobs) as scratch:
-                weights = Path(scratch, "weights")
-                with weights.open("wb") as file:
-                    async for part in request_iterator:
-                        if file.tell() + len(part.weights) > most:
-                            raise InputError("The weights are larger than the manifest says.")
-                        file.write(part.weights)
-                await self._coordinator.submit(study, weights)
-            return pb.SubmitJobResponse(job_id=study.id)
+            job_id = await self._uploads.submit(analyst.name, request_iterator)
+            return pb.SubmitJobResponse(job_id=job_id)
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         async with self._call(context, MEMBERS) as caller:
             jobs = self._coordinator.store.newest(_LISTED_JOBS)
             if token := request.page_token:
                 jobs = [*itertools.dropwhile(lambda job: job.id != token, jobs)]
+                if not jobs and self._coordinator.store.was_deleted(token):
+                    raise InputError("A job was deleted while they were listed. List them again.")
             seen = (self._status(caller, job) for job in jobs if _may_see(caller, job))
             paged = pages(seen, pb.JobStatus.ByteSize)
             page, later = next(paged), next(paged, None)
@@ -136,6 +151,22 @@ class Service(CoordinatorServiceServicer):
             summary = self._coordinator.summary(request.job_id)
             return pb.CancelJobResponse(status=self._status(analyst, summary))
 
+    async def DeleteJob(
+        self, request: pb.DeleteJobRequest, context: Context
+    ) -> pb.DeleteJobResponse:
+        async with self._call(context, ["analyst"]) as analyst:
+            summary = self._coordinator.summary(request.job_id)
+            if analyst.name != summary.submitter:
+                raise DeniedError(
+                    f"Only {summary.submitter}, who submitted this job, can delete it. So can the "
+                    "coordinator's operator, with `blindsum server delete-job`."
+                )
+            require_deletable(self._coordinator.store, summary.id)
+            status = self._status(analyst, summary)
+            if not request.validate_only:
+                await self._coordinator.delete(summary.id, analyst.name)
+            return pb.DeleteJobResponse(status=status)
+
     async def FetchJob(  # type: ignore[override]
         self, request: pb.FetchJobRequest, context: Context
     ) -> None:
@@ -143,14 +174,8 @@ class Service(CoordinatorServiceServicer):
             summary = self._visible(caller, request.job_id)
             if why := self._why_not_fetch(caller, summary):
                 raise DeniedError(why)
-            audit = self._coordinator.audit
-            audit.record("download", job=summary.id, member=caller.name, rounds=summary.rounds)
-            files = self._coordinator.export(request.job_id).files()
-            while file := await asyncio.to_thread(next, files, None):
-                path, data = file
-                for start in range(0, max(len(data), 1), CHUNK_BYTES):
-                    piece = data[start : start + CHUNK_BYTES]
-                    await context.write(pb.FetchJobResponse(path=path, data=piece))
+            async for piece in self._downloads.pieces(caller.name, request):
+                await context.write(piece)
 
     async def GetEvidence(
         self, request: pb.GetEvidenceRequest, context: Context

@@ -26,6 +26,8 @@ from blindsum_common.text import nearest, require_name
 from blindsum_common.v1.coordinator_pb2 import EnrolRequest, EnrolResponse, RenewRequest
 from blindsum_server.authority import pem, serial
 from blindsum_server.folder import ServerFolder
+from blindsum_server.membership.confirmation import Confirmation
+from blindsum_server.membership.revocations import Revocation, Revocations
 
 INVITE_LIFE = datetime.timedelta(days=7)
 
@@ -62,6 +64,8 @@ class Registry:
         self._folder = folder
         self._engine = engine
         self.audit = AuditLog(engine, folder.authority.sign)
+        self.revocations = Revocations(engine, folder.authority, self.audit)
+        self.confirmation = Confirmation(engine, self.audit)
         self._members, self._credentials = (
             sa.Table(name, sa.MetaData(), autoload_with=engine)
             for name in ("members", "credentials")
@@ -146,6 +150,14 @@ class Registry:
 
     def revoke(self, name: str) -> None:
         """Forget a member, or one who was only invited. Only a new invite lets it in again."""
+        while True:
+            # Making an entry reads the audit log, which cannot be done inside the transaction.
+            keys = [member.identity for member in self.members() if member.name == name]
+            if self._revoke(name, {key: self.revocations.new(key) for key in keys}):
+                return
+
+    def _revoke(self, name: str, entries: dict[bytes, Revocation]) -> bool:
+        """Revoke a name and list its key. Return False if it has just enrolled another."""
         with self._engine.begin() as db:
             known = {*db.scalars(sa.select(self._credentials.c.name))}
             known |= {member.name for member in self._all(db)}
@@ -153,9 +165,26 @@ class Registry:
                 guess = nearest(name, known)
                 hint = f"Is it {guess}?" if guess else f"There are: {', '.join(sorted(known))}."
                 raise InputError(f"Nobody named {name!r} is enrolled or invited. {hint}")
+            if any(it.name == name and it.identity not in entries for it in self._all(db)):
+                return False
+            for entry in entries.values():
+                self.revocations.add(db, entry)
             for table in (self._members, self._credentials):
                 db.execute(table.delete().where(table.c.name == name))
             self.audit.append(db, "revocation", member=name)
+        return True
+
+    def cancel_invites(self) -> None:
+        """Cancel every invite, even a used one, with which its user could enrol again."""
+        with self._engine.begin() as db:
+            db.execute(self._credentials.delete().where(self._credentials.c.is_invite))
+
+    def keep_certificates(self, serials: Collection[str]) -> None:
+        """Cancel every certificate but those with these serial numbers."""
+        column = self._credentials.c.serial
+        with self._engine.begin() as db:
+            for other in set(db.scalars(sa.select(column))).difference(serials):
+                db.execute(self._credentials.delete().where(column == other))
 
     def expiries(self) -> dict[str, float]:
         """Return the Unix time at which each member's newest certificate expires."""
@@ -178,9 +207,12 @@ class Registry:
             row = db.execute(query).first()
         return Credential(**row._asdict()) if row else None
 
-    def sites(self) -> list[Member]:
+    def members(self) -> list[Member]:
         with self._engine.begin() as db:
-            return [member for member in self._all(db) if member.role == "site"]
+            return self._all(db)
+
+    def sites(self) -> list[Member]:
+        return [member for member in self.members() if member.role == "site"]
 
     def invited_sites(self) -> list[str]:
         """Return the names of the sites that have an unexpired invite and have not enrolled."""

@@ -1,5 +1,7 @@
 """Backing a coordinator up while it runs, and restoring it to either kind of database."""
 
+import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -9,11 +11,25 @@ from blindsum_common.results.summary import RoundRecord
 from blindsum_common.storage.backup import restoring, writing_backup
 from blindsum_common.storage.database import open_database, upgraded
 from blindsum_server.folder import ServerFolder
+from blindsum_server.membership.confirmation import Poll
+from blindsum_server.membership.registry import Registry
 from blindsum_server.storage import postgres
 from blindsum_server.storage.archiving import CheckpointArchiver
+from blindsum_server.storage.original import consult_original
 from blindsum_server.storage.store import MIGRATIONS, JobStore, open_store
 
 _KIND = "coordinator"
+_ORIGIN = "origin.txt"  # The path of the folder that was backed up.
+# In this order, a revocation during the copy is never listed while its member is still there.
+_MEMBERSHIP = ["unconfirmed_members", "revocations", "members", "credentials", "ledger_copies"]
+
+
+@dataclass(frozen=True)
+class Restored:
+    """Whom the original database had revoked since the backup, and what is still waited for."""
+
+    revoked: list[str] | None  # None if the original could not be read.
+    poll: Poll | None
 
 
 def back_up(folder: ServerFolder, out: Path) -> dict[str, list[str]]:
@@ -22,11 +38,12 @@ def back_up(folder: ServerFolder, out: Path) -> dict[str, list[str]]:
     Returns each job's id, with what is wrong with its checkpoints.
     """
     source = open_store(folder)
-    with writing_backup(out, _KIND) as (archive, scratch):
+    with folder.keeping_jobs(), writing_backup(out, _KIND) as (archive, scratch):
+        archive.writestr(_ORIGIN, os.fsencode(folder.path))
         for path in (folder.settings_file, folder.authority_file):
             archive.write(path, path.name)
         copy = open_database(scratch / folder.database.name, MIGRATIONS)
-        _copy(source, copy, ["members", "credentials", "ledger_copies"])
+        _copy(source, copy, _MEMBERSHIP)
         live, saved = JobStore(source), JobStore(copy)
         archiver = CheckpointArchiver(live, folder.jobs, archive, scratch, out)
         faults = {}
@@ -44,20 +61,39 @@ def back_up(folder: ServerFolder, out: Path) -> dict[str, list[str]]:
     return faults
 
 
-def restore(backup: Path, folder: ServerFolder, database: str | None) -> None:
-    """Restore a backup to SQLite, or to the empty PostgreSQL database at the URL `database`."""
+def restore(
+    backup: Path, folder: ServerFolder, database: str | None, original: ServerFolder | None = None
+) -> Restored:
+    """Restore a backup to SQLite, or to the empty PostgreSQL database at the URL `database`.
+
+    Invites are cancelled, and the members stay unconfirmed unless the original database says who
+    was revoked since. `original` is the folder that was backed up, if that has moved.
+    """
+    url = original.settings.database if original else None
     with restoring(backup, folder.path, _KIND) as unpacked:
+        origin = unpacked / _ORIGIN
+        if original is None:
+            url = ServerFolder(unpacked).settings.database
+            if origin.exists():
+                original = ServerFolder(Path(os.fsdecode(origin.read_bytes())))
+        origin.unlink(missing_ok=True)
         staged = ServerFolder(unpacked)
         staged.use_database(database)
+        engine = open_database(staged.database, MIGRATIONS)
+        registry = Registry(staged, engine)
+        registry.cancel_invites()
+        registry.confirmation.require()
         if database := staged.settings.database:
-            source = open_database(staged.database, MIGRATIONS)
-            target = upgraded(postgres.connect(database), MIGRATIONS)
-            tables = ["members", "credentials", "ledger_copies", "jobs", "rounds", "audit"]
-            _copy(source, target, tables)
+            source, engine = engine, upgraded(postgres.connect(database), MIGRATIONS)
+            _copy(source, engine, [*_MEMBERSHIP, "jobs", "rounds", "audit"])
             source.dispose()
-            target.dispose()
             staged.database.unlink()
+            registry = Registry(staged, engine)
+        revoked = consult_original(registry, staged.authority, original, url)
+        poll = registry.confirmation.poll()
+        engine.dispose()
         staged.database_made.touch(0o600)
+    return Restored(revoked, poll)
 
 
 def _copy(source: sa.Engine, target: sa.Engine, names: list[str]) -> None:

@@ -48,11 +48,15 @@ def _lost(finding: str) -> InputError:
     return InputError(f"{finding}, so the federation's members and jobs are lost. {_RESTORE}")
 
 
+def unknown_job(job_id: str) -> InputError:
+    return InputError(f"There is no job {job_id[:80]!r}. `blindsum job list` shows the ids.")
+
+
 class JobStore:
     """The coordinator's stored jobs, with their summaries and the records of their rounds.
 
-    Submissions, rounds and endings are also entered in `audit`. A backup leaves that out, since it
-    copies the audit log as it is.
+    Submissions, rounds, endings and deletions are also entered in `audit`. A backup leaves that
+    out, since it copies the audit log as it is.
     """
 
     def __init__(self, engine: sa.Engine, audit: AuditLog | None = None) -> None:
@@ -77,7 +81,8 @@ class JobStore:
     ) -> None:
         """Save a job's summary and new rounds. A round counts as finished once this returns."""
         with self._engine.begin() as db:
-            db.execute(self._update, {"job": summary.id, **_row(summary, index)})
+            if not db.execute(self._update, {"job": summary.id, **_row(summary, index)}).rowcount:
+                return  # The job has been deleted.
             for record in records:
                 row = {"job_id": summary.id, "round": record.round}
                 db.execute(self._append, row | {"record": record.model_dump_json()})
@@ -105,6 +110,20 @@ class JobStore:
             return None
         return Summary.model_validate_json(row[0]), CheckpointIndex.model_validate_json(row[1])
 
+    def delete(self, summary: Summary, by: str | None) -> None:
+        """Delete a job and its rounds, for the member `by` or else for the operator."""
+        with self._engine.begin() as db:
+            db.execute(self._rounds.delete().where(self._rounds.c.job_id == summary.id))
+            db.execute(self._jobs.delete().where(self._jobs.c.id == summary.id))
+            self._log(db, "deletion", summary, **({"member": by} if by else {"by": "the operator"}))
+
+    def was_deleted(self, job_id: str) -> bool:
+        return bool(self._audit and any(self._audit.entries(event="deletion", job=job_id)))
+
+    def ids(self) -> set[str]:
+        with self._engine.begin() as db:
+            return set(db.scalars(sa.select(self._jobs.c.id)))
+
     def _log(self, db: sa.Connection, event: str, summary: Summary, /, **facts: object) -> None:
         if self._audit:
             self._audit.append(db, event, job=summary.id, **facts)
@@ -125,7 +144,10 @@ class JobStore:
     def study(self, job_id: str) -> Study:
         with self._engine.begin() as db:
             query = sa.select(self._jobs.c.package).where(self._jobs.c.id == job_id)
-            return Study.parse(job_id, JobPackage.FromString(db.execute(query).scalar_one()))
+            package = db.scalar(query)
+        if package is None:
+            raise unknown_job(job_id)
+        return Study.parse(job_id, JobPackage.FromString(package))
 
     def rounds(self, job_id: str, after: int = 0, limit: int | None = None) -> list[str]:
         """Return the records of a job's rounds after round `after`, as lines of rounds.jsonl."""

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import shutil
 import sqlite3
 
@@ -115,8 +116,11 @@ def test_a_head_must_be_one_and_be_this_folders(federation, folder):
             audit("verify", folder, "--head", folder.parent / "head")
 
 
-def test_a_restored_coordinator_has_the_same_log(federation, tmp_path):
+def test_a_restored_coordinator_goes_on_from_the_same_log(federation, tmp_path):
     backup.back_up(server := federation.simulated.server, tmp_path / "backup")
+    before = audit("show", server.path)
     backup.restore(tmp_path / "backup", ServerFolder(tmp_path / "new"), None)
-    assert audit("head", tmp_path / "new") == audit("head", server.path)
+    for path, event in {tmp_path / "new": "members confirmed", server.path: "restore"}.items():
+        assert json.loads(audit("show", path).removeprefix(before))["event"] == event
+        audit("verify", path)
     assert audit("show", server.path).count('"enrolment"') == 4
