@@ -3,6 +3,7 @@ BIN := .venv/bin
 YOLO_TESTS := tests/client/executors/yolo
 YOLO_TORCH ?= torch==2.14.1 torchvision==0.29.1
 PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore $(YOLO_TESTS)
+PRINT_PACKAGES = import sysconfig; print(sysconfig.get_path("purelib"))
 # The protocol's package is blindsum.v1, and its generated code lives in blindsum_common.v1.
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/blindsum/v1/*.proto \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
@@ -10,7 +11,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/blindsum/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) && \
 	perl -pi -e 's/\bblindsum(\.v1 import|\.v1\.[a-z]+_pb2)/blindsum_common$$1/g' $(1)/blindsum/v1/*
 
-.PHONY: install install-yolo demo test test-all test-yolo lint proto
+.PHONY: install install-yolo demo test test-all test-lowest test-yolo lint proto
 
 install: .venv/installed
 
@@ -29,6 +30,21 @@ test: install
 
 test-all: test
 	$(PYTEST) -m slow
+
+# Each direct dependency at its lower bound. Torch, whose old builds are several GB, and the tests'
+# own tools come from .venv, which is last on the path.
+.venv-lowest/installed: pyproject.toml | .venv/installed
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/pip install --quiet uv
+	echo torch > .venv-lowest/excluded.txt
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct \
+		--excludes .venv-lowest/excluded.txt --editable . --requirements pyproject.toml \
+		--extra homomorphic --extra postgres --extra tensorboard
+	$(BIN)/python -c '$(PRINT_PACKAGES)' > "$$(.venv-lowest/bin/python -c '$(PRINT_PACKAGES)')/rest.pth"
+	touch $@
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/python -m pytest --numprocesses 2 --dist loadgroup @tests/lowest.txt
 
 # Apart from .venv, since Ultralytics is AGPL-3.0 and its torchvision chooses the torch.
 # Most of these gigabytes are never imported, so they are not compiled.

@@ -18,7 +18,9 @@ x-blindsum: &blindsum
 services:
   coordinator:
     <<: *blindsum
-    command: ["blindsum", "server", "run", "/var/lib/blindsum/coordinator", "--json"]
+    # Change --memory-gb and the memory limit together.
+    command: ["blindsum", "server", "run", "/var/lib/blindsum/coordinator", "--json", "--memory-gb", "8"]
+    mem_limit: 8g
     environment:
       PGPASSWORD: ${BLINDSUM_DATABASE_PASSWORD:-}
     ports: ["8443:8443"]
@@ -46,6 +48,7 @@ services:
       - ${BLINDSUM_DATA:-./data}:/data:ro
     # PyTorch's loader processes pass batches through shared memory.
     shm_size: 1gb
+    mem_limit: 12g
     healthcheck:
       test: ["CMD", "blindsum", "client", "check", "/var/lib/blindsum/site"]
       interval: 2m

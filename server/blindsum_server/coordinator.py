@@ -40,6 +40,7 @@ from blindsum_server.folder import ServerFolder
 from blindsum_server.jobs.active_job import ActiveJob
 from blindsum_server.jobs.base import RunnerSetup
 from blindsum_server.jobs.export import Export
+from blindsum_server.jobs.memory import model_gb, room_for_models
 from blindsum_server.jobs.runner import Runner
 from blindsum_server.jobs.vertical import VerticalRunner
 from blindsum_server.membership.ledger_copies import LedgerCopies
@@ -65,7 +66,9 @@ def registered_algorithm(study: Study) -> Algorithm[Any] | None:
 class Coordinator:
     """Keeps the queue of jobs, and gives each active one a runner and the connected sites.
 
-    The keyword arguments are for simulations. Turn `timers` off where sites take turns in one
+    Jobs are refused or queued so as to stay within `memory_gb`.
+
+    The other keywords are for simulations. Turn `timers` off where sites take turns in one
     process, and time means nothing. `algorithms` lets a leakage check watch the opened totals.
     """
 
@@ -73,6 +76,7 @@ class Coordinator:
         self,
         folder: ServerFolder,
         log: Log,
+        memory_gb: float = math.inf,
         *,
         timers: bool = True,
         connect_cohort: ConnectCohort | None = None,
@@ -87,6 +91,7 @@ class Coordinator:
         self.ledger_copies = LedgerCopies(self._engine)
         self.sessions = Sessions(self, self.ledger_copies, folder.settings.reconnect_seconds, log)
         self._log = log
+        self._room = room_for_models(memory_gb)
         self._algorithms = algorithms
         self._connect_cohort = connect_cohort
         self._federation = Federation(pem(folder.authority.certificate))
@@ -105,7 +110,19 @@ class Coordinator:
             if len(self._active) >= self.folder.settings.max_active_jobs:
                 break
             if summary.id not in self._active:
+                if not self._has_room(summary.id):
+                    break
                 self._activate(summary)
+
+    def _has_room(self, job_id: str) -> bool:
+        """Whether a job fits beside the active ones. Alone, one that was accepted always starts."""
+        if not self._active or math.isinf(self._room):
+            return True
+        try:
+            studies = [self.store.study(each) for each in (job_id, *self._active)]
+        except InputError:  # Starting such a job ends it, with the reason.
+            return True
+        return sum(map(model_gb, studies)) <= self._room
 
     async def close(self) -> None:
         """Unfinished jobs go on from their last checkpoint at the next start."""
@@ -127,11 +144,16 @@ class Coordinator:
             )
         package.submitter = submitter
         study, most = Study.parse("job", package), self.folder.settings.max_model_gb
-        name, size = study.job.name, 4e-9 * sum(tensor.size for tensor in study.manifest.tensors)
+        name, size = study.job.name, model_gb(study)
         if size > most:
             raise InputError(
                 f"The model is {size:.3g} GB as float32, over this coordinator's limit of "
                 f"{most:g}. Use a smaller one, or ask its operator to raise max_model_gb."
+            )
+        if size > self._room:
+            raise InputError(
+                f"The model is {size:.3g} GB as float32, and this coordinator has memory for "
+                f"{self._room:.3g}. Use a smaller one, or ask its operator to raise --memory-gb."
             )
         protocol_of(study.job, "the coordinator")
         require_working_rule(study.job)

@@ -12,6 +12,7 @@ from blindsum_client.connection.revocations import keep_revocations
 from blindsum_client.daemon.site import Site
 from blindsum_client.folder import MemberFolder
 from blindsum_client.policy.rules import load_policy
+from blindsum_client.worker.device_trial import try_device
 from blindsum_client.worker.process import ProcessWorker
 from blindsum_common.errors import BlindsumError, ProtocolError, StorageError
 from blindsum_common.membership.identity import CLOCK_SLACK, seconds_to_renewal
@@ -35,7 +36,9 @@ _LONGEST_RENEWAL_PAUSE = 3600.0
 async def run_daemon(folder: MemberFolder, log: Log) -> None:
     """Run a site until Ctrl-C or SIGTERM. Only one daemon at a time can use a folder."""
     fix_malloc_thresholds()
-    load_policy(folder.require_site().policy)
+    policy = load_policy(folder.require_site().policy)
+    if policy.device != "auto":  # Each job that needs torch makes the automatic choice.
+        log.info(f"device: {try_device(policy.device).text}")
     with exclusive(folder.path, "daemon"), stop_on_signals() as stop:
         site = Site(folder, ProcessWorker, log)
         dialling = asyncio.create_task(Connection(folder, site, log, stop).keep())

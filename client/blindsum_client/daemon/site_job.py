@@ -170,7 +170,12 @@ class SiteJob:
         split_key = account.split_key if by_place else context.folder.validation_secret()
         setup = worker_setup(context.identity.name, study, dataset, folder, account.split_key)
         setup = setup.model_copy(
-            update={"ranks": policy.ranks, "split_key": split_key.hex(), "split_by_place": by_place}
+            update={
+                "ranks": policy.ranks,
+                "device": policy.device,
+                "split_key": split_key.hex(),
+                "split_by_place": by_place,
+            }
         )
 
         def new_worker(setup: Setup) -> Worker:
@@ -314,6 +319,8 @@ class SiteJob:
             if (schema := self.study.job.task.schema_at("")) and schema.target:
                 why += f": check that {schema.target[:100]!r} has the values that the job describes"
             raise RefusalError("data", why)
+        if device := prepared.device:
+            (self._log.warning if device.failed else self._log.info)(f"device: {device.text}")
         if self._units is None:
             for warning in prepared.warnings:
                 self._log.warning(warning)

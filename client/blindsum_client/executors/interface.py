@@ -94,6 +94,14 @@ class Setup(Message):
     split_by_place: bool = False  # As in `Account`.
     code_hash: str = ""
     ranks: Ranks = Ranks()
+    device: str = "auto"  # As in the policy.
+
+
+class DeviceReport(Message):
+    """Which device was chosen and why, for the site's administrator."""
+
+    text: str
+    failed: bool = False  # Whether a GPU was tried, and did not work.
 
 
 class Prepared(Message):
@@ -104,6 +112,7 @@ class Prepared(Message):
     report: list[str]  # How the data fit the job.
     warnings: list[str]
     broken: Failure | None = None  # Why the task failed on every example that was tried.
+    device: DeviceReport | None = None  # For a task that had a choice.
 
     def bounded(self) -> Self:
         """Cut the text far below any limit, since its length depends on the job and the rows."""

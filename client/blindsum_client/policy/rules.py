@@ -102,6 +102,10 @@ show_budgets = true
 # declared, because a measured speed would depend on the data.
 # examples_per_second = 500.0
 
+# Where Python and YOLO tasks train: "cpu", "cuda", or a numbered GPU such as "cuda:1". The daemon
+# does not start if a GPU named here fails. "auto" takes the first GPU if it works, or else the CPU.
+device = "auto"
+
 # Train Python tasks in several processes, one for each GPU. Keep this table last in the file.
 # [ranks]
 # local = 2
@@ -126,6 +130,12 @@ def _check_hours(text: str) -> str:
     if not (found := re.fullmatch(f"{clock}-{clock}", text)):
         raise ValueError('give a start and an end, as in "22:00-06:00"')
     return "{:0>2}:{}-{:0>2}:{}".format(*found.groups())
+
+
+def _check_device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", text):
+        raise ValueError('give "auto", "cpu", "cuda", or a numbered GPU such as "cuda:1"')
+    return text
 
 
 class Policy(Section):
@@ -156,6 +166,7 @@ class Policy(Section):
     organisation: str = Field("", max_length=200)
     country: str = Field("", max_length=60)
     examples_per_second: float | None = Field(None, gt=0, le=1e12)
+    device: Annotated[str, AfterValidator(_check_device)] = "auto"
     ranks: Ranks = Ranks()
 
     def refusals(self, job: Job, unit: str, epsilon: float, site: str) -> list[RefusalError]:

@@ -2,27 +2,45 @@
 
 import os
 import queue
+import socket
 import sys
-import threading
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from blindsum_client.executors.interface import Executor, Failure, WorkError
-from blindsum_client.worker.mapping import MappedFile
+from blindsum_client.lifeline import Lifeline
+from blindsum_client.worker.mapping import SharedBuffer
 from blindsum_client.worker.wire import Call, Reply
 from blindsum_common.runtime.allocator import importing
 
 
-def main() -> None:
+def main(temporary: Path) -> None:
+    """Serve the daemon, and delete the folder of `temporary` files if the daemon goes first."""
     # The task's code may print or read as it likes without touching the daemon's pipes.
     calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(calls, lines), daemon=True).start()
+    lifeline = Lifeline(lambda: _listen(calls, lines), temporary)
+    try:
+        _serve(lines, replies)
+    except BrokenPipeError:
+        lifeline.exit(0)
+    except Exception:
+        lifeline.pause()
+        raise
 
+
+def _listen(calls: BinaryIO, lines: queue.SimpleQueue[bytes]) -> None:
+    for line in calls:
+        if line.endswith(b"\n"):  # Otherwise the daemon died while it wrote this.
+            lines.put(line)
+
+
+def _serve(lines: queue.SimpleQueue[bytes], replies: BinaryIO) -> None:
     call = Call.model_validate_json(lines.get())
     if call.setup is None:
         raise ValueError("the first call brings the setup")
@@ -30,35 +48,32 @@ def main() -> None:
         from blindsum_client.executors.factory import make_executor
 
         executor = make_executor(call.setup)
-    files = [*map(MappedFile, call.files)]
+    channel = socket.socket(fileno=call.channel)
+    channel.set_inheritable(False)
+    buffers = SharedBuffer(channel), SharedBuffer(channel)
     while True:
-        replies.write(_answer(executor, call, *files).model_dump_json().encode() + b"\n")
+        replies.write(_answer(executor, call, *buffers).model_dump_json().encode() + b"\n")
         replies.flush()
         call = Call.model_validate_json(lines.get())
 
 
-def _listen(calls: BinaryIO, lines: queue.SimpleQueue[bytes]) -> None:
-    for line in calls:
-        lines.put(line)
-    os._exit(0)  # Even in the middle of training: nobody is left to take the result.
-
-
-def _answer(executor: Executor, call: Call, inputs: MappedFile, result: MappedFile) -> Reply:
+def _answer(executor: Executor, call: Call, inputs: SharedBuffer, result: SharedBuffer) -> Reply:
     try:
         if call.method == "prepare":
             return Reply(prepared=executor.prepare().bounded())
         if call.method == "commit":
             executor.commit()
         elif call.request:
-            data = inputs.first(sum(call.inputs.values()))
+            data = inputs.attach(call.segments[0], sum(call.inputs.values()))
+            out = result.attach(call.segments[1], 8 * call.length).view(np.float64)
             for name, size in call.inputs.items():
                 executor.load(name, data[:size])
                 data = data[size:]
-            executor.compute(call.request, result.first(8 * call.length).view(np.float64))
+            executor.compute(call.request, out)
     except WorkError as error:
         return Reply(failure=Failure.of(error))
     return Reply()
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

@@ -1,6 +1,5 @@
-"""The lines of JSON between daemon and worker. Vectors cross by memory-mapped files."""
+"""The lines of JSON between daemon and worker. Vectors cross in shared memory."""
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
@@ -8,13 +7,21 @@ from pydantic import Field
 from blindsum_client.executors.interface import Failure, Message, Prepared, Request, Setup
 
 
+class Segment(Message):
+    """A piece of shared memory."""
+
+    name: str
+    size: int
+
+
 class Call(Message):
     """The daemon's request that the worker run one of its methods."""
 
     method: Literal["prepare", "compute", "commit"]
     setup: Setup | None = None
-    files: list[Path] = Field(default_factory=list)  # For inputs, and for the result.
-    inputs: dict[str, int] = Field(default_factory=dict)  # New inputs' sizes, in file order.
+    channel: int | None = None  # On Unix, the inherited socket that brings shared memory.
+    segments: tuple[Segment | None, Segment | None] = None, None  # For inputs, and the result.
+    inputs: dict[str, int] = Field(default_factory=dict)  # New inputs' sizes, in their order.
     request: Request | None = None
     length: int = 0
 

@@ -4,10 +4,14 @@ import contextlib
 import errno
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from blindsum_common.errors import BlindsumError, StorageError
+
+# Windows refuses to replace a file while another process, such as a virus scanner, has it open.
+_REPLACE_PAUSES = (0.01, 0.1, 0.5, 2.0) if os.name == "nt" else ()
 
 
 @contextlib.contextmanager
@@ -41,7 +45,7 @@ def _replacing(path: Path) -> Iterator[Path]:
         temporary.chmod(0o600)
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
-        temporary.replace(path)
+        _replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
     if os.name == "posix":
@@ -50,6 +54,16 @@ def _replacing(path: Path) -> Iterator[Path]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _replace(source: Path, target: Path) -> None:
+    for pause in _REPLACE_PAUSES:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    source.replace(target)
 
 
 def write_file(path: Path, data: bytes | str) -> None:

@@ -47,7 +47,8 @@ spec:
       containers:
         - name: coordinator
           image: blindsum
-          command: ["blindsum", "server", "run", "/var/lib/blindsum/coordinator", "--json"]
+          # Change --memory-gb and the memory limit together.
+          command: ["blindsum", "server", "run", "/var/lib/blindsum/coordinator", "--json", "--memory-gb", "8"]
           ports:
             - {name: tls, containerPort: 8443}
           # Every call needs a certificate, which the kubelet's own gRPC probe cannot present.
@@ -70,7 +71,7 @@ spec:
             failureThreshold: 5
           resources:
             requests: {cpu: 500m, memory: 512Mi}
-            limits: {memory: 4Gi}
+            limits: {memory: 8Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

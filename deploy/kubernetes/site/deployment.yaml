@@ -59,7 +59,7 @@ spec:
             timeoutSeconds: 60
           resources:
             requests: {cpu: "2", memory: 2Gi}
-            limits: {memory: 8Gi}
+            limits: {memory: 12Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

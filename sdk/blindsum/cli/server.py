@@ -1,6 +1,7 @@
 """`blindsum server`: the operator's commands."""
 
 import asyncio
+import math
 import sys
 from datetime import datetime
 from pathlib import Path
@@ -45,14 +46,20 @@ def init(
 
 
 @app.command()
-def run(folder: Folder, json: JsonLog = False) -> None:
+def run(
+    folder: Folder,
+    json: JsonLog = False,
+    memory_gb: Annotated[
+        int | None, Option(min=1, help="Refuse or queue jobs to stay within this much memory.")
+    ] = None,
+) -> None:
     """Serve sites and jobs until stopped, logging a line for each round."""
     with importing():
         from blindsum_common.runtime.log import make_log
         from blindsum_server.api.serve import serve
         from blindsum_server.folder import ServerFolder
 
-    asyncio.run(serve(ServerFolder(folder), make_log(sys.stdout, json=json)))
+    asyncio.run(serve(ServerFolder(folder), make_log(sys.stdout, json=json), memory_gb or math.inf))
 
 
 @app.command()

@@ -22,6 +22,7 @@ from blindsum_client.policy.approvals import Approvals
 from blindsum_client.policy.rules import RefusalError, load_policy
 from blindsum_client.privacy.ledger import Budget, BudgetError, Dataset, Ledger, OnHoldError
 from blindsum_client.vertical.labels import LabelStore, LabelTerms
+from blindsum_client.worker.device_trial import try_device
 from blindsum_client.worker.process import ProcessWorker
 from blindsum_common.errors import BlindsumError
 from blindsum_common.job.spec import Job
@@ -42,10 +43,12 @@ def check_member(folder: MemberFolder, job_file: Path | None) -> bool:
         return connected
     ledger = Ledger(folder.require_site().ledger)
     examine_unregistered(folder, ledger, warn)
+    device = load_policy(folder.policy).device
     if job_file and job:
-        return _check_job(folder, ledger.budget(job.dataset), job, job_file.parent)
-    load_policy(folder.policy)
+        usable = device == "auto" or _check_device(device, [])
+        return usable and _check_job(folder, ledger.budget(job.dataset), job, job_file.parent)
     found = [_check_file(budget.dataset) for budget in ledger.budgets()]
+    found.append(_check_device(device, [budget.dataset for budget in ledger.budgets()]))
     for gap in ledger.gaps():
         found.append(_finding(False, f"ledger: {gap.cause}. Run `blindsum client reconcile`."))
     return connected and all(found)
@@ -67,6 +70,19 @@ def _check_keys(folder: MemberFolder) -> bool:
     for key in loose if os.name == "posix" else []:
         return _finding(False, f"keys: others can read {key}. Run: chmod 600 {folder.path}/*.key")
     return True
+
+
+def _check_device(setting: str, datasets: list[Dataset]) -> bool:
+    """Try the device, unless the choice is automatic and the site has only tables."""
+    offered = [dataset.registration for dataset in datasets if dataset.path]
+    if setting == "auto" and all(registration and registration.form for registration in offered):
+        return _finding(
+            True, "device: cpu for table jobs. Add --job to try a task that uses torch."
+        )
+    try:
+        return _finding(True, f"device: {try_device(setting).text}")
+    except BlindsumError as error:
+        return _finding(False, f"device: {error}")
 
 
 def _check_file(dataset: Dataset) -> bool:
@@ -105,6 +121,8 @@ def _check_job(folder: MemberFolder, budget: Budget | None, job: Job, source: Pa
         schema = job.schema_at(folder.membership.name)
         if job.task.executor != "tabular" or schema is None:
             prepared = _try_task(folder, Submission.build(job, source), dataset)
+            if prepared.device and load_policy(folder.policy).device == "auto":
+                _finding(True, f"device: {prepared.device.text}")
             if prepared.broken:
                 raise prepared.broken.error()
             lines, warnings = (
@@ -154,7 +172,10 @@ def _check_terms(folder: MemberFolder, job: Job, budget: Budget) -> bool:
 
 def _try_task(folder: MemberFolder, submission: Submission, dataset: Dataset) -> Prepared:
     async def prepare(setup: Setup) -> Prepared:
-        worker = ProcessWorker(setup.model_copy(update={"ranks": load_policy(folder.policy).ranks}))
+        policy = load_policy(folder.policy)
+        worker = ProcessWorker(
+            setup.model_copy(update={"ranks": policy.ranks, "device": policy.device})
+        )
         try:
             return await worker.prepare()
         finally:

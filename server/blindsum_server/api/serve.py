@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 from typing import Any
 
 import grpc
@@ -30,7 +31,7 @@ _REVIEW_SECONDS = 0.5
 _GRACE_SECONDS = 0.5
 
 
-async def serve(folder: ServerFolder, log: Log) -> None:
+async def serve(folder: ServerFolder, log: Log, memory_gb: float = math.inf) -> None:
     """Run the coordinator until Ctrl-C or SIGTERM.
 
     While the database is unavailable, or another coordinator holds its lock, this one stands by.
@@ -43,7 +44,7 @@ async def serve(folder: ServerFolder, log: Log) -> None:
         last_problem = ""
         while not stop.is_set():
             try:
-                coordinator = Coordinator(folder, log)
+                coordinator = Coordinator(folder, log, memory_gb)
                 last_problem = ""
                 await _lead(coordinator, log, stop)
             except StorageError as error:

@@ -15,6 +15,7 @@ from blindsum_client.executors.pytorch.checks.coverage import (
     require_persons,
     require_task_methods,
 )
+from blindsum_client.executors.pytorch.model.device import choose_device
 from blindsum_client.executors.pytorch.model.loading import TaskCode
 from blindsum_client.executors.pytorch.model.narrow import narrow_copy
 from blindsum_client.executors.pytorch.model.roles import (
@@ -60,7 +61,7 @@ def open_site(
     registered: Path | None = None,
 ) -> OpenedTask:
     """`registered` is the dataset's own path, where `setup.data` may be its snapshot's."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device, choice = choose_device(setup.device)
     with seeded(job.seed, device):
         task = _build_task(job, manifest, code, registered)
     with seeded(job.seed, device):
@@ -105,6 +106,7 @@ def open_site(
         report=report,
         warnings=warnings,
         broken=broken and Failure.of(broken),
+        device=choice,
     )
     return OpenedTask(context, trained, parts, prepared)
 

@@ -1,7 +1,7 @@
 """The structure of a batch: tensors inside tuples, lists and mappings."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -76,3 +76,17 @@ def per_example(values: Any, count: int, what: str) -> torch.Tensor:
             f'{count}. Use reduction="none", and average over every dimension but the first.'
         )
     return tensor.reshape(count)
+
+
+def contents(batch: Any) -> Iterator[bytes]:
+    """Yield the bytes of each value in a batch, by which two batches can be compared."""
+    if isinstance(batch, torch.Tensor):
+        values = batch.detach().to_dense().cpu().flatten()
+        yield (
+            values.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+        )
+    elif isinstance(batch, Mapping | list | tuple):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from contents(item)
+    else:
+        yield ascii(batch).encode()

@@ -5,6 +5,7 @@ worker and round, and whoever reads the code knows the draws of one that has a f
 """
 
 import contextlib
+import enum
 import gc
 import random
 import sys
@@ -45,10 +46,6 @@ class TaskGenerators:
         self._roots = roots
         self._groups: list[list[Generator]] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle only the roots, since classes and modules hold new generators in a new process."""
-        return type(self), self._roots
-
     def groups(self) -> list[list[Generator]]:
         """Return the generators, grouped by the state in which they were found.
 
@@ -60,6 +57,22 @@ class TaskGenerators:
                 alike.setdefault(_state_digest(generator), []).append(generator)
             self._groups = list(alike.values())
         return self._groups
+
+    def layout(self) -> list[tuple[str, int | None]]:
+        """Return the type and the group of each generator that can be reached now, in order."""
+        numbers = {id(it): number for number, group in enumerate(self.groups()) for it in group}
+        return [(type(it).__name__, numbers.get(id(it))) for it in _reachable(self._roots)]
+
+    def adopt(self, layout: list[tuple[str, int | None]]) -> None:
+        """Group the generators as those were of which they are copies, in another process."""
+        found = list(_reachable(self._roots))
+        if [type(it).__name__ for it in found] != [kind for kind, _ in layout]:
+            raise ValueError("the copy has other random generators")
+        numbers = [-1 if number is None else number for _, number in layout]
+        self._groups = [[] for _ in range(max(numbers, default=-1) + 1)]
+        for generator, number in zip(found, numbers, strict=True):
+            if number >= 0:
+                self._groups[number].append(generator)
 
     def forget(self) -> None:
         """Drop the generators found, so that the next use searches again."""
@@ -87,6 +100,32 @@ class TaskGenerators:
 def global_marks() -> list[bytes]:
     """Return a digest of the states of Python's and NumPy's global generators."""
     return [_state_digest(random._inst), _state_digest(np.random.mtrand._rand)]
+
+
+def task_variables(root: object) -> list[tuple[object, str, object]]:
+    """Return the owner, name and value of the task's globals and class variables that `root` uses.
+
+    Pickle leaves them out, though the task may have changed them since its import.
+    """
+    found: dict[tuple[int, str], tuple[object, str, object]] = {}
+    for item in _walk([root]):
+        owners: list[Any] = []
+        if type(item) is FunctionType and _is_task_code(item.__module__):
+            names = list(_names(item.__code__))
+            modules = [it for it in _globals_of(item) if isinstance(it, ModuleType)]
+            owners = [
+                sys.modules[item.__module__],
+                *(m for m in modules if _is_task_code(m.__name__)),
+            ]
+        elif issubclass(type(item), type) and _is_task_code(item.__module__):
+            names = [] if issubclass(item, enum.Enum) else list(vars(item))
+            owners = [item]
+        for owner in owners:
+            for name in filter(vars(owner).__contains__, names):
+                value = vars(owner)[name]
+                if not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")):
+                    found[id(owner), name] = owner, name, value
+    return list(found.values())
 
 
 def fill_twister(generator: torch.Generator, seed: bytes) -> None:
@@ -149,6 +188,13 @@ def _state_digest(generator: Generator) -> bytes:
 
 def _reachable(roots: Iterable[object]) -> Iterator[Generator]:
     """Yield the non-global generators that `roots` lead to, in the same order in any process."""
+    for item in _walk(roots):
+        if issubclass(type(item), Generator) and not isinstance(item, random.SystemRandom):
+            yield item
+
+
+def _walk(roots: Iterable[object]) -> Iterator[Any]:
+    """Yield each object that `roots` lead to, breadth first."""
     shared = random._inst, np.random.mtrand._rand, torch.default_generator
     seen: dict[int, object] = {id(generator): generator for generator in shared}
     waiting = deque(roots)
@@ -160,8 +206,7 @@ def _reachable(roots: Iterable[object]) -> Iterator[Generator]:
         seen[id(item)] = item
         if not issubclass(kind, Generator):
             waiting.extend(_held_by(item))
-        elif not isinstance(item, random.SystemRandom):
-            yield item  # type: ignore[misc]
+        yield item
 
 
 def _held_by(item: Any) -> Iterable[object]:

@@ -1,16 +1,13 @@
 """Checking that training on several ranks would compute the same as training on one."""
 
 import secrets
-from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
-import torch
 from blake3 import blake3
 
 from blindsum_client.executors.failures import TASK_ERRORS
 from blindsum_client.executors.pytorch.checks.coverage import has_batch_norm, overrides
-from blindsum_client.executors.pytorch.model.batches import form
+from blindsum_client.executors.pytorch.model.batches import contents, form
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.opening import OpenedTask
 from blindsum_client.executors.pytorch.training.context import TrainingContext
@@ -59,21 +56,8 @@ def data_digest(opened: OpenedTask, seed: int) -> str:
             except TASK_ERRORS:
                 example = None
             try:
-                parts = [ascii(form(example)).encode(), *_contents(example)]
+                parts = [ascii(form(example)).encode(), *contents(example)]
             except TASK_ERRORS:  # What cannot be compared counts as different.
                 parts = [secrets.token_bytes(16)]
             hasher.update(ascii((index, *map(len, parts))).encode() + b"".join(parts))
     return hasher.hexdigest()
-
-
-def _contents(batch: Any) -> Iterator[bytes]:
-    if isinstance(batch, torch.Tensor):
-        values = batch.detach().to_dense().cpu().flatten()
-        yield (
-            values.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
-        )
-    elif isinstance(batch, Mapping | list | tuple):
-        for item in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _contents(item)
-    else:
-        yield ascii(batch).encode()

@@ -24,6 +24,7 @@ from blindsum_common.privacy.randomness import KEY_BYTES
 _COMMAND = [sys.executable, "-P", "-m", "blindsum_client.ranks"]
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 5
+_LOOPBACK = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo0")
 
 
 def launch(setup: Setup, opened: OpenedTask, stack: contextlib.ExitStack) -> bool:
@@ -34,8 +35,11 @@ def launch(setup: Setup, opened: OpenedTask, stack: contextlib.ExitStack) -> boo
     """
     ranks, device = setup.ranks, opened.context.device
     on_gpu = device.type == "cuda"
-    if on_gpu and ranks.local > (found := torch.cuda.device_count()):
-        raise WorkError("crash", f"ranks.local is {ranks.local}, but torch finds {found} GPUs.")
+    if on_gpu and device.index + ranks.local > (found := torch.cuda.device_count()):
+        raise WorkError(
+            "crash",
+            f"ranks.local is {ranks.local}, from {device} on, but torch finds {found} GPUs.",
+        )
     store, place = _store(setup, stack)
     files = filter(Path.is_file, setup.code.rglob("*"))
     code = {file.relative_to(setup.code).as_posix(): file.read_bytes().hex() for file in files}
@@ -47,14 +51,13 @@ def launch(setup: Setup, opened: OpenedTask, stack: contextlib.ExitStack) -> boo
         processes[rank] = process = subprocess.Popen(command, stdin=subprocess.PIPE)
         stack.callback(_end, process)
         is_local = rank < ranks.local
-        gpu = rank if is_local else 0
+        own = f"cuda:{device.index + rank if is_local else 0}" if on_gpu else "cpu"
         sent = None if is_local else code
         greeting = wire.RankSettings(
             seed=seed,
-            setup=redacted,
+            setup=redacted.model_copy(update={"device": own}),
             code=sent,
             rank=rank,
-            gpu=gpu if on_gpu else None,
             store=place,
         )
         _greet(process, greeting)
@@ -88,21 +91,25 @@ def _store(setup: Setup, stack: contextlib.ExitStack) -> tuple[dist.Store, Path 
     """Create the store at which the ranks meet, and return it with its path or address."""
     ranks = setup.ranks
     if ranks.remote and ranks.address:
+        if sys.platform == "win32":  # There, torch cannot be handed a socket that listens.
+            raise WorkError("crash", "Windows cannot lead other machines. Remove ranks.remote.")
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in ranks.address else socket.AF_INET
         listener = socket.create_server((ranks.address, 0), family=family)
         place = ranks.address, int(listener.getsockname()[1])
         return dist.TCPStore(*place, is_master=True, master_listen_fd=listener.detach()), place
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    folder = tempfile.TemporaryDirectory(prefix="ranks-", dir=setup.state.parent)
+    os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
+    # Windows cannot delete the file while a rank has it open. It then goes with the job's folder.
+    folder = tempfile.TemporaryDirectory(
+        prefix="ranks-", dir=setup.state.parent, ignore_cleanup_errors=True
+    )
     path = Path(stack.enter_context(folder), "store")
     return dist.FileStore(str(path)), path
 
 
 def _greet(process: subprocess.Popen[bytes], greeting: wire.RankSettings) -> None:
     """Send a new rank its settings on its standard input."""
-    with contextlib.suppress(BrokenPipeError):  # `_await` reports a rank that has exited.
+    with contextlib.suppress(OSError):  # `_await` reports a rank that has exited.
         if process.stdin:
             process.stdin.write(greeting.model_dump_json().encode() + b"\n")
             process.stdin.flush()

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import NoReturn
 
-import torch
 import torch.distributed as dist
 
 from blindsum_client.executors.pytorch.model.loading import TaskCode
@@ -28,10 +27,6 @@ def serve(line: bytes, folder: Path) -> NoReturn:
     job, manifest = Job.model_validate_json(setup.job), Manifest.model_validate_json(setup.manifest)
     if not isinstance(job.task, PythonTask):
         raise InputError("Only Python tasks train on several ranks.")
-    if torch.cuda.is_available() != (greeting.gpu is not None):
-        raise InputError("Either every rank needs a GPU, or none may see one.")
-    if greeting.gpu is not None:
-        torch.cuda.set_device(greeting.gpu)
     store = dist.FileStore(str(place)) if isinstance(place, Path) else dist.TCPStore(*place)
     if greeting.code:
         folder.mkdir(mode=0o700)

@@ -24,7 +24,6 @@ class RankSettings(Message):
     setup: Setup
     code: dict[str, str] | None  # For another machine: the approved files, in hexadecimal.
     rank: int
-    gpu: int | None
     store: Path | tuple[str, int]
 
 
@@ -51,7 +50,8 @@ def ready_key(rank: int) -> str:
 
 
 def join(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    with_nccl = device.type == "cuda" and dist.is_nccl_available()  # Only Linux has it.
+    backend = "cpu:gloo,cuda:nccl" if with_nccl else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
 
 

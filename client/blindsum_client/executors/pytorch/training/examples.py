@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
 from blindsum_client.executors.failures import TASK_ERRORS, Skipped, is_out_of_memory, trace_of
 from blindsum_client.executors.interface import WorkError
 from blindsum_client.executors.pytorch.checks.coverage import NEEDS_INDEXING
-from blindsum_client.executors.pytorch.model.batches import form, to_device
+from blindsum_client.executors.pytorch.model.batches import contents, form, to_device
 from blindsum_client.executors.pytorch.model.generators import TaskGenerators
 from blindsum_client.executors.pytorch.model.seeding import seeded
+from blindsum_client.executors.pytorch.training.loader import Loader
 from blindsum_common.arrays import Indices
 from blindsum_common.errors import InputError
 
@@ -54,21 +55,21 @@ class _Reader(Dataset[_Read]):
     """
 
     def __init__(self, dataset: Any, private: bool) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         self._private = private
         self.generators = TaskGenerators(dataset)
 
     def fetch(self, indices: list[int]) -> list[Any]:
-        if several := getattr(self._dataset, "__getitems__", None):
+        if several := getattr(self.dataset, "__getitems__", None):
             examples = several(indices)
             if len(examples) != len(indices):
                 raise InputError("__getitems__ must return a list, with one example an index.")
             return list(examples)
-        return [self._dataset[index] for index in indices]
+        return [self.dataset[index] for index in indices]
 
     def __getitem__(self, order: tuple[int, Indices]) -> _Read:
         seed, indices = order
-        if whole := _at_once(self._dataset):
+        if whole := _at_once(self.dataset):
             return _Read(indices, [(len(indices), whole(indices))])
         with seeded(seed, torch.device("cpu"), self.generators):
             try:
@@ -98,8 +99,8 @@ class _Reader(Dataset[_Read]):
             raise error
 
 
-def _as_it_is(read: Any) -> Any:
-    return read
+def _values(read: _Read) -> object:
+    return read.unreadable, [(form(batch), *contents(batch)) for _, batch in read.batches]
 
 
 class Examples:
@@ -109,6 +110,7 @@ class Examples:
         self.whole = _at_once(dataset)
         self.dataset = dataset
         self._reader = _Reader(dataset, private)
+        self._loader = Loader(self._reader, _values)
         self.generators = self._reader.generators
         self._device = device
         self._skipped = skipped
@@ -123,19 +125,7 @@ class Examples:
     def batches(self, plan: Iterable[Indices], workers: int = 0) -> Iterator[tuple[int, Any]]:
         """The size of each batch and the batch, on the device, without what cannot be read."""
         first = int(np.random.randint(2**62, dtype=np.int64))
-        orders = enumerate(plan, first)
-        reads: Iterable[_Read] = map(self._reader.__getitem__, orders)
-        if workers:
-            self.generators.groups()  # Once, rather than in every forked worker of every round.
-            reads = DataLoader(
-                self._reader,
-                batch_size=None,
-                sampler=orders,
-                num_workers=workers,
-                collate_fn=_as_it_is,
-                generator=torch.Generator().manual_seed(first),
-            )
-        for read in reads:
+        for read in self._loader.read(enumerate(plan, first), workers):
             self._tried[read.indices] = True
             if read.unreadable:
                 self._unreadable.update(read.unreadable)
