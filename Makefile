@@ -43,8 +43,9 @@ test-all: test
 	$(BIN)/python -c '$(PRINT_PACKAGES)' > "$$(.venv-lowest/bin/python -c '$(PRINT_PACKAGES)')/rest.pth"
 	touch $@
 
+# uv compiles nothing, so the first process that imports a module does that for the rest.
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/python -m pytest --numprocesses 2 --dist loadgroup @tests/lowest.txt
+	PYTHONDONTWRITEBYTECODE= .venv-lowest/bin/python -m pytest --numprocesses 2 --dist loadgroup @tests/lowest.txt
 
 # Apart from .venv, since Ultralytics is AGPL-3.0 and its torchvision chooses the torch.
 # Most of these gigabytes are never imported, so they are not compiled.
