@@ -6,6 +6,7 @@ that depend on the data.
 
 import asyncio
 import os
+import sys
 from collections.abc import Awaitable
 from typing import TypeVar
 
@@ -38,7 +39,7 @@ async def unless_stopped(pid: int, reply: Awaitable[Result]) -> Result:
 
 
 def _is_stopped(pid: int) -> bool:
-    if not hasattr(os, "waitid"):  # On macOS it came with Python 3.13.
+    if sys.platform == "win32" or not hasattr(os, "waitid"):  # On macOS it came with Python 3.13.
         return False
     try:
         return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
