@@ -6,6 +6,7 @@ from blindsum_common.errors import ProtocolError, StorageError
 from blindsum_common.runtime.log import Log
 from blindsum_common.v1.sum_pb2 import Reason
 
+NO_ROOM = Reason(rule="storage", detail="the site cannot write to its disk, which may be full")
 _MIXES_EXAMPLES = (
     "the loss or a metric depends on other examples of the batch, or a layer keeps state. Compute "
     "each example's value from it alone, and see `blindsum simulate` for the cause"
@@ -43,6 +44,6 @@ def report_failure(error: Exception, log: Log, event: str) -> Reason:
         return Reason(rule=rule, detail=str(error))
     if isinstance(error, StorageError):
         log.error(f"{event}: {error}")
-        return Reason(rule="storage", detail="the site cannot write to its disk, which may be full")
+        return NO_ROOM
     log.error(f"{event}: {error}", exc_info=error)
     return Reason(rule="site", detail="the site had a failure of its own; its log has more")

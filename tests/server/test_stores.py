@@ -228,7 +228,7 @@ def test_full_disks_pause_a_job_and_corrupt_nothing(tmp_path):
             return CoordinatorClient(federation.lead).cancel(job_id).rounds
 
         # Only a private job writes to a site's ledger in each round.
-        outlasts_a_full_disk(federation.send(job, LONG), "a", "a dropped (storage")
+        outlasts_a_full_disk(federation.send(job, LONG), "a", "a (cannot write to its disk")
         job_id = federation.send(job, LONG | {"privacy.unit": "none"})
         rounds = outlasts_a_full_disk(job_id, "coordinator", "cannot store")
         federation.job("fetch", job_id, "--out", tmp_path / "out")

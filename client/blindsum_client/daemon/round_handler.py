@@ -12,10 +12,10 @@ from blindsum_client.daemon.inputs import Inputs
 from blindsum_client.executors.interface import Failure, Request, WorkError
 from blindsum_client.policy.rules import Policy, RefusalError
 from blindsum_client.privacy.gate import Gate
-from blindsum_client.reasons import report_failure
+from blindsum_client.reasons import NO_ROOM, report_failure
 from blindsum_client.worker.supervisor import Supervisor
 from blindsum_common.arrays import STRIDE, Array, Floats
-from blindsum_common.errors import ProtocolError
+from blindsum_common.errors import ProtocolError, StorageError
 from blindsum_common.job.study import Study
 from blindsum_common.results.summary import epsilon_text
 from blindsum_common.runtime.log import Log
@@ -23,12 +23,14 @@ from blindsum_common.runtime.threads import off_loop
 from blindsum_common.secagg import fixed_point
 from blindsum_common.secagg.protocols.client import SecAggClient
 from blindsum_common.secagg.verifier import PlanVerifier
+from blindsum_common.storage.files import require_room
 from blindsum_common.transport.public_input import PublicInput
 from blindsum_common.v1.site_pb2 import DECISION_ACCEPTED, ConnectRequest, SiteStatus
 from blindsum_common.v1.sum_pb2 import Contribution, Instruction, Plan, Reason
 
 # Sum numbers are noted on disk this many at a time. After a restart all of them count as used.
 _NUMBER_LEASE = 1024
+_LEDGER_ROOM_BYTES = 256 * 1024
 _MAX_FAILURES_IN_A_ROW = 3
 # That a task failed on every example tried is said only by a site that has at least this many
 # units, by its declared size. At a smaller one it would speak of too few people.
@@ -70,7 +72,8 @@ class RoundHandler:
         self._units = units
         self._broken = broken
         self._has_declared = False
-        self._resting = partial(context.availability.resting, policy, study.queries.values())
+        self._off_duty = partial(context.availability.resting, policy, study.queries.values())
+        self._has_room = True
         self._take_round = partial(context.availability.take_round, policy)
         self._said_resting: list[str] = []
         self._log = log
@@ -91,6 +94,7 @@ class RoundHandler:
         return SiteStatus(
             resting=self._said_resting,
             decision=DECISION_ACCEPTED,
+            reason=None if self._has_room else NO_ROOM,
             epsilon=self._gate.epsilon,
             noise_multipliers=self._gate.allowed(),
             last_number=self._last_number,
@@ -98,7 +102,9 @@ class RoundHandler:
 
     def review(self) -> None:
         """Say so if the site's availability has changed."""
-        if self._resting() != self._said_resting:
+        had_room = self._has_room
+        self._has_room = had_room or self._can_write()
+        if self._resting() != self._said_resting or self._has_room != had_room:
             self._post_status()
 
     def receive(self, instruction: Instruction) -> None:
@@ -112,6 +118,22 @@ class RoundHandler:
         if self._sending:
             self._sending.cancel()
         self._client = self._sending = None
+
+    def _resting(self) -> list[str]:
+        """The queries that the site would not answer now.
+
+        With a full disk that is all of them, or its peers would pay for sum after sum in vain.
+        """
+        return self._off_duty() if self._has_room else [*self._study.queries]
+
+    def _can_write(self) -> bool:
+        try:
+            require_room(self._context.folder.path, _LEDGER_ROOM_BYTES)
+            self._context.ledger.note(self._study.id, last_number=self._leased + 1)
+        except StorageError:
+            return False
+        self._leased += 1
+        return True
 
     def _follow(self, instruction: Instruction) -> None:
         step, client = instruction.WhichOneof("step"), self._client
@@ -237,6 +259,8 @@ class RoundHandler:
 
     def _fail(self, number: int, error: Exception) -> None:
         reason = report_failure(error, self._log, f"left sum {number}")
+        if isinstance(error, StorageError):
+            self._has_room = False
         self._post_status()
         self._post(Contribution(number=number, failure=reason))
         self._failures += isinstance(error, WorkError)

@@ -86,8 +86,8 @@ class Site:
                     connected()
                 elif self._context.link.accept(frame):
                     await self._receive(frame)
-        except ProtocolError:
-            self._session = b""
+        except (ProtocolError, StorageError):
+            self._session = b""  # A message was not dealt with, and a new session repeats it.
             raise
         finally:
             welcomed.cancel()
@@ -192,16 +192,19 @@ class Site:
             await asyncio.wait([job[1]])
 
     def _close_job(self, job_id: str) -> None:
-        """Close a job's account, and delete its files except for the state that stays local."""
-        self._context.folder.delete_snapshot(job_id)  # First, in case the disk is full.
-        self._context.ledger.end(job_id)
-        self._context.post_ledger()
+        """Delete a job's files except for the state that stays local, and close its account.
+
+        The account comes last, since the coordinator repeats the ending for as long as it is open.
+        """
+        self._context.folder.delete_snapshot(job_id)
         folder = self._context.folder.jobs / job_id
         for part in folder.glob("*"):
             if part.name != "state" or not any(part.iterdir()):
                 shutil.rmtree(part, ignore_errors=True)
         with contextlib.suppress(OSError):
             folder.rmdir()
+        self._context.ledger.end(job_id)
+        self._context.post_ledger()
 
     def _announce_peers(self, confirmed: Confirmed) -> None:
         self._context.link.post(ConnectRequest(confirmed=confirmed.message()))

@@ -20,12 +20,12 @@ from blindsum_client.folder import SNAPSHOT
 from blindsum_client.policy.rules import Policy, RefusalError, load_policy
 from blindsum_client.privacy.gate import Gate
 from blindsum_client.privacy.ledger import Account, BudgetError, Dataset
-from blindsum_client.reasons import report_failure
+from blindsum_client.reasons import NO_ROOM, report_failure
 from blindsum_client.vertical.handler import PartyHandler
 from blindsum_client.vertical.split_learning import PartyContext
 from blindsum_client.worker.liveness import WorkerStoppedError
 from blindsum_client.worker.supervisor import Supervisor, Worker
-from blindsum_common.errors import InputError
+from blindsum_common.errors import InputError, StorageError
 from blindsum_common.hashing import digest
 from blindsum_common.job.study import Study
 from blindsum_common.storage.files import private_folder
@@ -39,6 +39,7 @@ POLL_SECONDS = 0.5
 # A paused job looks at its dataset's path less and less often, and tries again when that changes.
 # It also tries now and then without a change, since permissions or other files may be the cause.
 _LONGEST_POLL_SECONDS, _RETRY_SECONDS = 8.0, 60.0
+_ROOM_SECONDS = 5.0
 _PAUSED = Reason(rule="data", detail="waits for its data; the site's log has more")
 _STOPPED = Reason(rule="worker", detail="its worker process was stopped, and is being replaced")
 
@@ -66,8 +67,11 @@ class SiteJob:
         """Take part until cancelled at the job's end. It returns if the site refuses or leaves."""
         try:
             try:
-                while isinstance(outcome := await self._take_part(), WorkError):
-                    await self._pause(outcome)
+                while not isinstance(outcome := await self._take_part(), Reason):
+                    if isinstance(outcome, StorageError):
+                        await self._await_room(outcome)
+                    else:
+                        await self._pause(outcome)
                 reason = outcome
                 self._log.warning("withdrew from the job")
             except Exception as error:
@@ -100,11 +104,13 @@ class SiteJob:
         if status := self.handler.status() if self.handler else self._status:
             self._context.link.post(ConnectRequest(job_id=self.study.id, status=status))
 
-    async def _take_part(self) -> Reason | WorkError:
+    async def _take_part(self) -> Reason | WorkError | StorageError:
         """Accept the job and serve it, until a reason to leave or an error to pause for."""
         self._interruption = asyncio.Future()
         try:
             await self._accept()
+        except StorageError as error:
+            return error
         except WorkError as error:
             if isinstance(error, UnsettledError) or (
                 self._accepted and error.kind in DATA_FAILURES
@@ -124,6 +130,15 @@ class SiteJob:
             handler.leave_sum()
         if self._worker:
             await self._worker.close()
+
+    async def _await_room(self, error: StorageError) -> None:
+        """Say that the job cannot be accepted while the disk is full, and wait a little."""
+        await self._stand_down()
+        self._report(SiteStatus(decision=site_pb2.DECISION_PENDING, reason=NO_ROOM))
+        if str(error) != self._pause_cause:
+            self._pause_cause = str(error)
+            self._log.error(f"paused: {error}")
+        await asyncio.sleep(_ROOM_SECONDS)
 
     async def _pause(self, error: WorkError) -> None:
         """Say why the job waits, and return when it is worth another try."""

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from blindsum_common.errors import BlindsumError, StorageError
 
+_BLOCK = 256 * 1024
+
 # Windows refuses to replace a file while another process, such as a virus scanner, has it open.
 _REPLACE_PAUSES = (0.01, 0.1, 0.5, 2.0) if os.name == "nt" else ()
 
@@ -26,10 +28,14 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def storing(folder: Path | str) -> Iterator[None]:
-    """Turn the OSError of a full disk or quota into a StorageError that names `folder`."""
+    """Turn the OSError of a full or failing disk into a StorageError that names `folder`."""
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.EROFS, errno.EIO):
+            raise StorageError(
+                f"Cannot write to {folder}: {error.strerror}. Check its disk, and how it is mounted."
+            ) from None
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise StorageError(f"The disk that holds {folder} is full. Free some space.") from None
@@ -70,6 +76,13 @@ def write_file(path: Path, data: bytes | str) -> None:
     """Write a file atomically and durably, readable by its owner only."""
     with replacing(path) as temporary:
         temporary.write_bytes(data.encode() if isinstance(data, str) else data)
+
+
+def require_room(folder: Path, size: int) -> None:
+    """Raise StorageError unless a folder's disk takes at least this many more bytes."""
+    with storing(folder), tempfile.TemporaryFile(dir=folder) as file:
+        for _ in range(size // _BLOCK + 1):
+            file.write(bytes(_BLOCK))
 
 
 def private_folder(path: Path) -> Path:

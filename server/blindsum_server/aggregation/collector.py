@@ -124,7 +124,13 @@ class Collector:
                 return aggregate
 
             run, error = failed[0]
-            if totals and not widens and (shortfalls := shortfalls + 1) >= _MOST_SHORTFALLS:
+            # A site that is away or slow is waited for. One that spoils its group's sum is not.
+            spoilt = any(
+                not isinstance(it, SumAbortedError) or each.conduct.at_fault - each.conduct.late
+                for each, it in failed
+            )
+            shortfalls += bool(totals and spoilt and not widens)
+            if shortfalls >= _MOST_SHORTFALLS:
                 raise BlindsumError(
                     f"{shortfalls} times, too few groups gave statistics for the rule: "
                     f"{_explain(run, error)}. Leave that site out, or use "

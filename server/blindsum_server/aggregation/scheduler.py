@@ -71,19 +71,13 @@ class Scheduler:
                 state.fresh and state.says(DECISION_PREPARING) for state in states.values()
             )
             late = time.monotonic() >= deadline
-            # A site that lacks its data joins when it has them, unless the job needs every site.
-            all_heard = not silent or (
-                ready >= job.quorum
-                and not job.all_sites
-                and all(site in states and states[site].lacks_data for site in silent)
-            )
-            if earlier and (late or all_heard):
+            if earlier and (late or not silent):
                 return
             declined = [states[s] for s in job.sites or [] if s in states and states[s].declined]
             if declined and job.all_sites and not earlier:
                 if late or not any(_about_to_answer(states.get(site)) for site in silent):
                     raise TooFewSitesError(self._named_refusal(declined))
-            elif ready >= job.quorum and (all_heard or (late and not loading and not job.sites)):
+            elif ready >= job.quorum and (not silent or (late and not loading and not job.sites)):
                 return
             if not earlier:
                 invited = [] if job.sites else self._registry.invited_sites()
@@ -175,6 +169,8 @@ class Scheduler:
                 return "revoked, until it has a new invite" if state else "not enrolled"
             if state is None or state.session is None:
                 return "offline"
+            if state.fresh and state.status and state.status.reason.rule == "storage":
+                return "cannot write to its disk, which may be full"
             if state.lacks_data:
                 return "its dataset is missing or has changed; its log has more"
             if state.fresh and state.status and state.says(DECISION_PENDING):

@@ -2,7 +2,6 @@
 
 import re
 import secrets
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from blindsum_common.algorithms.base import Saved, Snapshot
 from blindsum_common.errors import BlindsumError, StorageError
 from blindsum_common.model.manifest import FlatModel, Manifest
 from blindsum_common.results.summary import Summary
-from blindsum_common.storage.files import private_folder, replacing, storing
+from blindsum_common.storage.files import private_folder, replacing, require_room
 from blindsum_server.storage.checkpoint import Checkpoint
 from blindsum_server.storage.checkpoint_index import CheckpointIndex, Entry, StoredFile
 
@@ -126,9 +125,7 @@ class JobFolder:
     def require_room(self, sites: int) -> None:
         """Raises StorageError unless a round's uploads, and then its checkpoints, would fit."""
         models = max(sites, _MODELS_IN_A_CHECKPOINT)
-        with storing(self.path), tempfile.TemporaryFile(dir=self.path) as file:
-            for _ in range(models * FlatModel.size(self._manifest) // _BLOCK + 2):
-                file.write(bytes(_BLOCK))
+        require_room(self.path, models * FlatModel.size(self._manifest) + _BLOCK)
 
     def _write(self, name: str, write: Callable[[Path], object]) -> StoredFile:
         try:

@@ -161,7 +161,7 @@ def test_a_missing_file_is_waited_for_and_half_an_export_is_not_accepted(tmp_pat
 
 def test_a_job_goes_on_if_the_other_sites_suffice(tmp_path):
     job, sites = table_study(tmp_path, "abcd")
-    federation = Federation(job, sites, PLAIN)
+    federation = Federation(job, sites, PLAIN | {"wait": 0, "aggregation.min_sites": 3})
     sites["c"].unlink()
     summary = federation.run()
     assert (summary.state, summary.sites) == ("finished", ["a", "b", "d"])
