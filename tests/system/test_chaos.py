@@ -112,6 +112,12 @@ def disturb(federation, job, seed, steps=STEPS):
     return job_id
 
 
+def require_no_traceback(federation):
+    for name in ("coordinator", *SITES):
+        before, found, after = federation.log(name).partition("Traceback")
+        assert not found, f"{name} logged:\n{before[-1000:]}{found}{after[:4000]}"
+
+
 def test_without_privacy_chaos_ends_with_the_undisturbed_model(tmp_path):
     settings = f"""
         [training]
@@ -134,7 +140,7 @@ def test_without_privacy_chaos_ends_with_the_undisturbed_model(tmp_path):
     blindsum.simulate(job, sites, tmp_path / "calm", quiet=True)
     calm = safetensors.numpy.load_file(tmp_path / "calm" / MODEL_FILE)
     assert all(np.array_equal(model[name], calm[name]) for name in calm)
-    assert not any("Traceback" in federation.log(name) for name in ("coordinator", *SITES))
+    require_no_traceback(federation)
 
 
 def test_with_privacy_no_ledger_shows_less_than_the_coordinator_received(tmp_path):
@@ -161,4 +167,4 @@ def test_with_privacy_no_ledger_shows_less_than_the_coordinator_received(tmp_pat
         least = cost + account.renyi_order / 2 / count**2
         print(f"{name}: {len(sent)} uploads cost {least:.6f}, ledger {account.training:.6f}")
         assert least * (1 - 1e-6) <= account.training <= account.rdp_budget
-    assert not any("Traceback" in federation.log(name) for name in ("coordinator", *SITES))
+    require_no_traceback(federation)
