@@ -34,7 +34,7 @@ def storing(folder: Path | str) -> Iterator[None]:
     except OSError as error:
         if error.errno in (errno.EROFS, errno.EIO):
             raise StorageError(
-                f"Cannot write to {folder}: {error.strerror}. Check its disk, and how it is mounted."
+                f"Cannot write to {folder}: {error.strerror}. Check its disk and its mount."
             ) from None
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
