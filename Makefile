@@ -3,6 +3,7 @@ BIN := .venv/bin
 YOLO_TESTS := tests/client/executors/yolo
 YOLO_TORCH ?= torch==2.14.1 torchvision==0.29.1
 PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore $(YOLO_TESTS)
+SOURCES = $(shell find common server client sdk -name '*.py')
 PRINT_PACKAGES = import sysconfig; print(sysconfig.get_path("purelib"))
 # The protocol's package is blindsum.v1, and its generated code lives in blindsum_common.v1.
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/blindsum/v1/*.proto \
@@ -11,7 +12,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/blindsum/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) && \
 	perl -pi -e 's/\bblindsum(\.v1 import|\.v1\.[a-z]+_pb2)/blindsum_common$$1/g' $(1)/blindsum/v1/*
 
-.PHONY: install install-yolo demo test test-all test-lowest test-yolo lint proto
+.PHONY: install install-yolo demo test test-all test-coordinator test-lowest test-yolo lint proto
 
 install: .venv/installed
 
@@ -46,6 +47,17 @@ test-all: test
 # uv compiles nothing, so the first process that imports a module does that for the rest.
 test-lowest: .venv-lowest/installed
 	PYTHONDONTWRITEBYTECODE= .venv-lowest/bin/python -m pytest --numprocesses 2 --dist loadgroup @tests/lowest.txt
+
+# What the coordinator's image has, installed in the same way.
+.venv-coordinator/installed: server/pyproject.toml constraints.txt $(SOURCES)
+	$(PYTHON) -m venv --clear .venv-coordinator
+	TORCH_BUILD=none PYTHON=.venv-coordinator/bin/python PIP_QUIET=1 \
+		deploy/wheelhouse.sh .venv-coordinator/wheels
+	.venv-coordinator/bin/pip install --quiet --no-index --no-compile .venv-coordinator/wheels/*.whl
+	touch $@
+
+test-coordinator: install .venv-coordinator/installed
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest tests/deploy/coordinator_install.py
 
 # Apart from .venv, since Ultralytics is AGPL-3.0 and its torchvision chooses the torch.
 # Most of these gigabytes are never imported, so they are not compiled.

@@ -1,5 +1,6 @@
-# One image for the coordinator, a site and the study lead. Build it from the repository's root:
+# The image for a site or the study lead, and the smaller one for a coordinator. From the repository's root:
 #   docker build --file deploy/Dockerfile --tag blindsum:0.1.0 --build-arg TORCH_INDEX_URL .
+#   docker build --file deploy/Dockerfile --tag blindsum-coordinator:0.1.0 --build-arg TORCH_BUILD=none .
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build

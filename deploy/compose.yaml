@@ -18,6 +18,7 @@ x-blindsum: &blindsum
 services:
   coordinator:
     <<: *blindsum
+    image: blindsum-coordinator:0.1.0
     # Change --memory-gb and the memory limit together.
     command: ["blindsum", "server", "run", "/var/lib/blindsum/coordinator", "--json", "--memory-gb", "8"]
     mem_limit: 8g

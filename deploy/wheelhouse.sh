@@ -1,7 +1,8 @@
 #!/bin/sh
 # Collect Blindsum and all that it needs as wheels, at the versions of constraints.txt.
 #
-#   TORCH_BUILD      cpu (the default), or any: the build that pip's own index has
+#   TORCH_BUILD      cpu (the default); any, the build that pip's own index has; or none, which
+#                    collects only what a coordinator needs
 #   TORCH_INDEX_URL  an index of PyTorch's CPU builds, unless the wheel is in deploy/wheels
 #   PYTHON           the interpreter that the wheels are for (python3)
 set -eu
@@ -19,6 +20,7 @@ out=$(cd -- "$1" && pwd)
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 torch=$(grep '^torch==' constraints.txt)
+project=.
 
 case ${TORCH_BUILD:-cpu} in
 cpu)
@@ -29,10 +31,11 @@ cpu)
             "guide, or put the wheel in deploy/wheels, or set TORCH_BUILD=any for a larger build."
     ;;
 any) ;;
-*) fail "TORCH_BUILD is cpu or any, not $TORCH_BUILD." ;;
+none) project=./server torch= ;;
+*) fail "TORCH_BUILD is cpu, any or none, not $TORCH_BUILD." ;;
 esac
 
 "$python" -m pip wheel --wheel-dir "$out" --find-links "$out" --constraint constraints.txt \
-    '.[postgres]' "$torch"
+    "${project}[postgres]" ${torch:+"$torch"}
 cd "$out"
 sha256sum -- *.whl >SHA256SUMS

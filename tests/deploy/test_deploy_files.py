@@ -92,10 +92,23 @@ def test_image_is_given_every_package_and_no_more_than_sources():
     assert all((ROOT / name).exists() for name in admitted)
 
 
+def test_the_coordinators_project_is_the_main_one_with_fewer_libraries():
+    given = tomllib.loads((ROOT / "server/pyproject.toml").read_text())
+    own, main = given["project"], PROJECT["project"]
+    for key in ("name", "version", "requires-python", "scripts"):
+        assert own[key] == main[key]
+    assert set(own["dependencies"]) < set(main["dependencies"])
+    for extra, libraries in own["optional-dependencies"].items():
+        assert libraries == main["optional-dependencies"][extra]
+    included = given["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
+    packages = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    assert {(ROOT / "server" / it).resolve() for it in included} == {ROOT / it for it in packages}
+
+
 def test_image_tags_follow_the_version():
     files = [DEPLOY / "Dockerfile", *DEPLOY.rglob("*.yaml"), ROOT / "docs/deployment.md"]
     text = "".join(path.read_text() for path in files)
-    tags = re.findall(r"(?:blindsum:|newTag: )(\d[\w.]*)", text)
+    tags = re.findall(r"(?:blindsum(?:-coordinator)?:|newTag: )(\d[\w.]*)", text)
     assert set(tags) == {PROJECT["project"]["version"]}
 
 

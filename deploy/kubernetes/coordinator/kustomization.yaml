@@ -10,7 +10,7 @@ labels:
 images:
   - name: blindsum
     # Where you pushed the image.
-    newName: registry.invalid/blindsum
+    newName: registry.invalid/blindsum-coordinator
     newTag: 0.1.0
 configMapGenerator:
   # Read once, when the volume is empty. After that the settings are in server.toml.

@@ -59,6 +59,13 @@ def main() -> None:
         app(prog_name="blindsum")
     except BlindsumError as error:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except ModuleNotFoundError as error:
+        _fail(
+            f"This command needs {error.name}, which is not installed. A coordinator's "
+            "installation has only what `blindsum server` and `blindsum audit` need. For the rest, "
+            "run `pip install .` in Blindsum's source folder.",
+            2,
+        )
     except OSError as error:
         if error.filename is None:
             _fail(f"{error.strerror or error}.", 1)
