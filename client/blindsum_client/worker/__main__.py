@@ -23,6 +23,8 @@ def main(temporary: Path) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=lambda: _let_go(calls, replies))
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     lifeline = Lifeline(lambda: _listen(calls, lines), temporary)
     try:
@@ -32,6 +34,14 @@ def main(temporary: Path) -> None:
     except Exception:
         lifeline.pause()
         raise
+
+
+def _let_go(*pipes: BinaryIO) -> None:
+    """Take the daemon's pipes from a forked child. The daemon waits until they are closed."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for pipe in pipes:
+        os.dup2(null, pipe.fileno(), inheritable=False)
+    os.close(null)
 
 
 def _listen(calls: BinaryIO, lines: queue.SimpleQueue[bytes]) -> None:

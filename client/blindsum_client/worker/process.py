@@ -130,6 +130,7 @@ async def _end(process: asyncio.subprocess.Process) -> None:
         # it spares Python's resource tracker, which then removes a loader's semaphores.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGTERM)
+            os.killpg(process.pid, signal.SIGCONT)  # A stopped process acts on no other signal.
     with contextlib.suppress(ProcessLookupError):
         process.kill()
     if process.stdin:

@@ -1,8 +1,10 @@
 """A worker's shared memory, and how each process ends when the one at its other end dies."""
 
 import asyncio
+import contextlib
 import gc
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +37,23 @@ class T(Base):
         rows.sign = path.with_name("reading")
         return rows
 """
+FORKING = """
+class T(Base):
+    def data(self, path):
+        import os, signal
+        for handling in signal.SIG_IGN, signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, handling)
+            if not os.fork():
+                time.sleep(600)
+        return super().data(path)
+"""
+
+
+def ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @pytest.fixture
@@ -137,14 +156,26 @@ def test_loader_workers_end_silently_with_a_killed_worker(rig, capfd):
         finally:
             await worker.close()
 
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     children = asyncio.run(run())
     assert children
     eventually(lambda: all(map(ended, children)))
     eventually(lambda: set(Path("/dev/shm").glob("sem.mp-*")) <= semaphores)
     assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_stopped_with_its_children_can_be_ended(rig):
+    async def run():
+        worker = ProcessWorker(rig.plan(line(8), FORKING).setup)
+        await worker.prepare()
+        family = psutil.Process(group := worker._process.pid).children()
+        os.killpg(group, signal.SIGSTOP)
+        eventually(lambda: all(it.status() == psutil.STATUS_STOPPED for it in family))
+        try:
+            await asyncio.wait_for(worker.close(), 60)
+            eventually(lambda: sorted(map(ended, family)) == [False, True])  # One ignores SIGTERM.
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
+
+    asyncio.run(run())
