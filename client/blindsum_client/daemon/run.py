@@ -98,6 +98,8 @@ class Connection:
                     renewing.cancel()
                     keeping.cancel()
                     await asyncio.wait([*tasks, keeping])
+                if talking in done and talking.cancelled():  # As gRPC does if it cannot send.
+                    return "The connection to the coordinator is down."
                 for task in done:
                     task.result()
         except grpc.aio.AioRpcError as error:

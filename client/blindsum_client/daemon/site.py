@@ -79,7 +79,7 @@ class Site:
         welcomed: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         advertising = None
         try:
-            async for frame in unpack(exchange(self._outgoing(welcomed))):
+            async for frame in unpack(exchange(self._outgoing(self._hello(), welcomed))):
                 if not welcomed.done():
                     welcomed.set_result(self._resume(frame.welcome, frame.received))
                     advertising = asyncio.create_task(self._advertise())
@@ -105,12 +105,15 @@ class Site:
             await self._stop(job_id)
         self._context.ledger.close()
 
-    async def _outgoing(
-        self, welcomed: asyncio.Future[int]
-    ) -> AsyncGenerator[ConnectRequest, None]:
+    def _hello(self) -> Hello:
         open_jobs = {*self._jobs}.union(*(b.open_jobs for b in self._context.ledger.budgets()))
         session = b"" if self._context.link.closed else self._session
-        hello = Hello(protocol_version=PROTOCOL_VERSION, session=session, open_jobs=open_jobs)
+        return Hello(protocol_version=PROTOCOL_VERSION, session=session, open_jobs=open_jobs)
+
+    async def _outgoing(
+        self, hello: Hello, welcomed: asyncio.Future[int]
+    ) -> AsyncGenerator[ConnectRequest, None]:
+        """Yield a stream's frames. Nothing is read here, since gRPC would hide an error."""
         yield ConnectRequest(received=self._context.link.received, hello=hello)
         stream = await welcomed
         async for frame in self._context.link.frames(stream):
