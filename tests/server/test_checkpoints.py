@@ -4,11 +4,13 @@ import asyncio
 import json
 import zipfile
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from blindsum.jobs.results import write_results
+from blindsum.models.trained import trained_model
 from blindsum_common.algorithms.base import Snapshot
 from blindsum_common.errors import BlindsumError, StorageError
 from blindsum_common.model.manifest import Manifest
@@ -136,6 +138,19 @@ def test_a_fetch_gives_the_round_before_a_bad_checkpoint_and_says_so(finished, h
     lines = (tmp_path / "rounds.jsonl").read_text().splitlines()
     assert [*map(json.loads, lines)] == finished.rounds[:2]
     assert (tmp_path / MODEL_FILE).read_bytes() != finished.files[MODEL_FILE]
+
+
+def test_a_job_that_names_a_model_by_its_id_gets_no_earlier_round(finished, tmp_path):
+    coordinator, job_id = finished.coordinator, finished.job_id
+    remote = SimpleNamespace(
+        status=coordinator.summary,
+        evidence=lambda it: coordinator.evidence(coordinator.store.study(it)),
+        fetch=lambda it: coordinator.export(it).files(),
+    )
+    assert trained_model(job_id, tmp_path, remote).summary.rounds == 3
+    flip_a_bit(newest(finished))
+    with pytest.raises(BlindsumError, match=r"not of round 3.*job fetch"):
+        trained_model(job_id, tmp_path, remote)
 
 
 def test_with_no_whole_checkpoint_a_fetch_names_the_remedy(finished):

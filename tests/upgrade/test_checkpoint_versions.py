@@ -9,6 +9,7 @@ import safetensors.numpy
 from blindsum_common.algorithms.training import queries
 from blindsum_common.algorithms.training.state import TrainingState
 from blindsum_common.errors import BlindsumError
+from blindsum_common.results.summary import Summary
 from blindsum_server.aggregation.history import SumHistory
 from blindsum_server.storage.checkpoint import Checkpoint
 from support.in_memory_sum import make_study
@@ -54,6 +55,16 @@ def test_version_1_keeps_its_ranges_rounds_done_and_last_sum_number(tmp_path):
         assert (state.progress.round, state.progress.clip) == (3, 0.5)
         assert state.progress.contributions["a"].model_dump() == progress["contributions"]["a"]
         assert np.array_equal(state.model.weights, WEIGHTS)
+
+
+@pytest.mark.parametrize(("best", "kept"), [(2, 2), (3, 3), (4, None)])
+def test_going_back_to_version_1_keeps_only_an_earlier_best_model(tmp_path, best, kept):
+    checkpoint = loaded(tmp_path, {"progress": json.dumps({"round": 3, "ranges": {}})})
+    terms = dict.fromkeys(["id", "name", "submitter", "submitted", "algorithm"], "")
+    terms |= {"protocol": "masking", "unit": "none", "rounds_planned": 9, "epsilon": None}
+    scores = {"metrics": {"loss": 1.0}, "metrics_round": 4, "best_round": best}
+    summary = checkpoint.summary(Summary(**terms, **scores, delta=None, rounds=4), 3)
+    assert (summary.rounds, summary.metrics, summary.kept_round) == (3, {}, kept)
 
 
 def test_a_later_version_is_refused(tmp_path):

@@ -15,6 +15,7 @@ from blindsum_common.job.study import JOB_ID
 from blindsum_common.results.evidence import Evidence
 from blindsum_common.results.summary import (
     EVIDENCE_FILE,
+    LOST_CHECKPOINT,
     MODEL_FILE,
     PREPROCESSING_FILE,
     SUMMARY_FILE,
@@ -108,13 +109,19 @@ def _results(reference: str, folder: Path, remote: Remote | None) -> Iterator[Pa
     if not (coordinator := _coordinator_of(reference, folder, remote)):
         yield folder / reference
         return
-    trained_job(reference, folder, coordinator)  # Another kind of model can be gigabytes.
+    _, ended = trained_job(reference, folder, coordinator)  # Another kind can be gigabytes.
     with tempfile.TemporaryDirectory(prefix="blindsum-") as scratch:
         for name, data in coordinator.fetch(reference):
             if name in _NEEDED:
                 Path(scratch, name).parent.mkdir(exist_ok=True)
                 with Path(scratch, name).open("ab") as file:
                     file.write(data)
+        _, fetched = _read_job(Path(scratch))
+        if fetched.rounds != ended.rounds:
+            raise InputError(
+                f"{reference}: {fetched.warnings[LOST_CHECKPOINT]}. To use that earlier model, "
+                "write it to a folder with `blindsum job fetch`, and name the folder."
+            )
         yield Path(scratch)
 
 

@@ -23,8 +23,10 @@ _VERSION_1_QUERIES = (
     "distances",
 )
 # The fields of a summary that describe the algorithm's state, and go back when that does.
-_SCORE_FIELDS = {*Scores.model_fields, "metrics_round", "best_round", "peak_round"}
+_SCORE_FIELDS = {*Scores.model_fields, "metrics_round"}
 _FINDING_FIELDS = _SCORE_FIELDS | {
+    "best_round",
+    "peak_round",
     "noise_multiplier",
     "contributions",
     "suspended",
@@ -73,9 +75,11 @@ class Checkpoint(NamedTuple):
         """
         fields = latest.model_dump() | {"rounds": rounds}
         if self.findings:
-            fields |= json.loads(self.findings)
-        elif (latest.metrics_round or 0) > rounds:
+            return Summary.model_validate(fields | json.loads(self.findings))
+        if (latest.metrics_round or 0) > rounds:
             fields = {key: fields[key] for key in fields.keys() - _SCORE_FIELDS}
+        if (latest.kept_round or 0) > rounds:
+            fields |= {"best_round": None, "peak_round": None}
         elif latest.best_round:
             fields["best_round"] = min(latest.best_round, rounds)
         return Summary.model_validate(fields)
