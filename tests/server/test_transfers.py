@@ -161,9 +161,12 @@ def test_partial_uploads_are_bounded_in_number_and_age(federation, waiting):
             assert "was cut" in stub.SubmitJob.future(parts).exception().details()
         assert stub.GetUpload(pb.GetUploadRequest(key=header.key)).received == 5
     assert len(partial_uploads(federation)) == uploads.MAX_UPLOADS
+    (stuck := partial_uploads(federation)[0].with_name("cannot be unlinked")).mkdir()
     for path in partial_uploads(federation):
         os.utime(path, (0, 0))
-    eventually(lambda: not partial_uploads(federation))
+    eventually(lambda: partial_uploads(federation) == [stuck])
+    federation.near.jobs()
+    stuck.rmdir()
 
 
 def test_plain_calls_still_submit_and_fetch(federation, waiting, finished):
@@ -228,6 +231,32 @@ def test_an_ended_job_is_deleted(federation, relay, by_operator):
     assert events(federation, job_id) == ["job", *["round"] * 4, "end", "deletion"]
     assert "intact" in command("audit", "verify", federation.server)
     eventually(lambda: not is_measured())
+
+
+def test_a_job_is_deleted_during_a_fetch_and_a_watch(federation, relay, tmp_path, monkeypatch):
+    job_id = federation.send(federation.job_file, WIDE | LONG)
+    watch = federation.near.watch(job_id)
+    next(summary for _, summary in watch if summary.rounds)
+    relay.cut_after_down = relay.bytes_down + 0.8 * SIZE
+    fails(monkeypatch, federation.far.download, job_id, tmp_path)
+    with Dialler.of(MemberFolder(federation.lead)).calls() as stub:
+        pieces = [next(fetch := stub.FetchJob(pb.FetchJobRequest(job_id=job_id)))]
+        federation.near.cancel(job_id)
+        federation.near.delete(job_id)
+        pieces += fetch
+
+    model = [piece for piece in pieces if piece.path == MODEL_FILE]
+    assert bytes_hash(b"".join(piece.data for piece in model)) == model[0].hash
+    try:  # The watch has had the ending, unless the deletion came first.
+        outcome = [summary.state for _, summary in watch][-1]
+    except InputError as error:
+        outcome = str(error)
+    assert outcome == "cancelled" or "no job" in outcome
+    with pytest.raises(InputError, match="no job"):
+        federation.far.download(job_id, tmp_path)
+    assert not (tmp_path / MODEL_FILE).exists()
+    assert not [*federation.server.glob(f"*/{job_id}")]
+    assert "Traceback" not in federation.log("coordinator")
 
 
 def test_a_deletion_waits_for_a_backup_and_is_finished_after_a_crash(

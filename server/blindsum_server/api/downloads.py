@@ -111,7 +111,7 @@ def _read(copy: Path) -> dict[str, bytes]:
 
 def _prune(folder: Path) -> None:
     """Keep only the copies of a job's results that were used last, and recently."""
-    with contextlib.suppress(FileNotFoundError):  # A thread may be putting a copy in place.
+    with contextlib.suppress(OSError):  # A thread may be renaming a copy, or the disk failing.
         used = {path: path.stat().st_mtime for path in folder.iterdir()}
         copies = sorted((path for path in used if path.suffix == ".zip"), key=used.__getitem__)
         old = [path for path in used if used[path] < time.time() - COPY_SECONDS]

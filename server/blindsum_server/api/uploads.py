@@ -61,8 +61,9 @@ class Uploads:
     def expire(self) -> None:
         """Delete the uploads to which nothing has been added for too long."""
         for path in set(self._root.glob("*/*")) - self._receiving.keys():
-            if path.stat().st_mtime < time.time() - UPLOAD_SECONDS:
-                path.unlink()
+            with contextlib.suppress(OSError):  # A failing disk must not end the coordinator.
+                if path.stat().st_mtime < time.time() - UPLOAD_SECONDS:
+                    path.unlink()
 
     def _path(self, analyst: str, key: bytes) -> Path:
         return self._root / digest("analyst", analyst).hex()[:32] / digest("upload", key).hex()[:32]
