@@ -4,6 +4,7 @@ Each rule is about messages sent, totals opened and transactions committed, so i
 of those. Databases are read with connections of their own, which see only what is durable.
 """
 
+import functools
 import hashlib
 import json
 import sqlite3
@@ -12,8 +13,10 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from blindsum_common.privacy.accounting import Gaussian
+from blindsum_common.privacy.calibration import local_training
 
 COORDINATOR = "coordinator"
+_divergence = functools.cache(Gaussian.divergence)
 
 
 class Checker:
@@ -33,7 +36,8 @@ class Checker:
         self._integers = defaultdict(list)  # Before masking, by site and sum number.
         self._answers = {}
         self._released = defaultdict(Counter)  # By site and query.
-        self._cost = defaultdict(Counter)  # By site and part, in Renyi divergence.
+        self._mechanisms = defaultdict(Counter)  # By site, and then part and mechanism.
+        self._declared, self._rows = {}, {}  # By site.
         self._epsilons = Counter()  # What each site had reported at its last upload.
         self._reported = Counter()
         self._opened_epsilon = 0.0
@@ -52,6 +56,10 @@ class Checker:
     def note(self, *event):
         self.trace.update(repr((self._loop.now, *event)).encode())
 
+    def computed(self, site, rows):
+        """A site's worker computes on a table of so many rows. Every change of data adds one."""
+        self.require(self._rows.setdefault(site, rows) == rows, "a job saw two versions", site)
+
     def masked(self, site, plan, integers):
         self._plans[site, plan.number] = plan
         self._integers[site, plan.number].append(integers)
@@ -66,6 +74,7 @@ class Checker:
             self._reported[site] = max(self._reported[site], frame.status.epsilon)
             if step == "keys" and part.keys.units:
                 self._released[site]["size"] = 1
+                self._declared[site] = part.keys.units
                 self._check_ledger(site)
             if step in ("shares", "upload", "agreement", "opening"):
                 key, answer = (
@@ -127,14 +136,17 @@ class Checker:
         return self._databases[site].execute("SELECT * FROM accounts WHERE NOT closed").fetchall()
 
     def _count_release(self, site, plan):
-        privacy, calibration = self._scenario.job.privacy, self._scenario.calibration
+        job, calibration = self._scenario.job, self._scenario.calibration
         self._released[site].update(plan.queries)
         self._epsilons[site] = self._reported[site]
-        for name, sigma in zip(plan.queries, plan.noise_multipliers, strict=False):
+        for index, name in enumerate(plan.queries if calibration else []):
             query = self._scenario.queries[name]
-            for part in query.parts_charged(privacy):
-                mechanism = Gaussian(sigma, query.sample_rate or 1.0)
-                self._cost[site][part] += mechanism.divergence(calibration.order)
+            if plan.noise_multipliers:
+                mechanism = Gaussian(plan.noise_multipliers[index], query.sample_rate or 1.0)
+            else:
+                mechanism = local_training(job, calibration, self._declared[site])
+            for part in query.parts_charged(job.privacy):
+                self._mechanisms[site][part, mechanism] += 1
         self._check_ledger(site)
 
     def _check_ledger(self, site):
@@ -143,9 +155,13 @@ class Checker:
         database, rule = self._databases[site], "a ledger shows less than was released"
         kinds = "SELECT json_extract(entry, '$.kind'), count(*) FROM audit GROUP BY 1"
         self.require(released <= Counter(dict(database.execute(kinds))), rule, site)
-        spent = database.execute("SELECT training, validation, cap FROM accounts").fetchone()
-        training, validation, cap = spent or (0, 0, 0)
-        least = self._cost[site]
-        self.require(training >= least["training"] * (1 - 1e-9), rule, site)
-        self.require(validation >= least["validation"] * (1 - 1e-9), rule, site)
-        self.require(max(training, validation) <= cap * (1 + 1e-9), "a job overspent", site)
+        columns = "renyi_order, training, validation, cap"
+        columns += ", ledger_order, ledger_training, ledger_validation, reserved"
+        row = database.execute(f"SELECT {columns} FROM accounts").fetchone() or (2, 0, 0, 0) * 2
+        for order, training, validation, cap in row[:4], row[4:]:  # The job's, and the lifetime's.
+            least = Counter()
+            for (part, mechanism), count in self._mechanisms[site].items():
+                least[part] += count * _divergence(mechanism, order)
+            self.require(training >= least["training"] * (1 - 1e-9), rule, site)
+            self.require(validation >= least["validation"] * (1 - 1e-9), rule, site)
+            self.require(max(training, validation) <= cap * (1 + 1e-9), "a job overspent", site)

@@ -48,6 +48,7 @@ class SlowWorker(InlineWorker):
 
     async def compute(self, inputs, request, length):
         await self._work()
+        self._world.checker.computed(self._site, len(self._executor.table.rows))
         return await super().compute(inputs, request, length)
 
     async def _work(self):
