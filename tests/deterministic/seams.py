@@ -45,7 +45,8 @@ def install(patch, world):
 
 
 def _take_over_writes(patch, world):
-    faults, commit, create_engine = world.faults, DefaultDialect.do_commit, sa.create_engine
+    faults, create_engine = world.faults, sa.create_engine
+    commit, execute = DefaultDialect.do_commit, DefaultDialect.do_execute
 
     def fsync(descriptor):
         """Stand in for the flush of a new file before its renaming, or of its folder after it."""
@@ -60,13 +61,18 @@ def _take_over_writes(patch, world):
         changes, process = connection.total_changes, CURRENT.get()
         wrote = changes != connection.info.get("changes", 0)
         connection.info["changes"] = changes
-        if process and (process.deposed or (wrote and faults.before_write())):
+        if process and wrote and faults.before_write():
             connection.rollback()
             raise sqlite3.OperationalError("database or disk is full")
         commit(dialect, connection)
         if process and wrote:
             world.checker.committed(process.name)
             faults.after_write()
+
+    def do_execute(dialect, cursor, *statement):
+        if (process := CURRENT.get()) and process.deposed:
+            raise sqlite3.OperationalError("the connection that held the lock is gone")
+        execute(dialect, cursor, *statement)
 
     def recorded_engine(*given, **options):
         world.engines.append(engine := create_engine(*given, **options))
@@ -75,6 +81,7 @@ def _take_over_writes(patch, world):
 
     patch.setattr(os, "fsync", fsync)
     patch.setattr(DefaultDialect, "do_commit", do_commit)
+    patch.setattr(DefaultDialect, "do_execute", do_execute)
     patch.setattr(sa, "create_engine", recorded_engine)
     # A new process reads the schema and compiles its SQL, which would be a third of a run's time.
     patch.setattr(sa, "MetaData", lambda: _SCHEMA)
