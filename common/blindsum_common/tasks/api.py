@@ -14,8 +14,7 @@ if TYPE_CHECKING:
 class Task(ABC):
     """A model, a way to read one site's data, and a loss.
 
-    Batches are what a `DataLoader` would make of the dataset's examples, already on the model's
-    device.
+    Batches are what `collate` makes of the dataset's examples, already on the model's device.
     """
 
     @abstractmethod
@@ -29,6 +28,14 @@ class Task(ABC):
     @abstractmethod
     def loss(self, model: torch.nn.Module, batch: Any) -> torch.Tensor:
         """Return one loss for each example of the batch."""
+
+    def collate(self, examples: list[Any]) -> Any:
+        """Make a batch from a list of the dataset's examples, keeping every one.
+
+        None means the batch that a `DataLoader` would make, or the list itself if the examples are
+        objects that torch does not know. Record and person privacy pass one example at a time.
+        """
+        return None
 
     def metrics(self, model: torch.nn.Module, batch: Any) -> Mapping[str, torch.Tensor]:
         """Return one value for each example, under each name in the job's `[task.metrics]`."""

@@ -114,7 +114,7 @@ def _build(code: TaskCode, job: Job) -> tuple[nn.Module, Manifest]:
     with seeded(job.seed, cpu):
         task = code.construct(code.task_class(Task))  # type: ignore[type-abstract]
     with seeded(job.seed, cpu):
-        model = build_model(task)
+        model = build_model(task, job)
     require_dp_compatible(task, model, job)
     require_task_methods(task, job)
     require_persons(task, job)

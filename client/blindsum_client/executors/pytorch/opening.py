@@ -81,7 +81,7 @@ def open_site(
         raise WorkError("data", f"{setup.data} holds no usable examples.")
 
     skipped = Skipped()
-    examples = Examples(dataset, device, skipped, job.privacy.enabled)
+    examples = Examples(dataset, device, skipped, job.privacy.enabled, task)
     context = TrainingContext(job, task, model, Weights(model, manifest), examples, device, skipped)
     trained = context
     with failing("model", "Cannot narrow the model"):
@@ -128,7 +128,7 @@ def _build_task(
 def _checked_model(task: Task, job: Job, manifest: Manifest) -> tuple[nn.Module, Manifest]:
     """Build and check the model, and give its manifest, which under `distill` is not the job's."""
     with failing("task", "Cannot build the model"):
-        model = build_model(task)
+        model = build_model(task, job)
     with failing("model", "The model is refused"):
         require_dp_compatible(task, model, job)
         network = build_manifest(model, job)

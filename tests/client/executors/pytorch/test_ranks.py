@@ -109,6 +109,25 @@ def test_a_rank_started_by_a_command_gives_one_ranks_gradient(rig, shared):
 
 
 @pytest.mark.slow
+def test_ranks_collate_objects_and_use_the_jobs_statistics(rig, shared):
+    body = """
+    def model(self):
+        norm = nn.BatchNorm1d(2).eval()
+        norm.num_batches_tracked = None  # `pair` adds a fraction to every tensor.
+        return nn.Sequential(norm, nn.Linear(2, 1))
+    def data(self, path):
+        from types import SimpleNamespace
+        return [SimpleNamespace(x=x, y=y) for x, y in torch.load(path)]
+    def collate(self, examples):
+        return torch.stack([it.x for it in examples]), torch.stack([it.y for it in examples])
+    """
+    one, two = pair(rig, shared, line(20), body, RECORD)
+    expected = one.train()
+    assert np.abs(expected).max() > 0.1
+    np.testing.assert_allclose(two.train(), expected, atol=1e-5)
+
+
+@pytest.mark.slow
 def test_each_person_is_sampled_clipped_and_counted_once_under_one_noise(rig, shared):
     steps = {"algorithm": "fedavg", "learning_rate": 1.0}
     one, two = pair(rig, shared, list(range(2000)), INDICATORS, PERSON, **steps)

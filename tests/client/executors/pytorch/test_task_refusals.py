@@ -15,6 +15,7 @@ UNCOVERED = """
     def model(self):
         return nn.ModuleDict({
             "frozen": nn.BatchNorm2d(64).requires_grad_(False),
+            "fine norm": nn.BatchNorm2d(64).eval(),
             "bare": nn.BatchNorm1d(6, affine=False, track_running_stats=False),
             "instance": nn.InstanceNorm2d(3, track_running_stats=True),
             "words": nn.Embedding(3, 2, max_norm=1),

@@ -7,19 +7,25 @@ own state, no longer does what its author meant.
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import default_collate
 
 from blindsum_client.executors.pytorch.checks.dry_run import DryRun
 from blindsum_client.executors.pytorch.checks.guessing import guesses
 from blindsum_client.executors.pytorch.checks.layer_state import find_layer_state
 from blindsum_client.executors.pytorch.checks.mixing import CheckedFunction, mixes, runs
-from blindsum_client.executors.pytorch.checks.synthetic import ExamplePool, plain_pools, variations
+from blindsum_client.executors.pytorch.checks.synthetic import (
+    ExamplePool,
+    ItemPool,
+    Pool,
+    plain_pools,
+    variations,
+)
 from blindsum_client.executors.pytorch.model.batches import count_elements
+from blindsum_client.executors.pytorch.model.collation import is_object
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.tasks.api import Task
@@ -79,17 +85,32 @@ class TaskChecker:
         The examples take the form of `Task.made_up_example`, or else forms guessed from the model.
         """
         if (example := self._dry.task.made_up_example()) is not None:
-            if (found := self.of_form(default_collate([example]))) is None:
+            if (found := self._of_made_up(example)) is None:
                 raise InputError(
                     "Task.loss fails on examples with the shapes and types of "
                     "Task.made_up_example. Return what one item of the dataset would be."
                 )
             return found
+        if self._dry.collation.is_custom:  # Its batches could have any form.
+            return []
         try:
             problems = self._by_guessing()
         except TimeoutError:
             return []
         return [*problems[:-1], f"{problems[-1]} {_GUESSED}"] if problems else []
+
+    def has_columns(self, example: Any) -> bool:
+        """Return whether batches of such examples are torch's usual ones, as `of_form` needs."""
+        return not (self._dry.collation.is_custom or is_object(example))
+
+    def _of_made_up(self, example: Any) -> list[str] | None:
+        if self.has_columns(example):
+            return self.of_form(self._dry.collation([example]))
+        if count_elements(example) > _MOST_VALUES:
+            return []
+        pools = ItemPool.like(example), ItemPool([example] * 4)
+        usable = [pool for pool in pools if runs(self._dry, self._loss, pool)]
+        return self.of_rows(usable[:1]) if usable else None
 
     def of_form(self, single: Any) -> list[str] | None:
         """Check the task on made-up values with the shapes and types of `single`, a batch of one.
@@ -104,10 +125,12 @@ class TaskChecker:
             _mixing_problem(it) for it in self._subjects if self._mixes(it, self._varied(plain))
         ]
 
-    def of_rows(self, pools: list[ExamplePool]) -> list[str]:
-        """Check the task on pools of a site's real examples."""
+    def of_rows(self, pools: Sequence[Pool]) -> list[str]:
+        """Check the task on these pools as they are, such as those of a site's real examples."""
         return self._state_problems(pools[0]) + [
-            _mixing_problem(subject) for subject in self._subjects if self._mixes(subject, pools)
+            _mixing_problem(subject, self._dry.collation.is_custom)
+            for subject in self._subjects
+            if self._mixes(subject, pools)
         ]
 
     def _by_guessing(self) -> list[str]:
@@ -152,13 +175,11 @@ class TaskChecker:
                 return
             yield pool
 
-    def _mixes(
-        self, subject: CheckedFunction, pools: Iterable[ExamplePool], confirm: bool = True
-    ) -> bool:
+    def _mixes(self, subject: CheckedFunction, pools: Iterable[Pool], confirm: bool = True) -> bool:
         flips = itertools.cycle([False, True])
         return any(mixes(self._dry, subject, pool, next(flips), confirm) for pool in pools)
 
-    def _state_problems(self, pool: ExamplePool) -> list[str]:
+    def _state_problems(self, pool: Pool) -> list[str]:
         return [
             f"{holder} writes to {listing(names, 4)} in training. {_STATE_REMEDY}"
             for holder, names in find_layer_state(self._dry, pool).items()
@@ -173,7 +194,8 @@ def _metric(task: Task, name: str) -> CheckedFunction:
     return CheckedFunction(f"The metric {name!r}", method, training=False)
 
 
-def _mixing_problem(subject: CheckedFunction) -> str:
+def _mixing_problem(subject: CheckedFunction, collates: bool = False) -> str:
     """Return the message for a loss or metric that mixes examples."""
     remedy = _LOSS_REMEDY if subject.training else _METRIC_REMEDY
-    return f"{subject.name} depends on the other examples of the batch. {remedy}"
+    through = ", by itself or through Task.collate" if collates else ""
+    return f"{subject.name} depends on the other examples of the batch{through}. {remedy}"

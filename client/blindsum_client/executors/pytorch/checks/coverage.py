@@ -8,10 +8,16 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.pooling import _MaxPoolNd
 from torch.utils.data import DataLoader, IterableDataset
 
 from blindsum_client.executors.pytorch.checks.behaviour import TaskChecker, needs_behaviour_checks
+from blindsum_client.executors.pytorch.model.normalisation import (
+    FixedStatistics,
+    Norm,
+    has_statistics,
+)
 from blindsum_client.executors.pytorch.model.pooling import may_miss_the_input
 from blindsum_client.executors.pytorch.model.roles import build_manifest
 from blindsum_common.algorithms.training.queries import assesses
@@ -19,10 +25,14 @@ from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.tasks.api import Task
 from blindsum_common.tasks.python import PythonTask
+from blindsum_common.text import count_of, listing
 
 NEEDS_INDEXING = (
     "Task.data must return a dataset with __len__ and __getitem__, not an iterable dataset or a "
     "DataLoader: each site draws its own samples, so a custom sampler cannot be used."
+)
+_KEEP_STATISTICS = (
+    "To keep pretrained statistics, fixed, call .eval() on the model or these layers in Task.model."
 )
 
 
@@ -39,7 +49,7 @@ def require_dp_compatible(task: Task, model: nn.Module, job: Job) -> None:
     """Raise InputError, listing every problem, if record or person DP cannot cover the task."""
     if not job.privacy.per_example:
         return
-    problems = list(_layer_problems(model))
+    problems = [*_normalisation_problems(model), *_layer_problems(model)]
     if overrides(task, "train"):
         problems.append(
             "Task.train is overridden, so gradients would not be clipped. Remove it; "
@@ -90,19 +100,55 @@ def require_persons(task: Task, job: Job) -> None:
         )
 
 
+def _normalisation_problems(model: nn.Module) -> Iterator[str]:
+    """Yield one problem for all the layers that are refused for the same reason."""
+    training: dict[str, Norm] = {}
+    bare: dict[str, Norm] = {}
+    instance: dict[str, Norm] = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, FixedStatistics):
+            continue
+        what = _described(name, layer)
+        if isinstance(layer, Norm) and isinstance(layer, LazyModuleMixin):
+            yield f"{what} is a lazy layer. Give it its sizes, or run the model once in Task.model."
+        elif isinstance(layer, _BatchNorm):
+            (training if has_statistics(layer) else bare)[what] = layer
+        elif isinstance(layer, _InstanceNorm) and layer.track_running_stats:
+            instance[what] = layer
+    if training:
+        yield (
+            f"{count_of(len(training), 'BatchNorm layer')} in training mode would mix the examples "
+            f"of a batch: {listing([*training], 3)}. {_KEEP_STATISTICS} To train from scratch, "
+            f"{_group_norm_remedy(training)}"
+        )
+    if bare:
+        yield (
+            f"{count_of(len(bare), 'BatchNorm layer')} without running statistics in the state "
+            f"dict would mix the examples of a batch: {listing([*bare], 3)}. Use pretrained ones, "
+            f"with track_running_stats=True and in eval mode, or {_group_norm_remedy(bare)}"
+        )
+    if instance:
+        yield (
+            f"{count_of(len(instance), 'InstanceNorm layer')} would keep statistics of the data: "
+            f"{listing([*instance], 3)}. {_KEEP_STATISTICS} To train from scratch, use "
+            "track_running_stats=False."
+        )
+
+
+def _group_norm_remedy(layers: dict[str, Norm]) -> str:
+    channels = next(iter(layers.values())).num_features
+    groups = max((g for g in range(2, 33) if channels % g == 0 and channels > g), default=1)
+    return f"replace each with GroupNorm, such as nn.GroupNorm({groups}, {channels}) for the first."
+
+
+def _described(name: str, layer: nn.Module) -> str:
+    return f"{name or 'The model'} ({type(layer).__name__})"
+
+
 def _layer_problems(model: nn.Module) -> Iterator[str]:
     for name, layer in model.named_modules():
-        what = f"{name or 'The model'} ({type(layer).__name__})"
-        if isinstance(layer, _BatchNorm):
-            channels = layer.num_features
-            groups = max((g for g in range(2, 33) if channels % g == 0 and channels > g), default=1)
-            yield (
-                f"{what} mixes the examples of a batch. "
-                f"Replace it with nn.GroupNorm({groups}, {channels})."
-            )
-        elif isinstance(layer, _InstanceNorm) and layer.track_running_stats:
-            yield f"{what} keeps statistics of the data. Give it track_running_stats=False."
-        elif isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+        what = _described(name, layer)
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
             yield f"{what} rewrites the rows that the data look up. Give it max_norm=None."
         elif isinstance(layer, _MaxPoolNd) and may_miss_the_input(layer.padding, layer.dilation):
             yield f"{what} can reach into the next example. Pad before it, and give it padding=0."

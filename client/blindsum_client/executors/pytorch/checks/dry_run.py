@@ -13,7 +13,9 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from blindsum_client.executors.pytorch.checks.synthetic import Uncollated
 from blindsum_client.executors.pytorch.model.batches import to_device
+from blindsum_client.executors.pytorch.model.collation import Collation
 from blindsum_client.executors.pytorch.model.constraints import spectral_norms
 from blindsum_client.executors.pytorch.model.generators import TaskGenerators
 from blindsum_client.executors.pytorch.model.scratch import ScratchModel
@@ -84,6 +86,7 @@ class DryRun:
     def __init__(self, task: Task, model: nn.Module, device: torch.device) -> None:
         self.task = task
         self.model = model
+        self.collation = Collation(task)
         self._device = device
         self.watching = _RecordingMode()
         self._own = TaskGenerators(task, model)
@@ -133,6 +136,8 @@ class DryRun:
             if layer in self._spectral_layers or isinstance(layer, _RANDOM_IN_TRAINING):
                 layer.training = False
         with self._seeded(seed) as marks, self.watching:
+            if isinstance(batch, Uncollated):
+                batch = self.collation(batch)
             result = method(self.model, to_device(batch, self._device))
         return result, None if marks[0] == marks[1] else marks[1]
 

@@ -10,7 +10,8 @@ from torch import nn
 
 from blindsum_client.executors.failures import TASK_ERRORS
 from blindsum_client.executors.pytorch.checks.dry_run import DryRun
-from blindsum_client.executors.pytorch.checks.synthetic import ExamplePool
+from blindsum_client.executors.pytorch.checks.synthetic import Pool
+from blindsum_client.executors.pytorch.model.scratch import is_helper
 
 _TORCHS_OWN = set(vars(nn.Module()))
 _DEPTH, _MOST_ITEMS = 3, 64
@@ -19,7 +20,7 @@ _TASK = "The task"
 _Place = tuple[str, str, bool]
 
 
-def find_layer_state(dry: DryRun, pool: ExamplePool) -> dict[str, list[str]]:
+def find_layer_state(dry: DryRun, pool: Pool) -> dict[str, list[str]]:
     """Return, by layer, the names of the state that training writes and that matters later.
 
     Such state is a tensor of the state dict, an attribute that goes on changing, or anything that
@@ -69,7 +70,7 @@ def _state(dry: DryRun) -> dict[_Place, Hashable]:
     inside = set(layers.values())
     for name, value in vars(dry.task).items():
         if not isinstance(value, nn.Module):
-            state[_TASK, name, False] = _fingerprint(value)
+            state[_TASK, name, False] = _fingerprint(vars(value) if is_helper(value) else value)
             continue
         layers |= {  # A loss may be a module of its own.
             path: layer

@@ -14,7 +14,7 @@ from torch import nn
 
 from blindsum_client.executors.failures import TASK_ERRORS
 from blindsum_client.executors.pytorch.checks.dry_run import DryRun
-from blindsum_client.executors.pytorch.checks.synthetic import ExamplePool
+from blindsum_client.executors.pytorch.checks.synthetic import ItemPool, Pool
 
 # A generator that the code creates as it runs cannot be seeded, so a finding must repeat exactly.
 _REPEATS = 6
@@ -31,7 +31,7 @@ class CheckedFunction:
     training: bool
 
 
-def runs(dry: DryRun, subject: CheckedFunction, pool: ExamplePool) -> bool:
+def runs(dry: DryRun, subject: CheckedFunction, pool: Pool) -> bool:
     """Return whether the subject runs on a batch from the pool, and gives any finite value."""
     try:
         values, _ = _values(dry, subject, pool, list(range(len(pool) // 2)), False)
@@ -40,9 +40,7 @@ def runs(dry: DryRun, subject: CheckedFunction, pool: ExamplePool) -> bool:
     return bool(values.isfinite().any())
 
 
-def mixes(
-    dry: DryRun, subject: CheckedFunction, pool: ExamplePool, flipped: bool, confirm: bool
-) -> bool:
+def mixes(dry: DryRun, subject: CheckedFunction, pool: Pool, flipped: bool, confirm: bool) -> bool:
     """Return whether an example's value depends on the other examples of its batch.
 
     The answer is also False if the code fails on these examples, or they cannot settle the
@@ -59,12 +57,15 @@ def mixes(
         values, marks = zip(*map(tried, batches), strict=True)
         if len(set(marks)) > 1:  # One half has shifted the other's random draws.
             return False
+        totals = [found.nansum().reshape(1) for found in values]
         if not _halves_interact(dry, quarter, *values):
             if marks[0] is not None or len(values[0]) == 1:
                 return False
             batches, values = [a + b, a], (values[0], tried(a)[0])
             if not _depends_on_size(*values):
                 return False
+        elif isinstance(pool, ItemPool) and not _halves_interact(dry, quarter, *totals):
+            return False  # `Task.collate` has only sorted the examples.
         return all(
             torch.equal(tried(places)[0].nan_to_num(), found.nan_to_num())
             for _ in range(_REPEATS if confirm else 0)
@@ -75,7 +76,7 @@ def mixes(
 
 
 def _values(
-    dry: DryRun, subject: CheckedFunction, pool: ExamplePool, places: list[int], flipped: bool
+    dry: DryRun, subject: CheckedFunction, pool: Pool, places: list[int], flipped: bool
 ) -> tuple[torch.Tensor, Hashable]:
     batch = pool.batch(places)
     found, mark = dry.on_copy(lambda: dry.call(subject.method, batch, subject.training), flipped)

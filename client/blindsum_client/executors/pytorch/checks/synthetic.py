@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 from blindsum_client.executors.pytorch.model.batches import map_columns
 from blindsum_common.arrays import Array
@@ -51,6 +53,50 @@ class ExamplePool:
             return [column[place] for place in chosen]
 
         return map_columns(self.single, take)
+
+
+class Uncollated(list[Any]):
+    """Examples as a dataset gives them, of which a batch has still to be made."""
+
+
+@dataclass(frozen=True)
+class ItemPool:
+    """A few examples as a dataset gives them, for a task whose batches are not made of columns."""
+
+    items: Sequence[Any]
+
+    @classmethod
+    def like(cls, item: Any) -> Self:
+        """Return a pool of copies of an example, with made-up floating-point values.
+
+        All else is kept, since `Task.collate` may rely on valid lengths and indices.
+        """
+        random = np.random.default_rng(0)
+
+        def redrawn(level: float, value: Any) -> Any:
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                return torch.tensor(level * random.uniform(0.1, 1, value.shape)).to(value.dtype)
+            if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+                return np.asarray(level * random.uniform(0.1, 1, value.shape), value.dtype)
+            return value
+
+        return cls([tree_map(partial(redrawn, level), item) for (level,) in _levels(random)])
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def batch(self, places: Iterable[int]) -> Uncollated:
+        """Return the examples at these positions, with fresh containers and tensors."""
+        return Uncollated(tree_map(_copied, self.items[place]) for place in places)
+
+
+Pool: TypeAlias = ExamplePool | ItemPool
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def plain_pools(single: Any) -> Iterator[ExamplePool]:

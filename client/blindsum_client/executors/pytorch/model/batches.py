@@ -1,9 +1,12 @@
-"""The structure of a batch: tensors inside tuples, lists and mappings."""
+"""The structure of a batch: tensors inside tuples, lists and mappings, or any other objects."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 
 from blindsum_common.errors import InputError
@@ -24,19 +27,28 @@ def map_columns(batch: Any, function: Callable[[Any], Any]) -> Any:
 
     A column has an entry for each example: it is a tensor, or a sequence of strings.
     """
-    if isinstance(batch, torch.Tensor):
+    return _map(batch, _is_column, function)
+
+
+def _is_column(part: Any) -> bool:
+    if isinstance(part, list | tuple):
+        return bool(part) and isinstance(part[0], str | bytes)
+    return isinstance(part, torch.Tensor)
+
+
+def _map(batch: Any, wanted: Callable[[Any], bool], function: Callable[[Any], Any]) -> Any:
+    """Return the batch with `function` applied to its outermost parts that are `wanted`."""
+    if wanted(batch):
         return function(batch)
     if isinstance(batch, Mapping):
-        mapped = {key: map_columns(value, function) for key, value in batch.items()}
+        mapped = {key: _map(value, wanted, function) for key, value in batch.items()}
         if not isinstance(batch, MutableMapping):
             return mapped
         same_type = copy.copy(batch)
         same_type.update(mapped)
         return same_type
     if isinstance(batch, list | tuple):
-        if batch and isinstance(batch[0], str | bytes):
-            return function(batch)
-        items = [map_columns(item, function) for item in batch]
+        items = [_map(item, wanted, function) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     return batch
 
@@ -49,7 +61,28 @@ def count_elements(batch: Any) -> int:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    return batch if device.type == "cpu" else map_tensors(batch, lambda tensor: tensor.to(device))
+    """Move a batch's tensors, and those of its objects that have a `to` method, to the device."""
+    if device.type == "cpu":
+        return batch
+    return _map(batch, lambda part: callable(getattr(part, "to", None)), lambda it: it.to(device))
+
+
+def is_stackable(batch: Any) -> bool:
+    """Return whether a batch is only tensors in plain containers, so that `form` tells all else."""
+    if type(batch) in (dict, OrderedDict, defaultdict):
+        return all(map(is_stackable, batch.values()))
+    if type(batch) in (list, tuple) or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
+        return all(map(is_stackable, batch))
+    return isinstance(batch, torch.Tensor)
+
+
+def stack(batches: Sequence[Any]) -> Any:
+    """Join stackable batches of one form along a new first dimension."""
+    tensors: list[list[torch.Tensor]] = [[] for _ in batches]
+    for batch, found in zip(batches, tensors, strict=True):
+        map_columns(batch, found.append)
+    alike = zip(*tensors, strict=True)
+    return map_tensors(batches[0], lambda _: torch.stack(next(alike)))
 
 
 def form(batch: Any) -> Hashable:
@@ -78,15 +111,41 @@ def per_example(values: Any, count: int, what: str) -> torch.Tensor:
     return tensor.reshape(count)
 
 
-def contents(batch: Any) -> Iterator[bytes]:
-    """Yield the bytes of each value in a batch, by which two batches can be compared."""
+def contents(batch: Any, within: tuple[Any, ...] = ()) -> Iterator[bytes]:
+    """Yield the bytes of each value in a batch, by which two processes can compare batches.
+
+    An object's values are those that pickle would save, since its `repr` may show none of them, or
+    its address. `within` holds what the batch is a part of, to which it may refer back.
+    """
+    parts: Sequence[Any] = ()
     if isinstance(batch, torch.Tensor):
         values = batch.detach().to_dense().cpu().flatten()
+        yield ascii((batch.shape, batch.dtype)).encode()
         yield (
             values.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
         )
-    elif isinstance(batch, Mapping | list | tuple):
-        for item in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from contents(item)
-    else:
+    elif isinstance(batch, np.ndarray):
+        parts = (
+            batch.shape,
+            batch.dtype.str,
+            batch.tolist() if batch.dtype.hasobject else batch.tobytes(),
+        )
+    elif isinstance(batch, bytes | bytearray):
+        yield bytes(batch)
+    elif batch is None or isinstance(batch, str | int | float | complex | np.generic):
         yield ascii(batch).encode()
+    elif isinstance(batch, type | FunctionType | BuiltinFunctionType):
+        yield batch.__qualname__.encode()
+    elif any(batch is outer for outer in within):
+        yield b"..."
+    elif isinstance(batch, set | frozenset):
+        parts = sorted(b"".join(contents(item, (*within, batch))) for item in batch)
+    elif isinstance(batch, Mapping):
+        parts = [*batch.items()]
+    elif isinstance(batch, list | tuple):
+        parts = batch
+    else:
+        saved = batch.__reduce_ex__(4)  # Its fourth and fifth entries are iterators, or None.
+        parts = [*saved[:3], *([*items] for items in saved[3:5] if items)]
+    for part in parts:
+        yield from contents(part, (*within, batch))

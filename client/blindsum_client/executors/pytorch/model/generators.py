@@ -110,14 +110,14 @@ def task_variables(root: object) -> list[tuple[object, str, object]]:
     found: dict[tuple[int, str], tuple[object, str, object]] = {}
     for item in _walk([root]):
         owners: list[Any] = []
-        if type(item) is FunctionType and _is_task_code(item.__module__):
+        if type(item) is FunctionType and is_task_code(item.__module__):
             names = list(_names(item.__code__))
             modules = [it for it in _globals_of(item) if isinstance(it, ModuleType)]
             owners = [
                 sys.modules[item.__module__],
-                *(m for m in modules if _is_task_code(m.__name__)),
+                *(m for m in modules if is_task_code(m.__name__)),
             ]
-        elif issubclass(type(item), type) and _is_task_code(item.__module__):
+        elif issubclass(type(item), type) and is_task_code(item.__module__):
             names = [] if issubclass(item, enum.Enum) else list(vars(item))
             owners = [item]
         for owner in owners:
@@ -225,7 +225,7 @@ def _held_by(item: Any) -> Iterable[object]:
     if kind is FunctionType:
         return [item.__closure__, item.__defaults__, item.__kwdefaults__, *_globals_of(item)]
     if issubclass(kind, type):  # MONAI's transforms share a generator that their class holds.
-        own = _is_task_code(item.__module__)
+        own = is_task_code(item.__module__)
         values = [] if _package(item) in sys.stdlib_module_names else vars(item).values()
         return [*item.__bases__, *(it for it in values if own or type(it) is not FunctionType)]
     package = _package(kind)
@@ -241,12 +241,12 @@ def _held_by(item: Any) -> Iterable[object]:
 
 def _globals_of(function: FunctionType) -> Iterator[object]:
     """Yield the globals that a task's function names, in its own module or another of the task."""
-    if not _is_task_code(function.__module__):
+    if not is_task_code(function.__module__):
         return
     names = list(_names(function.__code__))
     for name in names:
         yield (value := function.__globals__.get(name, sys.modules.get(name)))
-        if isinstance(value, ModuleType) and _is_task_code(value.__name__):
+        if isinstance(value, ModuleType) and is_task_code(value.__name__):
             yield from map(vars(value).get, names)
 
 
@@ -257,7 +257,8 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _is_task_code(module: object) -> bool:
+def is_task_code(module: object) -> bool:
+    """Return whether the module of this name is the task's own, and not an installed library."""
     if not isinstance(module, str) or module.partition(".")[0] in _OURS:
         return False
     file = getattr(sys.modules.get(module), "__file__", None)

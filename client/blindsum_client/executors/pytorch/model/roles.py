@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from blindsum_client.executors.pytorch.model.constraints import padding_rows, spectral_norms
+from blindsum_client.executors.pytorch.model.normalisation import fix_statistics
 from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.model.manifest import DType, Manifest, TensorInfo, TensorRole
@@ -15,12 +16,15 @@ from blindsum_common.tasks.api import Task
 from blindsum_common.text import nearest
 
 
-def build_model(task: Task) -> nn.Module:
+def build_model(task: Task, job: Job) -> nn.Module:
+    """Return the task's model, as this job runs it."""
     model: object = task.model()
     if not isinstance(model, nn.Module):
         raise InputError(
             f"Task.model returned {type(model).__name__}. Have it return a torch.nn.Module."
         )
+    if job.privacy.per_example:
+        fix_statistics(model)
     return model
 
 

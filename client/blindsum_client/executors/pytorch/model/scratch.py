@@ -1,7 +1,7 @@
 """Running a task's code on a model without leaving any change in the model or the task."""
 
 import contextlib
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -10,12 +10,14 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
+from blindsum_client.executors.pytorch.model.generators import is_task_code
 from blindsum_common.tasks.api import Task
 
 Measure: TypeAlias = Callable[[nn.Module, Any], torch.Tensor]
 
 # A task may hold its whole dataset, which is too much to copy for each call.
 _MOST_TASK_VALUES = 4096
+_CONTAINERS = list, dict, set, deque, defaultdict, OrderedDict, Counter
 
 
 class _Measured(nn.Module):
@@ -66,31 +68,54 @@ class ScratchModel:
             f"model.{name}": given[name] if name in given else self.copy(tensor)
             for name, tensor in own.items()
         }
-        with self._temporary_attributes():
+        with temporary_attributes(self._task, self._model):
             result: torch.Tensor = functional_call(self._measured, tensors, (batch,))
         return result
 
-    @contextlib.contextmanager
-    def _temporary_attributes(self) -> Iterator[None]:
-        """Give the task and each layer copies of their attributes, and restore them afterwards."""
-        task, held = self._task, vars(self._task)
-        roots = [self._model, *(value for value in held.values() if isinstance(value, nn.Module))]
-        saved = {id(layer): (layer, vars(layer)) for root in roots for layer in root.modules()}
-        inside = set(map(id, self._model.modules()))
-        try:
-            for key, (layer, attributes) in saved.items():
-                # `functional_call` replaces the model's own, and keeps tied ones tied.
-                replaced = ("_parameters", "_buffers") if key in inside else ()
-                layer.__dict__ = {
-                    name: dict(value) if name in replaced else _copy(value)
-                    for name, value in attributes.items()
-                }
-            task.__dict__ = {name: _copy_if_small(value) for name, value in held.items()}
-            yield
-        finally:
-            task.__dict__ = held
-            for layer, attributes in saved.values():
-                layer.__dict__ = attributes
+
+@contextlib.contextmanager
+def temporary_attributes(task: Task, model: nn.Module | None = None) -> Iterator[None]:
+    """Give the task, its helpers and each layer copies of their attributes, and restore them after.
+
+    The parameters and buffers of `model` are left for `functional_call` to replace, which keeps
+    tied ones tied.
+    """
+    inside = set(map(id, model.modules())) if model is not None else set()
+    held = [model, *vars(task).values()]
+    layers = [layer for root in held if isinstance(root, nn.Module) for layer in root.modules()]
+    saved = {id(it): (it, dict(vars(it))) for it in (task, *filter(is_helper, held), *layers)}
+    try:
+        for key, (owner, attributes) in saved.items():
+            replaced = ("_parameters", "_buffers") if key in inside else ()
+            copy = _copy if isinstance(owner, nn.Module) else _copy_if_small
+            copies = {
+                name: dict(value) if name in replaced else copy(value)
+                for name, value in attributes.items()
+            }
+            if not isinstance(owner, nn.Module):
+                copies = _class_containers(type(owner)) | copies
+            vars(owner).update(copies)
+        yield
+    finally:
+        for owner, attributes in saved.values():
+            vars(owner).clear()
+            vars(owner).update(attributes)
+
+
+def is_helper(value: Any) -> bool:
+    """Return whether a value is an object with attributes, of a class in the task's own code."""
+    has_attributes = type(getattr(value, "__dict__", None)) is dict
+    return has_attributes and is_task_code(type(value).__module__)
+
+
+def _class_containers(kind: type) -> dict[str, Any]:
+    """Return copies of the lists, dictionaries and sets that an object shares with its class."""
+    shared = {name: value for base in kind.__mro__[::-1] for name, value in vars(base).items()}
+    return {
+        name: _copy_if_small(value)
+        for name, value in shared.items()
+        if type(value) in _CONTAINERS and not name.startswith("__")
+    }
 
 
 def _copy_if_small(value: Any) -> Any:
@@ -98,7 +123,7 @@ def _copy_if_small(value: Any) -> Any:
         return value.clone() if value.numel() <= _MOST_TASK_VALUES else value
     if type(value) is np.ndarray:
         return value.copy() if value.size <= _MOST_TASK_VALUES else value
-    small = type(value) in (list, dict, set, deque) and len(value) <= _MOST_TASK_VALUES
+    small = type(value) in _CONTAINERS and len(value) <= _MOST_TASK_VALUES
     return value.copy() if small else value
 
 

@@ -1,22 +1,25 @@
 """Reading a dataset so that an example that cannot be read costs only itself."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from blindsum_client.executors.failures import TASK_ERRORS, Skipped, is_out_of_memory, trace_of
 from blindsum_client.executors.interface import WorkError
 from blindsum_client.executors.pytorch.checks.coverage import NEEDS_INDEXING
-from blindsum_client.executors.pytorch.model.batches import contents, form, to_device
+from blindsum_client.executors.pytorch.model.batches import contents, form, pick, to_device
+from blindsum_client.executors.pytorch.model.collation import Collation, is_object
 from blindsum_client.executors.pytorch.model.generators import TaskGenerators
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.training.loader import Loader
 from blindsum_common.arrays import Indices
 from blindsum_common.errors import InputError
+from blindsum_common.tasks.api import Task
 
 # Without privacy, a site refuses to go on when more of its examples than this cannot be read.
 MAX_UNREADABLE = 0.1
@@ -30,9 +33,9 @@ def require_indexing(dataset: object) -> None:
         raise InputError(NEEDS_INDEXING)
 
 
-def _at_once(dataset: Any) -> Callable[[Indices], Any] | None:
+def _at_once(dataset: Any, collation: Collation) -> Callable[[Indices], Any] | None:
     """A function that reads many examples at once, if that is known to equal reading each."""
-    if type(dataset) is not TensorDataset:
+    if type(dataset) is not TensorDataset or collation.is_custom:
         return None
     return lambda indices: [
         column.index_select(0, torch.as_tensor(indices, device=column.device))
@@ -43,7 +46,7 @@ def _at_once(dataset: Any) -> Callable[[Indices], Any] | None:
 @dataclass
 class _Read:
     indices: Indices
-    batches: list[tuple[int, Any]] = field(default_factory=list)
+    batches: list[tuple[list[int], Any]] = field(default_factory=list)  # With their indices.
     unreadable: list[int] = field(default_factory=list)
     trace: str = ""
 
@@ -54,10 +57,12 @@ class _Reader(Dataset[_Read]):
     With a seed for each batch, augmentation does not depend on which worker reads it, if any.
     """
 
-    def __init__(self, dataset: Any, private: bool) -> None:
+    def __init__(self, dataset: Any, collation: Collation, private: bool) -> None:
         self.dataset = dataset
+        self._collation = collation
         self._private = private
-        self.generators = TaskGenerators(dataset)
+        self.sources = dataset, collation
+        self.generators = TaskGenerators(*self.sources)
 
     def fetch(self, indices: list[int]) -> list[Any]:
         if several := getattr(self.dataset, "__getitems__", None):
@@ -69,30 +74,41 @@ class _Reader(Dataset[_Read]):
 
     def __getitem__(self, order: tuple[int, Indices]) -> _Read:
         seed, indices = order
-        if whole := _at_once(self.dataset):
-            return _Read(indices, [(len(indices), whole(indices))])
+        listed = indices.tolist()
+        if whole := _at_once(self.dataset, self._collation):
+            return _Read(indices, [(listed, whole(indices))])
         with seeded(seed, torch.device("cpu"), self.generators):
             try:
-                batch = default_collate(self.fetch(indices.tolist()))
-                return _Read(indices, [(len(indices), batch)])
+                return _Read(indices, [(listed, self._collation(self.fetch(listed)))])
             except TASK_ERRORS as error:
                 self._tolerate(error)
             return self._one_by_one(indices)
 
     def _one_by_one(self, indices: Indices) -> _Read:
-        """Examples of unequal shapes make a batch for each shape."""
-        read = _Read(indices)
-        groups: dict[Hashable, list[Any]] = {}
+        """Examples of unequal shapes make a batch for each shape, unless the task collates them."""
+        read, custom = _Read(indices), self._collation.is_custom
+        groups: dict[Hashable, list[tuple[int, Any]]] = {}
         for index in indices.tolist():
-            try:
+            with self._noting_failure(read, [index]):
                 (example,) = self.fetch([index])
-                groups.setdefault(form(default_collate([example])), []).append(example)
-            except TASK_ERRORS as error:
-                self._tolerate(error)
-                read.unreadable.append(index)
-                read.trace = read.trace or trace_of(error)
-        read.batches = [(len(group), default_collate(group)) for group in groups.values()]
+                shape = form(self._collation([example]))
+                groups.setdefault(None if custom else shape, []).append((index, example))
+        for group in groups.values():
+            members = [index for index, _ in group]
+            with self._noting_failure(read, members):
+                # A task's `collate` may have taken apart the examples that it was tried on.
+                examples = self.fetch(members) if custom else [example for _, example in group]
+                read.batches.append((members, self._collation(examples)))
         return read
+
+    @contextlib.contextmanager
+    def _noting_failure(self, read: _Read, indices: list[int]) -> Iterator[None]:
+        try:
+            yield
+        except TASK_ERRORS as error:
+            self._tolerate(error)
+            read.unreadable += indices
+            read.trace = read.trace or trace_of(error)
 
     def _tolerate(self, error: BaseException) -> None:
         if not self._private and is_out_of_memory(error):
@@ -106,10 +122,18 @@ def _values(read: _Read) -> object:
 class Examples:
     """A site's dataset, read in batches or one example at a time."""
 
-    def __init__(self, dataset: Any, device: torch.device, skipped: Skipped, private: bool) -> None:
-        self.whole = _at_once(dataset)
+    def __init__(
+        self,
+        dataset: Any,
+        device: torch.device,
+        skipped: Skipped,
+        private: bool,
+        task: Task | None = None,
+    ) -> None:
+        self.collation = Collation(task)
+        self.whole = _at_once(dataset, self.collation)
         self.dataset = dataset
-        self._reader = _Reader(dataset, private)
+        self._reader = _Reader(dataset, self.collation, private)
         self._loader = Loader(self._reader, _values)
         self.generators = self._reader.generators
         self._device = device
@@ -118,12 +142,28 @@ class Examples:
         self._unreadable: set[int] = set()
         self._trace = ""
 
+    def item(self, index: int) -> Any:
+        """An example as the dataset gives it."""
+        return self._reader.fetch([index])[0]
+
     def alone(self, index: int) -> Any:
         """A batch of one, on the CPU. Read with others, it might be padded or scaled to them."""
-        return default_collate(self._reader.fetch([index]))
+        return self.collation.alone(self.item(index))
+
+    def one_of(self, indices: list[int], batch: Any, place: int) -> Any:
+        """One example of the batch of these indices, as a batch of one on the device."""
+        if self.collation.is_custom or (isinstance(batch, list) and is_object(batch[0])):
+            return to_device(self.alone(indices[place]), self._device)
+        return pick(batch, place)
 
     def batches(self, plan: Iterable[Indices], workers: int = 0) -> Iterator[tuple[int, Any]]:
         """The size of each batch and the batch, on the device, without what cannot be read."""
+        return ((len(indices), batch) for indices, batch in self.indexed_batches(plan, workers))
+
+    def indexed_batches(
+        self, plan: Iterable[Indices], workers: int = 0
+    ) -> Iterator[tuple[list[int], Any]]:
+        """The same as `batches`, with the indices of each batch in place of its size."""
         first = int(np.random.randint(2**62, dtype=np.int64))
         for read in self._loader.read(enumerate(plan, first), workers):
             self._tried[read.indices] = True
@@ -133,8 +173,8 @@ class Examples:
                 cause = read.trace.rstrip().rpartition("\n")[2]
                 error = InputError(f"Example {read.unreadable[0]} cannot be read. {cause}")
                 self._skipped.add(error, len(read.unreadable))
-            for size, batch in read.batches:
-                yield size, to_device(batch, self._device)
+            for indices, batch in read.batches:
+                yield indices, to_device(batch, self._device)
 
     def require_readable(self) -> None:
         """Fail if too many examples were unreadable. One can tip that, so no private job asks."""

@@ -14,6 +14,7 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import cloudpickle
@@ -33,9 +34,9 @@ Read = TypeVar("Read", covariant=True)
 
 
 class Reader(Protocol[Read]):
-    """Reads a batch. What it reads depends only on the dataset and the order."""
+    """Reads a batch. What it reads depends only on its sources and the order."""
 
-    dataset: Any
+    sources: Any  # The dataset, and whatever collates its examples.
     generators: TaskGenerators
 
     def __getitem__(self, order: Order) -> Read: ...
@@ -57,7 +58,7 @@ class Loader(Generic[Read]):
             return map(self._reader.__getitem__, orders)
         self._reader.generators.groups()  # Once, rather than in every worker of every round.
         if multiprocessing.get_start_method() == "fork":
-            return _start(self._reader, orders, workers)
+            return self._start(self._reader, orders, workers)
         return self._read_from_copies(ahead[0], orders, workers)
 
     def _read_from_copies(
@@ -67,8 +68,8 @@ class Loader(Generic[Read]):
         expected = self._reader[first]
         orders, sent = itertools.tee(orders)
         try:
-            pickle.dumps(expected)  # A worker that cannot send its batch would never answer.
-            reads = _start(_Copy(self._reader), sent, workers)
+            pickle.dumps(expected)  # Workers are of no use if they cannot send their batches.
+            reads = self._start(_Copy(self._reader), sent, workers)
             self._require_same(next(reads), expected)
         except TASK_ERRORS as error:
             self._can_copy = False
@@ -84,22 +85,30 @@ class Loader(Generic[Read]):
         if self._values(found) != self._values(expected):
             raise BlindsumError("the copy reads other values")
 
+    def _start(self, reader: Any, orders: Iterator[Order], workers: int) -> Iterator[Read]:
+        """Start the workers. A read that one of them cannot send is done again in this process."""
+        orders, sent = itertools.tee(orders)
+        loader = DataLoader(
+            reader,
+            batch_size=None,
+            sampler=sent,
+            num_workers=workers,
+            collate_fn=_pickled,
+            worker_init_fn=_end_with_parent,
+            generator=torch.Generator(),  # Otherwise it would draw from the task's.
+        )
+        return (
+            pickle.loads(packed) if packed else self._reader[order]
+            for packed, order in zip(loader, orders, strict=True)
+        )
 
-def _start(reader: Any, orders: Iterator[Order], workers: int) -> Iterator[Any]:
-    loader = DataLoader(
-        reader,
-        batch_size=None,
-        sampler=orders,
-        num_workers=workers,
-        collate_fn=_as_it_is,
-        worker_init_fn=_end_with_parent,
-        generator=torch.Generator(),  # Otherwise it would draw from the task's.
-    )
-    return iter(loader)
 
-
-def _as_it_is(read: Any) -> Any:
-    return read
+def _pickled(read: Any) -> Any:
+    """Pickle a read as the worker's queue would. If the queue failed to, it would never answer."""
+    try:
+        return bytes(ForkingPickler.dumps(read))
+    except TASK_ERRORS:
+        return b""
 
 
 def _end_with_parent(_: int) -> None:
@@ -123,7 +132,7 @@ class _Copy:
     def __init__(self, reader: Reader[Any]) -> None:
         packed, module = io.BytesIO(), types.ModuleType("pickler")
         vars(module)["Pickler"] = _Pickler
-        contents = reader, reader.generators.layout(), task_variables(reader.dataset)
+        contents = reader, reader.generators.layout(), task_variables(reader.sources)
         # Unlike pickle alone, this writes a storage once for all the tensors that are views of it.
         torch.save(contents, packed, module, pickle.HIGHEST_PROTOCOL)
         self._packed = torch.frombuffer(packed.getbuffer(), dtype=torch.uint8).clone()

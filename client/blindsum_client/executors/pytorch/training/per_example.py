@@ -10,7 +10,6 @@ import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -19,14 +18,15 @@ import torch
 from torch.func import grad, vmap
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import default_collate
 
 from blindsum_client.executors.failures import TASK_ERRORS
 from blindsum_client.executors.pytorch.model.batches import (
     count_elements,
     form,
+    is_stackable,
     map_tensors,
     per_example,
+    stack,
     to_device,
 )
 from blindsum_client.executors.pytorch.model.generators import global_marks
@@ -136,29 +136,50 @@ class PerExampleGradients:
         """Yield each example's row. `seats` is a public bound on the number of examples."""
         drawn = draw_seats(len(indices), seats)
 
-        def alike(places: Indices, read: Callable[[Indices], Any]) -> Iterator[Piece]:
-            """Yield the rows of examples of one form. `read` makes a batch from their places."""
-            method = self._method(read(places[:1]))
+        def alike(
+            places: Indices, one: Callable[[int], Any], many: Callable[[Indices], Any]
+        ) -> Iterator[Piece]:
+            """Yield the rows of examples of one form.
+
+            From their places, `one` gives an example's batch of one, and `many` a stack of those.
+            """
+            method = self._method(one(places[0]))
             size = method.size(seats)
             for chosen, slots in fill_batches(drawn[places], size):
-                yield from self._compute(method, size, read(places[chosen]), places[chosen], slots)
+                at = places[chosen]
+                batch = many(at) if method.most_slots > 1 else one(at[0])
+                yield from self._compute(method, size, batch, at, slots)
+
+        def held_alike(singles: Mapping[int, Any]) -> Iterator[Piece]:
+            places = np.array([*singles])
+            return alike(places, singles.__getitem__, lambda at: stack([singles[it] for it in at]))
 
         if (whole := self._context.examples.whole) and len(indices):
-            yield from alike(np.arange(len(indices)), lambda places: whole(indices[places]))
+            yield from alike(
+                np.arange(len(indices)),
+                lambda place: whole(indices[[place]]),
+                lambda at: map_tensors(whole(indices[at]), lambda column: column.unsqueeze(1)),
+            )
             return
         groups: dict[Hashable, dict[int, Any]] = {}
         held = 0
         # In the order of the seats, those that are held together seldom want the same slot.
         for count, place in enumerate(np.argsort(drawn).tolist(), 1):
+            piece = None
             try:
                 single = self._context.examples.alone(int(indices[place]))
-                groups.setdefault(form(single), {})[place] = single
-                held += count_elements(single) + 1
+                if is_stackable(single):
+                    groups.setdefault(form(single), {})[place] = single
+                    held += count_elements(single) + 1
+                else:  # At once, since the next example may be read into the same memory.
+                    piece = Piece(np.array([place]), [self._alone(single)])
             except TASK_ERRORS as error:
-                yield self._failed(error, np.array([place]))
+                piece = self._failed(error, np.array([place]))
+            if piece:
+                yield piece
             if held > _READ_AHEAD_VALUES or count == len(indices):
                 for group in groups.values():
-                    yield from alike(np.array([*group]), partial(_stacked, group))
+                    yield from held_alike(group)
                 groups, held = {}, 0
 
     def _method(self, single: Any) -> _Method:
@@ -174,7 +195,7 @@ class PerExampleGradients:
                     # Also as it will really run, since a mode turns off some of torch's fast paths.
                     for mode in (_WithinEachExample(), contextlib.nullcontext()):
                         with mode:
-                            self._together(method, 1, blank, np.arange(1))
+                            self._together(method, 1, stack([blank]), np.arange(1))
                     if self._generator_states() == before:
                         self._methods[key] = method
         return self._methods[key]
@@ -239,12 +260,12 @@ class PerExampleGradients:
         taken = torch.from_numpy(slots).to(device)
 
         def seated(column: torch.Tensor) -> torch.Tensor:
-            """Each example as a batch of one, in its slot, among zeros.
+            """Each example's batch of one, in its slot, among zeros.
 
             One more slot is always empty: if zeros raise, they must do so for a full batch too.
             """
             filled = column.new_zeros((size + 1, *column.shape[1:]))
-            return filled.index_copy_(0, taken, column).unsqueeze(1)
+            return filled.index_copy_(0, taken, column)
 
         def tapped(given: dict[str, torch.Tensor], batch: Any) -> Any:
             with ghost.tapped(ghosts, given) as inputs:
@@ -283,13 +304,6 @@ class PerExampleGradients:
         self._context.skipped.add(error)
         nan = torch.tensor(math.nan, dtype=torch.float64, device=self._context.device)
         return Piece.of_rows(places, nan.expand(1, self.source.width))
-
-
-def _stacked(singles: Mapping[int, Any], places: Indices) -> Any:
-    """Join the batches of one that are at these places."""
-    if len(places) == 1:
-        return singles[places[0]]
-    return map_tensors(default_collate([singles[at] for at in places]), lambda column: column[:, 0])
 
 
 def _joined(parts: Sequence[torch.Tensor], count: int) -> Dense:

@@ -13,7 +13,12 @@ from blindsum_client.executors.failures import TASK_ERRORS, is_out_of_memory, su
 from blindsum_client.executors.interface import FailureKind, WorkError
 from blindsum_client.executors.pytorch.checks.behaviour import TaskChecker, needs_behaviour_checks
 from blindsum_client.executors.pytorch.checks.coverage import uncovered
-from blindsum_client.executors.pytorch.checks.synthetic import POOL_SIZE, ExamplePool
+from blindsum_client.executors.pytorch.checks.synthetic import (
+    POOL_SIZE,
+    ExamplePool,
+    ItemPool,
+    Pool,
+)
 from blindsum_client.executors.pytorch.model.batches import count_elements, form
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.training import per_example
@@ -81,7 +86,9 @@ def _by_form(context: TrainingContext, behaviour: TaskChecker, examples: Indices
     for index in voters:
         votes.append([])
         with contextlib.suppress(*TASK_ERRORS):
-            single = context.examples.alone(index)
+            if not behaviour.has_columns(item := context.examples.item(index)):
+                continue  # No made-up example is sure to be valid, and to hold no real value.
+            single = context.examples.collation.alone(item)
             if (key := form(single)) not in verdicts:
                 verdicts[key] = behaviour.of_form(single) or []
             votes[-1] = verdicts[key]
@@ -97,21 +104,38 @@ def _by_rows(context: TrainingContext, behaviour: TaskChecker, examples: Indices
 
     These show what made-up values do not, such as labels of -100 or missing targets.
     """
-    groups: dict[Hashable, list[Any]] = {}
+    groups: dict[tuple[bool, Hashable], list[Any]] = {}
     held = 0
     for index in examples[: _POOLS_OF_ROWS * POOL_SIZE].tolist():
         with contextlib.suppress(*TASK_ERRORS):
-            single = context.examples.alone(index)
-            groups.setdefault(form(single), []).append(single)
+            item = context.examples.item(index)
+            has_columns = behaviour.has_columns(item)
+            (copy,) = [item] if has_columns else ItemPool([item]).batch([0])
+            single = context.examples.collation.alone(copy)
+            # Examples of one form need no padding, which may differ by batch without harm.
+            groups.setdefault((has_columns, form(single)), []).append(
+                single if has_columns else item
+            )
             held += count_elements(single)
         if held > _MOST_VALUES and sum(map(len, groups.values())) >= _FEWEST_ROWS:
             break
-    alike: list[Any] = max(groups.values(), key=len, default=[])
-    parts = [alike[start : start + POOL_SIZE] for start in range(0, len(alike), POOL_SIZE)]
     with contextlib.suppress(*TASK_ERRORS):
-        if pools := [ExamplePool.of(part) for part in parts if len(part) >= _FEWEST_ROWS]:
+        (has_columns, _), alike = max(groups.items(), key=lambda it: len(it[1]))
+        if pools := _pools(alike, has_columns):
             return behaviour.of_rows(pools)
     return []
+
+
+def _pools(alike: list[Any], has_columns: bool) -> list[Pool]:
+    """Cut batches of one, or else a dataset's items, into pools."""
+    parts = [alike[start : start + POOL_SIZE] for start in range(0, len(alike), POOL_SIZE)]
+    parts = [part for part in parts if len(part) >= _FEWEST_ROWS]
+    if has_columns:
+        return [ExamplePool.of(part) for part in parts]
+    # Few examples of varying sizes are alike. Two are enough, and the values of one can be varied.
+    if not parts and len(alike) > 1:
+        parts = [alike + alike[::-1]]
+    return [*map(ItemPool, parts), ItemPool.like(alike[0])]
 
 
 def _failure(context: TrainingContext, examples: Indices) -> WorkError | None:

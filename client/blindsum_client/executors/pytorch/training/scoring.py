@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from blindsum_client.executors.failures import TASK_ERRORS
-from blindsum_client.executors.pytorch.model.batches import per_example, pick
+from blindsum_client.executors.pytorch.model.batches import per_example
 from blindsum_client.executors.pytorch.training.clipping import Piece, RowSource, clipped_sum
 from blindsum_client.executors.pytorch.training.context import TrainingContext
 from blindsum_client.executors.pytorch.training.per_example import PerExampleGradients
@@ -76,18 +76,20 @@ class Scorer:
     def _in_batches(self, indices: Indices) -> Iterator[dict[str, Floats]]:
         context = self._context
         plan = even_chunks(indices, context.chunk)
-        for size, batch in context.examples.batches(plan, context.job.training.loader_workers):
+        workers = context.job.training.loader_workers
+        for members, batch in context.examples.indexed_batches(plan, workers):
             try:
-                found = [self._values(context.model, batch, size)]
+                found = [self._values(context.model, batch, len(members))]
             except TASK_ERRORS:
-                found = list(self._one_by_one(batch, size))
+                found = list(self._one_by_one(members, batch))
             for values in found:
                 yield {name: value.cpu().numpy() for name, value in values.items()}
 
-    def _one_by_one(self, batch: Any, size: int) -> Iterator[dict[str, torch.Tensor]]:
+    def _one_by_one(self, indices: list[int], batch: Any) -> Iterator[dict[str, torch.Tensor]]:
         """Score each example alone, for a loss that averages or a batch that one example spoils."""
-        for place in range(size):
+        for place in range(len(indices)):
             try:
-                yield self._values(self._context.model, pick(batch, place), 1)
+                single = self._context.examples.one_of(indices, batch, place)
+                yield self._values(self._context.model, single, 1)
             except TASK_ERRORS as error:
                 self._context.tolerate(error, 1)
