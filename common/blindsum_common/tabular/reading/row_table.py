@@ -74,6 +74,7 @@ class RowTable(Table):
             elif others:
                 yield [[cells[at] for cells in others.values()] for at in positions]
         self.gaps += [above for above in self._empty_rows if above < self._count]
+        self.empty_at_end = self._empty_rows.count(self._count)
         for kind in sorted(self.oddities, key=self.first_lines.__getitem__):
             self.oddities[kind] = self.oddities.pop(kind)  # This puts the notes in file order.
         if self.last_rows:

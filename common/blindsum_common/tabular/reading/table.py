@@ -62,6 +62,7 @@ class Table(ABC):
         self.oddities: Counter[Oddity] = Counter()
         self.first_lines: dict[Oddity, int] = {}
         self.gaps: list[int] = []  # For each row that was left out, the data rows above it.
+        self.empty_at_end = 0  # The empty rows below the last one with anything in it.
         self.emptied: list[int] = []  # The data rows whose cells could not be placed.
         self.remarks: list[str] = []  # From the settling of its form.
         self._ends_with_totals = False
