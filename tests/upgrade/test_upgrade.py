@@ -15,6 +15,7 @@ import safetensors.numpy
 
 from blindsum.jobs.remote import CoordinatorClient
 from blindsum.jobs.results import write_results
+from blindsum.models.fitted import load_model
 from blindsum_client.folder import MemberFolder
 from blindsum_client.policy.pins import load_pins
 from blindsum_client.policy.trust import Trust
@@ -28,6 +29,7 @@ from blindsum_server.membership.registry import Registry
 from blindsum_server.storage.store import open_store
 from support.bookkeeping import command, lose, opened, shown
 from support.in_process import Federation
+from support.serving import serve
 from support.studies import write_table
 
 ARCHIVE = Path(__file__).absolute().with_name("53b5b1b.tar.xz")
@@ -192,6 +194,16 @@ def test_old_results_give_the_same_predictions():
     for before, after in zip(then, today, strict=True):
         for key, cell in before.items():
             assert after[key] == cell or float(after[key]) == pytest.approx(float(cell), abs=1e-5)
+
+
+def test_old_results_are_loaded_and_exported():
+    then, model = predictions(Path("predictions.csv")), load_model("results")
+    expected = np.array([[row[f"p_{it}"] for it in model.classes_] for row in then], float)
+    assert model.predict_proba("new.csv") == pytest.approx(expected, abs=1e-5)
+    command("export", "results", "--onnx", "model.onnx")
+    served = serve("model.onnx", predictions(Path("new.csv")))
+    in_job_order = np.array([[*row.values()][-2:] for row in then], float)
+    assert served["probabilities"] == pytest.approx(in_job_order, abs=1e-5)
 
 
 def test_an_interrupted_job_resumes_and_a_new_one_runs_on_what_is_left(old):

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from blindsum.cli import audit, client, deletion, job, leakage, local, server, study
+from blindsum.cli import audit, client, deletion, export, job, leakage, local, server, study
 from blindsum_common.errors import BlindsumError, InputError
 from blindsum_common.text import printable
 
@@ -22,6 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(local.app)
+app.command()(export.export)
 app.add_typer(leakage.app)
 app.command()(job.sites)
 job.app.command()(deletion.delete)

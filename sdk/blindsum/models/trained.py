@@ -54,7 +54,7 @@ def trained_model(reference: str, folder: Path, remote: Remote | None = None) ->
     Raises InputError unless it is the model of a table job that has ended.
     """
     with _results(reference, folder, remote) as results:
-        job, summary = _read_job(results)
+        job, summary = read_job(results)
         _require_model(reference, job, summary)
         model = read_model(results)
     return TrainedModel(job, summary, model.preprocessing, model.tensors)
@@ -66,7 +66,7 @@ def trained_job(reference: str, folder: Path, remote: Remote | None = None) -> t
         job = validate(Job, coordinator.evidence(reference).job, reference)
         summary = coordinator.status(reference)
     else:
-        job, summary = _read_job(folder / reference)
+        job, summary = read_job(folder / reference)
     _require_model(reference, job, summary)
     return job, summary
 
@@ -116,7 +116,7 @@ def _results(reference: str, folder: Path, remote: Remote | None) -> Iterator[Pa
                 Path(scratch, name).parent.mkdir(exist_ok=True)
                 with Path(scratch, name).open("ab") as file:
                     file.write(data)
-        _, fetched = _read_job(Path(scratch))
+        _, fetched = read_job(Path(scratch))
         if fetched.rounds != ended.rounds:
             raise InputError(
                 f"{reference}: {fetched.warnings[LOST_CHECKPOINT]}. To use that earlier model, "
@@ -125,7 +125,13 @@ def _results(reference: str, folder: Path, remote: Remote | None) -> Iterator[Pa
         yield Path(scratch)
 
 
-def _read_job(results: Path) -> tuple[Job, Summary]:
+def results_folder(model_file: Path) -> Path:
+    """The results folder that a model's file, such as `model/best.safetensors`, belongs to."""
+    return model_file.parent.resolve().parent
+
+
+def read_job(results: Path) -> tuple[Job, Summary]:
+    """The settings and the summary of the job that wrote a results folder."""
     try:
         summary = Summary.model_validate_json((results / SUMMARY_FILE).read_bytes())
         evidence = Evidence.model_validate_json((results / EVIDENCE_FILE).read_bytes())

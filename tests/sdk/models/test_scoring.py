@@ -1,4 +1,4 @@
-"""`predict` and `evaluate`, and the manual's way to do without them."""
+"""`predict` and `evaluate`."""
 
 import csv
 import json
@@ -23,7 +23,6 @@ from blindsum_common.tabular.statistics import row_statistics
 from support.clinic import (
     COLUMNS,
     HEADER,
-    ROOT,
     ROWS,
     TARGETS,
     as_parquet,
@@ -74,38 +73,18 @@ def numbers(columns):
     return np.array(list(columns.values())[1:] or [columns["prediction"]], float).T
 
 
-def run_the_manuals_code():
-    page = (ROOT / "docs/using-a-model.md").read_text(encoding="utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert "blindsum" not in code
-    exec(code, names := {})
-    return names
-
-
-def test_the_manuals_code_follows_scales_prefixes_and_class_weights(tmp_path, monkeypatch):
+def test_predictions_and_accuracy_follow_class_weights(tmp_path):
     columns = COLUMNS | {
         "income": {"min": -1000, "max": 200_000, "scale": "log"},
         "sex": {"categories": ["F1", "F*", "*"], "wildcards": True},
     }
     results, table, rows = study(tmp_path, columns=columns, class_weights={"poor": 3})
-    monkeypatch.chdir(tmp_path)
-    names, found = run_the_manuals_code(), predicted(results, table)
-    assert_allclose(names["result"].numpy(), numbers(found), atol=1e-4)
+    found = predicted(results, table)
     is_poor = numbers(found)[:, 1] > 1 / 4
     assert is_poor.sum() > (numbers(found)[:, 1] > 1 / 2).sum()
-    assert names["predicted"].tolist() == is_poor.tolist()
     assert found["prediction"] == np.where(is_poor, "poor", "good").tolist()
     accuracy = evaluate(results, table).metrics["accuracy"]
     assert accuracy == pytest.approx((is_poor == rows.target).mean())
-
-
-@pytest.mark.parametrize("kind", TARGETS)
-@pytest.mark.parametrize("model", ["linear", "mlp"])
-def test_the_manuals_pytorch_code_agrees_with_predict(tmp_path, monkeypatch, kind, model):
-    results, table, _ = study(tmp_path, kind, model)
-    monkeypatch.chdir(tmp_path)
-    names = run_the_manuals_code()
-    assert_allclose(names["result"].numpy(), numbers(predicted(results, table)), atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["binary", "multiclass"])

@@ -11,7 +11,11 @@ from blindsum_client.executors.failures import TASK_ERRORS, failing
 from blindsum_client.executors.interface import Prepared, Request, Setup, WorkError
 from blindsum_client.executors.local_steps import FOR_MEASURING, FOR_TRAINING, round_seed
 from blindsum_client.executors.pytorch.model.loading import TaskCode, running
-from blindsum_client.executors.pytorch.model.local_state import LocalStateStore, LocalTrainingState
+from blindsum_client.executors.pytorch.model.local_state import (
+    LocalStateStore,
+    LocalTrainingState,
+    Origin,
+)
 from blindsum_client.executors.pytorch.model.seeding import seeded
 from blindsum_client.executors.pytorch.opening import OpenedTask, open_site
 from blindsum_client.executors.pytorch.ranks.team import RankGroup, start_ranks
@@ -51,7 +55,7 @@ class TorchExecutor:
             self.manifest = Manifest.model_validate_json(setup.manifest)
         self.team: RankGroup | None = None
         self._queries = queries_of(self.job, self.manifest)
-        self._store = LocalStateStore(setup.state)
+        self._store = LocalStateStore(setup.state, Origin.of(setup.job, self.manifest))
         self._code: TaskCode | None = None
         self._distiller: Distiller | None = None
         self._inputs: dict[str, Array] = {}  # Those that are not tensors.

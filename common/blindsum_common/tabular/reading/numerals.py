@@ -22,7 +22,7 @@ _MAX_LENGTH = 400
 _LIMIT = r"(-?[0-9][0-9.,]*)"
 _AGE_UNIT = r"(?: ?(?:y|yrs?\.?|years?(?: old)?|months?|days?|jahren?|ans?|años?|anni|jaar))?"
 # A top or bottom code in words, such as "over 89" or "90 years and older".
-_WORDED_LIMIT = re.compile(
+WORDED_LIMIT = re.compile(
     r"(?:[<>]=?|=[<>]|[≤≥]|over|above|under|below|(?:more|less|greater|older|younger|fewer) than"
     r"|at (?:least|most)|up to|über|unter|ab|(?:plus|moins) de|m[aá]s de|menos de|oltre)"
     rf" ?{_LIMIT}{_AGE_UNIT}|{_LIMIT}{_AGE_UNIT} ?(?:\+|plus|歳?以[上下]|歳?未満"
@@ -66,7 +66,7 @@ def read_number(text: str, decimal: Mark = ".") -> Number | None:
     bracketed = text.startswith("(") and text.endswith(")")
     parts = _FORMATTED.fullmatch(text[1:-1].strip() if bracketed else text)
     if parts is None:
-        worded = _WORDED_LIMIT.fullmatch(text)
+        worded = WORDED_LIMIT.fullmatch(text)
         limit = read_number(worded[1] or worded[2], decimal) if worded else None
         return limit._replace(censored=True) if limit else None
     minuses = parts.group("sign", "inner", "suffix").count("-")

@@ -9,8 +9,10 @@ from typing import Any, Self
 import safetensors
 import safetensors.torch
 import torch
+from pydantic import BaseModel
 
 from blindsum_common.errors import InputError
+from blindsum_common.model.manifest import Manifest
 from blindsum_common.storage.files import private_folder, replacing
 
 _FORMAT = "1"
@@ -62,15 +64,34 @@ def _copy(value: Any) -> Any:
     )
 
 
+class Origin(BaseModel):
+    """What a saved round says of its job, so that it can be exported after the job has ended."""
+
+    job: dict[str, Any]
+    tied: dict[str, tuple[str, ...]]  # Each local tensor's other names in the state dict.
+
+    @classmethod
+    def of(cls, job: str | bytes, manifest: Manifest) -> Self:
+        return cls(job=json.loads(job), tied={it.name: it.tied for it in manifest.of("local")})
+
+
 class LocalStateStore:
     """Stores a safetensors file for each of the last few rounds whose update was released."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, origin: Origin | None = None) -> None:
+        """`origin` is saved with each round."""
         self._folder = folder
+        self._origin = origin
+
+    def origin(self, round: int) -> Origin | None:
+        """Load the origin of a saved round. The first release saved none."""
+        with safetensors.safe_open(self._path(round), "pt") as file:
+            text = (file.metadata() or {}).get("origin")
+        return None if text is None else Origin.model_validate_json(text)
 
     def newest(self, up_to: int) -> LocalTrainingState | None:
         """Load the state of the latest saved round that is not after `up_to`, if there is one."""
-        rounds = [round for round in self._rounds() if round <= up_to]
+        rounds = [round for round in self.rounds() if round <= up_to]
         if not rounds:
             return None
         path = self._path(rounds[-1])
@@ -98,13 +119,16 @@ class LocalStateStore:
         private_folder(self._folder)
         with replacing(self._path(round)) as temporary:
             metadata = {"format": _FORMAT, "optimizer": json.dumps(plain)}
+            if self._origin:
+                metadata["origin"] = self._origin.model_dump_json()
             safetensors.torch.save_file(kept.tensors(), temporary, metadata)
         # Any later round dates from before the coordinator rolled back to this one.
-        wanted = [each for each in self._rounds() if each <= round][-_ROUNDS_KEPT:]
-        for each in set(self._rounds()) - set(wanted):
+        wanted = [each for each in self.rounds() if each <= round][-_ROUNDS_KEPT:]
+        for each in set(self.rounds()) - set(wanted):
             self._path(each).unlink()
 
-    def _rounds(self) -> list[int]:
+    def rounds(self) -> list[int]:
+        """Return the saved rounds, in order."""
         files = self._folder.glob("kept-*.safetensors")
         return sorted(int(file.stem.removeprefix("kept-")) for file in files)
 
