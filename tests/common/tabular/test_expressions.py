@@ -261,3 +261,11 @@ def test_a_job_without_expressions_is_stored_as_before_and_needs_no_parser():
         "assert 'data' not in default_job().model_dump() and 'sqlglot' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_wildcards_on_a_derived_column_are_refused_since_they_would_match_nothing():
+    task = {"target": "y", "classes": ["a", "b"]}
+    task["columns"] = {"group": {"categories": ["E11*", "I10"], "wildcards": True}}
+    job = {"name": "n", "dataset": "d", "task": task, "data": {"derive": {"group": "code"}}}
+    with pytest.raises(InputError, match="cannot have wildcards"):
+        validate(Job, job, "job.toml")

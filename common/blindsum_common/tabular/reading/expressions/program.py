@@ -79,6 +79,12 @@ class Program:
             derived[cell_key(name)] = expression
         where = None if data.where is None else _parse("data.where", data.where)
         program = cls(derived, where, {cell_key(k): it for k, it in schema.described.items()})
+        for key, expression in derived.items():
+            if key in program.described and program.described[key].wildcards:
+                raise ExpressionError(
+                    f"{expression.key}: a derived column cannot have wildcards. Group its codes in "
+                    "the expression, as in CASE WHEN code LIKE 'E11%' THEN 'diabetes' END"
+                )
         if sum(len(it.steps) for it in program.expressions) > MAX_STEPS:
             raise ExpressionError(
                 f"[data] is over the limit of {MAX_STEPS:,} operations. Use IN for lists"
