@@ -116,5 +116,6 @@ def test_a_real_job_is_watched_scraped_audited_and_reported(tmp_path):
     assert "simulation" not in annex
     head = ("--head", tmp_path / "out/evidence.json")
     assert "agree with the head" in blindsum("audit", "verify", federation.server, *head).stdout
-    shown = blindsum("audit", "show", federation.server, "--job", job_id).stdout.splitlines()
-    assert [json.loads(it)["event"] for it in shown] == ["job", *["round"] * 4, "end", "download"]
+    shown = blindsum("audit", "show", federation.server, "--job", job_id, "--json").stdout
+    events = [json.loads(it)["event"] for it in shown.splitlines()]
+    assert events == ["job", *["round"] * 4, "end", "download"]

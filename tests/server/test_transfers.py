@@ -70,7 +70,7 @@ def finished(federation):
 
 
 def events(federation, job_id, member=None):
-    shown = command("audit", "show", federation.server, "--job", job_id).splitlines()
+    shown = command("audit", "show", federation.server, "--job", job_id, "--json").splitlines()
     return [it["event"] for it in map(json.loads, shown) if member in (None, it.get("member"))]
 
 

@@ -107,8 +107,11 @@ class Site:
 
     def _hello(self) -> Hello:
         open_jobs = {*self._jobs}.union(*(b.open_jobs for b in self._context.ledger.budgets()))
+        # The coordinator answers with the end of each of these that it no longer runs.
+        asking = {request.job_id for request in self._context.approvals.requests()}
+        job_ids = [*open_jobs, *(asking - open_jobs)]
         session = b"" if self._context.link.closed else self._session
-        return Hello(protocol_version=PROTOCOL_VERSION, session=session, open_jobs=open_jobs)
+        return Hello(protocol_version=PROTOCOL_VERSION, session=session, open_jobs=job_ids)
 
     async def _outgoing(
         self, hello: Hello, welcomed: asyncio.Future[int]
@@ -154,6 +157,7 @@ class Site:
             if frame.job_id in self._jobs:
                 self._context.log.info("the job is over", job=frame.job_id)
             await self._stop(frame.job_id)
+            self._context.approvals.clear(frame.job_id)
             self._close_job(frame.job_id)
         elif (job := self._jobs.get(frame.job_id)) and (handler := job[0].handler):
             if body == "input" and isinstance(handler, RoundHandler):
@@ -185,6 +189,7 @@ class Site:
     async def _run_job(self, site_job: SiteJob) -> None:
         await site_job.run()
         self._jobs.pop(site_job.study.id, None)
+        self._context.approvals.clear(site_job.study.id)
         # If the disk is full, the account is closed when the coordinator next ends the job.
         with contextlib.suppress(StorageError):
             self._close_job(site_job.study.id)

@@ -12,25 +12,25 @@ from pathlib import Path
 
 from blindsum_client.context import SiteContext
 from blindsum_client.daemon import admission
+from blindsum_client.daemon.consent import Consent
 from blindsum_client.daemon.data_source import DataSource, UnsettledError
 from blindsum_client.daemon.round_handler import RoundHandler
 from blindsum_client.datasets.registration import require_columns
 from blindsum_client.executors.interface import DATA_FAILURES, Failure, Prepared, Setup, WorkError
 from blindsum_client.folder import SNAPSHOT
-from blindsum_client.policy.rules import Policy, RefusalError, load_policy
+from blindsum_client.policy.rules import Policy, RefusalError
 from blindsum_client.privacy.gate import Gate
-from blindsum_client.privacy.ledger import Account, BudgetError, Dataset
+from blindsum_client.privacy.ledger import Account, Dataset
 from blindsum_client.reasons import NO_ROOM, report_failure
 from blindsum_client.vertical.handler import PartyHandler
 from blindsum_client.vertical.split_learning import PartyContext
 from blindsum_client.worker.liveness import WorkerStoppedError
 from blindsum_client.worker.supervisor import Supervisor, Worker
-from blindsum_common.errors import InputError, StorageError
+from blindsum_common.errors import StorageError
 from blindsum_common.hashing import digest
 from blindsum_common.job.study import Study
 from blindsum_common.storage.files import private_folder
 from blindsum_common.tasks.bundle import write_bundle
-from blindsum_common.text import listing
 from blindsum_common.v1 import site_pb2
 from blindsum_common.v1.site_pb2 import ConnectRequest, SiteStatus
 from blindsum_common.v1.sum_pb2 import Reason
@@ -52,6 +52,7 @@ class SiteJob:
         self.handler: RoundHandler | PartyHandler | None = None
         self._context = context
         self._log = context.log.bind(job=study.id)
+        self._consent = Consent(context, study, self._report, self._log)
         self._status: SiteStatus | None = None
         self._worker: Supervisor | None = None
         self._units: int | None = None
@@ -119,7 +120,7 @@ class SiteJob:
             raise
         self._pause_cause = ""
         while not (await asyncio.wait([self._interruption], timeout=POLL_SECONDS))[0]:
-            self._require_consent()
+            self._consent.require()
             if isinstance(self.handler, RoundHandler):
                 self.handler.review()
         return self._interruption.result()
@@ -163,7 +164,7 @@ class SiteJob:
         while waited < _RETRY_SECONDS:
             await asyncio.sleep(poll)
             waited, poll = waited + poll, min(1.25 * poll, _LONGEST_POLL_SECONDS)
-            self._require_consent()
+            self._consent.require()
             if self._dataset() != dataset or await source.has_changed():
                 return
 
@@ -229,7 +230,7 @@ class SiteJob:
     async def _accept(self) -> None:
         context, study, job = self._context, self.study, self.study.job
         terms = await asyncio.to_thread(admission.Terms.of, job)
-        while not (admitted := self._admit(terms)):
+        while not (admitted := self._consent.admit(terms)):
             await asyncio.sleep(POLL_SECONDS)
         policy, dataset, account = admitted
         if not self._pause_cause:
@@ -259,63 +260,6 @@ class SiteJob:
         cost = f"epsilon {account.epsilon:.4g} reserved" if account.protects else "no guarantee"
         self._log.info(f'accepted "{job.name}" on dataset "{job.dataset}": {cost}')
         self.repeat_status()
-
-    def _admit(self, terms: admission.Terms) -> tuple[Policy, Dataset, Account] | None:
-        """Reserve the job's cost, or return None if the site's administrator may yet allow that."""
-        context, study = self._context, self.study
-        self._require_consent()
-        if study.job.vertical and context.identity.name not in study.job.vertical.parties:
-            raise RefusalError("parties", "this site is not a party to the job")
-        budget = context.ledger.budget(study.job.dataset)
-        if budget is None or budget.dataset.path is None:
-            self._report(SiteStatus(decision=site_pb2.DECISION_NO_DATASET))
-            return None
-        try:
-            policy = load_policy(context.folder.policy)
-        except (InputError, OSError) as error:
-            self._log.error(str(error))
-            raise RefusalError("policy", "this site's policy file cannot be read") from None
-        account = context.ledger.account(study.id)
-        try:
-            admission.check(study, context.identity.name, terms, policy, budget, account)
-            partners = [*study.job.vertical.parties] if study.job.vertical else []
-            if partners and (strangers := context.trust.unconfirmed(partners)):
-                self._await_confirmation(strangers)
-                return None
-            wanted = admission.approval_needed(study, policy)
-            if wanted and not context.approvals.is_approved(wanted):
-                self._ask(wanted)
-                return None
-            if account is None:
-                account = admission.new_account(study, terms, budget)
-                account = context.ledger.reserve(account, terms.calibration, budget.dataset.unit)
-                context.post_ledger()
-        except BudgetError as error:
-            shown = policy.show_datasets and policy.show_budgets
-            raise (error if shown else RefusalError(error.rule, error.discreet)) from None
-        return policy, budget.dataset, account
-
-    def _require_consent(self) -> None:
-        if (self._context.folder.withdrawn / self.study.id).exists():
-            raise RefusalError("withdrawn", "the site's administrator withdrew it from the job")
-
-    def _ask(self, wanted: str) -> None:
-        self._context.approvals.ask(wanted, self.study)
-        reason = Reason(rule="approval", detail=f"waits for approval of {wanted}")
-        if self._report(SiteStatus(decision=site_pb2.DECISION_PENDING, reason=reason)):
-            self._log.info(
-                f'"{self.study.job.name}" waits for approval. Read it with '
-                f"`blindsum client approve {self._context.folder.path} {wanted} --show`"
-            )
-
-    def _await_confirmation(self, partners: list[str]) -> None:
-        names = listing(partners, 5)
-        reason = Reason(rule="trust", detail=f"has not confirmed {names}")
-        if self._report(SiteStatus(decision=site_pb2.DECISION_PENDING, reason=reason)):
-            self._log.warning(
-                f'"{self.study.job.name}" is a vertical job, and waits until you have confirmed '
-                f"{names}. Start with `blindsum client trust {self._context.folder.path}`"
-            )
 
     def _verify(self, policy: Policy, prepared: Prepared) -> None:
         if prepared.broken and (

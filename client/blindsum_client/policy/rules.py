@@ -23,6 +23,8 @@ DEFAULT_POLICY = """\
 version = 1
 
 # No hidden sum may be opened with fewer sites than this in it. That goes for groups too.
+# Set 2 to join a study of two sites. Each can then subtract its own part from a total, so this site
+# adds the whole noise. In a job without differential privacy, the other sees its exact figures.
 min_sites = 3
 
 # A job must hold against the coordinator joined by at least this many sites.
@@ -176,6 +178,9 @@ class Policy(Section):
             return self._vertical_refusals(job.vertical, privacy.label_epsilon, site)
         unknown_persons = privacy.unit == "person" and unit != "person"
         regroups = job.aggregation.grouped or job.aggregation.max_roster < DEFAULT_ROSTER
+        for_two = "; for a study of two sites, its administrator sets {} in policy.toml"
+        if job.min_sites != 2:
+            for_two = ""
         rules = [
             (
                 "unit",
@@ -185,7 +190,8 @@ class Policy(Section):
             (
                 "allow_no_privacy",
                 not (protects(job, unit) or unknown_persons or self.allow_no_privacy),
-                f'the dataset needs privacy.unit = "{unit}", and the job has "{privacy.unit}"',
+                f'the dataset needs privacy.unit = "{unit}", and the job has "{privacy.unit}"'
+                + ("; or else allow_no_privacy = true in policy.toml" if for_two else ""),
             ),
             (
                 "allow_site_unit",
@@ -219,12 +225,14 @@ class Policy(Section):
             (
                 "min_sites",
                 job.min_sites < self.min_sites,
-                f"this site needs aggregation.min_sites of at least {self.min_sites}",
+                f"this site needs aggregation.min_sites of at least {self.min_sites}"
+                + for_two.format("min_sites = 2"),
             ),
             (
                 "min_colluders",
                 job.masked and privacy.colluders < self.min_colluders,
-                f"this site needs privacy.colluders of at least {self.min_colluders}",
+                f"this site needs privacy.colluders of at least {self.min_colluders}"
+                + (for_two.format("min_colluders = 1") if self.min_colluders > 1 else ""),
             ),
             (
                 "max_job_epsilon",

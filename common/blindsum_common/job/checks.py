@@ -119,5 +119,6 @@ def _sites_problem(job: JobSettings) -> str | None:
         return (
             f"sites names {len(job.sites)}, but a sum needs {job.min_sites} "
             "(aggregation.min_sites, and more than privacy.colluders). Name more sites"
+            f"{job.advice_for(len(job.sites))}"
         )
     return job.too_few_for_groups(len(job.sites))

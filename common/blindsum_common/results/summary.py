@@ -133,9 +133,12 @@ class NoiseSharing(BaseModel):
     trusting: list[str] = Field(default_factory=list)  # These have trust_coordinator = true.
     # The most noise in any such total, as a multiple of that with every site confirmed.
     extra_noise: float = 1.0
+    paired: list[str] = Field(default_factory=list)  # Those that were in a sum of only two sites.
 
     def lines(self) -> list[str]:
         lines = []
+        if self.paired:
+            lines.append(f"In sums of two sites: {listing(self.paired, 30)}. {pair_text(True)}")
         if self.unconfirmed:
             lines.append(unconfirmed_text(self.unconfirmed, self.extra_noise))
         if self.trusting:
@@ -144,6 +147,18 @@ class NoiseSharing(BaseModel):
                 "only if it invents no sites."
             )
         return lines
+
+
+def pair_text(private: bool) -> str:
+    """Explain what follows from a sum having only two sites, with or without DP."""
+    if private:
+        return (
+            "Each of two sites can subtract its own part from their total, so each adds the whole "
+            "noise."
+        )
+    return (
+        "Each of two sites can subtract its own part from their total, and see the other's exactly."
+    )
 
 
 def unconfirmed_text(sites: list[str], extra_noise: float) -> str:
@@ -247,7 +262,8 @@ class Summary(Scores):
     warnings: dict[str, str] = Field(default_factory=dict)  # Those that hold now, by kind.
     organisations: dict[str, Organisation] = Field(default_factory=dict)  # By site.
     site_protocol: int = 1  # The protocol version under which the job was submitted.
-    noise_sharing: NoiseSharing | None = None  # None until a total has had shared noise.
+    # None until a total has had shared noise, or the noise of only two sites.
+    noise_sharing: NoiseSharing | None = None
 
     @property
     def ended(self) -> bool:
@@ -278,6 +294,8 @@ class Summary(Scores):
         lines.append(f"Privacy: {self.privacy_text()}; protocol {self.protocol}")
         if self.noise_sharing:
             lines += self.noise_sharing.lines()
+        if len(self.sites) == 2 and self.epsilon is None and self.algorithm != VERTICAL:
+            lines.append(pair_text(False))
         if self.metrics:
             lines.append(f"{self._validation_heading()}: {self.scores_text()}")
         lines += self.withheld_lines()

@@ -55,7 +55,7 @@ def threshold(job: JobSettings, sites: int, *, all_or_nothing: bool = False) -> 
 
 def honest_sites(job: JobSettings, sites: int, *, all_or_nothing: bool = False) -> int:
     """How many of a roster's sites are counted on to make up one noise between them."""
-    if not job.shares_noise:
+    if not job.shares_noise_among(sites):
         return 1
     return threshold(job, sites, all_or_nothing=all_or_nothing) - job.privacy.colluders
 
@@ -182,7 +182,7 @@ def _declared(plan: Plan) -> int:
 
 def _share_noise(job: JobSettings, plan: Plan, unconfirmed: set[str]) -> None:
     """The fewest honest sites make up the whole noise, unless every site adds all of it."""
-    if job.shares_noise:
+    if job.shares_noise_among(len(plan.roster)):
         plan.unconfirmed.extend(keys.site for keys in plan.roster if keys.site in unconfirmed)
     shared = len(plan.unconfirmed) < len(plan.roster)
     honest = honest_sites(job, len(plan.roster), all_or_nothing=plan.all_or_nothing)

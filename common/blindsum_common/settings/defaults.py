@@ -23,10 +23,12 @@ def with_defaults(raw: dict[str, Any]) -> dict[str, Any]:
     training = _training_defaults(task, training, method) | training
     if fold(raw.get("assess")) == "only":
         training |= {"validation": 0, "patience": None}
-    aggregation = raw.get("aggregation")
+    aggregation, sites = raw.get("aggregation", {}), raw.get("sites")
     fewer_will_do = isinstance(aggregation, dict) and "min_sites" in aggregation
+    if isinstance(aggregation, dict) and isinstance(sites, list) and len(sites) == 2:
+        raw = raw | {"aggregation": {"min_sites": 2} | aggregation}
     return (
-        {"all_sites": bool(raw.get("sites")) and not fewer_will_do}
+        {"all_sites": bool(sites) and not fewer_will_do}
         | raw
         | {
             "training": training,

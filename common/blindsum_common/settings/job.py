@@ -1,6 +1,7 @@
 """The settings that all jobs have, and the interface by which each kind of task adds its own."""
 
 import math
+import unicodedata
 from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeAlias
 
 from pydantic import AfterValidator, Field, JsonValue
@@ -10,10 +11,11 @@ from blindsum_common.settings.columns import Schema
 from blindsum_common.settings.compression import Compression
 from blindsum_common.settings.data import NO_DATA, Data, data_of, with_data
 from blindsum_common.settings.privacy import Privacy
-from blindsum_common.settings.toml import AnyCase, Name, Section
+from blindsum_common.settings.toml import AnyCase, Name, Section, is_unset
 from blindsum_common.settings.training import Training
 
 LEAST_PRIVATE_TIMEOUT = 600.0
+MAX_PURPOSE = 1000
 
 # What computes at a site: NumPy on a table, torch on any dataset, or a party to split learning.
 ExecutorName: TypeAlias = Literal["tabular", "pytorch", "split"]
@@ -86,10 +88,21 @@ def _one_line(text: str) -> str:
     return text
 
 
+def _paragraph(text: str | None) -> str | None:
+    """Join the lines of a text. One that is blank counts as absent."""
+    joined = " ".join((text or "").split())
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in joined):
+        raise ValueError("use plain text, without control characters")
+    if len(joined) > MAX_PURPOSE:
+        raise ValueError(f"is over the limit of {MAX_PURPOSE:,} characters; shorten it")
+    return joined or None
+
+
 class JobSettings(Section):
     """A job file's keys, and the numbers that follow from them. `Job` reads and checks one."""
 
     name: Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_one_line)]
+    purpose: Annotated[str | None, AfterValidator(_paragraph)] = Field(None, exclude_if=is_unset)
     dataset: Name
     sites: list[Name] | None = Field(None, max_length=MAX_MEMBERS)
     all_sites: bool = False
@@ -172,9 +185,38 @@ class JobSettings(Section):
 
     @property
     def shares_noise(self) -> bool:
-        """Whether the sites of a sum add one noise between them, rather than one each."""
+        """Whether the sites of some sum may add one noise between them, rather than one each."""
+        return self.shares_noise_among(len(self.sites) if self.sites else MAX_MEMBERS)
+
+    def shares_noise_among(self, sites: int) -> bool:
+        """Whether a sum of this many sites shares its noise.
+
+        Two sites never do, since each can subtract its own part from the total.
+        """
         unopenable = self.aggregation.protocol in ("masking", "sharing")
-        return self.privacy.enabled and unopenable and self.privacy.noise_mode == "shared"
+        is_asked = self.privacy.enabled and self.privacy.noise_mode == "shared"
+        return is_asked and unopenable and sites > 2
+
+    @property
+    def allows_two_sites(self) -> bool:
+        """Whether a hidden sum may have only two sites in it."""
+        return self.masked and self.min_sites <= 2 and self.task.executor != "split"
+
+    def advice_for(self, sites: int) -> str:
+        """Return sentences on how two sites can run this job, to follow a refusal of so few.
+
+        The result is empty for any other number, and where no setting would help.
+        """
+        if sites != 2 or self.min_sites <= 2:
+            return ""
+        if self.aggregation.grouped or self.task.executor == "split":
+            return ""
+        colluders = " and privacy.colluders=1" if self.masked and self.privacy.colluders > 1 else ""
+        effect = "adds the whole noise" if self.privacy.enabled else "can work out the other's part"
+        return (
+            f". For a study of two sites, set aggregation.min_sites=2{colluders} in the job, and "
+            f"have both administrators set min_sites = 2 in policy.toml. Each site then {effect}"
+        )
 
     @property
     def pads_work(self) -> bool:

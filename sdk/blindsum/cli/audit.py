@@ -13,6 +13,7 @@ from blindsum.terminal import say
 from blindsum_common.errors import InputError
 
 if TYPE_CHECKING:
+    from blindsum.site.audit_lines import Accounts
     from blindsum_common.storage.audit import AuditLog
 
 app = Typer(help="Read and check a coordinator's or a site's audit log.", no_args_is_help=True)
@@ -20,17 +21,33 @@ app = Typer(help="Read and check a coordinator's or a site's audit log.", no_arg
 
 @app.command()
 def show(
-    folder: Folder, job: Annotated[str | None, Option(metavar="ID", help="Only this job's.")] = None
+    folder: Folder,
+    job: Annotated[str | None, Option(metavar="ID", help="Only this job's.")] = None,
+    each: Annotated[
+        bool, Option("--all", help="Give every round and release a line of its own.")
+    ] = False,
+    raw: Annotated[
+        bool, Option("--json", help="Print the entries as stored, one JSON object a line.")
+    ] = False,
 ) -> None:
-    """Print the entries, one JSON object a line."""
-    for entry in _open(folder)[0].entries(**({"job": job} if job else {})):
-        print(json.dumps(entry))
+    """Print the log as sentences, with each job's epsilon so far."""
+    from blindsum.site.audit_lines import audit_lines
+
+    log, _, accounts = _open(folder)
+    if raw:
+        for entry in log.entries(**({"job": job} if job else {})):
+            print(json.dumps(entry))
+        return
+    entries = (it for it in log.entries() if not job or job in (it.get("job"), *it.get("jobs", ())))
+    nothing = f"The log has no entry for the job {job!r}." if job else "The log is empty."
+    for line in audit_lines(entries, accounts, each=each) or [nothing]:
+        say(line)
 
 
 @app.command()
 def head(folder: Folder) -> None:
     """Print the signed head of a log that verifies. Keep it somewhere else."""
-    log, check = _open(folder)
+    log, check, _ = _open(folder)
     print(log.verify(check, None).model_dump_json())
 
 
@@ -45,7 +62,7 @@ def verify(
     from blindsum_common.storage.audit import AuditHead
     from blindsum_common.text import decode
 
-    log, check = _open(folder)
+    log, check, _ = _open(folder)
     kept = None
     if head:
         try:
@@ -61,8 +78,11 @@ def verify(
         say(f"All {count:,} entries are intact. Only --head shows that none were cut off the end.")
 
 
-def _open(path: Path) -> "tuple[AuditLog, Callable[[bytes, bytes], None]]":
-    """Return a coordinator's or a site's audit log, and a function that checks its signatures."""
+def _open(path: Path) -> "tuple[AuditLog, Callable[[bytes, bytes], None], Accounts]":
+    """Return an audit log, a function that checks its signatures, and one that finds accounts.
+
+    Only a site has accounts.
+    """
     from blindsum_client.folder import MemberFolder
     from blindsum_client.privacy.ledger import Ledger
     from blindsum_common.membership.identity import Federation, check_signature
@@ -74,8 +94,13 @@ def _open(path: Path) -> "tuple[AuditLog, Callable[[bytes, bytes], None]]":
     server, site = ServerFolder(path), MemberFolder(path)
     if server.authority_file.exists():
         federation = Federation(pem(server.authority.certificate))
-        return Registry(server, open_store(server)).audit, federation.check_signature
+        return (
+            Registry(server, open_store(server)).audit,
+            federation.check_signature,
+            lambda _: None,
+        )
     if not site.membership_file.exists():
         raise InputError(f"{path} is not the folder of a coordinator or of a site. Name one.")
     check = functools.partial(check_signature, site.require_site().identity().public, what="it")
-    return Ledger(site.ledger).audit, check
+    ledger = Ledger(site.ledger)
+    return ledger.audit, check, ledger.account

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option, Typer
 
 from blindsum.cli import datasets
 from blindsum.cli.options import BackupFile, BackupOut, Folder, JobId, Json, JsonLog
-from blindsum.terminal import say, table, warn
+from blindsum.terminal import say, warn
 from blindsum_common.errors import InputError
 from blindsum_common.runtime.allocator import importing
 
@@ -82,33 +82,47 @@ def approve(
     which: Annotated[
         str | None, Argument(metavar="[HASH]", help="A hash, or a job's id.", show_default=False)
     ] = None,
-    show: Annotated[bool, Option("--show", help="Print its code, and approve nothing.")] = False,
+    show: Annotated[
+        bool, Option("--show", help="Print what it asks for and any code, and approve nothing.")
+    ] = False,
+    json: Annotated[
+        bool, Option("--json", help="Print the list or the whole job as JSON, and approve nothing.")
+    ] = False,
 ) -> None:
-    """List the code and jobs that wait for approval, show one, or approve it."""
+    """List the jobs that wait for approval, show one, or approve it."""
+    from blindsum.site import approving
     from blindsum_client.folder import MemberFolder
-    from blindsum_client.policy.approvals import Approvals
 
-    approvals = Approvals(MemberFolder(folder).require_site().approvals)
+    site = MemberFolder(folder).require_site()
     if which is None:
-        rows = [
-            [
-                r.hash,
-                "approved" if approvals.is_approved(r.hash) else "waiting",
-                r.covers,
-                r.job_id,
-                r.submitter,
-            ]
-            for r in approvals.requests()
-        ]
-        table(["hash", "state", "covers", "first asked by", "analyst"], rows, "Nothing is waiting.")
-        if any("waiting" in row for row in rows):
-            say(f"Read one with `blindsum client approve {folder} HASH --show`.")
-    elif show:
-        for line in approvals.describe(approvals.find(which)):
-            say(line)
-        say(f"To approve it: blindsum client approve {folder} {approvals.find(which).hash}")
+        approving.list_requests(site, json=json)
+    elif show or json:
+        approving.show(site, which, json=json)
     else:
-        say(f"Approved {approvals.approve(which)}.")
+        approving.approve(site, which)
+
+
+@app.command()
+def decline(
+    folder: Folder,
+    which: Annotated[
+        str,
+        Argument(metavar="ID", help="A job's id, or a hash for all its jobs.", show_default=False),
+    ],
+    reason: Annotated[str, Option(metavar="TEXT", help="Why, for the study lead to read.")] = "",
+    undo: Annotated[bool, Option("--undo", help="Let a declined job wait again.")] = False,
+) -> None:
+    """Refuse a job that waits for approval. The study lead is told, and it costs nothing."""
+    from blindsum.site import approving
+    from blindsum_client.folder import MemberFolder
+
+    site = MemberFolder(folder).require_site()
+    if undo and reason:
+        raise InputError("Give --reason or --undo, not both.")
+    if undo:
+        approving.undo_decline(site, which)
+    else:
+        approving.decline(site, which, reason)
 
 
 @app.command()

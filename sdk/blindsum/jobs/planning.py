@@ -77,12 +77,13 @@ def plan_lines(
     count = len(given.sizes)
     if count < job.quorum or count != len(job.sites or given.sizes):
         raise InputError(
-            f"The job needs {len(job.sites or []) or job.quorum} sites. Give --sizes so."
+            f"The job needs {len(job.sites or []) or job.quorum} sites. Give --sizes so"
+            f"{'' if job.sites else job.advice_for(count)}."
         )
     submission = Submission.build(job, folder, remote)
     study, (lines, warnings) = Study.parse("job", submission.package), preview(submission, count)
     warnings += job_warnings(job, listed or [])
-    if job.shares_noise and listed is None:
+    if job.shares_noise_among(count) and listed is None:
         lines.append(
             "This assumes that every site has confirmed its peers. If all are unconfirmed, totals "
             f"have {extra_noise(job, count, count):.2f} times the noise. --as shows which are."

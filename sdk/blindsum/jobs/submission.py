@@ -18,7 +18,7 @@ from blindsum_common.job.load import idle_settings
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
 from blindsum_common.model.manifest import NO_MODEL, Manifest
-from blindsum_common.results.summary import MEANINGFUL_EPSILON, epsilon_text
+from blindsum_common.results.summary import MEANINGFUL_EPSILON, epsilon_text, pair_text
 from blindsum_common.tabular.network import initial_tensors, table_manifest
 from blindsum_common.tabular.reading.expressions.program import Program
 from blindsum_common.tabular.reading.header import quoted
@@ -71,7 +71,8 @@ def with_sites(job: Job, listed: Sequence[dict[str, Any]]) -> Job:
     if len(names) < job.quorum:
         raise InputError(
             f"A job with figures for each site needs {job.quorum} sites, and {len(names)} are "
-            f'online with the dataset "{job.dataset}". Wait, or list them in sites = [...].'
+            f'online with the dataset "{job.dataset}". Wait, or list them in sites = [...]'
+            f"{job.advice_for(len(names))}."
         )
     return job.model_copy(update={"sites": sorted(names)})
 
@@ -124,6 +125,11 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
         )
     if job.aggregation.grouped:
         lines.append(_tolerance(job))
+    if job.allows_two_sites:
+        lines.append(
+            f"A sum may have only two sites, so each site needs min_sites = {job.min_sites} in its "
+            f"policy.toml. {pair_text(privacy.enabled)}"
+        )
     if not privacy.enabled:
         warnings.append(
             "This job has no differential privacy: its totals and model can reveal rows."
@@ -131,6 +137,7 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
         return lines, warnings
 
     calibration = calibration_of(job)
+    shares_noise = job.shares_noise and not (enrolled == 2 and job.allows_two_sites)
     sigma = calibration.main.sigma if calibration.main else None
     terms = [
         f"epsilon {epsilon_text(calibration.main_epsilon)}",
@@ -140,7 +147,7 @@ def preview(submission: Submission, enrolled: int = 0) -> tuple[list[str], list[
         else "",
         f"clip {privacy.clip:g}",
         "noise shared among confirmed peers"
-        if job.shares_noise and not job.noises_locally
+        if shares_noise and not job.noises_locally
         else "full noise at each site",
     ]
     lines.append(

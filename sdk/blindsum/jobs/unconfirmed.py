@@ -40,14 +40,16 @@ def is_all_or_nothing(job: Job) -> bool:
 
 
 def job_warnings(job: Job, listed: Sequence[dict[str, Any]]) -> list[str]:
-    """Return a warning if unconfirmed sites would hold this job up or add to its noise."""
+    """Return a warning if unconfirmed or too few sites would hold this job up, or add noise."""
+    if not job.sites and (advice := job.advice_for(len(listed))):
+        return [f"The job needs {job.min_sites} sites, and the federation has 2{advice}."]
     names = unconfirmed_sites(listed, job)
     if names and job.vertical:
         return [
             f"Unconfirmed: {listing(names, 30)}. A vertical job waits until each party has "
             "confirmed the others, with `blindsum client trust DIR`."
         ]
-    if names and job.shares_noise:
+    if names and job.shares_noise_among(len(job.sites or listed)):
         return [unconfirmed_text(names, extra_noise(job, len(job.sites or listed), len(names)))]
     return []
 

@@ -32,6 +32,7 @@ def annex_context(histories: Sequence[JobHistory]) -> dict[str, object]:
         "has_code": any(job.code for job in jobs),
         "simulations": lines(_simulation),
         "processing": lines(lambda it: [facts.processing(it.job)]),
+        "purposes": lines(lambda it: [_purpose(it)]),
         "reading": lines(_reading),
         "columns": merged(lambda it: facts.columns(it.job)),
         "flows": merged(lambda it: facts.flows(it.job, it.summary)),
@@ -57,6 +58,12 @@ def _which(numbers: Sequence[str], count: int) -> str:
 def _simulation(history: JobHistory) -> Iterator[str]:
     if history.simulated:
         yield "One machine held every site's file, so no safeguard stood between real parties."
+
+
+def _purpose(history: JobHistory) -> str:
+    if purpose := history.job.purpose:
+        return f"Purpose, as the submitter stated it: {purpose}"
+    return "The submitter stated no purpose."
 
 
 def _reading(history: JobHistory) -> Iterator[str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from blindsum.reporting.history import JobHistory
-from blindsum.reporting.methods import allowed_epsilon, start_of
+from blindsum.reporting.methods import allowed_epsilon, shared_noise, start_of
 from blindsum_common.algorithms.description.task import DescribeTask
 from blindsum_common.algorithms.regression.task import ModelTask, RegressionTask
 from blindsum_common.algorithms.survival.task import SurvivalTask
@@ -182,12 +182,12 @@ def guarantee(job: Job, summary: Summary) -> str:
     if summary.epsilon is None:
         return "None: this job ran without differential privacy."
     sentences = [f"Differential privacy, with {summary.privacy_text()}, over all that was opened."]
-    if job.shares_noise:
+    if shared_noise(job, summary):
         sentences.append(
             "Where sites shared the noise, it holds against the coordinator joined by at most "
             f"{count_of(job.privacy.colluders, 'site')}."
         )
-        sentences += summary.noise_sharing.lines() if summary.noise_sharing else []
+    sentences += summary.noise_sharing.lines() if summary.noise_sharing else []
     if job.privacy.unit == "site":
         cost = epsilon_text(calibration_of(job).ledger_epsilon)
         sentences.append(f"For one record or person, the whole job counts as epsilon {cost}.")
@@ -263,6 +263,8 @@ def safeguards(job: Job) -> Iterator[str]:
         against = f"against a coordinator joined by {count_of(job.privacy.colluders, 'site')}"
         if job.aggregation.protocol == "homomorphic":
             against = "only against a coordinator that follows the protocol and acts alone"
+        elif job.allows_two_sites:
+            against += " (in a sum of two, only against one that acts alone)"
         least = job.group_size if job.aggregation.grouped else job.min_sites
         method = _SECURE_AGGREGATION[job.aggregation.protocol]
         yield f"{method}, of {count_of(least, 'site')} or more, {against}."
@@ -301,7 +303,13 @@ def risks(job: Job, summary: Summary) -> Iterator[str]:
         yield f"Parts of a sum can be a single site's figures, which it then shows {noise}."
     if isinstance(job.task, EvaluateTask):
         yield "Every site that was offered the job received the model."
-    if job.shares_noise:
+    if job.allows_two_sites:
+        seen = "with that site's noise" if job.privacy.enabled else "exactly"
+        yield (
+            "In a sum of two sites, either could subtract its own part from the total and see the "
+            f"other's {part}, {seen}. So could a coordinator that one of them helped."
+        )
+    if shared_noise(job, summary):
         yield "More colluding sites than the job allows for could take away part of the noise."
     if job.privacy.unit == "record":
         yield "The guarantee is for each row. A person with several rows is protected less."

@@ -148,6 +148,15 @@ def _aggregation(job: Job) -> Iterator[str]:
             yield f"{method}, which opens only the total of each."
 
 
+def shared_noise(job: Job, summary: Summary) -> bool:
+    """Whether the job's guarantee rests on sites having added one noise between them."""
+    # Before version 3 of the protocol, two sites shared it too if the job allowed for no colluder.
+    if summary.site_protocol < 3 and not job.privacy.colluders:
+        return job.shares_noise_among(3)
+    had_two_sites = summary.ended and len({*summary.accepted, *summary.sites}) == 2
+    return job.shares_noise and not had_two_sites
+
+
 def _privacy(job: Job, summary: Summary) -> Iterator[str]:
     if summary.label_epsilon is not None:
         yield (
@@ -162,7 +171,7 @@ def _privacy(job: Job, summary: Summary) -> Iterator[str]:
     if summary.state != "finished":
         epsilon = f"at most {epsilon_text(allowed_epsilon(job))}"
     assumptions = ["that no person was at two sites"] if summary.unit == "person" else []
-    if job.shares_noise:
+    if shared_noise(job, summary):
         colluders = count_of(job.privacy.colluders, "site")
         assumptions.append(f"that at most {colluders} colluded with the coordinator")
         if summary.site_protocol == 1 or (summary.noise_sharing and summary.noise_sharing.trusting):
@@ -173,6 +182,8 @@ def _privacy(job: Job, summary: Summary) -> Iterator[str]:
         f"All that the job released was together differentially private for each {summary.unit}, "
         f"with epsilon {epsilon} and delta {summary.delta:g} (Gaussian noise, Rényi accounting)."
     )
+    if summary.noise_sharing and summary.noise_sharing.paired:
+        yield "In each sum of two sites, both added the whole noise."
     if assumptions:
         yield f"This assumes {', and '.join(assumptions)}."
     if isinstance(job.task, EvaluateTask):

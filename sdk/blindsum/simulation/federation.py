@@ -187,6 +187,8 @@ def _check(job: Job, data: Mapping[str, Path]) -> None:
         )
     if not data:
         raise InputError("The job has no sites. Name each, or a folder with an entry for each.")
+    if advice := job.advice_for(len(data)):
+        raise InputError(f"The job needs {job.min_sites} sites, and has 2. Give more{advice}.")
     if len(data) < job.min_sites:
         colluders = f" --set privacy.colluders={len(data) - 1}"
         raise InputError(

@@ -1,4 +1,4 @@
-"""What a job's summary says of the sites that had not confirmed their peers."""
+"""What a job's summary says of the sites that added the whole noise, or trusted strangers."""
 
 import math
 
@@ -13,8 +13,12 @@ def with_aggregate(
 ) -> NoiseSharing | None:
     """The record of a job's sums so far, brought up to date with one more."""
     job = cohort.study.job
-    totals = [total for total in aggregate.totals if total.plan.noise_shares]
-    if not (job.shares_noise and totals):
+    noised = [total for total in aggregate.totals if total.plan.noise_shares]
+    if paired := {site for it in noised if len(it.plan.roster) == 2 for site in it.survivors}:
+        before = before or NoiseSharing()
+        before = before.model_copy(update={"paired": sorted(paired.union(before.paired))})
+    totals = [total for total in noised if job.shares_noise_among(len(total.plan.roster))]
+    if not totals:
         return before
     before = before or NoiseSharing()
     unconfirmed, variance, least_variance = set(), 0.0, 0.0
@@ -31,4 +35,5 @@ def with_aggregate(
         unconfirmed=sorted(unconfirmed.union(before.unconfirmed)),
         trusting=sorted(trusting.union(before.trusting)),
         extra_noise=max(extra_noise, before.extra_noise),
+        paired=before.paired,
     )

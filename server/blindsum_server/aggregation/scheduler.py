@@ -183,7 +183,8 @@ class Scheduler:
         if len(sites) > _MOST_NAMED:
             named.append(f"{len(sites) - _MOST_NAMED} others")
         if more > 0:
-            named.append(f"{count_of(more, 'more site')} to enrol")
+            advice = self._job.advice_for(self._job.quorum - more)
+            named.append(f"{count_of(more, 'more site')} to enrol{advice}")
         return f"waiting for {', '.join(named)}"
 
     def _named_refusal(self, states: list[SiteState]) -> str:
@@ -201,7 +202,8 @@ class Scheduler:
         what = "a round of its groups" if self._job.aggregation.grouped else "a sum"
         what = "a vertical job" if self._job.vertical else what
         head = f"{what} needs {self._job.quorum} sites, and only {most} can take part"
-        return f"{head}: {'; '.join(refusals[:_MOST_NAMED]) or 'enrol more'}"
+        why = "; ".join(refusals[:_MOST_NAMED]) or "enrol more"
+        return f"{head}: {why}{self._job.advice_for(most)}"
 
 
 class OnDemandScheduler(Scheduler):

@@ -74,6 +74,8 @@ class JobStore:
         with self._engine.begin() as db:
             db.execute(self._jobs.insert(), row)
             terms = summary.model_dump(include={"name", "submitter", "protocol", "unit"})
+            terms |= summary.model_dump(include={"delta", "label_epsilon"}, exclude_none=True)
+            terms |= study.job.model_dump(include={"dataset", "purpose"})
             self._log(db, "job", summary, digest=study.digest.hex(), code=study.code_hash, **terms)
 
     def save(

@@ -3,14 +3,11 @@
 import numpy as np
 import pytest
 
-from blindsum.jobs.submission import Submission
 from blindsum_client.datasets.reading import read_registered
 from blindsum_client.datasets.registration import Registration, require_columns
 from blindsum_client.executors.tabular.table import SiteTable
-from blindsum_client.policy.approvals import Approvals
 from blindsum_client.policy.rules import RefusalError
 from blindsum_common.job.spec import Job
-from blindsum_common.job.study import Study
 from support.cohorts import JOB, in_cohort, job_with, write, write_stays
 
 KEY = bytes(32)
@@ -37,15 +34,6 @@ def test_a_registration_from_before_dates_refuses_only_jobs_that_may_need_them(s
         with pytest.raises(RefusalError, match="registered before") as refusal:
             require_columns(job_with(where), "north", old)
         assert "client update" in refusal.value.remedy
-
-
-def test_a_request_for_approval_shows_the_expressions(tmp_path):
-    study = Study.parse("job", Submission.build(job_with("hiv = 1", x="ln(z)"), tmp_path).package)
-    approvals = Approvals(tmp_path / "approvals")
-    approvals.ask(study.digest.hex(), study)
-    text = "\n".join(approvals.describe(approvals.find("job")))
-    assert '"where": "hiv = 1"' in text
-    assert '"x": "ln(z)"' in text
 
 
 def test_an_expression_reaches_only_offered_columns(site, tmp_path):

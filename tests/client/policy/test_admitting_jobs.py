@@ -165,7 +165,7 @@ def test_nothing_of_a_bundle_runs_until_it_is_approved(tmp_path, every_job):
 
             approvals = Approvals(folder.approvals)
             (request,) = approvals.requests()
-            assert "| class Mine(blindsum.Task):" in approvals.describe(request)
+            assert b"class Mine(blindsum.Task):" in approvals.files(request)["task.py"]
             approvals.approve(job_id if every_job else request.hash[:32])
             return await federation.until_ended(job_id)
 

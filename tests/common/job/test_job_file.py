@@ -77,7 +77,7 @@ WRONG = [
     (JOB + "blood pressure = { min = 0, max = 9 }", 'spaces or accents in "quotes"'),
     (JOB + "age = { min = 0, max = 9 }", "only once"),
     (JOB.replace('"study"', "“study”"), "Retype the left double quotation mark"),
-    ('sites = ["a", "b"]\n' + JOB, "Name more sites"),
+    ('sites = ["a"]\n' + JOB, "Name more sites"),
     ("", "name is missing. Add it.\n  dataset is missing"),
     ("a = " + "[" * 5000, "not valid TOML"),
     ("#" * (2 << 20), "over the limit of 1 MiB"),

@@ -45,7 +45,8 @@ def run_sql(folder, script):
 def values_in_each_sum(federation):
     """By a site's log. Statistics and histograms share the first sum."""
     with contextlib.closing(Ledger(federation.folders["a"].ledger)) as ledger:
-        _, statistics, histograms, *others = (it["values"] for it in ledger.audit.entries())
+        releases = ledger.audit.entries(event="release")
+        _, statistics, histograms, *others = (it["values"] for it in releases)
     return [statistics + histograms, *others]
 
 
@@ -56,7 +57,7 @@ def test_without_noise_a_site_logs_each_querys_overflow_counter_too(tmp_path):
 
 
 def test_a_site_logs_every_release_with_the_cost_that_its_ledger_holds(federation):
-    entries = [*Ledger(federation.folders["a"].ledger).audit.entries()]
+    entries = [*Ledger(federation.folders["a"].ledger).audit.entries(event="release")]
     uploads, (account,) = federation.uploads("a").values(), federation.budget("a").accounts
     assert [it["kind"] for it in entries[:4]] == ["size", "statistics", "histograms", "distances"]
     assert [4 * count for count in values_in_each_sum(federation)] == [*map(len, uploads)]
@@ -118,9 +119,9 @@ def test_a_head_must_be_one_and_be_this_folders(federation, folder):
 
 def test_a_restored_coordinator_goes_on_from_the_same_log(federation, tmp_path):
     backup.back_up(server := federation.simulated.server, tmp_path / "backup")
-    before = audit("show", server.path)
+    before = audit("show", server.path, "--json")
     backup.restore(tmp_path / "backup", ServerFolder(tmp_path / "new"), None)
     for path, event in {tmp_path / "new": "members confirmed", server.path: "restore"}.items():
-        assert json.loads(audit("show", path).removeprefix(before))["event"] == event
+        assert json.loads(audit("show", path, "--json").removeprefix(before))["event"] == event
         audit("verify", path)
-    assert audit("show", server.path).count('"enrolment"') == 4
+    assert audit("show", server.path, "--json").count('"enrolment"') == 4

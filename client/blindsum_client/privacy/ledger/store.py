@@ -92,8 +92,18 @@ class Ledger:
         with self._engine.begin() as db:
             return self._tables.account(db, job_id)
 
-    def reserve(self, account: Account, calibration: Calibration | None, unit: str) -> Account:
-        """Set a job's whole cost aside. Raises RefusalError, recording nothing, if it cannot."""
+    def record(self, event: str, **facts: object) -> None:
+        """Add an entry to the audit log, for an event that changes no account."""
+        with self._changing() as db:
+            self.audit.append(db, event, **facts)
+
+    def reserve(
+        self, account: Account, calibration: Calibration | None, unit: str, /, **acceptance: object
+    ) -> Account:
+        """Set a job's whole cost aside. Raises RefusalError, recording nothing, if it cannot.
+
+        `acceptance` has any facts for the audit log.
+        """
         with self._changing() as db:
             budget = self._tables.budgets(db)[account.dataset]
             if budget.on_hold:
@@ -105,6 +115,8 @@ class Ledger:
                 reserved = calibration.ledger_divergence(order)
                 account = dataclasses.replace(account, ledger_order=order, reserved=reserved)
             self._tables.save_account(db, account)
+            if acceptance:
+                self.audit.append(db, "acceptance", job=account.job_id, **acceptance)
         return account
 
     def affords(self, account: Account, part: Part, cost: Cost) -> bool:

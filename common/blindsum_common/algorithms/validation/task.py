@@ -192,7 +192,7 @@ class EvaluateTask(StudyTask):
             return (
                 f"sites names {len(sites)}, but a sum needs {job.min_sites}. To validate at one "
                 'site, name it beside others, such as those that trained, and set task.by = "site".'
-                " Each site then has figures of its own"
+                f" Each site then has figures of its own{job.advice_for(len(sites))}"
             )
         if why and sites and self.trainers(job).issuperset(sites):
             return f"all these sites trained the model, and {why}. Add a site that did not train"
