@@ -33,8 +33,11 @@ def server():
             return f"{server}/{name}"
 
         control("init", "-o", "-U test -A trust -E UTF8 --no-sync")
-        control("start", "-l", f"{folder}/log", "-o", f"-p {port} -k {folder} -h 127.0.0.1")
+        listening = f"-p {port} -k {folder} -h 127.0.0.1"
+        control("start", "-l", f"{folder}/log", "-o", listening)
         make.restart = lambda: control("restart", "-l", f"{folder}/log", "-m", "immediate")
+        make.stop = lambda: control("stop", "-m", "immediate")
+        make.start = lambda: control("start", "-l", f"{folder}/log", "-o", listening)
         try:
             yield make
         finally:

@@ -7,7 +7,7 @@ import asyncio
 import time
 from pathlib import Path
 
-from blindsum_client.executors.interface import WorkError
+from blindsum_client.executors.interface import Setup, WorkError
 from blindsum_client.executors.versions import Stamp, files_in, stamp_of
 
 # Data that were written this recently may be an export that is still under way.
@@ -19,6 +19,7 @@ class DataSource:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.name = str(path)
         self._stamps: dict[Path, Stamp | None] = {}
 
     async def examine(self) -> None:
@@ -42,6 +43,10 @@ class DataSource:
         if await self.has_changed():
             raise UnsettledError(f"{self.path} is being written.")
 
+    async def require_settled(self, error: Exception) -> None:
+        """Raise UnsettledError if the state of the data may be why a worker could not start."""
+        await self.require_unchanged()  # Half an export fails in many ways.
+
     async def _look(self) -> dict[Path, Stamp | None]:
         if (stamp := stamp_of(self.path)) and self.path.is_dir():
             return await asyncio.to_thread(self._look_at_folder)
@@ -52,6 +57,31 @@ class DataSource:
             return {it: stamp_of(it) for it in [self.path, *files_in(self.path)]}
         except OSError:
             return {}
+
+
+class DatabaseSource(DataSource):
+    """A query. The database gives one version of its rows, so there is nothing to watch."""
+
+    def __init__(self, path: Path, url: str) -> None:
+        super().__init__(path)
+        self.name = url
+
+    def require_present(self) -> None:
+        """Do nothing, since only the worker contacts the database."""
+
+    async def require_settled(self, error: Exception) -> None:
+        if isinstance(error, WorkError) and error.kind == "data":
+            raise UnsettledError(str(error))
+
+    async def _look(self) -> dict[Path, Stamp | None]:
+        return {}
+
+
+def source_of(setup: Setup) -> DataSource:
+    form = setup.registration.form if setup.registration else None
+    if form and form.database:
+        return DatabaseSource(setup.data, form.database)
+    return DataSource(setup.data)
 
 
 class UnsettledError(WorkError):

@@ -13,7 +13,7 @@ from pathlib import Path
 from blindsum_client.context import SiteContext
 from blindsum_client.daemon import admission
 from blindsum_client.daemon.consent import Consent
-from blindsum_client.daemon.data_source import DataSource, UnsettledError
+from blindsum_client.daemon.data_source import DataSource, UnsettledError, source_of
 from blindsum_client.daemon.round_handler import RoundHandler
 from blindsum_client.datasets.registration import require_columns
 from blindsum_client.executors.interface import DATA_FAILURES, Failure, Prepared, Setup, WorkError
@@ -154,7 +154,7 @@ class SiteJob:
                 "the data that it accepted are back" if self._accepted else "the data are whole"
             )
             self._log.warning(
-                f"paused: {error} The job goes on when {wanted} at {source.path}. If they are "
+                f"paused: {error} The job goes on when {wanted} at {source.name}. If they are "
                 f"elsewhere, run `blindsum client update`. To leave the job, run "
                 f"`blindsum client withdraw {site} {self.study.id}`."
             )
@@ -201,7 +201,7 @@ class SiteJob:
         seconds = job.timeout if context.timers else None
         verify = functools.partial(self._verify, policy)
         self._worker = Supervisor(new_worker, setup, seconds, verify, self)
-        self._source = DataSource(setup.data)
+        self._source = source_of(setup)
         await self._source.examine()
         if self._accepted:
             await self._worker.start()
@@ -218,8 +218,8 @@ class SiteJob:
             await source.await_quiet()
         try:
             await worker.start()
-        except (WorkError, RefusalError):
-            await source.require_unchanged()  # Half an export fails in many ways.
+        except (WorkError, RefusalError) as error:
+            await source.require_settled(error)
             raise
         # A task's own code may write into its folder, so there the snapshot checks for itself.
         if not (self.study.job.code and source.path.is_dir()):
@@ -269,7 +269,7 @@ class SiteJob:
         if self._accepted and self._accepted != prepared.fingerprint:
             raise WorkError(
                 "data",
-                f"{self._source.path} no longer gives the data that the job accepted, and the job "
+                f"{self._source.name} no longer gives the data that the job accepted, and the job "
                 "has no sound snapshot of them.",
             )
         may_be_empty = self.study.job.privacy.enabled or self.study.job.filters_rows

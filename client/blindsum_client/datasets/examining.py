@@ -1,5 +1,6 @@
 """Examining a file for `client add` and `client update`, on the administrator's machine."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,10 +19,16 @@ from blindsum_client.datasets.survey import Survey, survey
 from blindsum_common.errors import InputError
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import cell_key, shorten
-from blindsum_common.tabular.reading.form import NO_OPTIONS, FormOptions, NotATableError
-from blindsum_common.tabular.reading.formats import reading
+from blindsum_common.tabular.reading.form import (
+    NO_OPTIONS,
+    STATISTICS_FORMATS,
+    FormOptions,
+    NotATableError,
+)
+from blindsum_common.tabular.reading.formats import format_of, reading
 from blindsum_common.tabular.reading.header import locate, quoted
 from blindsum_common.tabular.reading.table import Table, span
+from blindsum_common.tabular.reading.typed.queries import is_query_file
 from blindsum_common.text import count_of, listing, nearest
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".xlsx", ".parquet"}
@@ -67,13 +74,18 @@ def examine(path: Path, choices: Choices, before: Registration | None, key: byte
     before = before or Registration()
     with reading(path):
         path.stat()
+        is_query = is_query_file(path) or choices.form.query is not None
+    if is_query and choices.not_a_table:
+        raise InputError("A query's result is a table. Leave --not-a-table out.")
 
     def file_fingerprint() -> DatasetFingerprint:
         """This reads the whole file, so a table that is past the limits is refused first."""
         with reading(path):
             return fingerprint_of_bytes(path, key)
 
-    has_table_options = choices.form != NO_OPTIONS or bool(choices.offer or choices.keep_back)
+    has_table_options = (
+        is_query or choices.form != NO_OPTIONS or bool(choices.offer or choices.keep_back)
+    )
     if choices.not_a_table or (
         choices.not_a_table is None and before.not_a_table and not has_table_options
     ):
@@ -84,6 +96,9 @@ def examine(path: Path, choices: Choices, before: Registration | None, key: byte
         table, options = _table(path, choices, before, required)
     except NotATableError as error:
         return _no_table(before, file_fingerprint(), str(error), said=False)
+    if before.problem and path.is_dir() and not required:
+        why = f"{path} is registered as a folder. To read its parts as one table, give --table."
+        return _no_table(before, file_fingerprint(), why, said=False)
     _require_columns(path, table, choices)
     found = survey(table, choices.person, key)
     loose_ids = before.loose_ids if choices.loose_ids is None else choices.loose_ids
@@ -110,7 +125,8 @@ def examine(path: Path, choices: Choices, before: Registration | None, key: byte
         not_persons=sorted(not_persons) if choices.person is None else [],
         max_columns=min(limits.most_columns(found.rows), Registration().max_columns),
     )
-    texts = chain(table.header, *found.values)
+    labels = (it.values() for it in table.form.labels.values())
+    texts = chain(table.header, *labels, *found.values)
     return Examined(
         registration,
         found.fingerprint.joined(file_fingerprint()),
@@ -139,6 +155,10 @@ def _table(
     InputError for a damaged one that is `required` to be a table or is named like one.
     """
     by_name = not _TABLE_SUFFIXES.isdisjoint(suffix.lower() for suffix in path.suffixes[-2:])
+    kind = None
+    with contextlib.suppress(NotATableError):
+        kind = format_of(path)
+    by_name = by_name or kind in STATISTICS_FORMATS
     given = choices.form
     required = required or (by_name and choices.person is not None)
     try:
@@ -146,7 +166,7 @@ def _table(
     except InputError as error:
         if required or (by_name and not isinstance(error, NotATableError)):
             raise InputError(
-                f"{error} {_OWN_CODE}" if given == NO_OPTIONS else str(error)
+                f"{error} {_OWN_CODE}" if given == NO_OPTIONS and kind != "database" else str(error)
             ) from None
         raise NotATableError(str(error)) from None
     if not (required or by_name):

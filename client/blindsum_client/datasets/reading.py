@@ -23,6 +23,8 @@ def read_registered(
     """Read a registered table. If its file has changed, that fails alike for all jobs."""
     if registration is None or registration.form is None:
         raise InputError(f"{path} is not registered as a table. Run `blindsum client update`.")
+    if registration.is_query:  # It is only a name for messages.
+        path = Path("The query's result")
     with reading(path):
         table = open_table(path, registration.form)
         try:

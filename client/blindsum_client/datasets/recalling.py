@@ -11,6 +11,7 @@ from blindsum_common.tabular.reading.cells import cell_key
 from blindsum_common.tabular.reading.form import NO_OPTIONS, Form, FormOptions
 from blindsum_common.tabular.reading.formats import format_of, read_bytes
 from blindsum_common.tabular.reading.table import Table
+from blindsum_common.tabular.reading.typed.queries import query_at
 from blindsum_common.tabular.settling.settle import settle
 from blindsum_common.tabular.settling.text_form import is_utf8
 
@@ -24,14 +25,19 @@ def settle_again(path: Path, given: FormOptions, before: Registration) -> tuple[
     The options in `before` fill in those that are not `given`, unless the new file contradicts
     them.
     """
+    had_query = before.form.query if before.form and given.query is None else ""
+    if had_query and format_of(path) == "database" and not query_at(path).query:
+        given = dataclasses.replace(given, query=had_query)
     kept = {
         name: value
         for name, value in vars(before.options).items()
-        if name != "columns" and getattr(given, name) == getattr(NO_OPTIONS, name) != value
+        if name not in ("columns", "query")
+        and getattr(given, name) == getattr(NO_OPTIONS, name) != value
     }
     if before.form is None or not kept or format_of(path) != before.form.format:
         return settle(path, given), given
-    if "encoding" in kept and _shows_other_encoding(read_bytes(path), before.form.encoding):
+    is_text = "encoding" in kept and before.form.format == "delimited"
+    if is_text and _shows_other_encoding(read_bytes(path), before.form.encoding):
         del kept["encoding"]
     table = None
     with contextlib.suppress(InputError):

@@ -36,6 +36,11 @@ class Registration(BaseModel):
     max_columns: int = MAX_COLUMNS + 2  # That one job may read.
 
     @property
+    def is_query(self) -> bool:
+        """Whether the rows come from a database, so that there is no file to watch or hash."""
+        return self.form is not None and self.form.format == "database"
+
+    @property
     def offered(self) -> list[str]:
         columns = self.form.columns if self.form else []
         uses = Counter(map(cell_key, columns))
@@ -55,6 +60,12 @@ def columns_read(job: Job, site: str) -> tuple[list[str], list[str]] | None:
 def require_columns(job: Job, site: str, registration: Registration | None) -> None:
     """Raise RefusalError unless the dataset offers every column that a job would read here."""
     if (schema := job.schema_at(site)) is None:
+        if registration and registration.is_query:
+            raise RefusalError(
+                "data",
+                "only jobs on tables can read the dataset",
+                "It is a database query. Export its rows to a file, and add that as a dataset.",
+            )
         return
     names, ids = source_columns(schema), job.task.id_columns
     if registration is None or registration.form is None:

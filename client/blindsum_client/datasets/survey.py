@@ -27,15 +27,22 @@ def survey(table: Table, person: str | None, key: bytes) -> Survey:
     whole = [names_a_person(name) or cell_key(name) == cell_key(person or "?") for name in header]
     judged = min(_JUDGED_ROWS, _JUDGED_CELLS // len(header))
     hasher = RowHasher(table.form, key)
+    # A copy of a file with value labels can have those in place of the codes.
+    labels = [table.form.labels.get(name, {}) for name in header]
+    as_labelled = RowHasher(table.form, key)
     rows = 0
     texts: list[Counter[str]] = [Counter() for _ in header]
     for batch in table.read(range(len(header))):
         hasher.add(batch)
+        if any(labels):
+            pairs = zip(labels, batch, strict=True)
+            as_labelled.add([[it.get(cell, cell) for cell in cells] for it, cells in pairs])
         for counter, cells, to_the_end in zip(texts, batch, whole, strict=True):
             if to_the_end or rows < judged:
                 counter.update(cells)
         rows += len(batch[0])
-    return Survey(rows, [*map(_present, texts)], hasher.fingerprint())
+    fingerprint = hasher.fingerprint().joined(as_labelled.fingerprint())
+    return Survey(rows, [*map(_present, texts)], fingerprint)
 
 
 def _present(texts: Counter[str]) -> Counter[str]:

@@ -40,6 +40,11 @@ def fingerprint_of(setup: Setup, contents: bytes, count: int, *more: bytes) -> s
     return digest("dataset", contents, count, *named, *loose, *more).hex()
 
 
+def contents_of_table(setup: Setup) -> bytes:
+    """A hash of a table's file or folder. A query has none, and its rows come with a `digest`."""
+    return b"" if setup.registration and setup.registration.is_query else contents_of(setup.data)
+
+
 def contents_of(path: Path) -> bytes:
     """A hash of a file's bytes, or of the names, sizes and times of a folder's files."""
     hasher = blake3()

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 app = Typer()
 
 DatasetName = Annotated[str, Argument(metavar="DATASET", help="The name that jobs ask for.")]
-DataPath = Annotated[Path, Argument(metavar="PATH", help="A table, or what a Python task reads.")]
+DataPath = Annotated[
+    Path, Argument(metavar="PATH", help="A table, a database's URL, or what a Python task reads.")
+]
 OneRowEach = Annotated[bool, Option("--one-row-each", help="No person has more than one row.")]
 Ids = Annotated[
     Literal["exact", "loose"] | None,
@@ -116,8 +118,8 @@ def update(
     moved = dataclasses.replace(known, path=str(path.absolute()), person=person, header=header)
     budget, examined = site.enter(moved, choices, other_people=other_people)
     say(
-        f'"{dataset}" is now {moved.path}, with epsilon {budget.epsilon_left:.4g} left for each '
-        f"{moved.unit}."
+        f'"{dataset}" is now {budget.dataset.path}, with epsilon {budget.epsilon_left:.4g} left '
+        f"for each {moved.unit}."
     )
     site.show(budget, examined)
     for job_id in budget.open_jobs:

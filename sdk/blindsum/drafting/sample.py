@@ -17,6 +17,8 @@ from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.cells import bare, cell_key
 from blindsum_common.tabular.reading.form import FormOptions
 from blindsum_common.tabular.reading.header import locate, quoted
+from blindsum_common.tabular.reading.numerals import read_number
+from blindsum_common.tabular.reading.table import Table
 from blindsum_common.tabular.settling.settle import settle
 
 
@@ -118,7 +120,12 @@ def read_sample(
     rows = 0
     people: set[str] = set()
     excerpt = RowSubset(len(positions))
-    for cells in table.read(positions):
+    labels = _labels_to_draft(table, positions)
+    for stored in table.read(positions):
+        cells = [
+            [it.get(cell, cell) for cell in column] if it else column
+            for it, column in zip(labels, stored, strict=True)
+        ]
         rows += len(cells[0])
         limits.check_shape(path, rows, len(positions), limits.MAX_VALUES)
         owners = None if person is None else [cell_key(cell) for cell in cells[len(targets)]]
@@ -157,6 +164,21 @@ def read_sample(
         is_whole=excerpt.share == 1,
         people=whose,
     )
+
+
+def _labels_to_draft(table: Table, positions: Sequence[int]) -> list[dict[str, str]]:
+    """Return the value labels of each column in which words label every value of the sample.
+
+    A draft names those values by label, since another site's file may give them other codes.
+    """
+    labels = {at: table.form.labels.get(table.header[at], {}) for at in positions}
+    worded = [at for at, it in labels.items() if it and not all(map(read_number, it.values()))]
+    complete = {*worded}
+    for batch in table.read(worded) if worded else ():
+        for at, cells in zip(worded, batch, strict=True):
+            if {*cells} - {"", *labels[at]}:
+                complete.discard(at)
+    return [labels[at] if at in complete else {} for at in positions]
 
 
 def _repeating_persons(columns: Sequence[ColumnProfile]) -> list[str]:

@@ -34,6 +34,8 @@ def predict(
     model = load_model(model_dir)
     horizons = model.checked_horizons([*dict.fromkeys(horizons)])
     records = model.read(table, options)
+    if records.table.form.database and id is None:
+        raise InputError("A query's rows have no order. Give --id, to name each line's row.")
     columns, ids = _columns(model, records.rows, horizons), list[str]()
     if id is not None:
         name, *ids = _column_as_stored(table, records.table, id)

@@ -26,7 +26,7 @@ from blindsum_common.tabular.reading.form import FormOptions
 # So few are all made at once, so that any refusal is heard before training.
 _FEW_SITES = 50
 # Hidden files, notes, and what Windows and an open workbook leave in a folder.
-_NO_SITE = re.compile(r"(\.|~\$).*|readme(\..*)?|thumbs\.db|desktop\.ini", re.I)
+_NO_SITE = re.compile(r"(\.|~\$).*|readme(\..*)?|thumbs\.db|desktop\.ini|.*\.sas7bcat", re.I)
 
 
 def simulate(

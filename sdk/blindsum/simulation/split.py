@@ -134,7 +134,7 @@ class Split(Mapping[str, Path]):
             max_values=limits.MAX_VALUES,
             whole=True,
         )
-        spellings = {"decimal", "decimal_exceptions", "dates", "last_year"}
+        spellings = {"decimal", "decimal_exceptions", "dates", "last_year", "labels"}
         header = [" ".join(name.split()) for name in table.header]
         self.form = Form(
             format="delimited", columns=header, **table.form.model_dump(include=spellings)

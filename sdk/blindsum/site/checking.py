@@ -24,10 +24,11 @@ from blindsum_client.privacy.ledger import Budget, BudgetError, Dataset, Ledger,
 from blindsum_client.vertical.labels import LabelStore, LabelTerms
 from blindsum_client.worker.device_trial import try_device
 from blindsum_client.worker.process import ProcessWorker
-from blindsum_common.errors import BlindsumError
+from blindsum_common.errors import BlindsumError, InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.job.study import Study
 from blindsum_common.privacy.randomness import KEY_BYTES
+from blindsum_common.tabular.reading.formats import open_table
 from blindsum_common.tabular.reading.report import describe_fit
 from blindsum_common.tasks.bundle import code_hash, read_bundle
 from blindsum_common.tasks.yolo import YoloTask
@@ -87,6 +88,12 @@ def _check_device(setting: str, datasets: list[Dataset]) -> bool:
 
 def _check_file(dataset: Dataset) -> bool:
     name = f'data: dataset "{dataset.name}"'
+    if dataset.path and (it := dataset.registration) and it.form and it.is_query:
+        try:
+            open_table(Path(dataset.path), it.form)
+        except InputError as error:
+            return _finding(False, f"{name}: {error}")
+        return _finding(True, f"{name} is a query of {dataset.path}")
     if dataset.path is None or os.access(dataset.path, os.R_OK):
         return _finding(True, f"{name} is {dataset.path or 'no longer offered'}")
     if os.path.lexists(dataset.path):

@@ -13,8 +13,15 @@ from blindsum_client.folder import MemberFolder
 from blindsum_client.privacy.ledger import Budget, Dataset, Ledger
 from blindsum_common.errors import InputError
 from blindsum_common.tabular.reading.cells import cell_key
-from blindsum_common.tabular.reading.form import SEPARATOR_NAMES, Form, FormOptions
+from blindsum_common.tabular.reading.form import (
+    FORMAT_NAMES,
+    SEPARATOR_NAMES,
+    STATISTICS_FORMATS,
+    Form,
+    FormOptions,
+)
 from blindsum_common.tabular.reading.header import quoted
+from blindsum_common.tabular.reading.typed.queries import SQLITE
 from blindsum_common.text import count_of, listing
 
 _SHOWN = 200
@@ -55,6 +62,9 @@ class SiteDatasets:
                 f"{examined.repeating_persons} Give --person with that column, or --one-row-each "
                 "if it is something else and nobody has two rows."
             )
+        if (form := examined.registration.form) and form.database:
+            # Queries of one database then have one path, and so share a budget.
+            dataset = dataclasses.replace(dataset, path=form.database.removeprefix(SQLITE))
         register(self.ledger, dataset, examined, other_people=other_people)
         return self.registered(dataset.name), examined
 
@@ -62,9 +72,10 @@ class SiteDatasets:
         """Print what was found in a dataset's file: its size, format, columns and any warnings."""
         if budget.twins:
             names = ", ".join(f'"{twin.name}"' for twin in budget.twins)
+            source = "database" if examined.registration.is_query else "file"
             warn(
-                f"{names} is the same file, or has some of the same rows. They share one budget, "
-                f"which has epsilon {budget.epsilon_left:.4g} left."
+                f"{names} is the same {source}, or has some of the same rows. They share one "
+                f"budget, which has epsilon {budget.epsilon_left:.4g} left."
             )
         registration = examined.registration
         if registration.form is None:
@@ -77,6 +88,8 @@ class SiteDatasets:
         say(f"It has {size}. {' '.join(_form_lines(registration.form))}")
         for line in _date_lines(registration.form):
             say(line)
+        if labelled := [*map(quoted, registration.form.labels)]:
+            say(f"Jobs can name values by label or by code in {listing(labelled, _SHOWN)}.")
         if flags := " ".join(_flags(registration.options)):
             say(f"Settled with {flags}, which `client update` keeps for a file like this.")
         is_unicode = registration.form.encoding.startswith("utf")
@@ -89,15 +102,17 @@ class SiteDatasets:
 
 
 def _form_lines(form: Form) -> Iterator[str]:
-    if form.format == "parquet":
-        yield "Form: Parquet,"
+    if form.format in STATISTICS_FORMATS:
+        yield f"Form: {FORMAT_NAMES[form.format]}, {form.encoding},"
+    elif form.format in FORMAT_NAMES:
+        yield f"Form: {FORMAT_NAMES[form.format]},"
     elif form.format == "workbook":
         yield f"Form: the sheet {quoted(form.sheet)},"
     else:
         separator = SEPARATOR_NAMES.get(form.separator, repr(form.separator))
         lines = "cells can span lines" if form.multiline else "one row a line"
         yield f"Form: {form.encoding}, separator {separator}, {lines},"
-    if form.format != "parquet":
+    if form.format not in FORMAT_NAMES:
         place = f"header on line {form.lines_above + 1}" if form.header_lines else "no header"
         yield f"{place}, with row names," if form.row_names else f"{place},"
     others = ""
@@ -129,14 +144,14 @@ def _date_lines(form: Form) -> Iterator[str]:
 
 
 def _flags(options: FormOptions) -> Iterator[str]:
-    """Yield the command-line flags that would give these options, except `--columns`."""
+    """Yield the flags that would give these options, except `--columns` and `--query`."""
     for name, value in vars(options).items():
         flag = "--" + name.replace("_", "-")
         if value is True:
             yield flag
         elif name == "multiline" and value is False:
             yield "--no-multiline"
-        elif value and name != "columns":
+        elif value and name not in ("columns", "query"):
             yield f"{flag} {shlex.quote(str(value))}"
 
 

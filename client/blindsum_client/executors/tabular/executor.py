@@ -13,7 +13,7 @@ from blindsum_client.executors.tabular.answering import RowQuery
 from blindsum_client.executors.tabular.local_training import LocalTraining
 from blindsum_client.executors.tabular.table import SiteTable, coins_of_persons
 from blindsum_client.executors.units import Units
-from blindsum_client.executors.versions import contents_of, fingerprint_of
+from blindsum_client.executors.versions import contents_of_table, fingerprint_of
 from blindsum_common.arrays import Array, Floats, Indices, all_finite
 from blindsum_common.job.kinds import queries_of
 from blindsum_common.job.spec import Job
@@ -96,7 +96,7 @@ class TabularExecutor:
     def _read(self, schema: Schema) -> TableVersion:
         setup, job, key = self._setup, self.job, bytes.fromhex(self._setup.split_key)
         by_content = job.training.validation and job.privacy.unit != "person"
-        contents = contents_of(setup.data)
+        contents = contents_of_table(setup)
         rows = read_registered(
             setup.data,
             setup.registration,
@@ -108,7 +108,7 @@ class TabularExecutor:
         if job.training.validation and rows.persons is not None:
             extras["person_coins"] = coins_of_persons(rows, key)
         usable = int(np.count_nonzero(~np.isnan(rows.target)))
-        fingerprint = fingerprint_of(setup, contents, usable)
+        fingerprint = fingerprint_of(setup, contents + rows.digest, usable)
         return TableVersion(rows, extras, fingerprint, *describe_fit(rows, schema))
 
     def _answer(self, rows: RowQuery, units: Units, request: Request) -> Floats:

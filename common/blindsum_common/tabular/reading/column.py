@@ -1,7 +1,7 @@
 """Converting one column's cells as the job describes it, and counting how well they fit."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Final
@@ -15,6 +15,7 @@ from blindsum_common.settings.columns import Column, match_key, prefix_key
 from blindsum_common.tabular.reading.arrow import Cells, as_numpy, matching, select, take
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, bare, cell_key, shorten
 from blindsum_common.tabular.reading.form import Mark
+from blindsum_common.tabular.reading.labels import spellings
 from blindsum_common.tabular.reading.numerals import read_number
 
 _EXAMPLES = 3
@@ -55,7 +56,10 @@ class _CellKind(IntEnum):
 class ColumnReader:
     """Converts one column's cells, batch by batch, into numbers or category indices."""
 
-    def __init__(self, column: Column, decimal: Mark) -> None:
+    def __init__(
+        self, column: Column, decimal: Mark, value_labels: Mapping[str, str] | None = None
+    ) -> None:
+        """The job may name a cell by its entry in `value_labels`."""
         self._decimal = decimal
         self._labels = list(column.groups)
         self._bounds = (-math.inf, math.inf) if self._labels else column.bounds
@@ -68,6 +72,13 @@ class ColumnReader:
         self._prefixes = column.prefixes
         self._prefix_lengths = sorted({*map(len, self._prefixes)})
         self._missing = {cell_key(value) for value in column.missing}
+        self._spellings = spellings(value_labels or {}, [*self._indices])
+        if not self._labels:  # A number is missing if the job lists its label.
+            listed = self._missing.intersection
+            labelled = self._spellings.items()
+            self._missing |= {
+                cell_key(it) for it, texts in labelled if listed(map(cell_key, texts))
+            }
         numbers = filter(None, map(read_number, self._missing))
         self._missing_numbers = {(number.value, number.censored) for number in numbers}
         self._known: dict[str, tuple[float, _CellKind]] = {}
@@ -181,8 +192,18 @@ class ColumnReader:
         return value, _CellKind.CENSORED if number.censored else _CellKind.USABLE
 
     def _category(self, text: str) -> tuple[float, _CellKind]:
+        texts = self._spellings.get(text, [text])
+        by_prefix = [self._by_prefix(it) for it in texts] if self._prefixes else []
+        if found := next(filter(None, map(self._listed, texts)), None):
+            return found
+        if any(cell_key(it) in MISSING_MARKERS for it in texts):
+            return math.nan, _CellKind.MISSING
+        index = next((it for it in by_prefix if not math.isnan(it)), math.nan)
+        return index, _CellKind.UNKNOWN if math.isnan(index) else _CellKind.USABLE
+
+    def _listed(self, text: str) -> tuple[float, _CellKind] | None:
+        """Return what a text is, if the job lists it as a category or as missing."""
         key, number = cell_key(text), read_number(text, self._decimal)
-        by_prefix = self._by_prefix(text) if self._prefixes else math.nan
         forms = [match_key(text), key, _TRUTH.get(key, key)]
         if number and not number.censored and abs(number.value) < 2**53:
             forms.insert(0 if number.ambiguous else 2, match_key(number.value))
@@ -191,9 +212,7 @@ class ColumnReader:
                 return math.nan, _CellKind.MISSING
             if form in self._indices:
                 return self._indices[form], _CellKind.USABLE
-        if key in MISSING_MARKERS:
-            return math.nan, _CellKind.MISSING
-        return by_prefix, _CellKind.UNKNOWN if math.isnan(by_prefix) else _CellKind.USABLE
+        return None
 
     def _by_prefix(self, text: str) -> float:
         """Return the category of the longest prefix that fits, or NaN.

@@ -9,7 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from blindsum_common.errors import InputError
 from blindsum_common.tabular.reading.cells import cell_key
 
-Format: TypeAlias = Literal["delimited", "parquet", "workbook"]
+Format: TypeAlias = Literal[
+    "delimited", "workbook", "parquet", "sas7bdat", "xpt", "dta", "sav", "por", "database"
+]
 Mark: TypeAlias = Literal[".", ","]
 LineEnd: TypeAlias = Literal["\n", "\r"]
 # The three orders are for dates such as 01/02/2020. Any column of dates may also have ISO dates and
@@ -17,6 +19,17 @@ LineEnd: TypeAlias = Literal["\n", "\r"]
 DateSpelling: TypeAlias = Literal[
     "iso", "month names", "day-first", "month-first", "year-first", "unsettled", "empty", "none"
 ]
+# The formats whose columns have names and types of their own.
+FORMAT_NAMES = {
+    "parquet": "Parquet",
+    "sas7bdat": "SAS",
+    "xpt": "SAS transport",
+    "dta": "Stata",
+    "sav": "SPSS",
+    "por": "SPSS portable",
+    "database": "database query",
+}
+STATISTICS_FORMATS = ("sas7bdat", "xpt", "dta", "sav", "por")
 SEPARATOR_NAMES = {",": "comma", ";": "semicolon", "\t": "tab", "|": "pipe", " ": "space"}
 
 
@@ -44,11 +57,22 @@ class Form(BaseModel):
     ragged: bool = True  # Whether a row can leave out its last cells.
     not_data: list[list[str]] = Field(default_factory=list)  # Rows of units, totals or notes.
     total_labels: list[tuple[int, str]] = Field(default_factory=list)  # By column and cell.
-    whole_rows: bool = False  # A Parquet file has rows to leave out, so every column is read.
+    whole_rows: bool = False  # A typed table has rows to leave out, so every column is read.
     decimal: Mark = "."
     decimal_exceptions: list[str] = Field(default_factory=list)  # Columns with the other mark.
     dates: dict[str, DateSpelling] | None = None  # By column. None if they were never looked for.
     last_year: int = 2068  # The latest that a year of two digits can stand for.
+    labels: dict[str, dict[str, str]] = Field(default_factory=dict)  # By column and cell.
+    database: str = ""  # A URL, which has no password.
+    query: str = ""
+    types: dict[str, str] = Field(default_factory=dict)  # Of the query's columns, by name.
+
+    def labels_of(self, column: str) -> dict[str, str]:
+        """The value labels of a column, by its name."""
+        if column in self.labels:
+            return self.labels[column]
+        key = cell_key(column)
+        return next((it for name, it in self.labels.items() if cell_key(name) == key), {})
 
     def spelling_of(self, column: str) -> DateSpelling | None:
         """How a column's dates are written, by its name. None if the form does not say."""
@@ -78,6 +102,7 @@ class FormOptions:
     skip_bad_rows: bool = False
     row_names: bool = False
     dates: str | None = None
+    query: str | None = None
 
 
 NO_OPTIONS = FormOptions()

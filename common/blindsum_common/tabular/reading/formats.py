@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,23 +11,35 @@ from blindsum_common.errors import InputError
 from blindsum_common.tabular.reading import limits
 from blindsum_common.tabular.reading.delimited.table import DelimitedTable
 from blindsum_common.tabular.reading.delimited.text import Text
-from blindsum_common.tabular.reading.form import Form, Format, NotATableError
+from blindsum_common.tabular.reading.form import STATISTICS_FORMATS, Form, Format, NotATableError
 from blindsum_common.tabular.reading.row_table import RowTable
+from blindsum_common.tabular.reading.typed.parts import is_parquet, parts_of
+from blindsum_common.tabular.reading.typed.queries import is_query_file
 
-_GZIP, _ZIP, _PARQUET = b"\x1f\x8b", b"PK\x03\x04", b"PAR1"
+_GZIP = b"\x1f\x8b"
+_SAS = bytes(12) + b"\xc2\xea\x81"
+_STARTS: dict[Format, bytes] = {
+    "workbook": rb"PK\x03\x04",
+    "database": rb"SQLite format 3\0",
+    "sas7bdat": _SAS + rb"\x60",
+    "xpt": rb"HEADER RECORD\*{7}LIB",
+    "dta": rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01",
+    "sav": rb"\$FL[23]@\(#\)",
+    "por": rb".{40}ASCII SPSS PORT FILE|(?:[\r\n]*[^\r\n]){456}SPSSPORT",
+}
 _UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "an old (xls) or password-protected Excel file",
     b"%PDF-": "a PDF document",
-    b"SQLite format 3": "an SQLite database",
-    b"$FL2@(#)": "an SPSS file",
-    b"<stata_dta>": "a Stata file",
+    _SAS + b"\x63": "a SAS catalogue, which is read with the .sas7bdat file beside it",
+    b"**COMPRESSED**": "a SAS CPORT file, which only SAS reads",
+    b"\x1c\0\0\0\0\0\0\0ENCRYPTED": "an encrypted SPSS file",
     b"ARROW1\x00": "an Arrow file",
     b"\x93NUMPY": "a NumPy file",
     b"BZh91AY": "compressed with bzip2",
     b"\xfd7zXZ": "compressed with xz",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
 }
-REMEDY = "Give a CSV or TSV file (which may be gzipped), a Parquet file or an xlsx workbook."
+REMEDY = "Give a CSV or TSV file (gzipped or not), or a Parquet, xlsx, SAS, Stata or SPSS file."
 
 
 def open_table(path: Path, form: Form) -> RowTable:
@@ -35,9 +48,17 @@ def open_table(path: Path, form: Form) -> RowTable:
         return DelimitedTable(Text(read_bytes(path), form.encoding, form.line_end), form)
     # The libraries of the other formats take time to import, and most tables do without them.
     if form.format == "parquet":
-        from blindsum_common.tabular.reading.parquet import ParquetTable
+        from blindsum_common.tabular.reading.typed.parquet import ParquetTable
 
         return ParquetTable(path, form)
+    if form.format in STATISTICS_FORMATS:
+        from blindsum_common.tabular.reading.typed.statistics import StatisticsTable
+
+        return StatisticsTable(path, form)
+    if form.format == "database":
+        from blindsum_common.tabular.reading.typed.database import QueryTable
+
+        return QueryTable(form)
     from blindsum_common.tabular.reading.workbook import SheetTable, read_sheets
 
     for sheet in read_sheets(path, only=form.sheet):
@@ -48,16 +69,22 @@ def open_table(path: Path, form: Form) -> RowTable:
 def format_of(path: Path) -> Format:
     """Tell a file's format from its first bytes. Raises NotATableError for an unsupported one."""
     with reading(path):
+        if path.is_dir():
+            parts_of(path)  # Raises NotATableError for any other folder.
+            return "parquet"
         if path.exists() and not path.is_file():
-            raise NotATableError(f"{path} is a folder or a device, not a file. {REMEDY}")
+            raise NotATableError(f"{path} is a device, not a file. {REMEDY}")
+        if is_query_file(path):
+            return "database"
         with path.open("rb") as file:
-            start = file.read(16)
-    if start.startswith(_PARQUET) and not start[4:5].isalnum() and start[4:5] not in b",;\t|":
+            start = file.read(512)
+    if is_parquet(start):
         return "parquet"
     for magic, kind in _UNSUPPORTED.items():
         if start.startswith(magic):
             raise NotATableError(f"{path} is {kind}. {REMEDY}")
-    return "workbook" if start.startswith(_ZIP) else "delimited"
+    found = (kind for kind, pattern in _STARTS.items() if re.match(pattern, start, re.DOTALL))
+    return next(found, "delimited")
 
 
 def read_bytes(path: Path) -> bytes:

@@ -8,9 +8,10 @@ from blindsum_common.settings.columns import MAX_ROWS
 MAX_BYTES = 1 << 30
 MAX_VALUES = 250_000_000
 MAX_SHEET_CELLS = 50_000_000
+MAX_QUERY_SECONDS = 600.0
 
 
-def check_bytes(path: Path, size: int) -> None:
+def check_bytes(path: Path | str, size: int) -> None:
     if size > MAX_BYTES:
         raise InputError(
             f"{path} holds more than the limit of {MAX_BYTES / 2**30:g} GiB, uncompressed. "
@@ -18,7 +19,7 @@ def check_bytes(path: Path, size: int) -> None:
         )
 
 
-def check_rows(path: Path, rows: int) -> None:
+def check_rows(path: Path | str, rows: int) -> None:
     if rows > MAX_ROWS:
         raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Export fewer.")
 

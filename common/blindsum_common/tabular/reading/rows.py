@@ -54,6 +54,8 @@ class Rows:
     contents: Array | None = None
     # For every data row of the file, whether it passes the job's filter, if there is one.
     cohort: Array | None = None
+    # A hash of the whole table, if that is a query's result and so has no file to hash.
+    digest: bytes = b""
 
     def __len__(self) -> int:
         return len(self.target)
@@ -87,7 +89,8 @@ def read_rows(
     expressions = ExpressionReader(program, table.form)
 
     readers = {
-        name: ColumnReader(it, table.form.decimal_of(name)) for name, it in described.items()
+        name: ColumnReader(it, table.form.decimal_of(name), table.form.labels_of(name))
+        for name, it in described.items()
     }
     id_reader, ids = PersonReader(bool(loose_ids)), list[str]()
     count, hashes, passes = 0, [np.empty(0, np.uint64)], [np.empty(0, bool)]
@@ -139,7 +142,17 @@ def read_rows(
     cohort = inside if program.where else None
     values, target, unknown = matrix.values, matrix.target, matrix.unknown
     return Rows(
-        values, target, numbered, fits, tuple(notes), ids, unknown, persons.ids, contents, cohort
+        values,
+        target,
+        numbered,
+        fits,
+        tuple(notes),
+        ids,
+        unknown,
+        persons.ids,
+        contents,
+        cohort,
+        table.digest,
     )
 
 

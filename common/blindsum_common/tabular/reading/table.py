@@ -8,6 +8,7 @@ from enum import Enum
 from typing import TypeAlias
 
 from blindsum_common.tabular.reading.form import Form
+from blindsum_common.tabular.reading.labels import label_notes
 from blindsum_common.text import count_of
 
 _BATCH_CELLS = 200_000
@@ -65,6 +66,7 @@ class Table(ABC):
         self.empty_at_end = 0  # The empty rows below the last one with anything in it.
         self.emptied: list[int] = []  # The data rows whose cells could not be placed.
         self.remarks: list[str] = []  # From the settling of its form.
+        self.digest = b""  # A hash of its cells, if there is no file to hash.
         self._ends_with_totals = False
         self._count = 0
 
@@ -107,7 +109,7 @@ class Table(ABC):
         ]
         if self._ends_with_totals:
             notes.append("The last row looks like totals, but was read as data. Delete it.")
-        return [*self.remarks, *notes]
+        return [*self.remarks, *label_notes(self.form), *notes]
 
     def _batch_rows(self, positions: Sequence[int]) -> int:
         return batch_rows(len(self.header))

@@ -51,6 +51,10 @@ class DecimalEvidence:
             elif text.strip().casefold() not in MISSING_MARKERS:
                 self.others += count
 
+    def prove_point(self) -> None:
+        """Note that the cells are stored numbers, which are always written with a point."""
+        self.proven["."] += _CELLS_TO_OVERRULE
+
     @property
     def is_numeric(self) -> bool:
         return self.numbers >= self.others

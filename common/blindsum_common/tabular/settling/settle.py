@@ -19,12 +19,19 @@ from blindsum_common.tabular.reading.delimited.quoting import MAX_RECORD_LINES
 from blindsum_common.tabular.reading.delimited.table import DelimitedTable
 from blindsum_common.tabular.reading.delimited.text import Text
 from blindsum_common.tabular.reading.expressions.program import source_columns
-from blindsum_common.tabular.reading.form import NO_OPTIONS, Form, FormOptions, NotATableError
+from blindsum_common.tabular.reading.form import (
+    NO_OPTIONS,
+    STATISTICS_FORMATS,
+    Form,
+    FormOptions,
+    NotATableError,
+)
 from blindsum_common.tabular.reading.formats import format_of, open_table, read_bytes
 from blindsum_common.tabular.reading.numerals import read_number
 from blindsum_common.tabular.reading.row_table import RowTable
 from blindsum_common.tabular.reading.rows import Rows, read_rows
 from blindsum_common.tabular.reading.table import Oddity, Table, span
+from blindsum_common.tabular.reading.typed.table import TypedTable
 from blindsum_common.tabular.reading.workbook import SheetTable
 from blindsum_common.tabular.settling.dates import DateEvidence, last_year, settle_dates
 from blindsum_common.tabular.settling.decimals import DecimalEvidence, settle_decimals
@@ -38,6 +45,7 @@ from blindsum_common.tabular.settling.text_form import (
     settle_separator,
 )
 from blindsum_common.tabular.settling.totals import FIRST_COLUMNS, Label, labels_in
+from blindsum_common.tabular.settling.typed_form import query_table, statistics_table
 
 # A larger table is searched for totals and notes between its rows only if it has a label for them.
 _SEARCHED_CELLS = 200_000
@@ -58,25 +66,36 @@ def settle(
     if options.columns is not None and not any(map(cell_key, options.columns)):
         raise InputError("--columns names no column. List them in order, as in --columns age,sex.")
     kind = format_of(path)
+    if options.query is not None and kind != "database":
+        raise InputError(f"{path} is not a database, so --query cannot choose its rows.")
     if kind == "delimited":
         table: RowTable = _delimited(path, options, wanted)
     elif kind == "workbook":
         table = _workbook(path, options, wanted)
+    elif kind == "database":
+        table = query_table(path, options)
+    elif kind in STATISTICS_FORMATS:
+        table = statistics_table(path, kind, options)
     else:
         table = open_table(path, Form(format="parquet"))
     if not any(map(cell_key, table.header)):
         raise NotATableError(f"{path} has no named column.")
     keys = None if used is None else {*map(cell_key, used)}
-    # The other columns of a Parquet file are stored apart, and may be too many to read.
+    # The other columns of a typed table need not be read, and may be too many.
+    reads_all = keys is None or not isinstance(table, TypedTable)
     positions = [
         position
         for position, name in enumerate(table.header)
-        if kind != "parquet" or keys is None or cell_key(name) in keys or position < FIRST_COLUMNS
+        if reads_all or cell_key(name) in (keys or ()) or position < FIRST_COLUMNS
     ]
     dated = [at for at in positions if keys is None or cell_key(table.header[at]) in keys]
     table.check_size(path, 1 if keys is None else len(dated))
     reading = _leave_out_margins(path, table, positions, dated)
     marks = reading.marks
+    if isinstance(table, TypedTable) and kind != "parquet":  # Parquet's cells prove it themselves.
+        for column in marks:
+            if column.position in table.fractional:
+                column.prove_point()
     found = {"columns": table.header} | _row_shapes(path, table, options)
     needed = [it for it in marks if keys is None or cell_key(it.name) in keys]
     verdict = settle_decimals(path, table, marks, needed, options.decimal)
@@ -153,14 +172,15 @@ def _leave_out_margins(
     first = _read(path, table, positions, dated)
     labels = [label for label, count in first.labels.items() if count <= first.rows / 2]
     search = bool(labels) or first.rows * len(table.header) <= _SEARCHED_CELLS
-    is_parquet = table.form.format == "parquet"
-    if is_parquet and not (search or first.has_empty_row):
+    is_typed = isinstance(table, TypedTable)
+    if is_typed and not (search or first.has_empty_row):
         return first
     plain = table.form
-    table.form = plain.model_copy(update={"whole_rows": is_parquet})
+    table.form = plain.model_copy(update={"whole_rows": is_typed})
     numeric = {it.position: it.likely_mark for it in first.marks if it.numbers and it.is_numeric}
-    totals, rows = within(table, numeric, labels) if search or is_parquet else ([], [])
-    rows += [cells for cells in at_the_ends(table, numeric) if cells not in rows]
+    totals, rows = within(table, numeric, labels) if search or is_typed else ([], [])
+    if not plain.database:  # A query's rows have no first or last.
+        rows += [cells for cells in at_the_ends(table, numeric) if cells not in rows]
     table.form = table.form.model_copy(update={"not_data": rows, "total_labels": totals})
     if totals or rows:
         return _read(path, table, positions, dated)

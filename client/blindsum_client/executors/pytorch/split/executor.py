@@ -18,7 +18,7 @@ from blindsum_client.executors.pytorch.split.network import build_part, split_lo
 from blindsum_client.executors.pytorch.split.scores import measure, write_scores
 from blindsum_client.executors.pytorch.split.store import load_part, save_part
 from blindsum_client.executors.snapshots.table import TableVersion, accepted_table
-from blindsum_client.executors.versions import contents_of, fingerprint_of
+from blindsum_client.executors.versions import contents_of_table, fingerprint_of
 from blindsum_common.arrays import Array, Floats, Indices
 from blindsum_common.job.spec import Job
 from blindsum_common.tabular.preprocessing import Preprocessing
@@ -87,7 +87,7 @@ class SplitExecutor:
         setup, task = self._setup, self._task
         holds_labels = setup.site == task.label_holder
         labelled = holds_labels and not task.score
-        contents = contents_of(setup.data)
+        contents = contents_of_table(setup)
         rows = read_registered(
             setup.data,
             setup.registration,
@@ -101,7 +101,7 @@ class SplitExecutor:
             extras["ids"] = np.frombuffer(json.dumps([*rows.ids]).encode(), np.uint8)
         fits = {name: fit for name, fit in rows.fits.items() if labelled or name != task.target}
         report, warnings = describe_fit(dataclasses.replace(rows, fits=fits), self._table)
-        fingerprint = fingerprint_of(setup, contents, len(rows))
+        fingerprint = fingerprint_of(setup, contents + rows.digest, len(rows))
         return TableVersion(rows, extras, fingerprint, report, warnings)
 
     def _step(

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from blindsum_common.arrays import Array, Floats, strides
 from blindsum_common.settings.columns import Column
-from blindsum_common.tabular.reading.arrow import Cells, matching, select, take
+from blindsum_common.tabular.reading.arrow import Cells, are_among, matching, select, take
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, cell_key, shorten
 from blindsum_common.tabular.reading.column import ColumnReader
 from blindsum_common.tabular.reading.expressions.dates import written_date
@@ -24,10 +24,12 @@ from blindsum_common.tabular.reading.expressions.values import (
     Values,
     bounded,
     fitted,
+    number_in,
     plain,
 )
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.header import quoted
+from blindsum_common.tabular.reading.numerals import read_number
 from blindsum_common.text import count_of
 
 _ANY_NUMBER = Column(min=-1e30, max=1e30)
@@ -54,10 +56,14 @@ class ExpressionReader:
     def __init__(self, program: Program, form: Form) -> None:
         """Raises DatesError if the form does not suit the expressions."""
         self._program = program
-        self._numeric = program.check_form(form).numeric
+        uses = program.check_form(form)
+        self._numeric = uses.numeric
+        derived = [program.described[key] for key in program.derived.keys() & program.described]
+        lists: list[Sequence[object]] = [*uses.compared.values(), *(it for one in derived for it in one.groups.values())]
+        named = {plain(str(constant)) for constants in lists for constant in constants}
         cached = _MAX_CACHED_TEXTS // max(len(program.sources), 1)
         self._sources = {
-            key: _Source(name, program.described.get(key), form, cached)
+            key: _Source(name, program.described.get(key), form, cached, named)
             for key, name in program.sources.items()
         }
         self._described = {
@@ -110,15 +116,25 @@ class ExpressionReader:
 class _Source:
     """Converts the cells of a column that an expression names."""
 
-    def __init__(self, name: str, column: Column | None, form: Form, cached: int) -> None:
-        """`cached` is how many texts it may remember the values of."""
+    def __init__(
+        self, name: str, column: Column | None, form: Form, cached: int, named: set[str]
+    ) -> None:
+        """It may remember `cached` texts. `named` are the constants that the job looks for."""
         self.name = name
         self.unreadable = 0
         self.example = ""
         self._spelling = form.spelling_of(name) or "none"
         self._last_year = form.last_year
         self.holds_dates = self._spelling not in ("none", "empty", "unsettled")
-        self._reader = ColumnReader(column or _ANY_NUMBER, form.decimal_of(name))
+        labels = form.labels_of(name)
+        self._reader = ColumnReader(column or _ANY_NUMBER, form.decimal_of(name), labels)
+        # A value has a number and a text, so a numeric code leaves room for its label. A code that
+        # is a text itself gives way only to a label that the job names.
+        self._labels = {
+            code: plain(label)
+            for code, label in labels.items()
+            if read_number(code) or (plain(label) in named and plain(code) not in named)
+        }
         self._known: dict[str, tuple[bool, float, float, str]] = {}
         self._cached = cached
         self._is_described = column is not None
@@ -129,6 +145,8 @@ class _Source:
         numbers = (
             self._days(distinct) if self.holds_dates else self._reader.usable_numbers(distinct)
         )
+        if self._labels:
+            numbers[are_among(distinct, self._labels)] = np.nan
         known = ~np.isnan(numbers)
         codes = np.where(np.abs(numbers) < EXACT, numbers, np.nan)
         texts = np.zeros(len(distinct), TEXT)
@@ -171,6 +189,8 @@ class _Source:
             day = written.day(self._spelling, self._last_year) if written else None
             number = math.nan if day is None else day
         code = number if abs(number) < EXACT and not censored else math.nan
+        if (label := self._labels.get(cell)) and math.isnan(number_in(label)):
+            text = label
         return True, number, code, fitted(text)
 
 

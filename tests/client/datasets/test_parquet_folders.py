@@ -1,0 +1,72 @@
+"""A folder of Parquet parts as one table."""
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from blindsum_common.errors import InputError
+from blindsum_common.tabular.settling.settle import settle
+
+COLUMNS = {"age": [50, 60, 70], "ward": ["a/b ü", None, "c"]}
+
+
+def part(path, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+
+
+def rows(path, *names):
+    table = settle(path)
+    batches = table.read([table.header.index(name) for name in names])
+    return [row for batch in batches for row in zip(*batch, strict=True)]
+
+
+def test_parts_match_by_name_and_come_in_order(tmp_path):
+    part(tmp_path / "year=2020/part-10.snappy.parquet", x=["c"], id=[12345678901.0])
+    part(tmp_path / "year=2020/part-2", id=[12345678901], x=[2.5])
+    part(tmp_path / "year=2019/part-0.parquet", id=pa.array([7], pa.int8()), x=[None])
+    part(tmp_path / "_temporary/0/part-0.parquet", id=[9], x=[9])
+    for name in "_SUCCESS", "._SUCCESS.crc", "year=2020/.part-2.crc":
+        (tmp_path / name).write_bytes(b"crc")
+    assert rows(tmp_path, "id", "x", "year") == [
+        ("7", "", "2019"),
+        ("12345678901", "2.5", "2020"),
+        ("12345678901", "c", "2020"),
+    ]
+
+
+@pytest.mark.parametrize("writer", ["arrow", "polars"])
+def test_keys_come_from_the_names_of_folders(tmp_path, writer):
+    if writer == "arrow":
+        pq.write_to_dataset(pa.table(COLUMNS), tmp_path, partition_cols=["ward"])
+    else:
+        pl.DataFrame(COLUMNS).write_parquet(tmp_path, partition_by="ward")
+    assert sorted(rows(tmp_path, "age", "ward")) == [("50", "a/b ü"), ("60", ""), ("70", "c")]
+    assert sorted(rows(tmp_path, "ward")) == [("",), ("a/b ü",), ("c",)]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("b.parquet", r"b\.parquet is a damaged"),
+        ("b.csv", r"'b\.csv' in it is not a Parquet file"),
+        ("_delta_log", "Delta Lake"),
+    ],
+)
+def test_no_file_is_passed_over(tmp_path, name, message):
+    part(tmp_path / "a.parquet", **COLUMNS)
+    (tmp_path / name).touch()
+    with pytest.raises(InputError, match=message):
+        settle(tmp_path)
+
+
+def test_a_folder_for_a_python_task_stays_one_until_asked(site, tmp_path):
+    folder = tmp_path / "parts"
+    part(folder / "a.parquet", **COLUMNS)
+    part(folder / "b.parquet", other=[1])
+    assert "Only one of" in site.add(folder, "--person=who")
+    part(folder / "b.parquet", **COLUMNS)
+    assert "give --table" in site.update(folder)
+    assert site.dataset.registration.form is None
+    assert "6 rows. Form: Parquet" in site.update(folder, "--table", "--one-row-each")
