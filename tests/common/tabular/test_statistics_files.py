@@ -168,6 +168,22 @@ def test_a_file_that_was_cut_short_is_refused(tmp_path, kind):
         settle(path)
 
 
+def test_a_header_that_crashes_the_library_is_refused(tmp_path):
+    path = write(tmp_path, "sav", {"sex": [1, 2]}, variable_value_labels=SEXES)
+    data = bytearray(path.read_bytes())
+    data[183] = 127  # The first column's width is now far too large.
+    path.write_bytes(data)
+    with pytest.raises(InputError, match="damaged or incomplete SPSS"):
+        settle(path)
+
+
+def test_the_encoding_that_a_file_declares_is_used(tmp_path):
+    path = write(tmp_path, "sav", {"town": ["Z#rich"]})
+    data = path.read_bytes().replace(struct.pack("<i", 65001), struct.pack("<i", 1251))
+    path.write_bytes(data.replace(b"Z#rich", b"Z\xfcrich"))
+    assert cells(settle(path)) == [["Z\u044crich"]]
+
+
 def test_too_many_rows_are_refused_before_any_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_ROWS", 2)
     monkeypatch.setattr(statistics.StatisticsTable, "_arrays", None)

@@ -1,8 +1,9 @@
 """Settling what is particular to the form of a statistics file or of a database query."""
 
 import codecs
-import contextlib
 import mmap
+import subprocess
+import sys
 from itertools import chain
 from pathlib import Path
 
@@ -16,6 +17,14 @@ from blindsum_common.text import encoding_of
 
 _XPT_MEMBER = b"HEADER RECORD*******MEMB"
 _JUDGED_TEXTS = 10_000
+_PRINT_ENCODING = """
+import functools, sys, pyreadstat
+read = functools.partial(
+    getattr(pyreadstat, sys.argv[1]), sys.argv[2], metadataonly=True, output_format="dict"
+)
+read(encoding="ISO-8859-1")  # No text can stop this reading early.
+print(read()[1].file_encoding)
+"""
 
 
 def query_table(path: Path, options: FormOptions) -> RowTable:
@@ -39,25 +48,34 @@ def statistics_table(path: Path, kind: Format, options: FormOptions) -> RowTable
 
     if kind == "xpt":
         _require_one_member(path)
+    declared = "utf-8" if kind == "por" else _declared_encoding(path, kind)
     if options.encoding is not None:
         encoding = settle_encoding(path, b"", options.encoding)
     else:
-        encoding = _declared_encoding(path, kind) or _evident_encoding(path, kind)
+        encoding = declared or _evident_encoding(path, kind)
     table = StatisticsTable(path, Form(format=kind, encoding=encoding))
     table.form = table.form.model_copy(update={"labels": table.stored_labels()})
     return table
 
 
 def _declared_encoding(path: Path, kind: Format) -> str | None:
-    from blindsum_common.tabular.reading.typed.statistics import read_file
+    """Return the encoding that a file declares, if it does and its names and labels are in that.
 
-    if kind == "por":
-        return "utf-8"
-    # This fails if the names or labels are not in the encoding that the file declares.
-    with contextlib.suppress(InputError, LookupError):
-        metadata = read_file(path, kind, encoding=None, metadataonly=True)[1]
-        return codecs.lookup(metadata.file_encoding or "undeclared").name
-    return None
+    This first reading of the header is in a process of its own, since some damage to a header
+    crashes the library. Raises InputError then.
+    """
+    from blindsum_common.tabular.reading.typed.statistics import READERS, damaged
+
+    if kind not in ("sav", "sas7bdat"):
+        return None
+    command = [sys.executable, "-P", "-c", _PRINT_ENCODING, READERS[kind], path.absolute()]
+    done = subprocess.run([*map(str, command)], capture_output=True, check=False)
+    if done.returncode not in (0, 1):
+        raise damaged(path, kind, "its header cannot be read")
+    try:
+        return codecs.lookup(done.stdout.decode().strip()).name if done.stdout else None
+    except LookupError:
+        return None
 
 
 def _evident_encoding(path: Path, kind: Format) -> str:

@@ -29,7 +29,7 @@ from blindsum_common.tabular.reading.typed.table import TypedTable, float_texts
 # In this encoding each byte is one character, so any text can be read and then decoded again.
 BYTES = "ISO-8859-1"
 _CHUNK_CELLS = 2_000_000
-_READERS = {
+READERS = {
     "sas7bdat": "read_sas7bdat",
     "sas7bcat": "read_sas7bcat",
     "xpt": "read_xport",
@@ -112,7 +112,7 @@ class StatisticsTable(TypedTable):
                 disable_datetime_conversion=True,
             )
             if absent := [name for name in names if name not in values]:
-                raise _damaged(self._path, self.form.format, f"{quoted(absent[0])} has no values")
+                raise damaged(self._path, self.form.format, f"{quoted(absent[0])} has no values")
             rows = len(values[names[0]])
             for some in strides(rows, size=block_rows(len(names))):
                 yield [self._texts(at, values[self._names[at]][some]) for at in positions]
@@ -138,18 +138,18 @@ class StatisticsTable(TypedTable):
         return text.encode(BYTES, errors="replace").decode(self.form.encoding, errors="replace")
 
 
-def read_file(path: Path, kind: str, encoding: str | None = BYTES, **options: Any) -> Any:
+def read_file(path: Path, kind: str, **options: Any) -> Any:
     """Return a file's columns as lists, and its metadata. Raises InputError if it is damaged."""
     if kind != "por":
-        options["encoding"] = encoding
+        options["encoding"] = BYTES
     path.open("rb").close()  # The library would not say why it cannot open a file.
-    read = getattr(pyreadstat, _READERS[kind])
+    read = getattr(pyreadstat, READERS[kind])
     try:
         return read(str(path.absolute()), output_format="dict", **options)
     except MemoryError:
         raise
     except Exception as error:  # On a damaged file, its own code raises errors of many classes.
-        raise _damaged(path, kind, str(error)) from None
+        raise damaged(path, kind, str(error)) from None
 
 
 def catalogue_of(path: Path, kind: str) -> Path | None:
@@ -172,9 +172,9 @@ def _require_ending(path: Path, kind: str) -> None:
         file.seek(max(size - 100, 0))
         end = file.read().rstrip(b"\r\n\x1a\0 ")
     if (kind == "xpt" and size % 80) or (kind == "por" and not end.endswith(b"Z")):
-        raise _damaged(path, kind, "it ends too soon")
+        raise damaged(path, kind, "it ends too soon")
 
 
-def _damaged(path: Path, kind: str, why: str) -> InputError:
+def damaged(path: Path, kind: str, why: str) -> InputError:
     name = FORMAT_NAMES.get(kind, "SAS catalogue")
     return InputError(f"{path} is a damaged or incomplete {name} file ({why}). Export it again.")
