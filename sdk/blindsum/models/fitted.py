@@ -153,6 +153,8 @@ class FittedModel:
         """Read a table down to its last row, even if that is empty."""
         with table_file(table) as path:
             records = self.read(path, _options(form))
+        if records.table.form.database:
+            raise InputError("A query's rows have no order. Read them into a table, and give that.")
         if records.table.form.format in ("delimited", "workbook"):  # Those have no definite end.
             return records
         places = np.append(records.places, np.full(records.table.empty_at_end, -1))

@@ -179,8 +179,8 @@ def test_a_header_that_crashes_the_library_is_refused(tmp_path):
 
 def test_the_encoding_that_a_file_declares_is_used(tmp_path):
     path = write(tmp_path, "sav", {"town": ["Z#rich"]})
-    data = path.read_bytes().replace(struct.pack("<i", 65001), struct.pack("<i", 1251))
-    path.write_bytes(data.replace(b"Z#rich", b"Z\xfcrich"))
+    data = path.read_bytes().replace(struct.pack("<i", 65001), struct.pack("<i", 866))
+    path.write_bytes(data.replace(b"UTF-8", b"CP866").replace(b"Z#rich", b"Z\xecrich"))
     assert cells(settle(path)) == [["Z\u044crich"]]
 
 

@@ -59,7 +59,10 @@ class ExpressionReader:
         uses = program.check_form(form)
         self._numeric = uses.numeric
         derived = [program.described[key] for key in program.derived.keys() & program.described]
-        lists: list[Sequence[object]] = [*uses.compared.values(), *(it for one in derived for it in one.groups.values())]
+        lists: list[Sequence[object]] = [
+            *uses.compared.values(),
+            *(it for one in derived for it in one.groups.values()),
+        ]
         named = {plain(str(constant)) for constants in lists for constant in constants}
         cached = _MAX_CACHED_TEXTS // max(len(program.sources), 1)
         self._sources = {

@@ -26,7 +26,13 @@ _SPSS = [
     (r"([AEJS]?DATE|MOYR|QYR|WKYR)[0-9.]*", "1582-10-14", 1, "D"),
 ]
 _STATA = [(r"%-?t[cC].*", "1960-01-01", 0.001, "s"), (r"%-?t?d.*", "1960-01-01", _DAY, "D")]
-_CLOCKS: dict[str, Sequence[tuple[str, str, float, str]]] = {"sas7bdat": _SAS, "xpt": _SAS, "sav": _SPSS, "por": _SPSS, "dta": _STATA}
+_CLOCKS: dict[str, Sequence[tuple[str, str, float, str]]] = {
+    "sas7bdat": _SAS,
+    "xpt": _SAS,
+    "sav": _SPSS,
+    "por": _SPSS,
+    "dta": _STATA,
+}
 _STATA_PERIOD = re.compile(r"%-?t([wmqh]).*")
 _PERIODS_A_YEAR = {"w": 52, "m": 12, "q": 4, "h": 2}
 _FIRST, _END = np.datetime64("0001-01-01", "s"), np.datetime64("10000-01-01", "s")
