@@ -11,7 +11,6 @@ from numpy.testing import assert_array_equal
 
 from blindsum_common.hashing import keyed_hashes
 from blindsum_common.settings.columns import Column
-from blindsum_common.tabular.reading import parquet
 from blindsum_common.tabular.reading.cells import shorten
 from blindsum_common.tabular.reading.column import ColumnReader
 from blindsum_common.tabular.reading.delimited import table as delimited
@@ -21,6 +20,7 @@ from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.formats import open_table
 from blindsum_common.tabular.reading.persons import PersonReader
 from blindsum_common.tabular.reading.rows import read_rows
+from blindsum_common.tabular.reading.typed import parquet
 from blindsum_common.tasks.table import TableTask
 from support.plain_table import plain_persons, plain_table
 
