@@ -1,7 +1,7 @@
 """Running a job's expressions on a table's cells, batch by batch."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -120,7 +120,7 @@ class _Source:
     """Converts the cells of a column that an expression names."""
 
     def __init__(
-        self, name: str, column: Column | None, form: Form, cached: int, named: set[str]
+        self, name: str, column: Column | None, form: Form, cached: int, named: Collection[str] = ()
     ) -> None:
         """It may remember `cached` texts. `named` are the constants that the job looks for."""
         self.name = name
