@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 from blindsum_common.hashing import keyed_hashes
 from blindsum_common.settings.columns import Column
-from blindsum_common.tabular.reading.cells import shorten
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, shorten
 from blindsum_common.tabular.reading.column import ColumnReader
 from blindsum_common.tabular.reading.delimited import table as delimited
 from blindsum_common.tabular.reading.expressions.reader import _Source
@@ -19,7 +20,7 @@ from blindsum_common.tabular.reading.expressions.values import TEXT, bounded
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.formats import open_table
 from blindsum_common.tabular.reading.persons import PersonReader
-from blindsum_common.tabular.reading.rows import read_rows
+from blindsum_common.tabular.reading.rows import _RESPELT_NUMBER, _standard_spelling, read_rows
 from blindsum_common.tabular.reading.typed import parquet
 from blindsum_common.tasks.table import TableTask
 from support.plain_table import plain_persons, plain_table
@@ -119,6 +120,31 @@ def assert_same_numbers(found, expected):
     assert [*map(repr, found.tolist())] == [*map(repr, expected)]  # This tells 0 from -0.
 
 
+def plain_spelling(cell):
+    """Return a cell's standard spelling. The hostile cells have no times."""
+    if re.fullmatch(_RESPELT_NUMBER, cell, re.ASCII):
+        return pa.scalar(float(cell)).cast(pa.string()).as_py()
+    lower = cell.encode().lower().decode()
+    return "" if lower in MISSING_MARKERS else lower if lower in ("true", "false") else cell
+
+
+def test_the_spellings_that_decide_which_rows_are_held_out_never_change():
+    spellings = {
+        "2": ["2", "2.0", "2.000", "2e0"],
+        "1.265": ["1.265", "1.2650"],
+        "0.00003": ["0.00003", "3e-05", "3E-5"],
+        "1.23456789012e+11": ["123456789012", "123456789012.0"],
+        "9007199254740993": ["9007199254740993"],
+        "007": ["007"],
+        "true": ["TRUE", "True"],
+        "": ["", "NA", "NaN", "null"],
+        "2020-01-31": ["2020-01-31", "2020-01-31 00:00:00", "2020-01-31T00:00:00.000"],
+        "2020-01-31 08:30:10.05": ["2020-01-31T08:30:10.050000"],
+    }
+    for standard, others in spellings.items():
+        assert {*_standard_spelling(pa.array(others, pa.large_string())).to_pylist()} == {standard}
+
+
 def assert_rows_are(path, form, expected, loose):
     table = open_table(path, form)
     rows = read_rows(path, table, TASK, person="id", loose_ids=loose, content_key=KEY)
@@ -137,7 +163,7 @@ def assert_rows_are(path, form, expected, loose):
         unknown = [shorten(it) for it, kind in zip(cells, kinds, strict=True) if kind == "UNKNOWN"]
         assert fit.unknown_examples == tuple(dict.fromkeys(unknown))[:3]
     assert (rows.persons.tolist(), rows.person_ids) == plain_persons(columns["id"], loose)
-    by_name = zip(*(columns[name] for name in sorted(HEADER)), strict=True)
+    by_name = zip(*(map(plain_spelling, columns[name]) for name in sorted(HEADER)), strict=True)
     assert_array_equal(rows.contents, keyed_hashes(KEY, map(repr, by_name)))
 
 

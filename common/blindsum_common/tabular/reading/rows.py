@@ -15,8 +15,16 @@ from blindsum_common.errors import InputError
 from blindsum_common.hashing import keyed_hashes
 from blindsum_common.settings.columns import Column, Schema
 from blindsum_common.tabular.reading import limits
-from blindsum_common.tabular.reading.arrow import Cells, matching, replace, select, take, text_array
-from blindsum_common.tabular.reading.cells import cell_key
+from blindsum_common.tabular.reading.arrow import (
+    Cells,
+    are_among,
+    matching,
+    replace,
+    select,
+    take,
+    text_array,
+)
+from blindsum_common.tabular.reading.cells import MISSING_MARKERS, cell_key
 from blindsum_common.tabular.reading.column import ColumnFit, ColumnReader
 from blindsum_common.tabular.reading.expressions.program import DatesError, Program
 from blindsum_common.tabular.reading.expressions.reader import ExpressionReader
@@ -28,6 +36,11 @@ from blindsum_common.text import listing
 
 # Printable ASCII without an apostrophe or a backslash, which `repr` only puts in quotes.
 _UNESCAPED = r"[ -&(-\[\]-~]*"
+# Numbers that Arrow writes otherwise: with a last decimal of 0, an exponent, or over ten digits.
+_RESPELT_NUMBER = (
+    r"-?(\d{1,30}\.\d{0,40}0|\d(\.\d{1,40})?[eE][+-]?\d\d?|[1-9]\d{10,14}(\.\d{1,40})?)"
+)
+_TIMESTAMP = r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(?:(\.\d*[1-9])0*|\.0+)?"
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,12 +205,31 @@ def _spelt_rows(columns: Sequence[Cells]) -> list[bytes]:
 
 
 def _spelt_cells(cells: Cells) -> pa.Array:
-    """Return the `repr` of each cell."""
+    """Return the `repr` of each cell, in its standard spelling."""
+    texts = _standard_spelling(cells.distinct)
     quote, nothing = text_array(["'", ""])
-    spelt = pc.binary_join_element_wise(quote, cells.distinct, quote, nothing)
-    is_other = ~matching(cells.distinct, _UNESCAPED)
-    others = text_array(map(repr, select(cells.distinct, is_other).to_pylist()))
+    spelt = pc.binary_join_element_wise(quote, texts, quote, nothing)
+    is_other = ~matching(texts, _UNESCAPED)
+    others = text_array(map(repr, select(texts, is_other).to_pylist()))
     return take(replace(spelt, is_other, others), cells.places)
+
+
+def _standard_spelling(texts: pa.Array) -> pa.Array:
+    """Spell in one way what exports spell in several, such as 2 and 2.0, or NA and nothing.
+
+    So a table holds out the same rows as a CSV file, as a Parquet file and as a data frame.
+    """
+    is_number = matching(texts, _RESPELT_NUMBER)
+    numbers = select(texts, is_number).cast(pa.float64()).cast(texts.type)
+    texts = replace(texts, is_number, numbers)
+    is_time = matching(texts, _TIMESTAMP)
+    times = pc.replace_substring_regex(select(texts, is_time), f"^{_TIMESTAMP}$", r"\1 \2\3")
+    texts = replace(texts, is_time, pc.replace_substring_regex(times, " 00:00:00$", ""))
+    lower = pc.ascii_lower(texts)
+    is_boolean = are_among(lower, ["true", "false"])
+    texts = replace(texts, is_boolean, select(lower, is_boolean))
+    is_missing = are_among(lower, MISSING_MARKERS)
+    return replace(texts, is_missing, text_array([""] * int(is_missing.sum())))
 
 
 def require_dates(path: Path, program: Program, form: Form) -> None:
