@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from pydantic import BaseModel, Field, JsonValue
 
+from blindsum_common.results.display import html_box, html_lines, html_table
 from blindsum_common.text import listing
 
 State: TypeAlias = Literal["waiting", "running", "finished", "failed", "cancelled"]
@@ -83,7 +84,7 @@ class ColumnSummary(BaseModel):
 
 
 class SkewAssessment(BaseModel):
-    """A measure of how much the sites' data differ, and the algorithm that it suggests.
+    """A measure of how much the sites' data differ, and what that means for the job.
 
     A skew is the total variation distance, from 0 to 1, between a typical row's site and the
     federation.
@@ -95,6 +96,7 @@ class SkewAssessment(BaseModel):
     feature_noise: float
     recommended: Literal["fedavg", "fedprox"]  # For local training.
     mu: float | None
+    advice: str = ""  # One sentence, for this job's own privacy and algorithm.
     columns: dict[str, ColumnSummary] = Field(default_factory=dict)
 
     def lines(self) -> list[str]:
@@ -105,13 +107,9 @@ class SkewAssessment(BaseModel):
         measured = (
             f"{k} {v:.3f} +/- {noise:.3f}" for k, (v, noise) in skews.items() if v is not None
         )
-        advice = self.recommended + (f" with mu {self.mu:g}" if self.mu else "")
-        if self.mu == 0.1:  # The value that is recommended for skewed features.
-            advice += ", and higher participation"
         return [
             f"Skew: {', '.join(measured)}",
-            f"For local training, use {advice}. Under record or person DP, fedsgd, which does not "
-            "drift, stays the better choice.",
+            *filter(None, [self.advice]),
             *(f"  {name}: {column.text()}" for name, column in self.columns.items()),
         ]
 
@@ -308,6 +306,15 @@ class Summary(Scores):
             lines += self.assessment.lines()
         lines += [f"Warning: {warning}" for warning in self.warnings.values()]
         return lines
+
+    def _repr_html_(self) -> str:
+        """Format the summary for a notebook, with the scores as a table."""
+        heading, *lines = self.model_copy(update={"metrics": {}}).lines()
+        scores = [(name, self.score_text(name)) for name in self.metrics]
+        table = (
+            html_table(("metric", "value"), scores, self._validation_heading()) if scores else ""
+        )
+        return html_box(heading, html_lines(lines), table)
 
     def _validation_heading(self) -> str:
         heading = "Validation"

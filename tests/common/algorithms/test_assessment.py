@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blindsum_client.privacy.gate import Gate
+from blindsum_common.algorithms.training.skew import advice
 from blindsum_common.errors import InputError
 from blindsum_common.results.summary import Summary
 from blindsum_common.tabular.histograms import Histograms
@@ -50,6 +51,27 @@ def test_no_histogram_from_a_coordinator_lets_one_person_move_a_distance_by_more
     others, person = examples[rows:].sum(axis=0), examples[:rows].mean(axis=0)
     moved = layout.distances(others + person, shares) - layout.distances(others, shares)
     assert abs(moved).max() <= 1 + 1e-9
+
+
+@pytest.mark.parametrize(
+    ("unit", "training", "mu", "expected"),
+    [
+        ("record", {}, 0.1, "Keep fedsgd:"),
+        ("none", {}, 0.1, "Keep fedsgd:"),
+        ("record", {"algorithm": "fedavg"}, 0.1, "Use fedsgd in place of fedavg: under record DP"),
+        ("site", {"algorithm": "fedavg"}, None, "Keep fedavg:"),
+        ("none", {"algorithm": "fedavg"}, 0.1, "Use fedprox with mu 0.1: the sites' features"),
+        ("none", {"algorithm": "fedprox"}, 0.01, "Keep fedprox with mu 0.01: the sites' labels"),
+        (
+            "none",
+            {"algorithm": "fedprox", "participation": 0.5},
+            0.1,
+            "Use fedprox with mu 0.1, and raise training.participation:",
+        ),
+    ],
+)
+def test_the_advice_fits_the_jobs_privacy_and_algorithm(unit, training, mu, expected):
+    assert advice(make_job(privacy={"unit": unit}, training=training), mu).startswith(expected)
 
 
 def test_the_skew_is_the_mean_total_variation_distance(tmp_path):

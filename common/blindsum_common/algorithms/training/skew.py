@@ -20,6 +20,8 @@ from blindsum_common.tasks.table import TableTask
 _NOTABLE = 0.05
 # A count of missing values is shown if it is this many deviations of its noise.
 _CLEAR = 3.0
+# The strength of fedprox's proximal term that suits each kind of skew.
+_LABEL_MU, _FEATURE_MU = 0.01, 0.1
 _MOST_DRAWS, _MOST_VALUES = 200, 2 * 10**7
 
 
@@ -40,15 +42,40 @@ def assess(
     noises = np.hypot(alike.std(axis=0), np.hypot(distances.noise / sizes.sum(), doubt * skews))
     label, feature = (skews > np.maximum(_NOTABLE, 2 * noises)).tolist()
     has_label, has_features = layout.measured
+    mu = _FEATURE_MU if feature else _LABEL_MU if label else None
     return SkewAssessment(
         label_skew=skews[0] if has_label else None,
         feature_skew=skews[1] if has_features else None,
         label_noise=noises[0],
         feature_noise=noises[1],
         recommended="fedprox" if label or feature else "fedavg",
-        mu=0.1 if feature else 0.01 if label else None,
+        mu=mu,
+        advice=advice(job, mu),
         columns={} if job.trains else _columns(job, layout, counts, statistics),
     )
+
+
+def advice(job: JobSettings, mu: float | None) -> str:
+    """Say which algorithm suits a job. `mu` suits the skew, and is None without a clear one."""
+    training = job.training
+    if not training.is_local:
+        return "Keep fedsgd: it takes no local steps, so skew cannot make the sites drift apart."
+    needs_local_steps = (
+        training.keep_local or training.round_seconds or job.compression.method == "distill"
+    )
+    if job.privacy.per_example and not needs_local_steps:
+        return (
+            f"Use fedsgd in place of {training.algorithm}: under {job.privacy.unit} DP it needs "
+            "less noise, and skew cannot make the sites drift apart."
+        )
+    if mu is None:
+        return f"Keep {training.algorithm}: the sites do not clearly differ."
+    change = f"Use fedprox with mu {mu:g}"
+    if training.algorithm == "fedprox" and training.mu == mu:
+        change = f"Keep fedprox with mu {mu:g}"
+    if mu == _FEATURE_MU and training.participation < 1:
+        change += ", and raise training.participation"
+    return f"{change}: the sites' {'features' if mu == _FEATURE_MU else 'labels'} differ."
 
 
 def _count(layout: Histograms, counts: NoisyTotal) -> tuple[float, float]:
