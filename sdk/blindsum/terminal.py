@@ -1,7 +1,8 @@
 """Printing. Whatever a user or another member wrote stays one line of plain text."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from blindsum_common.text import aligned, printable
 
@@ -18,6 +19,16 @@ def note(line: str = "") -> None:
 
 def warn(line: str) -> None:
     note(f"Warning: {line}")
+
+
+class Notices(NamedTuple):
+    """Where a call says what happens on its way, such as a retry. The default is the terminal."""
+
+    note: Callable[[str], None] = note
+    warn: Callable[[str], None] = warn
+
+
+PRINTED = Notices()
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]], if_empty: str) -> None:

@@ -1,9 +1,12 @@
 """Reading a job file, with overrides from the command line."""
 
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from blindsum_common.compression.methods import compressor_for
 from blindsum_common.errors import InputError
@@ -44,10 +47,12 @@ def load_job(path: Path, overrides: Mapping[str, Any] | None = None) -> Job:
     return validate(Job, read_job(path, overrides), path)
 
 
-def read_job(path: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """A job file's keys with the overrides applied, before they are validated."""
-    raw = read_toml(path)
-    overrides = overrides or {}
+def read_job(
+    job: Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The keys of a job file, or a copy of a dict of them, with the overrides applied."""
+    raw: dict[str, Any] = _as_toml(job) if isinstance(job, Mapping) else read_toml(job)
+    overrides = _as_toml(overrides or {})
     for key, value in overrides.items():
         *tables, last = key.split(".")
         table = raw
@@ -61,6 +66,17 @@ def read_job(path: Path, overrides: Mapping[str, Any] | None = None) -> dict[str
                 for other in pair - overrides.keys():
                     table.pop(other.partition(".")[2], None)
     return raw
+
+
+def _as_toml(value: Any) -> Any:
+    """Copy a caller's value in the types that a TOML file would give."""
+    if isinstance(value, Mapping):
+        return {str(key): _as_toml(it) for key, it in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [*map(_as_toml, value)]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def idle_settings(job: Job) -> list[str]:

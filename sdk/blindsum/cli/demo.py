@@ -1,5 +1,6 @@
 """`blindsum demo`: three hospitals, played by three daemons, on real data and default settings."""
 
+import contextlib
 import csv
 import shlex
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 from sklearn.datasets import load_breast_cancer
 
 from blindsum.drafting import draft_job
+from blindsum.jobs.progress import ProgressDisplay
 from blindsum.jobs.results import check_writable
 from blindsum.models import scoring
 from blindsum.simulation import processes
@@ -17,9 +19,12 @@ from blindsum.simulation.federation import SimulatedFederation
 from blindsum.terminal import say
 from blindsum_common.errors import BlindsumError
 from blindsum_common.job.load import load_job
+from blindsum_common.results.summary import Summary, epsilon_text
 
 _SITES = ("north", "south", "west")
 _TARGET = "diagnosis"
+# Where there is no terminal, the progress bar is printed this many times.
+_LINES_OF_ROUNDS, _BAR_WIDTH = 5, 20
 
 
 def run_demo(out: Path) -> None:
@@ -27,12 +32,12 @@ def run_demo(out: Path) -> None:
     check_writable(out)
     say("Three sites train one model on the Wisconsin breast-cancer data, which scikit-learn ships")
     say("(Wolberg, Street and Mangasarian; CC BY 4.0). Only clipped, noised, masked sums leave.")
-    say("This is the coordinator's log:")
+    say("These are the main events in the coordinator's log:")
     say()
     with tempfile.TemporaryDirectory(prefix="blindsum-") as scratch:
         job_file, sites, test = _write_inputs(out / "demo-inputs", Path(scratch))
         simulated = SimulatedFederation(Path(scratch), load_job(job_file), job_file.parent, sites)
-        summary, _ = processes.run(simulated, out, lambda *_: None, coordinator_log=True)
+        summary = _train(simulated, out)
     if summary.state != "finished":
         raise BlindsumError(f"The demo's job {summary.state}: {summary.detail}.")
 
@@ -54,6 +59,31 @@ def run_demo(out: Path) -> None:
         ["job", "draft", "YOUR.csv", "--target", "COLUMN", "--dataset", "NAME"],
     ):
         say(f"  {shlex.join(map(str, [program, *command]))}")
+
+
+def _train(simulated: SimulatedFederation, out: Path) -> Summary:
+    """Run the job. The log's line for each round gives way to a progress bar."""
+    rounds, is_terminal = simulated.submission.job.training.rounds, sys.stdout.isatty()
+    step = max(rounds // _LINES_OF_ROUNDS, 1)
+
+    def show_event(event: processes.Event) -> None:
+        if "round" not in event:
+            level = "" if event["level"] == "info" else f"{event['level']}: "
+            for line in [level + event["event"], *event.get("exception", "").splitlines()]:
+                say(f"  {line}")
+        elif not is_terminal and event["round"] % step == 0:
+            bar = "#" * (_BAR_WIDTH * event["round"] // rounds)
+            spent = epsilon_text(event["epsilon"])
+            say(f"  [{bar:.<{_BAR_WIDTH}}] round {event['round']}/{rounds}, epsilon {spent}")
+
+    with ProgressDisplay(sys.stdout) if is_terminal else contextlib.nullcontext() as display:
+
+        def show_progress(_: list[str], summary: Summary) -> None:
+            if display:
+                display.advance(summary)
+
+        summary, _ = processes.run(simulated, out, show_progress, coordinator_log=show_event)
+    return summary
 
 
 def _write_inputs(folder: Path, scratch: Path) -> tuple[Path, dict[str, Path], Path]:

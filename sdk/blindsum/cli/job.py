@@ -1,17 +1,17 @@
 """`blindsum job` and `blindsum sites`: a study lead's commands."""
 
 import csv
+import functools
 import json as jsonlib
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option, Typer
 
 from blindsum.cli.form_options import with_form_options
 from blindsum.cli.options import As, JobEpsilon, JobFile, JobId, Json, Person, Set, by_site, names
 from blindsum.terminal import note, say, table, warn
-from blindsum_common.errors import InputError
 
 if TYPE_CHECKING:
     from blindsum.jobs.remote import CoordinatorClient
@@ -29,17 +29,6 @@ def _remote(folder: Path) -> "CoordinatorClient":
     from blindsum.jobs.remote import CoordinatorClient
 
     return CoordinatorClient(folder)
-
-
-# For each kind of job, the options of `draft` that it needs, and the others that it takes.
-_TABLE_OPTIONS = ["person", "features", "dictionary"]
-_DRAFT_OPTIONS = {
-    "table": (["target", "dataset"], [*_TABLE_OPTIONS, "party", "id"]),
-    "describe": (["dataset"], ["by", *_TABLE_OPTIONS]),
-    "regression": (["target", "dataset"], ["family", "event-values", *_TABLE_OPTIONS]),
-    "survival": (["time", "event", "dataset"], ["event-values", "by", *_TABLE_OPTIONS]),
-    "evaluate": ([], ["dataset", "by", "as"]),
-}
 
 
 @app.command()
@@ -94,53 +83,28 @@ def draft(
     form: "FormOptions",
 ) -> None:
     """Print a commented job file for a table, or for several parties' columns."""
-    from blindsum import drafting
+    from blindsum.drafting.request import DraftRequest
 
-    given: dict[str, object] = {"dataset": dataset, "target": target, "family": family, "by": by}
-    given |= {"time": time, "event": event, "event-values": event_values, "person": person}
-    given |= {"features": features, "dictionary": dictionary or None, "party": party or None}
-    _check_draft_options(kind, given | {"id": id, "as": member})
-    dataset, chosen = dataset or "", names(features)
-    if party or id:
-        if not (party and id) or sample or person or form.columns or dictionary:
-            raise InputError(
-                "A vertical job takes --id COL and a --party NAME=SAMPLE for each party, and no "
-                "other SAMPLE, --person, --columns or --dictionary."
-            )
-        samples = by_site("--party", party, "NAME=SAMPLE, as in bank=bank.csv")
-        paths = {name: Path(path) for name, path in samples.items()}
-        text = drafting.draft_vertical(paths, id, target or "", dataset, chosen, form)
-    elif sample is None:
-        raise InputError(
-            "Name the model: a results folder, or with --as a job's id."
-            if kind == "evaluate"
-            else "Name the SAMPLE: a table, or with --dictionary a data dictionary."
-        )
-    elif kind == "evaluate":
-        remote = _remote(member) if member else None
-        text = drafting.draft_evaluation(sample.as_posix(), dataset, by, remote)
-    else:
-        source: dict[str, Any] = {"dataset": dataset, "person": person, "features": chosen}
-        source |= {"options": form, "dictionary": dictionary}
-        if kind == "table":
-            text = drafting.draft_job(sample, target=target or "", **source)
-        else:
-            question = drafting.Question(kind, target, family, time, event, names(event_values), by)
-            text = drafting.draft_study(sample, question, **source)
+    samples = by_site("--party", party or [], "NAME=SAMPLE, as in bank=bank.csv")
+    request = DraftRequest(
+        kind=kind,
+        dataset=dataset,
+        target=target,
+        family=family,
+        by=by,
+        time=time,
+        event=event,
+        event_values=names(event_values),
+        person=person,
+        features=names(features),
+        dictionary=dictionary,
+        parties={name: Path(path) for name, path in samples.items()},
+        id=id,
+        connect=functools.partial(_remote, member) if member else None,
+        form=form,
+    )
+    text = request.draft(sample)
     sys.stdout.buffer.write(text.encode())
-
-
-def _check_draft_options(kind: str, given: dict[str, object]) -> None:
-    needed, allowed = _DRAFT_OPTIONS[kind]
-    for option, value in given.items():
-        if value is not None and option not in (*needed, *allowed):
-            kinds = [k for k, lists in _DRAFT_OPTIONS.items() if any(option in it for it in lists)]
-            raise InputError(
-                f"--{option} is for --kind {' or '.join(kinds)}, and this draft is of kind {kind}. "
-                "Remove it, or change --kind."
-            )
-    if absent := [f"--{option}" for option in needed if given[option] is None]:
-        raise InputError(f"A draft of kind {kind} needs {' and '.join(absent)}. See --help.")
 
 
 @app.command()
@@ -165,18 +129,11 @@ def submit(
     overrides: Set = None,
 ) -> None:
     """Queue a job, and print its id."""
-    from blindsum.jobs.loading import load_with_model
-    from blindsum.jobs.submission import Submission, preview, with_sites
-    from blindsum.jobs.unconfirmed import job_warnings
+    from blindsum.jobs.submission import prepare
     from blindsum_common.job.load import parse_overrides
 
     remote = _remote(member)
-    loaded = load_with_model(job, parse_overrides(overrides or []), remote)
-    listed = remote.sites(loaded.sites or ())
-    loaded = with_sites(loaded, listed)
-    submission = Submission.build(loaded, job.parent, remote)
-    lines, warnings = preview(submission, len(listed))
-    warnings += job_warnings(loaded, listed)
+    submission, lines, warnings = prepare(job, parse_overrides(overrides or []), remote)
     for line in lines:
         note(line)
     for warning in warnings:
@@ -293,8 +250,7 @@ def checkpoint(
 
 def sites(member: As, epsilon: JobEpsilon = 3.0, json: Json = False) -> None:
     """Show who is enrolled and online, with the datasets and budgets that they choose to show."""
-    from blindsum.jobs.unconfirmed import federation_lines, trust_text
-    from blindsum_common.job.capacity import jobs_text
+    from blindsum.jobs.unconfirmed import dataset_text, federation_lines, trust_text
 
     listed = _remote(member).sites(epsilon=epsilon)
     if json:
@@ -302,13 +258,7 @@ def sites(member: As, epsilon: JobEpsilon = 3.0, json: Json = False) -> None:
         return
     rows = []
     for site in listed:
-        datasets = [
-            f"{d['name']} ({d['unit']}"
-            + ("" if d["epsilon_left"] is None else f", epsilon {d['epsilon_left']:.4g} left")
-            + ("" if d["jobs_left"] is None else f": {jobs_text(d['jobs_left'], epsilon)}")
-            + ")"
-            for d in site["datasets"]
-        ]
+        datasets = [dataset_text(it, epsilon) for it in site["datasets"]]
         state = "online" if site["online"] else "offline"
         rows.append(
             [site["name"], state, site["fingerprint"], trust_text(site), "; ".join(datasets)]

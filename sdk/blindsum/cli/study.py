@@ -50,33 +50,27 @@ def plan(
     form: "FormOptions",
 ) -> None:
     """Estimate a job's noise or its intervals, epsilon, traffic and time. No budget is spent."""
-    from blindsum.jobs.loading import load_with_model
-    from blindsum.jobs.planning import Conditions, parse_sizes, plan_lines
     from blindsum.jobs.remote import CoordinatorClient
-    from blindsum.planning import Assumed, study_plan_lines
-    from blindsum_common.algorithms.studies.base import StudyTask
+    from blindsum.planning.plan import plan_job
     from blindsum_common.job.load import parse_overrides
 
-    remote = CoordinatorClient(member) if member else None
-    loaded = load_with_model(job, parse_overrides(overrides or []), remote, simulated=None)
-    listed = remote.sites(loaded.sites or ()) if remote else None
-    count = max(len(loaded.sites or listed or []), loaded.quorum)
-    given = parse_sizes(names(sizes) or [f"{count}x1000"])
-    conditions = Conditions(given, bandwidth, latency, speed)
-    if isinstance(loaded.task, StudyTask):
-        assumed = Assumed(sample, form, event_rate)
-        lines, warnings = study_plan_lines(loaded, conditions, assumed, listed)
-    elif sample or event_rate is not None:
-        raise InputError(
-            "--sample and --event-rate are for a job that trains nothing. Remove them."
-        )
-    else:
-        lines, warnings = plan_lines(loaded, job.parent, conditions, listed, remote)
-    if sizes is None:
-        warn(f"Assuming {len(given)} sites of 1,000 rows. Give yours with --sizes.")
-    for line in lines:
+    found = plan_job(
+        job,
+        parse_overrides(overrides or []),
+        CoordinatorClient(member) if member else None,
+        sizes=names(sizes),
+        bandwidth=bandwidth,
+        latency=latency,
+        speed=speed,
+        sample=sample,
+        event_rate=event_rate,
+        form=form,
+    )
+    if found.assumption:
+        warn(found.assumption)
+    for line in found.lines:
         say(line)
-    for warning in warnings:
+    for warning in found.warnings:
         warn(warning)
 
 

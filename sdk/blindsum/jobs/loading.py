@@ -1,8 +1,9 @@
 """Reading a job file, and putting into an `evaluate` job the model that it names."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from blindsum.models.trained import Remote, TrainedModel, trained_model, training_history
 from blindsum_common.algorithms.validation.task import EvaluateTask, Trained
@@ -13,16 +14,27 @@ from blindsum_common.settings.defaults import task_kind
 from blindsum_common.settings.toml import validate
 from blindsum_common.tasks.start import TrainingData
 
+# A job file's path, or a dict of the same keys.
+JobSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def folder_of(source: JobSource) -> Path:
+    """Return the folder that a job's paths start from. For a dict it is the current one."""
+    return Path() if isinstance(source, Mapping) else Path(source).parent
+
 
 def load_with_model(
-    path: Path,
+    source: JobSource,
     overrides: Mapping[str, Any] | None = None,
     remote: Remote | None = None,
     *,
     simulated: bool | None = False,
 ) -> Job:
     """Load a job of any kind. `simulated` says where it will run, and None means nowhere."""
-    raw = read_job(path, overrides)
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise InputError(f"A job is a file's path or a dict, and not a {type(source).__name__}.")
+    raw = read_job(source if isinstance(source, Mapping) else Path(source), overrides)
+    path = "The job" if isinstance(source, Mapping) else Path(source)
     task = raw.get("task")
     if not (isinstance(task, dict) and task_kind(task) == "evaluate"):
         return validate(Job, raw, path)
@@ -30,7 +42,7 @@ def load_with_model(
         raise InputError(
             f'{path}: add model = "..." under [task]: a job\'s id or a results folder.'
         )
-    model = trained_model(reference, path.parent, remote)
+    model = trained_model(reference, folder_of(source), remote)
     raw = _as_trained(raw, model.job)
     trained = _carried(model, raw["dataset"], simulated)
     job = validate(

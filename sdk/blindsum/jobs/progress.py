@@ -74,6 +74,10 @@ class ProgressDisplay(contextlib.AbstractContextManager["ProgressDisplay"]):
                 print(printable(record.line(summary.rounds_planned)), file=self._stream, flush=True)
             elif record.metrics or record.dropped:
                 note(record.line(summary.rounds_planned))
+        self.advance(summary)
+
+    def advance(self, summary: Summary) -> None:
+        """Move the bar, if there is one, and print nothing else."""
         if self._bar:
             spent = "" if summary.epsilon is None else f"epsilon {epsilon_text(summary.epsilon)}"
             self._bar.update(

@@ -1,5 +1,6 @@
 """A member's calls to the coordinator."""
 
+import math
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from blindsum.terminal import warn
+import grpc
+
+from blindsum.terminal import PRINTED, Notices
 from blindsum_client.connection.channel import CALL_SECONDS, Dialler, UnreachableError
 from blindsum_client.folder import MemberFolder
 from blindsum_common.errors import BlindsumError
@@ -24,12 +27,14 @@ if TYPE_CHECKING:
     from blindsum.jobs.submission import Submission
 
 _RETRY_SECONDS = 1.0
+_LONGEST_CALL_SECONDS = 86_400.0  # gRPC takes a deadline that is very far off for a past one.
 
 
 class CoordinatorClient:
     """A client of the coordinator's API, with the credentials in a member's folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, notices: Notices = PRINTED) -> None:
+        self._notices = notices
         self._folder = MemberFolder(folder)
         self._folder.credentials()
 
@@ -43,7 +48,7 @@ class CoordinatorClient:
             except UnreachableError:
                 raise
             except (BlindsumError, OSError) as error:
-                warn(f"The certificate is due for renewal, which failed: {error}")
+                self._notices.warn(f"The certificate is due for renewal, which failed: {error}")
         return Dialler.of(self._folder).calls()
 
     def time(self) -> float:
@@ -97,7 +102,8 @@ class CoordinatorClient:
         """
         from blindsum.jobs.transfer import upload
 
-        return upload(self._calls, self._folder.submissions, submission.package, submission.weights)
+        keys = self._folder.submissions
+        return upload(self._calls, keys, submission.package, submission.weights, self._notices)
 
     def jobs(self) -> list[Summary]:
         found: list[Summary] = []
@@ -126,31 +132,52 @@ class CoordinatorClient:
             request = pb.DeleteJobRequest(job_id=printable(job_id), validate_only=dry_run)
             return _summary(stub.DeleteJob(request, timeout=CALL_SECONDS).status)
 
-    def watch(self, job_id: str, *, persist: bool = True) -> Iterator[tuple[list[str], Summary]]:
+    def watch(
+        self, job_id: str, *, persist: bool = True, timeout: float = math.inf
+    ) -> Iterator[tuple[list[str], Summary]]:
         """Yield new lines of `rounds.jsonl`, with the latest summary, until the job ends.
 
         With `persist`, a connection lost after the first update is retried, so that watching
-        outlasts a restart of the coordinator.
+        outlasts a restart of the coordinator. After `timeout` seconds, this yields no more.
         """
+        deadline = time.monotonic() + timeout
         seen = 0
         summary = None
         lost = False
         while summary is None or not summary.ended or seen < summary.rounds:
+            if (left := deadline - time.monotonic()) <= 0:
+                return
             try:
-                with self._calls() as stub:
-                    request = pb.WatchJobRequest(job_id=printable(job_id), after_round=seen)
-                    for response in stub.WatchJob(request):
-                        summary = _summary(response.status)
-                        seen += len(response.rounds)
-                        lost = False
-                        yield list(response.rounds), summary
+                for lines, summary in self._updates(job_id, seen, left):
+                    seen += len(lines)
+                    lost = False
+                    yield lines, summary
             except UnreachableError:
                 if summary is None or not persist:
                     raise
                 if not lost:
-                    warn("Lost the coordinator. Trying again; Ctrl-C stops watching, not the job.")
+                    self._notices.warn(
+                        "Lost the coordinator. Trying again; Ctrl-C stops watching, not the job."
+                    )
                 lost = True
                 time.sleep(_RETRY_SECONDS)
+
+    def _updates(
+        self, job_id: str, after: int, seconds: float
+    ) -> Iterator[tuple[list[str], Summary]]:
+        """Yield the updates of one call, which lasts at most so many seconds."""
+        request = pb.WatchJobRequest(job_id=printable(job_id), after_round=after)
+        timeout = min(seconds, _LONGEST_CALL_SECONDS)
+        deadline = time.monotonic() + timeout
+        with self._calls() as stub:
+            try:
+                for response in stub.WatchJob(request, timeout=timeout):
+                    yield list(response.rounds), _summary(response.status)
+            except grpc.RpcError as error:
+                # If the coordinator notices the deadline first, the call counts as cancelled.
+                is_late = time.monotonic() >= deadline
+                if not (is_late or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED):
+                    raise
 
     def evidence(self, job_id: str) -> Evidence:
         with self._calls() as stub:
@@ -167,7 +194,7 @@ class CoordinatorClient:
 
         self.status(job_id)  # A coordinator that is away is reported at once.
         with tempfile.TemporaryDirectory(prefix="blindsum-") as scratch:
-            for path in Download(self._calls, job_id, Path(scratch)).complete():
+            for path in Download(self._calls, job_id, Path(scratch), self._notices).complete():
                 with Path(scratch, path).open("rb") as file:
                     yield path, file.read(CHUNK_BYTES)  # Even an empty file has a piece.
                     while data := file.read(CHUNK_BYTES):
@@ -184,7 +211,7 @@ class CoordinatorClient:
 
         self.status(job_id)  # A mistaken id makes no folder.
         with partial_folder(out) as new:
-            Download(self._calls, job_id, new).complete()
+            Download(self._calls, job_id, new, self._notices).complete()
             summary = Summary.model_validate_json((new / SUMMARY_FILE).read_bytes())
             return summary, move_results(new, out)
 

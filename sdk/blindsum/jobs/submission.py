@@ -1,13 +1,15 @@
 """A job file made ready to travel, and what its submitter should know first."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import safetensors.numpy
 
+from blindsum.jobs.loading import JobSource, folder_of, load_with_model
 from blindsum.jobs.traffic import expected_traffic, traffic_line
+from blindsum.jobs.unconfirmed import job_warnings
 from blindsum.models.start import resolve_start
 from blindsum.models.trained import Remote
 from blindsum_common.algorithms.validation.task import EvaluateTask
@@ -56,6 +58,32 @@ class Submission:
             job=job.model_dump_json(), manifest=manifest.model_dump_json(), files=files
         )
         return cls(job, package, weights)
+
+
+class Coordinator(Remote, Protocol):
+    """The calls of a `CoordinatorClient` that come before a job is submitted."""
+
+    def sites(self, among: Sequence[str] = ()) -> list[dict[str, Any]]: ...
+
+
+class Prepared(NamedTuple):
+    """A submission, with the lines and warnings that its submitter should read."""
+
+    submission: Submission
+    lines: list[str]
+    warnings: list[str]
+
+
+def prepare(
+    source: JobSource, overrides: Mapping[str, Any] | None, remote: Coordinator
+) -> Prepared:
+    """Load a job, and make it ready for this coordinator's sites. Nothing is queued."""
+    job = load_with_model(source, overrides, remote)
+    listed = remote.sites(job.sites or ())
+    job = with_sites(job, listed)
+    submission = Submission.build(job, folder_of(source), remote)
+    lines, warnings = preview(submission, len(listed))
+    return Prepared(submission, lines, warnings + job_warnings(job, listed))
 
 
 def with_sites(job: Job, listed: Sequence[dict[str, Any]]) -> Job:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from blindsum.jobs.results import RESULT_FILES
-from blindsum.terminal import note, warn
+from blindsum.terminal import Notices
 from blindsum_client.connection.channel import CALL_SECONDS, UnreachableError
 from blindsum_common.errors import InputError, ProtocolError, StorageError
 from blindsum_common.hashing import bytes_hash, digest, file_hash
@@ -38,7 +38,8 @@ class _Retries:
     A coordinator that has not answered at all is reported at once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
         self._furthest = -1
         self._deadline = 0.0
         self._pause = _FIRST_PAUSE
@@ -61,15 +62,15 @@ class _Retries:
                 if time.monotonic() >= self._deadline:
                     raise UnreachableError(f"{error} Repeat the command to resume.") from None
             if not has_warned:
-                warn("The connection broke. Trying to go on from where it stopped.")
+                self._notices.warn("The connection broke. Trying to go on from where it stopped.")
             has_warned = True
             time.sleep(self._pause)
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
 
-def upload(calls: Calls, keys: Path, package: JobPackage, weights: bytes) -> str:
+def upload(calls: Calls, keys: Path, package: JobPackage, weights: bytes, notices: Notices) -> str:
     """Queue a job once, and return its id. `keys` is the folder of unanswered submissions."""
-    retries, whole = _Retries(), bytes_hash(weights)
+    retries, whole = _Retries(notices), bytes_hash(weights)
     content = digest("submission", package.SerializeToString(deterministic=True), whole)
 
     def parts(key: bytes, offset: int) -> Iterator[pb.SubmitJobRequest]:
@@ -85,12 +86,12 @@ def upload(calls: Calls, keys: Path, package: JobPackage, weights: bytes) -> str
             retries.reached(offset)
             return printable(stub.SubmitJob(parts(key, offset)).job_id)
 
-    with _submission_key(keys, content.hex()[:32]) as key:
+    with _submission_key(keys, content.hex()[:32], notices) as key:
         return retries.run(lambda: attempt(key))
 
 
 @contextlib.contextmanager
-def _submission_key(folder: Path, content: str) -> Iterator[bytes]:
+def _submission_key(folder: Path, content: str, notices: Notices) -> Iterator[bytes]:
     """Yield the key of an unanswered submission of this content, or else a new one.
 
     The key is stored until the coordinator has queued the job or found fault with it. It is locked
@@ -98,7 +99,7 @@ def _submission_key(folder: Path, content: str) -> Iterator[bytes]:
     """
     claimed = None
     with contextlib.suppress(OSError, StorageError):
-        claimed = _claim_key(private_folder(folder), content)
+        claimed = _claim_key(private_folder(folder), content, notices)
     if claimed is None:  # From a read-only folder, a submission resumes only within this command.
         yield secrets.token_bytes(16)
         return
@@ -116,14 +117,16 @@ def _submission_key(folder: Path, content: str) -> Iterator[bytes]:
             path.with_suffix(".lock").unlink(missing_ok=True)
 
 
-def _claim_key(folder: Path, content: str) -> tuple[bytes, Path, FileLock]:
+def _claim_key(folder: Path, content: str, notices: Notices) -> tuple[bytes, Path, FileLock]:
     """Lock a stored key that no running command uses, or else a new one."""
     key = secrets.token_bytes(16)
     with FileLock(folder / _KEYS_LOCK):
         for path in folder.glob(f"{content}-*.key"):
             with contextlib.suppress(Timeout):
                 (lock := FileLock(path.with_suffix(".lock"))).acquire(timeout=0)
-                note("An earlier attempt to submit this job got no id, so this one completes it.")
+                notices.note(
+                    "An earlier attempt to submit this job got no id, so this one completes it."
+                )
                 return path.read_bytes(), path, lock
         write_file(path := folder / f"{content}-{secrets.token_hex(4)}.key", key)
         (lock := FileLock(path.with_suffix(".lock"))).acquire()
@@ -141,11 +144,11 @@ class _Progress(BaseModel):
 class Download:
     """The results of a job on their way into a folder of their own, which outlasts a cut."""
 
-    def __init__(self, calls: Calls, job_id: str, folder: Path) -> None:
+    def __init__(self, calls: Calls, job_id: str, folder: Path, notices: Notices) -> None:
         self._calls = calls
         self._folder = folder
         self._file = folder / "progress.json"
-        self._retries = _Retries()
+        self._retries = _Retries(notices)
         self._retries.reached(0)  # The caller has just had the job's status.
         self._progress = _Progress(job_id=printable(job_id))
         with contextlib.suppress(OSError, ValueError):

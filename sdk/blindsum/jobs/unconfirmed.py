@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from blindsum_common.job.capacity import jobs_text
 from blindsum_common.job.kinds import queries_of
 from blindsum_common.job.spec import Job, default_job
 from blindsum_common.results.summary import unconfirmed_text
@@ -62,6 +63,16 @@ def trust_text(site: dict[str, Any]) -> str:
     if count is None:
         return "unknown"
     return f"{count:,} unconfirmed" if count else "confirmed"
+
+
+def dataset_text(dataset: dict[str, Any], epsilon: float) -> str:
+    """Return a dataset's entry in `blindsum sites`, which counts jobs of this epsilon."""
+    text = f"{dataset['name']} ({dataset['unit']}"
+    if dataset["epsilon_left"] is not None:
+        text += f", epsilon {dataset['epsilon_left']:.4g} left"
+    if dataset["jobs_left"] is not None:
+        text += f": {jobs_text(dataset['jobs_left'], epsilon)}"
+    return text + ")"
 
 
 def federation_lines(listed: Sequence[dict[str, Any]]) -> list[str]:

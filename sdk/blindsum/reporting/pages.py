@@ -1,8 +1,10 @@
 """Filling the report's templates, and escaping whatever a user or a member wrote."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
@@ -22,8 +24,39 @@ from blindsum_common.storage.files import write_file
 from blindsum_common.text import listing, printable
 
 
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The page of results and methods for some jobs, and their annex for a DPIA in Markdown."""
+
+    html: str
+    annex: str
+
+    def save(self, out: str | os.PathLike[str]) -> list[Path]:
+        """Write `report.html` and `dpia.md` to the folder `out`, and return their paths."""
+        Path(out).mkdir(parents=True, exist_ok=True)
+        write_file(page := Path(out, "report.html"), self.html)
+        write_file(annex := Path(out, "dpia.md"), self.annex)
+        return [page, annex]
+
+    def __repr__(self) -> str:
+        return "<Report: display it in a notebook, or call save(folder)>"
+
+    def _repr_html_(self) -> str:
+        """Show the page in a frame that runs no scripts, and keeps its style from the notebook."""
+        style = "width: 100%; height: 45rem; border: 1px solid #d5dbe1; background: white"
+        page = Markup.escape(self.html)
+        return f'<iframe sandbox title="Report" style="{style}" srcdoc="{page}"></iframe>'
+
+
 def write_report(histories: Sequence[JobHistory], out: Path) -> list[Path]:
     """Write `report.html` and `dpia.md` for some jobs to the folder `out`, and return the paths."""
+    return make_report(histories).save(out)
+
+
+def make_report(histories: Sequence[JobHistory]) -> Report:
+    """Return the report of some jobs, in the order given."""
+    if not histories:
+        raise InputError("A report needs at least one job.")
     for job_id, count in Counter(it.summary.id for it in histories).items():
         if count > 1:
             raise InputError(f"The job {job_id} is named twice. Name each job once.")
@@ -38,20 +71,27 @@ def write_report(histories: Sequence[JobHistory], out: Path) -> list[Path]:
         "sections": [_section(it, numbers) for it in histories],
         "site_headings": SITE_HEADINGS,
     }
-    files = ("report.html", _html, page), ("dpia.md", _markdown, annex_context(histories))
-    out.mkdir(parents=True, exist_ok=True)
-    for name, escape, context in files:
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__ or "", "."),
-            finalize=escape,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            keep_trailing_newline=True,
-        )
-        text = environment.get_template(f"{name}.jinja").render(**shared, **context)
-        write_file(out / name, text)
-    return [out / "report.html", out / "dpia.md"]
+    return Report(
+        _render("report.html", _html, **shared, **page),
+        _render("dpia.md", _markdown, **shared, **annex_context(histories)),
+    )
+
+
+def exhibits_html(history: JobHistory) -> str:
+    """Return a job's tables and figures, as the report has them, to go inside another page."""
+    return _render("exhibits.html", _html, exhibits=exhibits_of(history))
+
+
+def _render(name: str, escape: Callable[[object], str], /, **context: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", "."),
+        finalize=escape,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template(f"{name}.jinja").render(**context)
 
 
 def _section(history: JobHistory, numbers: Counter[str]) -> dict[str, object]:

@@ -10,15 +10,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from blindsum.jobs.loading import held_out_warning, load_with_model
+from blindsum.jobs.errors import JobFailedError
+from blindsum.jobs.loading import JobSource, folder_of, held_out_warning, load_with_model
 from blindsum.jobs.progress import ProgressDisplay
 from blindsum.jobs.results import check_writable, write_checkpoints, write_student
 from blindsum.jobs.submission import preview
 from blindsum.models.trained import Remote
-from blindsum.simulation.federation import Show, SimulatedFederation
+from blindsum.simulation.federation import Show, SimulatedFederation, site_files
 from blindsum.simulation.split import Split
+from blindsum.tables import TableSource, table_file
 from blindsum.terminal import note, warn
-from blindsum_common.errors import BlindsumError, InputError
+from blindsum_common.errors import InputError
 from blindsum_common.job.spec import Job
 from blindsum_common.results.summary import Summary
 from blindsum_common.tabular.reading.form import FormOptions
@@ -30,8 +32,8 @@ _NO_SITE = re.compile(r"(\.|~\$).*|readme(\..*)?|thumbs\.db|desktop\.ini|.*\.sas
 
 
 def simulate(
-    job: str | os.PathLike[str],
-    sites: Mapping[str, str | os.PathLike[str]] | str | os.PathLike[str],
+    job: JobSource,
+    sites: Mapping[str, TableSource] | TableSource,
     out: str | os.PathLike[str],
     *,
     overrides: Mapping[str, Any] | None = None,
@@ -45,15 +47,16 @@ def simulate(
     form: Mapping[str, Any] | None = None,
     remote: Remote | None = None,
 ) -> Summary:
-    """Run the job file `job` with one site for each name and path, and write results to `out`.
+    """Run a job, which is a file or a dict, with a site for each of `sites`. Results go to `out`.
 
-    `sites` can be a folder with an entry for each site, or one dataset to cut as `split` says.
+    `sites` maps each name to a path, or to a pandas, Polars or Arrow table. It can also be a folder
+    with an entry for each site, or one path or table to cut as `split` says.
     `overrides` maps dotted keys to values, as in `{"training.rounds": 50}`. `columns` names the
     columns of tables that have no header, and `form` settles whatever else is in doubt about them,
     as in `{"decimal": "comma"}`. `misbehave` maps sites to ways of going wrong.
     `remote` is the coordinator to fetch a model from, if the job names one by its id.
     Returns the contents of summary.json, as attributes.
-    Raises InputError for a bad argument or file, and BlindsumError if the job fails.
+    Raises InputError for a bad argument or file, and JobFailedError if the job fails.
     """
     if engine not in ("inline", "processes", "ray"):
         raise InputError(f'There is no engine {engine!r}. Use "inline", "processes" or "ray".')
@@ -61,9 +64,9 @@ def simulate(
         raise InputError("--misbehave needs --engine inline, and --dropout inline or ray.")
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="blindsum-")))
-        loaded = load_with_model(Path(job), overrides, remote, simulated=True)
+        loaded = load_with_model(job, overrides, remote, simulated=True)
         options = FormOptions(**{"columns": columns, **(form or {})})
-        paths = _paths(sites, split, loaded, options, scratch)
+        paths = _paths(sites, split, loaded, options, scratch, stack)
         if (caveat := held_out_warning(loaded, paths)) and not quiet:
             warn(caveat)
         run: Callable[[SimulatedFederation, Path, Show], tuple[Summary, str]]
@@ -88,7 +91,7 @@ def simulate(
         sampled = loaded.training.selected < 1 and not loaded.sites and len(paths) > _FEW_SITES
         lazy = sampled and engine != "processes"
         simulated = SimulatedFederation(
-            scratch, loaded, Path(job).parent, paths, options, on_demand=lazy, remote=remote
+            scratch, loaded, folder_of(job), paths, options, on_demand=lazy, remote=remote
         )
         check_writable(Path(out))
         show: Show = lambda lines, summary: None  # noqa: E731
@@ -101,29 +104,37 @@ def simulate(
             show = stack.enter_context(ProgressDisplay(sys.stderr)).show
         summary, written = run(simulated, Path(out), show)
     if loaded.compression.method == "distill" and summary.state == "finished":
-        written += " " + write_student(loaded, Path(job).parent, Path(out))
+        written += " " + write_student(loaded, folder_of(job), Path(out))
     if loaded.task.kind == "yolo" and summary.state == "finished" and summary.rounds:
         written += " " + write_checkpoints(loaded, Path(out))
     if not quiet:
         note(written)
     if summary.state != "finished":
-        raise BlindsumError(f"The job {summary.state}: {summary.detail}.")
+        raise JobFailedError(summary)
     return summary
 
 
 def _paths(
-    sites: Mapping[str, str | os.PathLike[str]] | str | os.PathLike[str],
+    sites: Mapping[str, TableSource] | TableSource,
     split: str | None,
     job: Job,
     options: FormOptions,
     scratch: Path,
+    stack: contextlib.ExitStack,
 ) -> Mapping[str, Path]:
+    """Return each site's data as a path. The file of a table lasts as long as `stack`."""
     if isinstance(sites, Mapping):
         if split:
             raise InputError("--split cuts one dataset. Give that with --data, and no --site.")
-        return {name: Path(path) for name, path in sites.items()}
+        return site_files(sites, stack)
     if split:
-        return Split(split, Path(sites).absolute(), job, options, scratch)
+        whole = stack.enter_context(table_file(sites))
+        return Split(split, whole.absolute(), job, options, scratch)
+    if not isinstance(sites, str | os.PathLike):
+        raise InputError(
+            'Give the sites as a dict of names and tables, or one table with split="column:NAME" '
+            'or split="even:SITES".'
+        )
     entries = [path for path in sorted(Path(sites).iterdir()) if not _NO_SITE.fullmatch(path.name)]
     paths = {path.name if path.is_dir() else Path(path.stem).stem: path for path in entries}
     if len(paths) < len(entries):

@@ -1,5 +1,6 @@
 """The folders of a throwaway federation, whose sites allow whatever one job needs."""
 
+import contextlib
 import json
 import socket
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from blindsum.jobs.submission import Submission
 from blindsum.models.trained import SIMULATOR, Remote
 from blindsum.simulation.split import Split
+from blindsum.tables import TableSource, table_file
 from blindsum_client.connection.joining import enrolment_request, save_enrolment
 from blindsum_client.daemon.admission import Terms
 from blindsum_client.datasets.registration import Registration, columns_read
@@ -159,6 +161,19 @@ class SimulatedFederation:
             policy |= {key: True for key in Policy.model_fields if key.startswith("allow_")}
         if policy:
             write_file(site.policy, to_toml(policy))
+
+
+def site_files(sites: Mapping[str, TableSource], stack: contextlib.ExitStack) -> dict[str, Path]:
+    """Return each site's path. A table gets a file, which lasts as long as `stack`.
+
+    A name can be a number, as the keys of a table's groups often are.
+    """
+    if len({*map(str, sites)}) < len(sites):
+        raise InputError("Two sites have the same name. Give each a name of its own.")
+    return {
+        str(name): stack.enter_context(table_file(data, f"the table of site {name}"))
+        for name, data in sites.items()
+    }
 
 
 def enrol(registry: Registry, path: Path, name: str, role: Role) -> MemberFolder:

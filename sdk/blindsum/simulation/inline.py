@@ -5,9 +5,9 @@ import concurrent.futures
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from blindsum_common.results.summary import Summary
 from blindsum_common.runtime.log import Log, make_log
 from blindsum_server.coordinator import AlgorithmFactory, Coordinator, registered_algorithm
 
+Result = TypeVar("Result")
 # Makes a site's executor, given a function that may alter its dataset.
 Executors: TypeAlias = Callable[[Setup, Callable[[Any], Any]], Executor]
 
@@ -75,23 +76,42 @@ def run(
     algorithms: AlgorithmFactory = registered_algorithm,
 ) -> tuple[Summary, str]:
     """Run the job and write its results. Other `workers` can compute away from the daemons."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:  # A notebook has a loop of its own, which cannot be entered again.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            return thread.submit(
-                run, simulated, out, show, bad, executors, workers, algorithms
-            ).result()
     split = simulated.data if isinstance(simulated.data, Split) else None
     workers = workers or functools.partial(InlineWorker, bad=bad, executors=executors, split=split)
     population = Population(simulated, workers, bad, make_log(sys.stderr, level="warning"))
     # With other executors, the coordinator's warnings about training would not be about the job.
     log = make_log(sys.stderr, level="warning" if executors is make_executor else "error")
-    return asyncio.run(
-        _run(simulated, out, show, population, algorithms, log.bind(at="coordinator"))
-    )
+    return _complete(_run(simulated, out, show, population, algorithms, log.bind(at="coordinator")))
+
+
+def _complete(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    """Run a coroutine to its end. An interrupt cancels it.
+
+    A notebook has a loop of its own, which cannot be entered again, so there it runs in a thread.
+    """
+    try:
+        is_in_a_loop = asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        is_in_a_loop = False
+    if not is_in_a_loop:
+        return asyncio.run(coroutine)
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(coroutine)
+
+    async def outcome() -> Result:
+        return await task
+
+    def run_loop() -> Result:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.run(outcome())
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(run_loop).result()
+        except KeyboardInterrupt:
+            with contextlib.suppress(RuntimeError):  # The loop has just closed.
+                loop.call_soon_threadsafe(task.cancel)
+            raise
 
 
 async def _run(

@@ -18,7 +18,10 @@ def site_options(sites):
 @pytest.mark.slow
 def test_the_demo_trains_and_says_what_to_try_next(tmp_path):
     shown = blindsum("demo", cwd=tmp_path).stdout
-    assert "round 300/300 | 3 sites" in shown
+    assert re.findall(r"\] round (\d+)/300", shown) == ["60", "120", "180", "240", "300"]
+    assert len(shown.splitlines()) < 40
+    assert "north accepted" in shown
+    assert re.findall(r"fed(?:sgd|avg|prox)", shown) == ["fedsgd"]
     assert "epsilon 3.00 at delta 1e-05 for each record" in shown
     assert float(re.search(r"AUC ([\d.]+)", shown)[1]) > 0.9
     blindsum(*re.search(r"blindsum (predict .*)", shown)[1].split(), cwd=tmp_path)
