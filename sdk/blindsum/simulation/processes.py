@@ -113,7 +113,7 @@ class _Child:
     ) -> None:
         self.forwards_log = True
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "blindsum.cli.child", side, "run", str(folder), "--json"],
+            [sys.executable, "-P", "-m", "blindsum.child", side, "run", str(folder), "--json"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
