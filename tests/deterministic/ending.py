@@ -63,7 +63,11 @@ def _check_results(world):
     if state == "failed":
         # A study's budget has room to repeat only so many sums.
         spent = private and ("does not cover" in summary["detail"] or "budget" in summary["detail"])
-        checker.require(spent and world.faults.struck, "the job failed", summary["detail"])
+        # A robust rule skips a round that lost a group, and these jobs have only two rounds.
+        skipped = scenario.job.aggregation.grouped and "nothing was learnt" in summary["detail"]
+        checker.require(
+            (spent or skipped) and world.faults.struck, "the job failed", summary["detail"]
+        )
     if state == "cancelled":
         checker.require(world.faults.struck["cancel"], "nobody cancelled the job")
     checker.require(not summary["refusals"], "a site refused the job", summary["refusals"])
