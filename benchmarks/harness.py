@@ -98,7 +98,7 @@ def write_rows(path: Path, rows: list[list[str]]) -> Path:
 def existing(text: str) -> Path:
     """The type of an option that says where data are."""
     if not Path(text).exists():
-        raise argparse.ArgumentTypeError(f"{text} does not exist; see docs/accuracy.md")
+        raise argparse.ArgumentTypeError(f"{text} does not exist; see docs/benchmarks/accuracy.md")
     return Path(text)
 
 

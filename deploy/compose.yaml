@@ -1,4 +1,4 @@
-# A real federation runs each service on its owner's machine. docs/deployment.md has the steps.
+# A real federation runs each service on its owner's machine. docs/how-to/deployment.md has the steps.
 name: blindsum
 
 x-blindsum: &blindsum

@@ -24,7 +24,7 @@ WITH_COMMANDS = [
     DEPLOY / "compose.yaml",
     DEPLOY / "kubernetes/coordinator/deployment.yaml",
     DEPLOY / "kubernetes/site/deployment.yaml",
-    ROOT / "docs/deployment.md",
+    ROOT / "docs/how-to/deployment.md",
 ]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
@@ -106,7 +106,7 @@ def test_the_coordinators_project_is_the_main_one_with_fewer_libraries():
 
 
 def test_image_tags_follow_the_version():
-    files = [DEPLOY / "Dockerfile", *DEPLOY.rglob("*.yaml"), ROOT / "docs/deployment.md"]
+    files = [DEPLOY / "Dockerfile", *DEPLOY.rglob("*.yaml"), ROOT / "docs/how-to/deployment.md"]
     text = "".join(path.read_text() for path in files)
     tags = re.findall(r"(?:blindsum(?:-coordinator)?:|newTag: )(\d[\w.]*)", text)
     assert set(tags) == {PROJECT["project"]["version"]}

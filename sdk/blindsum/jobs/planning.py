@@ -32,9 +32,9 @@ from blindsum_common.v1.sum_pb2 import Plan
 _MOST_SITES = 10**6
 # With this many cases for each standard deviation of noise, that noise moves an AUC by 0.04.
 _CASES_FOR_EACH_DEVIATION = 25
-# From docs/speed.md: seconds for each site, and for each weight at each site.
+# From docs/benchmarks/speed.md: seconds for each site, and for each weight at each site.
 _SITE_SECONDS, _WEIGHT_SECONDS = 0.005, 3e-8
-_ID_SECONDS = 6e-4  # From docs/vertical.md.
+_ID_SECONDS = 6e-4  # From docs/how-to/vertical.md.
 
 
 @dataclass(frozen=True)

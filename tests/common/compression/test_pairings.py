@@ -21,7 +21,9 @@ QUICK_CELLS = [("A table's MLP", "submodel"), ("Masks, no DP", "distill"), ("Unm
 
 
 def test_the_manual_has_the_table_that_the_code_gives():
-    assert pairings.table() in (Path(__file__).parents[3] / "docs/compression.md").read_text()
+    assert (
+        pairings.table() in (Path(__file__).parents[3] / "docs/how-to/compression.md").read_text()
+    )
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_a_key_without_effect_is_reported(tmp_path):
 
 
 def test_the_manual_lists_every_key_and_its_example_loads(tmp_path):
-    page = (ROOT / "docs/job-file.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/job-file.md").read_text(encoding="utf-8")
     sections = [
         s
         for s in Section.__subclasses__()

@@ -188,7 +188,7 @@ def test_a_table_is_drafted_from_and_planned_for(tmp_path, capfd):
 
 
 def test_every_public_name_exists_and_is_documented():
-    page = (Path(__file__).parents[3] / "docs/python.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/reference/python.md").read_text(encoding="utf-8")
     for name in blindsum.__all__:
         assert getattr(blindsum, name).__name__ == name
         assert f"`{name}" in page

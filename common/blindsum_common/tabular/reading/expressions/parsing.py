@@ -137,7 +137,9 @@ class _Translator:
             case exp.Cast():
                 raise self._error("leave out the cast: a cell is a number or a text as needed")
             case _:
-                raise self._error(f"{node.key.upper()} is not allowed here. See docs/cohorts.md")
+                raise self._error(
+                    f"{node.key.upper()} is not allowed here. See docs/how-to/cohorts.md"
+                )
         if node.args.get("negate"):
             self._emit("not", more=1)
 
@@ -305,6 +307,6 @@ def _call_problem(written: str, name: str) -> str:
     if name == "log":
         return "databases differ on the base of LOG. Use LN, LOG10 or LOG2"
     if guess := nearest(name, _USAGE):
-        return f"{written} is not an allowed function. Use {guess.upper()}, or see docs/cohorts.md"
+        return f"{written} is not an allowed function. Use {guess.upper()}, or see docs/how-to/cohorts.md"
     allowed = ", ".join(sorted(_USAGE)).upper()
     return f"{written} is not an allowed function. Use CASE, or one of {allowed}"
