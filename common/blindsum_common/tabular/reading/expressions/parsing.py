@@ -138,7 +138,7 @@ class _Translator:
                 raise self._error("leave out the cast: a cell is a number or a text as needed")
             case _:
                 raise self._error(
-                    f"{node.key.upper()} is not allowed here. See docs/how-to/cohorts.md"
+                    f"{node.key.upper()} is not allowed here. See docs/reference/tables.md"
                 )
         if node.args.get("negate"):
             self._emit("not", more=1)
@@ -307,6 +307,6 @@ def _call_problem(written: str, name: str) -> str:
     if name == "log":
         return "databases differ on the base of LOG. Use LN, LOG10 or LOG2"
     if guess := nearest(name, _USAGE):
-        return f"{written} is not an allowed function. Use {guess.upper()}, or see docs/how-to/cohorts.md"
+        return f"{written} is not an allowed function. Use {guess.upper()}, or see docs/reference/tables.md"
     allowed = ", ".join(sorted(_USAGE)).upper()
     return f"{written} is not an allowed function. Use CASE, or one of {allowed}"
