@@ -307,6 +307,9 @@ def _call_problem(written: str, name: str) -> str:
     if name == "log":
         return "databases differ on the base of LOG. Use LN, LOG10 or LOG2"
     if guess := nearest(name, _USAGE):
-        return f"{written} is not an allowed function. Use {guess.upper()}, or see docs/reference/tables.md"
+        return (
+            f"{written} is not an allowed function. Use {guess.upper()}, "
+            "or see docs/reference/tables.md"
+        )
     allowed = ", ".join(sorted(_USAGE)).upper()
     return f"{written} is not an allowed function. Use CASE, or one of {allowed}"
