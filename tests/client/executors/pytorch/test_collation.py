@@ -126,6 +126,20 @@ def test_collate_cannot_carry_one_example_into_another(rig, change, privacy):
     np.testing.assert_allclose(site.train(clip=100), step(graphs()), rtol=1e-5)
 
 
+def test_the_checks_write_no_example_into_another(rig):
+    """They make batches of several real examples, which this `collate` changes in place."""
+    body = """
+    def data(self, path): return [Graph(*row) for row in torch.load(path)]
+    def collate(self, examples):
+        largest = max(g.y for g in examples)
+        for g in examples:
+            g.y = largest
+        return self.padded([(g.x, g.y) for g in examples])
+    """
+    site = rig.site(graphs(), GRAPHS + body, RECORD)
+    np.testing.assert_allclose(site.train(clip=100), step(graphs()), rtol=1e-5)
+
+
 def test_a_collate_that_mixes_examples_is_reported(rig):
     body = GRAPHS + CENTRED + "    def loss(self, m, b): return super().loss(m, b).square()\n"
     words = "depends on the other examples of the batch, by itself or through Task.collate"

@@ -1,5 +1,6 @@
 """Made-up examples of a given form, on which a task's code can be tried without any data."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from blindsum_client.executors.pytorch.model.batches import map_columns
@@ -86,17 +88,27 @@ class ItemPool:
         return len(self.items)
 
     def batch(self, places: Iterable[int]) -> Uncollated:
-        """Return the examples at these positions, with fresh containers and tensors."""
-        return Uncollated(tree_map(_copied, self.items[place]) for place in places)
+        """Return deep copies of the examples at these positions.
+
+        A task's code may change a batch's examples in place, as when it pads them to the longest.
+        In the dataset's own objects, that would leave one example's data in another.
+        """
+        with _CloningTensors():
+            return Uncollated(copy.deepcopy(self.items[place]) for place in places)
 
 
 Pool: TypeAlias = ExamplePool | ItemPool
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.clone()
-    return value.copy() if isinstance(value, np.ndarray) else value
+class _CloningTensors(TorchFunctionMode):
+    """Makes `deepcopy` clone a tensor. Of a view, it would otherwise copy the whole storage."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return args[0].clone()
+        return func(*args, **(kwargs or {}))
 
 
 def plain_pools(single: Any) -> Iterator[ExamplePool]:
