@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from blindsum_client.datasets.fingerprints import DatasetFingerprint, fingerprint_of_bytes
+from blindsum_client.datasets.fingerprints import (
+    DatasetFingerprint,
+    fingerprint_of_bytes,
+    fingerprint_of_source,
+)
 from blindsum_client.datasets.identifiers import (
     looks_like_repeating_persons,
     names_a_person,
@@ -127,9 +131,11 @@ def examine(path: Path, choices: Choices, before: Registration | None, key: byte
     )
     labels = (it.values() for it in table.form.labels.values())
     texts = chain(table.header, *labels, *found.values)
+    with reading(path):
+        source = fingerprint_of_source(path, table.form, key)
     return Examined(
         registration,
-        found.fingerprint.joined(file_fingerprint()),
+        found.fingerprint.joined(source),
         found.rows,
         table.notes,
         repeating_persons=next((why for it, why in repeating.items() if it not in not_persons), ""),

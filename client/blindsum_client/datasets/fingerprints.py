@@ -20,6 +20,8 @@ from blindsum_common.tabular.reading.cells import MISSING_MARKERS, cell_key
 from blindsum_common.tabular.reading.form import Form
 from blindsum_common.tabular.reading.numerals import read_number
 from blindsum_common.tabular.reading.table import Batch
+from blindsum_common.tabular.reading.typed.parts import parts_of
+from blindsum_common.tabular.reading.typed.queries import identity_of
 
 _SKETCH_SIZE = 2048
 _LEAST_OVERLAP = 0.1
@@ -32,7 +34,8 @@ class DatasetFingerprint(BaseModel):
     """Keyed hashes of a dataset's contents, over every version that the dataset has had."""
 
     version: Literal[1] = 1
-    files: list[int] = Field(default_factory=list)  # A hash of each version's bytes.
+    # A hash of each version's bytes, of each of its Parquet parts, or of its database's identity.
+    files: list[int] = Field(default_factory=list)
     # The smallest hashes of its rows, or of the files in its folder.
     items: list[int] = Field(default_factory=list)
     columns: list[int] = Field(default_factory=list)  # A hash of each column's values.
@@ -47,7 +50,10 @@ class DatasetFingerprint(BaseModel):
 
     def overlaps(self, other: Self) -> bool:
         """Whether two datasets share a file, two columns, or a tenth of the smaller's rows."""
-        if {*self.files} & {*other.files} or len({*self.columns} & {*other.columns}) >= 2:
+        # A folder that is not registered as a table has its files among its items.
+        if {*self.files} & {*other.files, *other.items} or {*self.items} & {*other.files}:
+            return True
+        if len({*self.columns} & {*other.columns}) >= 2:
             return True
         # A full sketch is complete only up to its largest hash, so compare up to the lower one.
         end = min(it.items[-1] if len(it.items) == _SKETCH_SIZE else 2**64 for it in (self, other))
@@ -58,17 +64,29 @@ class DatasetFingerprint(BaseModel):
 def fingerprint_of_bytes(path: Path, key: bytes) -> DatasetFingerprint:
     """Hash a file's bytes, or for a folder the size and the first bytes of each file in it."""
     if not path.is_dir():
-        hasher = blake3(key=key)
-        with path.open("rb") as file:
-            while block := file.read(2**20):
-                hasher.update(block)
-        return DatasetFingerprint(files=[int.from_bytes(hasher.digest(8))])
-    items = set()
-    for member in filter(Path.is_file, path.rglob("*")):
-        if os.access(member, os.R_OK) and (size := member.stat().st_size):
-            with member.open("rb") as file:
-                items.add(_hash(b"%d:" % size + file.read(_START_BYTES), key))
+        return DatasetFingerprint(files=[_hash_of_file(path, key)])
+    members = filter(Path.is_file, path.rglob("*"))
+    readable = (it for it in members if os.access(it, os.R_OK) and it.stat().st_size)
+    items = {_hash_of_start(member, key) for member in readable}
     return DatasetFingerprint(items=sorted(items)[:_SKETCH_SIZE])
+
+
+def fingerprint_of_source(path: Path, form: Form, key: bytes) -> DatasetFingerprint:
+    """Hash where a table's rows come from, for when their hashes cannot show an overlap.
+
+    Two queries may select different columns, and a Parquet part lacks those of its folders' names.
+    """
+    if form.database:
+        database = _hash(identity_of(form.database).encode(), key)
+        return fingerprint_of_bytes(path, key).joined(DatasetFingerprint(files=[database]))
+    if form.format != "parquet":
+        return fingerprint_of_bytes(path, key)
+    import pyarrow.parquet as pq  # It takes time to import, and most tables do without it.
+
+    parts = [part.path for part in parts_of(path)] if path.is_dir() else [path]
+    parts = [part for part in parts if pq.read_metadata(part).num_rows]  # Empty ones are alike.
+    files = [of(part, key) for part in parts for of in (_hash_of_file, _hash_of_start)]
+    return DatasetFingerprint(files=files)
 
 
 class RowHasher:
@@ -106,6 +124,19 @@ class RowHasher:
         if len(self._values[at]) < _LEAST_DISTINCT:
             self._values[at].update(known.values())
         return np.fromiter(map(known.__getitem__, cells), np.uint64, len(cells))
+
+
+def _hash_of_file(path: Path, key: bytes) -> int:
+    hasher = blake3(key=key)
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            hasher.update(block)
+    return int.from_bytes(hasher.digest(8))
+
+
+def _hash_of_start(path: Path, key: bytes) -> int:
+    with path.open("rb") as file:
+        return _hash(b"%d:" % path.stat().st_size + file.read(_START_BYTES), key)
 
 
 def _hash(data: bytes, key: bytes) -> int:

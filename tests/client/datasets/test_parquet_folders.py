@@ -70,3 +70,19 @@ def test_a_folder_for_a_python_task_stays_one_until_asked(site, tmp_path):
     assert "give --table" in site.update(folder)
     assert site.dataset.registration.form is None
     assert "6 rows. Form: Parquet" in site.update(folder, "--table", "--one-row-each")
+
+
+@pytest.mark.parametrize("first", ["--one-row-each", "--not-a-table"])
+def test_a_folder_shares_its_budget_with_its_parts(site, tmp_path, first):
+    folder = tmp_path / "parts"
+    for year in range(3):
+        values = range(3000 * year, 3000 * (year + 1))
+        part(folder / f"year={year}/part.parquet", x=values, y=[it / 7 for it in values])
+    nothing = {"x": pa.array([], pa.int64()), "y": pa.array([], pa.float64())}
+    part(folder / "year=0/empty.parquet", **nothing)
+    site.add(folder, first)
+    for name, inside in {"subfolder": "year=1", "file": "year=2/part.parquet"}.items():
+        assert "share one budget" in site.add(folder / inside, "--one-row-each", name=name)
+    part(tmp_path / "others/part.parquet", x=[-1], y=[-1.5])
+    part(tmp_path / "others/empty.parquet", **nothing)
+    assert "share" not in site.add(tmp_path / "others", "--one-row-each", name="others")

@@ -219,6 +219,19 @@ def test_no_other_source_of_the_same_rows_gets_a_budget_of_its_own(site, study, 
         assert "share one budget" in site.add(*source, "--person=patient", name=name)
 
 
+def test_a_database_has_one_budget_under_any_spelling_and_after_removal(site, study, url):
+    load(url, "stays", study[1]["a"])
+    site.add(url, "--query=SELECT age FROM stays", "--one-row-each")
+    run("client", "remove", site.path, "clinic")
+    if url.startswith("sqlite"):
+        folder, _, name = url.rpartition("/")
+        respelt = f"{folder}/../{folder.rpartition('/')[2]}/{name}"
+    else:
+        respelt = f"{url}{'&' if '?' in url else '?'}sslmode=prefer"
+    shown = site.add(respelt, "--query=SELECT marker FROM stays", "--one-row-each", name="other")
+    assert "share one budget" in shown
+
+
 @pytest.mark.parametrize("rest", [":hunter2@127.0.0.1:1/d", "@127.0.0.1:1/d?password=hunter2"])
 def test_a_password_in_a_url_is_neither_stored_nor_shown(site, rest):
     shown = site.add(f"postgresql://me{rest}", "--query=t", status=2)

@@ -88,6 +88,21 @@ def checked_url(text: str, folder: Path) -> str:
     raise InputError(f"Only PostgreSQL and SQLite can be queried. {_FORMS}")
 
 
+def identity_of(url: str) -> str:
+    """Return a text that is equal for checked URLs of one database, whatever role or options."""
+    import sqlalchemy as sa
+
+    if url.startswith(SQLITE):
+        return f"{SQLITE}{Path(url.removeprefix(SQLITE)).resolve()}"
+    parsed = sa.make_url(url)
+    given = parsed.translate_connect_args(username="user", database="dbname")
+    given |= {key: ",".join(values) for key, values in parsed.normalized_query.items()}
+    host = given.get("host") or given.get("hostaddr") or given.get("service") or ""
+    is_local = host.startswith("/") or host.lower() in ("localhost", "127.0.0.1", "::1")
+    name = given.get("dbname") or given.get("user", "")
+    return f"postgresql://{'' if is_local else host.lower()}:{given.get('port', 5432)}/{name}"
+
+
 def statement_of(query: str) -> str:
     """Return the query, or for a table's name the query for all of that table."""
     query = query.strip()
