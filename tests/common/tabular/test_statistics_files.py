@@ -138,6 +138,12 @@ def test_a_single_float_reads_as_it_is_shown(tmp_path):
     assert type(table.as_stored(0, ["33554432"])[0]).__name__ == "Rounded"
 
 
+def test_a_sas_date_that_is_shown_only_in_part_is_a_date(tmp_path):
+    formats = {"month": "MONNAME3.", "year": "YEAR4.", "day": "DOWNAME.", "plain": "BEST12."}
+    path = write(tmp_path, "xpt", {name: [12054.0] for name in formats}, variable_format=formats)
+    assert cells(settle(path)) == [["1993-01-01"]] * 3 + [["12054"]]
+
+
 def test_periods_are_their_first_days_and_no_date_is_an_error(tmp_path):
     columns = {"month": [721.0, -1.0], "quarter": [241.0, 0.0], "day": [1e300, 4e6]}
     formats = {"month": "%tm", "quarter": "%tq", "day": "%tdDD/NN/CCYY"}

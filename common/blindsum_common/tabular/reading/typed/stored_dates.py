@@ -15,6 +15,8 @@ _SAS_DATETIME = (
 _SAS_DATE = (
     r"DATE|(DDMMYY|MMDDYY|YYMMDD|MMYY|YYMM|YYQR?)[BCDNPS]?|(E|B|IS)8601DA|WEEKDAT[EX]|WORDDAT[EX]"
     r"|MONYY|YYMON|JULIAN|NLDATE[A-Z]*|EURDF(DD|DE|MY|WDX|WKX)|MINGUO|NENGO"
+    # These show only a part of the date, and the whole of it is stored.
+    r"|YEAR|QTRR?|MONTH|MONNAME|WEEK[UVW]|DAY|JULDAY|DOWNAME|WEEKDAY"
 )
 # For each display format: the first day, the seconds in a unit, and the unit to write.
 _SAS = [
