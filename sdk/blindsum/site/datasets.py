@@ -66,6 +66,8 @@ class SiteDatasets:
             # Queries of one database then have one path, and so share a budget.
             dataset = dataclasses.replace(dataset, path=form.database.removeprefix(SQLITE))
         register(self.ledger, dataset, examined, other_people=other_people)
+        if known and (note := _held_out_note(known, examined.registration.form)):
+            examined = dataclasses.replace(examined, notes=[*examined.notes, note])
         return self.registered(dataset.name), examined
 
     def show(self, budget: Budget, examined: Examined) -> None:
@@ -99,6 +101,26 @@ class SiteDatasets:
             say(line)
         for note in filter(None, [*examined.notes, examined.alike_ids]):
             warn(note)
+
+
+def _held_out_note(known: Budget, form: Form | None) -> str:
+    """Return a warning if a table's new form may change which units earlier jobs held out."""
+    before = known.dataset.registration.form if known.dataset.registration else None
+    if not (before and form and any(account.released for account in known.own_accounts)):
+        return ""
+    columns, earlier = ({*map(cell_key, it.columns)} for it in (form, before))
+    if known.dataset.person is None and columns != earlier:
+        cause = "Rows are held out by all their cells, and the columns have changed. So"
+    elif form.format == before.format:
+        return ""
+    elif known.dataset.person is None:
+        cause = "Rows are held out by all their cells. If this format spells any otherwise,"
+    else:
+        cause = "People are held out by their IDs. If this format drops leading zeros, or adds any,"
+    return (
+        f"{cause} other units are held out from now on. An `evaluate` job would then score an "
+        "earlier model partly on its training rows. Tell the study lead."
+    )
 
 
 def _form_lines(form: Form) -> Iterator[str]:

@@ -74,6 +74,19 @@ def test_the_unit_can_be_corrected_until_the_first_release(site, stays):
     site.update(stays, "--person=Patient_ID")
 
 
+def test_an_update_says_when_it_changes_which_rows_are_held_out(site, people, tmp_path):
+    narrower = save(tmp_path, [row[1:] for row in [HEADER, *STAYS[::2]]], "narrower.csv")
+    site.add(narrower, "--one-row-each")
+    assert "held out" not in site.update(people)
+    with site.ledger() as ledger:
+        account = Account("job", "study", "clinic", "2024-01-01", True, 1, 1e-6, released=True)
+        ledger.reserve(account, None, "record")
+    assert "held out" not in site.update(people)
+    workbook = save(tmp_path, as_workbook(people=[HEADER, *STAYS[::2]]), "people.xlsx")
+    assert "If this format spells any otherwise" in site.update(workbook)
+    assert "the columns have changed" in site.update(narrower)
+
+
 def test_a_job_gets_only_offered_columns_and_the_choices_last(site, people, tmp_path):
     job, _ = write_job(tmp_path, "outcome", [0, 1], name=["Name 0", "Name 2"], age=(0, 99))
     site.add(people)
