@@ -77,6 +77,7 @@ def dataset_text(dataset: dict[str, Any], epsilon: float) -> str:
 
 def federation_lines(listed: Sequence[dict[str, Any]]) -> list[str]:
     """Say what the unconfirmed sites would cost a job with default settings at all sites."""
-    if not (names := unconfirmed_sites(listed)):
+    names, job = unconfirmed_sites(listed), default_job()
+    if not (names and job.shares_noise_among(len(listed))):
         return []
-    return [unconfirmed_text(names, extra_noise(default_job(), len(listed), len(names)))]
+    return [unconfirmed_text(names, extra_noise(job, len(listed), len(names)))]

@@ -51,7 +51,7 @@ class _Line:
 
 
 def audit_lines(entries: Iterable[Entry], accounts: Accounts, *, each: bool = False) -> list[str]:
-    """Return a line for each entry. Unless `each` is set, a run of like entries shares one."""
+    """Return a line for each event. Unless `each` is set, a run of like events shares one."""
     lines: list[_Line] = []
     latest: dict[str, _Line] = {}
     spent: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -59,10 +59,14 @@ def audit_lines(entries: Iterable[Entry], accounts: Accounts, *, each: bool = Fa
         job = str(entry.get("job"))
         repeats = entry.get("event") in ("release", "round")
         line = latest.get(job)
-        if each or not (repeats and line and _kind(line.last) == _kind(entry)):
+        is_second_charge = line is not None and _is_second_charge(line.last, entry)
+        continues = line and repeats and _kind(line.last) == _kind(entry)
+        if line is None or not continues or (each and not is_second_charge):
             lines.append(line := _Line(entry, entry))
         latest[job] = line
-        if repeats:
+        if is_second_charge:
+            line.last = entry
+        elif repeats:
             line.add(entry)
         if entry.get("event") == "release" and (cost := entry.get("cost")):
             spent[job][cost["part"]] += cost["divergence"]
@@ -73,6 +77,14 @@ def audit_lines(entries: Iterable[Entry], accounts: Accounts, *, each: bool = Fa
 
 def _kind(entry: Entry) -> tuple[Any, ...]:
     return entry.get("event"), entry.get("kind"), entry.get("protocol")
+
+
+def _is_second_charge(before: Entry, entry: Entry) -> bool:
+    """Whether two entries of a job are of one release, which read both parts of the data."""
+    if entry.get("event") != "release" or _kind(before) != _kind(entry):
+        return False
+    parts = [it["cost"]["part"] for it in (before, entry) if it.get("cost")]
+    return parts == ["training", "validation"]
 
 
 def _stamp(line: _Line) -> str:

@@ -65,7 +65,7 @@ def request_lines(site: MemberFolder, ledger: Ledger, request: ApprovalRequest) 
         "Sites": _sites(job, name),
         "Reads": _reads(job, name, budget),
         "Rows": _rows(job, name),
-        "Leaves": request_terms.leaves(study, name),
+        "Leaves": request_terms.leaves(study, name, policy),
         "Guarantee": request_terms.guarantee(job, name, policy, budget),
         "Cost": request_terms.cost(study, name, policy, budget, ledger.account(study.id)),
         "Approval": _scope(approvals, request),

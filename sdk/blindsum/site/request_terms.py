@@ -18,7 +18,7 @@ from blindsum_common.text import count_of
 _NO_GUARANTEE = "NO GUARANTEE."
 
 
-def leaves(study: Study, site: str) -> Iterator[str]:
+def leaves(study: Study, site: str, policy: Policy) -> Iterator[str]:
     """Yield sentences on all that the job's queries release, and on who can see it."""
     job = study.job
     if job.vertical:
@@ -26,7 +26,7 @@ def leaves(study: Study, site: str) -> Iterator[str]:
         return
     noise = "With noise" if job.privacy.enabled else "Exact, and as often as the coordinator asks"
     yield f"{noise}: {'; '.join(_release(study, it) for it in study.queries.values())}."
-    yield _hiding(job)
+    yield _hiding(job, policy)
     if job.masked and job.task.separates_sites(job):
         yield "Parts of a total can be this site's own figures, which masking does not hide."
     if job.allows_two_sites:
@@ -65,13 +65,15 @@ def guarantee(job: Job, site: str, policy: Policy, budget: Budget | None) -> Ite
     )
     if calibration.ledger_epsilon > MEANINGFUL_EPSILON:
         yield f"A cost above epsilon {MEANINGFUL_EPSILON} rules out almost nothing."
-    if job.shares_noise:
-        peers = (
-            "any site that the coordinator names" if policy.trust_coordinator else "confirmed peers"
-        )
+    helpers = f"at most {count_of(privacy.colluders, 'site')} will help"
+    if job.shares_noise and policy.trust_coordinator:
         yield (
-            f"Noise is shared with {peers}, so this assumes that at most "
-            f"{count_of(privacy.colluders, 'site')} will help the coordinator."
+            "Noise is shared with any site that the coordinator names, so this assumes that the "
+            f"coordinator invents none, and that {helpers} it."
+        )
+    elif job.shares_noise:
+        yield (
+            f"Noise is shared with confirmed peers, so this assumes that {helpers} the coordinator."
         )
     else:
         yield "This site adds the whole noise itself."
@@ -133,11 +135,10 @@ def _release(study: Study, query: Query) -> str:
         text += f" for {count_of(trained.weight_count + trained.buffer_count, 'weight')}"
     if query.update and study.job.compression.active:
         text += f", compressed by {method}"
-    runs = query.runs - query.spare_runs
-    return f"{text} ({runs:,} planned)" if runs > 1 else text
+    return f"{text} (up to {query.runs:,} planned)" if query.runs > 1 else text
 
 
-def _hiding(job: Job) -> str:
+def _hiding(job: Job, policy: Policy) -> str:
     if not job.masked:
         return "None of it is masked: the coordinator sees this site's own values."
     hidden = f"The coordinator can open only totals over {count_of(job.min_sites, 'site')} or more"
@@ -147,7 +148,9 @@ def _hiding(job: Job) -> str:
         return f"{hidden}, unless it cheats or a site helps it."
     if not job.privacy.enabled:
         return f"{hidden}, but can subtract one total from another, or invent sites."
-    return f"{hidden}."
+    if policy.trust_coordinator and job.shares_noise:
+        return f"{hidden}, unless it invents sites."
+    return f"{hidden}, unless it invents sites. This site then adds the whole noise."
 
 
 def _vertical_leaves(task: VerticalTask, site: str) -> Iterator[str]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from blindsum.jobs.planning import Conditions, plan_lines
-from blindsum.jobs.unconfirmed import job_warnings
+from blindsum.jobs.unconfirmed import federation_lines, job_warnings
 from blindsum.reporting import facts
 from blindsum_client.policy.rules import DEFAULT_POLICY
 from blindsum_client.privacy.gate import Gate
@@ -157,3 +157,9 @@ def test_the_plan_says_that_each_adds_the_whole_noise(tmp_path, overrides):
     assert "full noise at each site" in text
     assert "min_sites = 2 in its policy.toml" in text
     assert "confirmed" not in text
+
+
+def test_a_list_of_two_sites_puts_no_price_on_unconfirmed_peers():
+    listed = [{"name": name, "unconfirmed_peers": 1} for name in "abc"]
+    assert "times the noise" in federation_lines(listed)[0]
+    assert federation_lines(listed[:2]) == []

@@ -50,6 +50,20 @@ def test_the_epsilon_so_far_ends_at_the_ledgers_and_rounds_share_lines(tmp_path,
     assert PURPOSE in (tmp_path / "report/dpia.md").read_text()
 
 
+def test_a_release_that_is_charged_to_both_parts_counts_once():
+    entry = {"time": "2026-01-01T00:00:00", "event": "release", "job": "j", "dataset": "d"}
+    entry |= {"kind": "description", "round": 1, "values": 5, "protocol": "masking"}
+    entries = [
+        entry | {"number": number, "cost": {"part": part, "divergence": 0.1, "order": 8}}
+        for number, part in enumerate(["training", "validation"] * 2, 1)
+    ]
+    (line,) = audit_lines(entries, lambda _: None)
+    assert "2 times" in line
+    assert ": 10 values" in line
+    lines = audit_lines(entries, lambda _: None, each=True)
+    assert [": 5 values" in it for it in lines] == [True, True]
+
+
 def test_every_event_in_the_source_has_a_sentence():
     call = re.compile(
         r'(?:\.append|\.append_after|\.record|\._log)\(\s*(?:db, )?(?:last, )?"([a-z ]+)"'

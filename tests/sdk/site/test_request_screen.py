@@ -72,6 +72,19 @@ def test_a_table_job_fits_a_screen_and_its_cost_is_the_ledgers(site, ask):
     assert (whole["job"], whole["state"]) == (json.loads(ask.study.package.job), "waiting")
 
 
+def test_the_screen_counts_every_run_and_says_when_sites_can_be_invented(site, ask):
+    shown = flat(ask(task=TABLE["task"] | {"kind": "regression"}))
+    most = max(query.runs for query in ask.study.queries.values())
+    assert f"derivatives (up to {most} planned)" in shown
+    assert "or more, unless it invents sites. This site then adds the whole noise." in shown
+
+    folder = MemberFolder(site.path)
+    folder.policy.write_text("trust_coordinator = true\n")
+    shown = flat(run("client", "approve", site.path, "job-1", "--show"))
+    assert "then adds the whole noise" not in shown
+    assert "assumes that the coordinator invents none" in shown
+
+
 def evaluation(folder):
     task = Job.model_validate(TABLE).task
     file = write_model(folder / "model", task) / PREPROCESSING_FILE
