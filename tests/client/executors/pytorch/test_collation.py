@@ -32,6 +32,7 @@ class Graphs(Base):
     def __init__(self):
         self.longest, self.helper, self.buffer = 0, Counter(), torch.zeros(5000, 2)
         self.words = collections.defaultdict(int)
+        self.deep = {"sum": [torch.zeros(())], "steps": Counter(inner=(Counter(),))}
     def persons(self, dataset, column): return [n // 2 for n in range(len(dataset))]
     def loss(self, model, batch): return -model(batch[0]).sum((1, 2)) * batch[1]
     def padded(self, examples):
@@ -110,10 +111,12 @@ def test_such_tasks_train_with_and_without_privacy(rig, body, privacy):
         "self.longest = max(self.longest, x.shape[1]); x = x * self.longest / x.shape[1]",
         "self.helper.count += 1; x = x * self.helper.count",
         "self.words['a'] += 1; self.seen.append(1); x = x * self.words['a'] * len(self.seen)",
+        "x = x * self.deep['sum'][0].add_(1)",
+        "(it,) = self.deep['steps'].inner; it.count += 1; x = x * it.count",
         "x = self.buffer[: x.shape[1]].copy_(x[0])[None]",
         "return self.buffer[: x.shape[1]].copy_(x[0])[None], y, Graph(0, 0)",
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_collate_cannot_carry_one_example_into_another(rig, change, privacy):
     body = f"""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,8 @@ Measure: TypeAlias = Callable[[nn.Module, Any], torch.Tensor]
 
 # A task may hold its whole dataset, which is too much to copy for each call.
 _MOST_TASK_VALUES = 4096
+# How far to look into its containers and helpers, and the longest container to look into.
+_DEPTH, _MOST_ITEMS = 4, 64
 _CONTAINERS = list, dict, set, deque, defaultdict, OrderedDict, Counter
 
 
@@ -81,7 +83,7 @@ def temporary_attributes(task: Task, model: nn.Module | None = None) -> Iterator
     tied ones tied.
     """
     inside = set(map(id, model.modules())) if model is not None else set()
-    held = [model, *vars(task).values()]
+    held = [model, *_held_by(task)]
     layers = [layer for root in held if isinstance(root, nn.Module) for layer in root.modules()]
     saved = {id(it): (it, dict(vars(it))) for it in (task, *filter(is_helper, held), *layers)}
     try:
@@ -102,6 +104,22 @@ def temporary_attributes(task: Task, model: nn.Module | None = None) -> Iterator
             vars(owner).update(attributes)
 
 
+def _held_by(task: Task) -> list[Any]:
+    """Return the task's attributes, and what its helpers and short containers hold in turn."""
+    found: list[Any] = []
+    level = [*vars(task).values()]
+    for _ in range(_DEPTH):
+        found += level
+        level = [item for value in level for item in _items(value)]
+    return found
+
+
+def _items(value: Any) -> Iterable[Any]:
+    if type(value) in (*_CONTAINERS, tuple) and len(value) <= _MOST_ITEMS:
+        return value.values() if isinstance(value, dict) else value  # type: ignore[no-any-return]
+    return vars(value).values() if is_helper(value) and not isinstance(value, nn.Module) else ()
+
+
 def is_helper(value: Any) -> bool:
     """Return whether a value is an object with attributes, of a class in the task's own code."""
     has_attributes = type(getattr(value, "__dict__", None)) is dict
@@ -118,13 +136,18 @@ def _class_containers(kind: type) -> dict[str, Any]:
     }
 
 
-def _copy_if_small(value: Any) -> Any:
+def _copy_if_small(value: Any, depth: int = _DEPTH) -> Any:
     if type(value) is torch.Tensor:
         return value.clone() if value.numel() <= _MOST_TASK_VALUES else value
     if type(value) is np.ndarray:
         return value.copy() if value.size <= _MOST_TASK_VALUES else value
-    small = type(value) in _CONTAINERS and len(value) <= _MOST_TASK_VALUES
-    return value.copy() if small else value
+    if type(value) not in _CONTAINERS or len(value) > _MOST_TASK_VALUES:
+        return value
+    copy = value.copy()
+    if depth and len(value) <= _MOST_ITEMS and isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            copy[key] = _copy_if_small(value[key], depth - 1)
+    return copy
 
 
 def _copy(value: Any) -> Any:
