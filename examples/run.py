@@ -13,6 +13,7 @@ from pathlib import Path
 
 EXAMPLES = Path(__file__).parent
 OPTIONS = {"shakespeare": ["--dropout", "0.1"]}
+PRETRAINED = {"lora", "resnet"}
 
 
 def call(program: str, *arguments: object) -> None:
@@ -23,22 +24,23 @@ def call(program: str, *arguments: object) -> None:
         sys.exit(status)
 
 
-def score_task(example: Path, results: Path, tests: list[Path]) -> None:
+def score_task(job: Path, results: Path, tests: list[Path]) -> None:
     """The mean of a Python task's loss and metrics over each test set."""
     import torch
     from safetensors.torch import load_file
     from torch.utils.data import DataLoader
 
+    from blindsum_client.executors.pytorch.model.collation import Collation
     from blindsum_common.job.load import load_job
 
-    spec = load_job(example / "job.toml").task
-    task = runpy.run_path(str(example / spec.entry_file))[spec.entry_class](**spec.options)
+    spec = load_job(job).task
+    task = runpy.run_path(str(job.parent / spec.entry_file))[spec.entry_class](**spec.options)
     model = task.model().eval()
     model.load_state_dict(load_file(results / "model/model.safetensors"))
     for test in tests:
         data, sums = task.data(test), defaultdict(float)
         with torch.no_grad():
-            for batch in DataLoader(data, 16):
+            for batch in DataLoader(data, 16, collate_fn=Collation(task)):
                 found = {"loss": task.loss(model, batch), **task.metrics(model, batch)}
                 for name, values in found.items():
                     sums[name] += values.sum().item()
@@ -63,13 +65,17 @@ def main() -> None:
 
     call("python", example / "prepare.py", *given.source, out)
     options = "--sites", out / "sites", "--out", results, *OPTIONS.get(given.name, []), *more
-    call("blindsum", "simulate", example / "job.toml", *options)
-    if (out / "test.csv").exists():
+    # A job that needs downloaded files is written beside them.
+    job = out / "job/job.toml" if given.name in PRETRAINED else example / "job.toml"
+    call("blindsum", "simulate", job, *options)
+    if given.name in PRETRAINED:
+        score_task(job, results, [*out.glob("validation.*"), *out.glob("test.*")])
+    elif (out / "test.csv").exists():
         call("blindsum", "evaluate", results, out / "test.csv")
     elif (example / "score.py").exists():
         call("python", example / "score.py", results / "model/model.pt", out / "all/data.yaml")
     elif tests := sorted(out.glob("test/*")) or sorted(out.glob("test.*")):
-        score_task(example, results, tests)
+        score_task(job, results, tests)
 
 
 if __name__ == "__main__":

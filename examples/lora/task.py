@@ -1,37 +1,68 @@
-from collections.abc import Iterable
+import csv
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import BertConfig, BertModel
 
 import blindsum
 
-PASSAGE = 64  # Tokens in one example.
+HERE = Path(__file__).parent  # The job brings config.json and tokenizer.json to each site.
+CLASSES = "act", "animal", "artifact", "body", "food", "location", "person", "plant"
+TOKENS = 16
 
 
-class Lora(blindsum.Task):
-    def __init__(self, base: str, rank: int) -> None:
-        self.base, self.rank = base, rank
+class Classifier(nn.Module):
+    """A frozen encoder with LoRA in its last two layers, and a new head on its mean output."""
+
+    def __init__(self, encoder: BertModel, rank: int) -> None:
+        super().__init__()
+        adapters = LoraConfig(
+            r=rank, lora_alpha=rank, target_modules=["query", "value"], layers_to_transform=[4, 5]
+        )
+        self.encoder = get_peft_model(encoder, adapters)
+        self.head = nn.Linear(encoder.config.hidden_size, len(CLASSES))
+        for tensor in self.head.parameters():
+            nn.init.zeros_(tensor)
+
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        # Given a 2-D mask, transformers branches on its values, which vmap cannot run.
+        additive = torch.where(mask[:, None, None, :] == 1, 0.0, -1e9)
+        states = self.encoder(input_ids=tokens, attention_mask=additive).last_hidden_state
+        return self.head((states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True))
+
+
+class Definitions(blindsum.Task):
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.tokenizer = Tokenizer.from_file(str(HERE / "tokenizer.json"))
+        # With one length for all, record privacy can compute many gradients at once.
+        self.tokenizer.enable_truncation(TOKENS)
+        self.tokenizer.enable_padding(length=TOKENS)
 
     def model(self) -> nn.Module:
-        adapters = LoraConfig(r=self.rank, target_modules=["c_attn"], fan_in_fan_out=True)
-        return get_peft_model(AutoModelForCausalLM.from_pretrained(self.base), adapters)
+        # A site downloads nothing: the job brings the weights.
+        config = BertConfig.from_pretrained(HERE, attn_implementation="eager")
+        return Classifier(BertModel(config, add_pooling_layer=False), self.rank)
 
-    def data(self, path: Path) -> TensorDataset:
-        tokenizer = AutoTokenizer.from_pretrained(self.base)
-        tokens = torch.tensor(tokenizer.encode(path.read_text(encoding="utf-8"), verbose=False))
-        return TensorDataset(tokens.unfold(0, PASSAGE, PASSAGE))
+    def data(self, path: Path) -> list[tuple[str, int]]:
+        with path.open(encoding="utf-8", newline="") as file:
+            return [(row["text"], CLASSES.index(row["label"])) for row in csv.DictReader(file)]
 
-    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
-        (tokens,) = batch
-        logits = model(input_ids=tokens[:, :-1], use_cache=False).logits.flatten(0, 1)
-        losses = nn.functional.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="none")
-        return losses.view(len(tokens), -1).mean(dim=1)
+    def collate(self, examples: list[tuple[str, int]]) -> tuple[Tensor, Tensor, Tensor]:
+        encoded = [self.tokenizer.encode(text) for text, _ in examples]
+        return (
+            torch.tensor([it.ids for it in encoded]),
+            torch.tensor([it.attention_mask for it in encoded]),
+            torch.tensor([label for _, label in examples]),
+        )
 
-    def optimizer(
-        self, parameters: Iterable[nn.Parameter], learning_rate: float
-    ) -> torch.optim.Optimizer:
-        return torch.optim.Adam(parameters, learning_rate)
+    def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        tokens, mask, labels = batch
+        return nn.functional.cross_entropy(model(tokens, mask), labels, reduction="none")
+
+    def metrics(self, model: nn.Module, batch: tuple[Tensor, Tensor, Tensor]) -> dict[str, Tensor]:
+        tokens, mask, labels = batch
+        return {"accuracy": model(tokens, mask).argmax(dim=1) == labels}

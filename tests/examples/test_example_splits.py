@@ -1,9 +1,11 @@
 """The scripts that cut images and text into sites and run an example, on made-up files."""
 
+import csv
 import re
 import runpy
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -72,3 +74,24 @@ def test_one_command_prepares_trains_and_scores_an_example(tmp_path):
     assert (failed.returncode, "absent.txt" in failed.stderr) == (2, True)
     assert "simulate" not in failed.stdout
     assert "required: DOWNLOADED_DATA" in run("stroke").stderr
+
+
+def test_no_definition_is_in_two_files_and_each_file_is_balanced(tmp_path):
+    files = script("lora", "prepare")
+    count = sum(files["SHARES"].values())
+    lines = [
+        f'0 {number:02} n 01 word 0 000 | kind {n} of {label}, roughly; "as used here"  \n'
+        for number, label in [*files["CLASSES"].items(), (3, "other")]
+        for n in range(count)
+    ]
+    (tmp_path / "data.noun").write_text("  1 The licence\n" + "".join(lines * 2))
+    assert list(files["deal"](tmp_path, tmp_path)) == ["site0", "site1", "site2"]
+    texts = set()
+    for name, share in files["SHARES"].items():
+        _, *rows = csv.reader((tmp_path / f"{name}.csv").read_text().splitlines())
+        assert all(text.endswith(f" of {label}, roughly") for text, label in rows)
+        assert Counter(label for _, label in rows) == dict.fromkeys(
+            files["CLASSES"].values(), share
+        )
+        texts |= {text for text, _ in rows}
+    assert len(texts) == 8 * count

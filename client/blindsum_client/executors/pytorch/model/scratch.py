@@ -116,7 +116,7 @@ def _held_by(task: Task) -> list[Any]:
 
 def _items(value: Any) -> Iterable[Any]:
     if type(value) in (*_CONTAINERS, tuple) and len(value) <= _MOST_ITEMS:
-        return value.values() if isinstance(value, dict) else value  # type: ignore[no-any-return]
+        return value.values() if isinstance(value, dict) else value
     return vars(value).values() if is_helper(value) and not isinstance(value, nn.Module) else ()
 
 
