@@ -10,7 +10,8 @@ from blindsum_common.settings.toml import AnyCase, Section
 Method: TypeAlias = Literal["none", "quantize", "topk", "lowrank", "sign", "submodel", "distill"]
 
 FULL_WIDTH: Final = 32
-# With this much noise, rounding each site's share separately leaks nothing (docs/explanation/privacy.md).
+# With this much noise, rounding each site's share separately leaks nothing.
+# docs/explanation/privacy.md has the argument.
 MIN_NOISE_STEPS: Final = 4
 
 
