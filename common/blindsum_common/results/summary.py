@@ -96,7 +96,8 @@ class SkewAssessment(BaseModel):
     feature_noise: float
     recommended: Literal["fedavg", "fedprox"]  # For local training.
     mu: float | None
-    advice: str = ""  # One sentence, for this job's own privacy and algorithm.
+    # One sentence, for this job's own privacy and algorithm. Older results have none.
+    advice: str = Field("", exclude_if=lambda text: not text)
     columns: dict[str, ColumnSummary] = Field(default_factory=dict)
 
     def lines(self) -> list[str]:
