@@ -11,7 +11,6 @@ rules. The status is 1 if any is broken. Runs are faster with TMPDIR on a RAM di
 
 import argparse
 import functools
-import gc
 import os
 import random
 import sys
@@ -54,7 +53,6 @@ def main():
     parser.add_argument("--traces", action="store_true", help="print a hash of each run's events")
     parser.add_argument("--plant", choices=BUGS, help="plant a bug, and stop when it is caught")
     given = parser.parse_args()
-    gc.freeze()
     totals, failures = Counter(), 0
     with tempfile.TemporaryDirectory() as root:
         seeds = range(given.first, given.first + given.seeds)

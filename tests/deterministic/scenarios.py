@@ -1,5 +1,6 @@
 """The jobs that are simulated, each with a federation whose folders can be put back as new."""
 
+import gc
 import os
 import shutil
 
@@ -89,6 +90,7 @@ class Scenario:
         shutil.copytree(self._live, self._template)
         self.calm = World(self, 0, 0).run()
         assert not self.calm.checker.violations, (self.calm.checker.violations, self.calm.log)
+        gc.freeze()  # Spare every later run's collection from searching all this.
 
     def reset(self):
         shutil.rmtree(self._live)

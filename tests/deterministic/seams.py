@@ -3,6 +3,7 @@
 The product has no hook for any of this. In particular, nothing in it can seed its secrets.
 """
 
+import contextlib
 import errno
 import functools
 import os
@@ -18,12 +19,15 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from sqlalchemy.engine.default import DefaultDialect
 
+from blindsum_client.policy import rules
+from blindsum_client.privacy.ledger import store
 from blindsum_common.secagg.protocols.aggregator import Aggregator
 from blindsum_common.secagg.protocols.client import SecAggClient
 from blindsum_server.aggregation.collector import Collector
 from deterministic.loop import CURRENT
 
 EPOCH = 1.7e9  # The wall clock's time at the start of every run.
+_read_once = functools.cache(rules.read_toml)
 _SCHEMA, _COMPILED = sa.MetaData(), {}
 
 
@@ -42,6 +46,9 @@ def install(patch, world):
     patch.setattr(time, "time", lambda: EPOCH + world.loop.now)
     _take_over_writes(patch, world)
     _watch_sums(patch, world.checker)
+    # These only cost time here, where no policy changes and no two processes run at once.
+    patch.setattr(rules, "read_toml", _read_once)
+    patch.setattr(store, "FileLock", lambda *_, **__: contextlib.nullcontext())
 
 
 def _take_over_writes(patch, world):

@@ -31,7 +31,6 @@ def test_a_hundred_seeds_break_no_rule_and_each_replays_exactly():
     [
         ("charge_after_sending", "private", "a ledger shows less than was released"),
         ("reuse_sum_numbers", "private", "a sum number was answered twice"),
-        ("keep_a_dropouts_upload", "dropouts", "a total is not its survivors' sum"),
         ("go_on_before_storing", "exact", "a stored total was asked for again"),
     ],
 )

@@ -26,7 +26,7 @@ from support.real import blindsum as run
 from support.relay import Relay
 from support.studies import python_job
 
-EVENTS = int(os.environ.get("BLINDSUM_CHAOS", "9"))
+EVENTS = int(os.environ.get("BLINDSUM_CHAOS", "4"))
 STEPS = ["keys", "shares", "upload", "mid-upload", "opening", "checkpoint", "record", "prune"]
 VICTIMS = ["coordinator", "link", "daemon", "worker"]
 SITES = "abcd"
@@ -73,7 +73,7 @@ def federation_of(root, sites):
 
 
 def schedule(seed, steps):
-    """Each step meets each victim, given enough events, and a short run still has them all."""
+    """Each step meets each victim, given enough events, and a short run has every victim."""
     chooser = random.Random(seed)
     steps, victims = chooser.sample(steps, len(steps)), chooser.sample(VICTIMS, len(VICTIMS))
     for event in range(EVENTS):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import json
 import shutil
 import zipfile
 
@@ -161,7 +162,9 @@ def test_a_missing_file_is_waited_for_and_half_an_export_is_not_accepted(tmp_pat
 
 def test_a_job_goes_on_if_the_other_sites_suffice(tmp_path):
     job, sites = table_study(tmp_path, "abcd")
-    federation = Federation(job, sites, PLAIN | {"wait": 0, "aggregation.min_sites": 3})
+    federation = Federation(job, sites, PLAIN | {"wait": 0})
+    unnamed = json.loads(federation.simulated.submission.package.job) | {"sites": None}
+    federation.simulated.submission.package.job = json.dumps(unnamed | {"all_sites": False})
     sites["c"].unlink()
     summary = federation.run()
     assert (summary.state, summary.sites) == ("finished", ["a", "b", "d"])
