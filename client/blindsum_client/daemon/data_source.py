@@ -7,8 +7,9 @@ import asyncio
 import time
 from pathlib import Path
 
+from blindsum_client.datasets.listing import files_in
 from blindsum_client.executors.interface import Setup, WorkError
-from blindsum_client.executors.versions import Stamp, files_in, stamp_of
+from blindsum_client.executors.versions import Stamp, stamp_of
 
 # Data that were written this recently may be an export that is still under way.
 QUIET_SECONDS = 2.0

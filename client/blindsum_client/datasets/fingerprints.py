@@ -15,6 +15,7 @@ import numpy as np
 from blake3 import blake3
 from pydantic import BaseModel, Field
 
+from blindsum_client.datasets.listing import files_in
 from blindsum_common.arrays import Array
 from blindsum_common.tabular.reading.cells import MISSING_MARKERS, cell_key
 from blindsum_common.tabular.reading.form import Form
@@ -65,8 +66,7 @@ def fingerprint_of_bytes(path: Path, key: bytes) -> DatasetFingerprint:
     """Hash a file's bytes, or for a folder the size and the first bytes of each file in it."""
     if not path.is_dir():
         return DatasetFingerprint(files=[_hash_of_file(path, key)])
-    members = filter(Path.is_file, path.rglob("*"))
-    readable = (it for it in members if os.access(it, os.R_OK) and it.stat().st_size)
+    readable = (it for it in files_in(path) if os.access(it, os.R_OK) and it.stat().st_size)
     items = {_hash_of_start(member, key) for member in readable}
     return DatasetFingerprint(items=sorted(items)[:_SKETCH_SIZE])
 

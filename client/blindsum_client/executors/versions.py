@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
+from blindsum_client.datasets.listing import files_in
 from blindsum_client.executors.interface import Setup
 from blindsum_common.hashing import digest
 
@@ -26,11 +27,6 @@ def stamp_of(path: Path) -> Stamp | None:
     return Stamp(status.st_size, status.st_mtime_ns, status.st_ino)
 
 
-def files_in(path: Path) -> list[Path]:
-    """A folder's files at any depth, in order, or else the one file that `path` is."""
-    return sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
-
-
 def fingerprint_of(setup: Setup, contents: bytes, count: int, *more: bytes) -> str:
     """A hash that changes whenever the examples, or their order, may have."""
     registration = setup.registration
@@ -45,11 +41,12 @@ def contents_of_table(setup: Setup) -> bytes:
     return b"" if setup.registration and setup.registration.is_query else contents_of(setup.data)
 
 
-def contents_of(path: Path) -> bytes:
+def contents_of(path: Path, *, through_links: bool = True) -> bytes:
     """A hash of a file's bytes, or of the names, sizes and times of a folder's files."""
     hasher = blake3()
     if path.is_dir():
-        for file in files_in(path):
+        files = files_in(path) if through_links else sorted(filter(Path.is_file, path.rglob("*")))
+        for file in files:
             status, name = file.stat(), file.relative_to(path).as_posix()
             hasher.update(ascii((name, status.st_size, status.st_mtime_ns)).encode())
     else:

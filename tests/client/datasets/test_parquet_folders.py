@@ -86,3 +86,18 @@ def test_a_folder_shares_its_budget_with_its_parts(site, tmp_path, first):
     part(tmp_path / "others/part.parquet", x=[-1], y=[-1.5])
     part(tmp_path / "others/empty.parquet", **nothing)
     assert "share" not in site.add(tmp_path / "others", "--one-row-each", name="others")
+
+
+def test_a_folder_of_links_shares_its_budget_with_what_they_lead_to(site, tmp_path):
+    part(tmp_path / "disk/part.parquet", x=range(3000), y=[it / 7 for it in range(3000)])
+    (tmp_path / "view").mkdir()
+    (tmp_path / "view/rows").symlink_to(tmp_path / "disk")
+    site.add(tmp_path / "disk", "--not-a-table")
+    assert "share one budget" in site.add(tmp_path / "view", "--not-a-table", name="view")
+
+
+def test_a_linked_partition_is_named(tmp_path):
+    part(tmp_path / "year=2020/part.parquet", **COLUMNS)
+    (tmp_path / "year=latest").symlink_to("year=2020")
+    with pytest.raises(InputError, match="year=latest is a symbolic link to a folder"):
+        settle(tmp_path)

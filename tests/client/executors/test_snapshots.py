@@ -91,3 +91,49 @@ def test_a_folder_is_copied_up_to_a_limit_and_linked_beyond_it(rig, monkeypatch)
     (mirror / "label").write_text("odd")
     os.utime(mirror / "label", ns=(times.st_atime_ns, times.st_mtime_ns))
     assert found() == folder
+
+
+@pytest.fixture
+def linked(rig):
+    """A dataset whose images are on another disk, under two names, with links that form loops."""
+    folder, disk = rig.folder(), rig.folder()
+    (disk / "scan").write_text("old")
+    (folder / "images").symlink_to(disk)
+    (folder / "latest").symlink_to("images")
+    (folder / "up").symlink_to("..")
+    (disk / "back").symlink_to(folder)
+    return folder, disk
+
+
+def test_a_linked_subfolder_is_watched_and_kept(rig, linked):
+    site, (folder, disk) = rig.table(separable(9), RECORD), linked
+
+    def found(accepted="noted"):
+        return files.accepted_files(with_snapshot(site, accepted, data=folder), prefer_mirror=False)
+
+    with pytest.raises(WorkError, match="scan changed"), found(None).watch.guarding():
+        (disk / "scan").write_text("newer")
+    mirror = found().setup.data
+    assert [(mirror / it / "scan").read_text() for it in ("images", "latest")] == ["old", "old"]
+
+    (mirror / "made by the task").symlink_to(disk)
+    assert found().setup.data == mirror
+    assert (disk / "scan").read_text() == "newer"
+
+
+def test_a_job_from_before_an_upgrade_keeps_its_fingerprint_of_linked_subfolders(rig, linked):
+    body = """
+    def data(self, path):
+        return super().data(path / "rows")
+    """
+    site, (folder, disk) = rig.plan(line(8), body), linked
+    site.setup.data.rename(folder / "rows")
+
+    def fingerprints():
+        for by_place in True, False:
+            site.setup = site.setup.model_copy(update={"data": folder, "split_by_place": by_place})
+            yield site.start().prepared.fingerprint
+
+    before = [*fingerprints()]
+    (disk / "scan").unlink()
+    assert [old == new for old, new in zip(before, fingerprints(), strict=True)] == [True, False]

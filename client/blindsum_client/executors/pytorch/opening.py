@@ -70,7 +70,8 @@ def open_site(
     secret = bytes.fromhex(setup.data_key) if code and job.privacy.per_example else None
     with seeded(secret or job.seed, device):
         with failing("data", "Cannot open the dataset"):
-            contents = contents_of(setup.data)
+            # The fingerprint stored for a job that splits by place leaves out linked subfolders.
+            contents = contents_of(setup.data, through_links=not setup.split_by_place)
             dataset: Any = alter(task.data(setup.data))
         with failing("task", "Cannot use the dataset"):
             require_indexing(dataset)

@@ -18,10 +18,11 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from blindsum_client.datasets.listing import Listing, files_in, list_folder
 from blindsum_client.datasets.registration import Registration
 from blindsum_client.executors.interface import Setup, WorkError
 from blindsum_client.executors.snapshots import not_kept
-from blindsum_client.executors.versions import contents_of, files_in, stamp_of
+from blindsum_client.executors.versions import contents_of, stamp_of
 from blindsum_common.errors import StorageError
 from blindsum_common.hashing import digest
 from blindsum_common.storage.files import private_folder, storing, write_file
@@ -108,20 +109,20 @@ def accepted_files(setup: Setup, *, prefer_mirror: bool) -> FilesVersion:
 
 def _save(folder: Path, setup: Setup) -> None:
     source = setup.data
-    if folder.resolve().is_relative_to(source.resolve()):
+    listing = list_folder(source) if source.is_dir() else Listing(files=[source])
+    if {*folder.resolve().parents} & {it.resolve() for it in listing.folders}:
         raise StorageError(f"{source} holds the site's own folder.")
     shutil.rmtree(folder, ignore_errors=True)
     mirror = private_folder(private_folder(folder) / "mirror") / source.name
     contents, room = contents_of(source), COPIED_BYTES
     copied, linked = list[Path](), list[Path]()
     with storing(folder):
-        for inner in filter(Path.is_dir, [source, *source.rglob("*")]):
-            place = mirror / inner.relative_to(source)
-            if inner != source and inner.is_symlink():
-                place.symlink_to(inner.resolve())
-            else:
-                private_folder(place)
-        for size, file in sorted((it.stat().st_size, it) for it in files_in(source)):
+        for inner in listing.folders:
+            private_folder(mirror / inner.relative_to(source))
+        for alias, inner in listing.aliases.items():
+            place, target = (mirror / it.relative_to(source) for it in (alias, inner))
+            place.symlink_to(os.path.relpath(target, place.parent), target_is_directory=True)
+        for size, file in sorted((it.stat().st_size, it) for it in listing.files):
             name = file.relative_to(source)
             room -= size
             if room >= 0 and os.access(file, os.R_OK):
@@ -165,9 +166,10 @@ def _restore(folder: Path, mirror: Path, record: _Record) -> bool:
     """Make the mirror ready for a task, and return whether it holds the accepted version."""
     try:
         listed = {mirror / name for it in ("copied", "linked") for name in _names(folder / it)}
-        present = [] if mirror.is_symlink() else files_in(mirror)
-        for cache in set(present) - listed:  # An earlier worker's task wrote it.
-            cache.unlink()
+        # An earlier worker's task may have added files. Nothing is deleted through a link.
+        for added in {*mirror.rglob("*")} - listed:
+            if not (added.is_dir() and added.resolve().is_relative_to(mirror.resolve())):
+                added.unlink()
         if not _holds(mirror, record) or _hash_of_copies(folder, mirror) != record.copies:
             return False
     except OSError:

@@ -120,3 +120,12 @@ def test_f1_finds_each_label_once_and_only_by_its_class():
     assert f1(found, boxes, torch.tensor([1, 1, 0])) == 2 / 4
     assert f1(found[:0], boxes, torch.ones(3)) == 0
     assert f1(found[:0], boxes[2:], torch.ones(3)) == 1
+
+
+def test_images_in_a_linked_subfolder_are_read_once(tmp_path):
+    folder, more = draw_site(tmp_path / "a"), draw_site(tmp_path / "b", count=3, seed=1)
+    for part in "images", "labels":
+        for name in "2024", "latest":
+            (folder / part / "train" / name).symlink_to(more / part / "train")
+    assert torch.equal(whole(folder).boxes[3:6], whole(more).boxes)
+    assert len(whole(folder).boxes) == 7

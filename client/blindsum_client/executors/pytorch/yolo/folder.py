@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from blindsum_client.datasets.listing import files_in
 from blindsum_common.arrays import Singles
 from blindsum_common.errors import InputError
 from blindsum_common.tasks.yolo import YoloTask, class_key
@@ -125,7 +126,7 @@ def _list_files(root: Path, train: object, registered: Path) -> list[tuple[Path,
         parts[len(parts) - 1 - parts[::-1].index("images")] = "labels"
         if not (labels := root.joinpath(*parts)).is_dir():
             raise InputError(f"{labels} is missing. It should hold the labels of {images}.")
-        for image in sorted(images.rglob("*")):
+        for image in files_in(images):
             if image.suffix.lower() in _SUFFIXES and not image.name.startswith("."):
                 files[image] = labels / image.relative_to(images).with_suffix(".txt")
     return list(files.items())

@@ -42,7 +42,12 @@ def _walk(folder: Path, keys: dict[str, str]) -> Iterator[Part]:
             )
         if key.startswith(".") or (key.startswith("_") and not is_keyed):
             continue
-        if entry.is_dir() and not entry.is_symlink():
+        if entry.is_dir() and entry.is_symlink():
+            raise NotATableError(
+                f"{entry} is a symbolic link to a folder, whose rows could then count twice. Put "
+                "the folder itself there, or start the link's name with _ to leave it out."
+            )
+        if entry.is_dir():
             cell = "" if value == _NULL_KEY else unquote(value)
             yield from _walk(entry, keys | {unquote(key): cell} if is_keyed else keys)
         elif entry.is_file() and (entry.suffix.lower() == ".parquet" or _starts_as_parquet(entry)):
