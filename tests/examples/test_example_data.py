@@ -35,6 +35,7 @@ def test_heart(tmp_path):
     assert not any(fit.unknown for table in sites for fit in table.fits.values())
 
 
+@pytest.mark.slow
 @needs_data
 def test_stroke_from_a_file_that_is_not_utf_8(tmp_path):
     data = gzip.decompress((DATA / "stroke-trial/ist.csv.gz").read_bytes())

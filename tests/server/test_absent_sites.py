@@ -10,6 +10,7 @@ from support.real import RealFederation, eventually
 from support.studies import table_study
 
 
+@pytest.mark.slow
 def test_a_paused_job_says_that_its_site_was_revoked(tmp_path):
     federation = Federation(*table_study(tmp_path), {"training.rounds": 1000}, phase_seconds=30)
 

@@ -88,6 +88,7 @@ def test_a_narrow_ring_holds_the_largest_total_that_clipping_allows(tmp_path):
     assert federation.model["weight"][0, 0] == pytest.approx(4 * 0.5, abs=1)
 
 
+@pytest.mark.slow
 def test_a_few_dropouts_cost_no_round_and_recurring_ones_bring_the_threshold_back(tmp_path):
     federation = Federation(*table_study(tmp_path, "abcd"), {"training.rounds": 30})
     plans = note_plans(federation)
@@ -99,6 +100,7 @@ def test_a_few_dropouts_cost_no_round_and_recurring_ones_bring_the_threshold_bac
     assert summary.epsilon <= 3
 
 
+@pytest.mark.slow
 def test_restarts_of_the_coordinator_and_of_a_site_cost_no_round(tmp_path):
     federation = Federation(*table_study(tmp_path, "abc"), {"training.rounds": 80})
 
@@ -117,6 +119,7 @@ def test_restarts_of_the_coordinator_and_of_a_site_cost_no_round(tmp_path):
     assert (summary.rounds, summary.detail) == (80, "")
 
 
+@pytest.mark.slow
 def test_a_silent_site_is_not_waited_for(tmp_path):
     federation = Federation(*of_zeros(tmp_path), SITE | {"training.rounds": 4}, phase_seconds=0.5)
 

@@ -98,6 +98,7 @@ def same_results(federation, calm):
         assert [it[field] for it in federation.rounds] == [it[field] for it in calm.rounds]
 
 
+@pytest.mark.slow
 def test_a_restart_before_every_sum_repeats_none_and_changes_nothing(study, calm):
     federation = Federation(*study, EXACT)
     summary, plans = interrupted(federation, range(1, 16, 2))

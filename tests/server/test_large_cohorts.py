@@ -123,6 +123,7 @@ def test_a_resting_site_refuses_a_coordinator_that_asks_anyway(tmp_path):
     assert not federation.uploads("s1")
 
 
+@pytest.mark.slow
 def test_sites_are_invited_in_bulk(tmp_path):
     blindsum("server", "init", server := tmp_path / "server", "--host", "localhost", "--port", 8443)
     (names := tmp_path / "names").write_bytes("Zürich\r\n\r\n lyon \r\n".encode("utf-16"))

@@ -56,6 +56,7 @@ def test_a_site_stops_at_its_budget_however_many_rounds_are_asked(tmp_path, monk
     assert 0.99 * account.rdp_budget < account.training <= account.rdp_budget
 
 
+@pytest.mark.slow
 def test_a_site_shown_other_bytes_than_the_plan_names_sends_nothing(tmp_path):
     def swap(site, frame):
         if site == "d" and frame.HasField("input"):
@@ -166,6 +167,7 @@ def test_an_impossible_total_never_reaches_the_model(tmp_path):
     assert federation.model["weight"][0] == pytest.approx([6, -6])
 
 
+@pytest.mark.slow
 def test_a_timer_closes_the_round_of_a_silent_site(tmp_path):
     """Its upload arrives during a later round, and must not enter it."""
     stalled = []

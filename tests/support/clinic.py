@@ -86,5 +86,6 @@ def save(folder, content, name="table"):
     if not isinstance(content, str | bytes):
         content = as_text(content)
     path = folder / name
+    path.unlink(missing_ok=True)  # Overwriting would make ext4 wait for the disk.
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path

@@ -1,5 +1,6 @@
 """Running a job's queries through a site's real executor and gate, with and without one unit."""
 
+import functools
 import itertools
 from dataclasses import replace
 from types import SimpleNamespace
@@ -137,12 +138,15 @@ class Neighbours:
         save_file({"x": points, "y": labels}, path := self.folder / f"{next(self._numbers)}.bin")
         return path
 
+    @functools.cached_property
+    def _registration(self):
+        clean = write_rows(self.folder / "clean.csv", [HEADER, *ordinary_rows()])
+        return Registration(form=settle(clean).form)
+
     def _executor(self, path):
         dataset = Dataset("clinic", str(path), None, None, 10.0, 1e-5, Registration())
         if self._is_table:
-            clean = write_rows(self.folder / "clean.csv", [HEADER, *ordinary_rows()])
-            registration = Registration(form=settle(clean).form)
-            dataset = replace(dataset, person="who", registration=registration)
+            dataset = replace(dataset, person="who", registration=self._registration)
         (folder := self.folder / f"job{next(self._numbers)}").mkdir()
         executor = make_executor(worker_setup("s0", self.study, dataset, folder, KEY))
         return executor, executor.prepare().units

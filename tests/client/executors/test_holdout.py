@@ -89,6 +89,7 @@ def test_a_python_tasks_tensors_are_held_out_by_their_content(rig):
     assert targets(rows) == targets(rows[::-1], "    # Other code.")
 
 
+@pytest.mark.slow
 def test_two_simulations_without_privacy_and_with_one_seed_give_one_model(tmp_path):
     study, found = table_study(tmp_path), []
     for out in tmp_path / "one", tmp_path / "two":

@@ -80,6 +80,7 @@ def test_a_hidden_budget_stays_hidden_in_a_refusal(tmp_path):
     assert "1.234" not in str(federation.received["a"])
 
 
+@pytest.mark.slow
 def test_a_spent_budget_is_still_spent_after_a_restart(tmp_path):
     federation = Federation(*table_study(tmp_path))
     assert federation.run().state == "finished"
@@ -101,6 +102,7 @@ def test_a_site_job_costs_a_record_more_than_its_own_epsilon(tmp_path):
     assert federation.budget("a").accounts[0].epsilon == pytest.approx(6.64, abs=0.01)
 
 
+@pytest.mark.slow
 def test_cancelling_refunds_what_a_job_has_not_released(tmp_path):
     federation = Federation(*table_study(tmp_path), {"training.rounds": 5000})
 
@@ -125,6 +127,7 @@ def test_cancelling_refunds_what_a_job_has_not_released(tmp_path):
     assert federation.model
 
 
+@pytest.mark.slow
 def test_a_job_starts_after_its_wait_without_a_site_that_is_offline(tmp_path):
     federation = Federation(*table_study(tmp_path, "abcd"), {"wait": 1.0})
     package = federation.simulated.submission.package
@@ -146,6 +149,7 @@ def test_a_job_for_a_dataset_that_nobody_has_fails_and_says_so(tmp_path):
     assert 'it has no dataset "klinik"' in federation.run().detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every_job", [False, True])
 def test_nothing_of_a_bundle_runs_until_it_is_approved(tmp_path, every_job):
     federation = Federation(*vector_study(tmp_path, {name: [[1.0]] for name in "abc"}))

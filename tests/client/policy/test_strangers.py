@@ -146,6 +146,7 @@ def test_the_reported_noise_is_that_of_training_and_not_of_the_last_evaluation(t
     assert summary.noise_sharing.extra_noise == pytest.approx(math.sqrt(3), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_plan_that_has_an_unconfirmed_site_share_noise_is_refused(tmp_path):
     federation = zeros(tmp_path, 3)
     federation.folders["s00"].pins.unlink()

@@ -89,6 +89,7 @@ def test_training_equals_the_same_network_in_one_process(tmp_path, model):
         assert not federation.budget(name).guaranteed
 
 
+@pytest.mark.slow
 def test_the_coordinator_receives_no_id_embedding_gradient_or_label(tmp_path, monkeypatch):
     job, sites = vertical_study(tmp_path)
     secrets, sent, compute, send = defaultdict(list), [], SplitExecutor.compute, PeerChannel.send
@@ -349,6 +350,7 @@ def test_a_site_consents_to_vertical_jobs_and_can_demand_label_dp(tmp_path):
     assert Federation(*vertical_study(tmp_path), disguised).run().state == "failed"
 
 
+@pytest.mark.slow
 def test_first_weights_are_secret_and_a_few_rows_give_no_metrics(tmp_path, monkeypatch):
     monkeypatch.undo()
     federation = Federation(*vertical_study(tmp_path), {"training.validation": 0.05})

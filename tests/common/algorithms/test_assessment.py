@@ -149,6 +149,7 @@ def test_a_python_task_supplies_histograms_by_its_hook(tmp_path):
     assert found.label_skew < 0.05
 
 
+@pytest.mark.slow
 def test_the_floor_of_declared_sizes_does_not_hide_the_skew_of_small_sites(tmp_path):
     job, sites = table_study(tmp_path, [f"s{n}" for n in range(12)], rows=2)
     header = read_rows(sites["s0"])[0]

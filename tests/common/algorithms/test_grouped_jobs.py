@@ -179,6 +179,7 @@ def test_without_a_group_to_spare_rounds_are_skipped_and_never_repeated(tmp_path
         simulate(tmp_path, vector_study(tmp_path, rows), overrides)
 
 
+@pytest.mark.slow
 def test_each_group_has_its_own_threshold_and_noise_and_they_run_at_once(tmp_path):
     federation, plans = (
         Federation(*near_one(tmp_path, NAMES[:7]), {"aggregation.group_size": 3}),

@@ -58,6 +58,7 @@ def test_a_column_that_matches_nothing_is_named(tmp_path):
     assert_stopped_cheaply(federation, "no value of 'sex'")
 
 
+@pytest.mark.slow
 def test_features_that_are_blank_beside_every_target_are_named(tmp_path):
     job, sites = table_study(tmp_path, rows=600)
     for path in sites.values():
@@ -122,6 +123,7 @@ def test_a_named_sites_refusal_ends_the_job_unless_fewer_will_do(tmp_path, fewer
         assert [federation.budget(site).accounts for site in "abc"] == [[]] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "warned"),
     [
@@ -148,6 +150,7 @@ def test_few_labelled_rows_or_a_rarely_listed_category_stop_no_job(tmp_path, noi
     assert "'sex'" in finding.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"task.kind": "regression"}, {"training.rounds": 1, "task.max_unknown": 1}]
 )

@@ -14,6 +14,7 @@ from blindsum_common.privacy.query import Outer, Parameters, Query, Segment, fix
 from support.known_model import as_toml
 from support.neighbouring import Neighbours
 from support.studies import CLASSIFIER_TASK
+from support.sweeps import slow_except
 
 COLUMNS = """
 columns.age = { min = 0, max = 100 }
@@ -107,7 +108,10 @@ def test_every_kind_of_job_with_record_privacy_has_an_example():
 
 @pytest.mark.parametrize(
     ("name", "unit"),
-    [(n, u) for n in EXAMPLES for u in ("record", "person") if (n, u) != ("python", "person")],
+    [
+        *((name, "record") for name in EXAMPLES),
+        *slow_except([(it, "person") for it in EXAMPLES if it != "python"], ("table", "person")),
+    ],
 )
 def test_one_unit_moves_each_query_only_as_far_and_where_it_is_charged(name, unit, tmp_path):
     assert breaches(example(name, unit, tmp_path)) == set()

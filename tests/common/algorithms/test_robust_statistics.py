@@ -140,6 +140,7 @@ def test_a_site_with_a_huge_false_table_does_not_scale_the_job(tmp_path):
     assert (mean, deviation) == pytest.approx((55, 20), abs=5)
 
 
+@pytest.mark.slow
 def test_statistics_from_too_few_groups_are_asked_for_again_and_never_used(tmp_path):
     settings = {"privacy.unit": "none", "aggregation.rule": "median"}
     federation = Federation(*table_study(tmp_path, "abcdefghi", 30), settings)

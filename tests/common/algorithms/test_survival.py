@@ -129,6 +129,7 @@ def test_what_the_data_cannot_say_is_not_estimable(privacy, change, lost, curves
     assert (RISK_FILE in results.files) == ("age" not in lost)
 
 
+@pytest.mark.slow
 def test_a_category_without_a_hazard_ratio_gets_no_risk_and_leaves_the_others_right():
     frame = cohort(8000)
     frame = frame.assign(died=frame.died.where(frame.arm != 2, 0))

@@ -136,6 +136,7 @@ def test_a_value_beyond_the_scale_widens_it_and_is_never_clipped(tmp_path):
     assert federation.model["weight"].item() == pytest.approx(1e12, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_sampled_sites_keep_within_their_limit_of_rounds(tmp_path):
     rows = {f"s{index}": [[1.0]] for index in range(8)}
     overrides = {"privacy.unit": "site", "training.rounds": 12, "training.participation": 0.5}
@@ -147,6 +148,7 @@ def test_sampled_sites_keep_within_their_limit_of_rounds(tmp_path):
     assert summary.epsilon == pytest.approx(2.76, abs=0.01)  # Its spare round was not needed.
 
 
+@pytest.mark.slow
 def test_a_job_whose_sites_retire_ends_well_with_its_model(tmp_path):
     federation = Federation(
         *table_study(tmp_path), {"training.rounds": 10, "training.participation": 0.5}

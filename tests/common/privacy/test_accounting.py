@@ -31,6 +31,7 @@ from blindsum_common.privacy.accounting import (
 )
 from blindsum_common.privacy.calibration import local_training
 from support.in_memory_sum import NO_PRIVACY, PYTHON, TABLE, make_job
+from support.sweeps import slow_except
 
 pytestmark = pytest.mark.filterwarnings("ignore:Optimal order is the")
 
@@ -143,7 +144,7 @@ JOBS = [
 ]
 
 
-@pytest.mark.parametrize(("privacy", "training", "task"), JOBS)
+@pytest.mark.parametrize(("privacy", "training", "task"), slow_except(JOBS, *JOBS[::4]))
 def test_all_that_a_job_releases_stays_within_its_epsilon(privacy, training, task):
     job = make_job(privacy=privacy, training=training, task=task)
     calibration, delta = calibration_of(job), job.privacy.delta

@@ -56,6 +56,7 @@ def test_without_noise_a_site_logs_each_querys_overflow_counter_too(tmp_path):
     assert 8 * values_in_each_sum(federation)[0] == len(federation.uploads("a")[1])
 
 
+@pytest.mark.slow
 def test_a_site_logs_every_release_with_the_cost_that_its_ledger_holds(federation):
     entries = [*Ledger(federation.folders["a"].ledger).audit.entries(event="release")]
     uploads, (account,) = federation.uploads("a").values(), federation.budget("a").accounts

@@ -24,6 +24,7 @@ from blindsum_common.tabular.reading.rows import _RESPELT_NUMBER, _standard_spel
 from blindsum_common.tabular.reading.typed import parquet
 from blindsum_common.tasks.table import TableTask
 from support.plain_table import plain_persons, plain_table
+from support.sweeps import slow_except
 
 HEADER = ["id", "age", "dose", "ward", "outcome"]
 TASK = TableTask(
@@ -167,7 +168,7 @@ def assert_rows_are(path, form, expected, loose):
     assert_array_equal(rows.contents, keyed_hashes(KEY, map(repr, by_name)))
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", slow_except(range(150), *range(30)))
 def test_a_hostile_file_is_read_as_it_is_row_by_row(tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
     form, size = hostile_form(chance), chance.choice([1, 7, 7, 1000, 1000])

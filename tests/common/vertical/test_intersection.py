@@ -10,6 +10,7 @@ from blindsum_common.vertical import intersection
 from support.parties import CONTEXT, digests, intersect, joined
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.lists(st.integers(0, 14), unique=True), min_size=2, max_size=4))
 def test_the_intersection_is_exact_and_in_one_order(tables):

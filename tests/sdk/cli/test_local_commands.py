@@ -91,6 +91,7 @@ def test_a_failed_simulation_keeps_the_earlier_model(tmp_path):
     assert (tmp_path / "out/summary.json").read_text() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "remedy"),
     [

@@ -75,6 +75,7 @@ def test_from_a_draft_through_a_kill_to_scores_that_only_the_label_holder_gets(t
     assert "insurer lacks" in federation.log("bank")
 
 
+@pytest.mark.slow
 def test_a_draft_needs_one_label_holder_and_the_id_everywhere(tmp_path):
     _, sites = vertical_study(tmp_path)
     assert "samples of none" in draft(sites, "--id=id", "--target=x", status=2).stderr

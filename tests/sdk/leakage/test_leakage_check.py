@@ -277,6 +277,7 @@ def test_an_assessment_is_said_to_be_untested(table, tmp_path):
     assert "no updates and no model" in report.not_applicable["gradient_canaries"]
 
 
+@pytest.mark.slow
 def test_bad_input_names_its_remedy(table, tmp_path):
     job, sites = table
     with pytest.raises(InputError, match=r"do not exist\. Check the path"):

@@ -23,6 +23,7 @@ def trades(text):
     return {(float(row[0]), int(row[1])): (float(row[2]), float(row[3])) for row in rows}
 
 
+@pytest.mark.slow
 def test_the_plan_gives_the_noise_that_the_job_then_has(tmp_path):
     path, sites = table_study(tmp_path)
     text = job("plan", path, "--sizes", "2x1000, 500", "--set", "training.rounds=9")
@@ -119,6 +120,7 @@ def test_the_annex_says_what_the_job_did_and_no_more(tmp_path, study, settings, 
     assert "Time, roughly" in job("plan", path)
 
 
+@pytest.mark.slow
 def test_hostile_names_stay_text_and_the_page_stands_alone(tmp_path):
     path, sites = table_study(tmp_path)
     for table in sites.values():

@@ -79,6 +79,7 @@ def test_the_sites_of_a_split_read_dates_as_the_whole_table_does(tmp_path, job_f
     np.testing.assert_allclose(np.sort(found), np.sort(np.log1p(stays)))
 
 
+@pytest.mark.slow
 def test_made_up_rows_are_in_the_cohort_and_fit_the_job(tmp_path, job_file):
     job = load_job(job_file, {"privacy.person": "patient"})
     made_up = [*sample_rows(job, 200)]

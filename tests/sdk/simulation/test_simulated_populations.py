@@ -107,6 +107,7 @@ def test_of_a_million_sites_only_those_that_are_sampled_are_made(tmp_path, monke
     assert [line["sites"] for line in rounds(tmp_path)] == [4] * 3
 
 
+@pytest.mark.slow
 def test_sites_take_turns_and_keep_their_ledgers_while_they_are_away(tmp_path, monkeypatch):
     job, sites = classifier_study(tmp_path)
     monkeypatch.setattr(population, "_MOST_LIVE", 0)
@@ -118,6 +119,7 @@ def test_sites_take_turns_and_keep_their_ledgers_while_they_are_away(tmp_path, m
     assert summary.epsilon == pytest.approx(3, abs=0.01)
 
 
+@pytest.mark.slow
 def test_dropouts_cost_no_round_and_a_folder_can_hold_the_sites(tmp_path):
     job, _ = table_study(tmp_path)
     (folder := tmp_path / "sites").mkdir()

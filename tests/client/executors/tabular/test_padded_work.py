@@ -110,6 +110,7 @@ def test_the_public_bounds_hold_the_true_counts(units):
         assert held <= padding.most_validation_units(most, share)
 
 
+@pytest.mark.slow
 def test_a_units_place_has_the_same_law_with_and_without_another():
     def places(count):
         padded = (Units.of_records(count).sample(1.0, Padding(4)) for _ in range(4000))
