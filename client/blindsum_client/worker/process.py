@@ -125,14 +125,18 @@ class ProcessWorker:
 
 async def _end(process: asyncio.subprocess.Process) -> None:
     """Kill a worker. Its ranks and loader workers end by themselves when it has gone."""
-    if sys.platform != "win32" and process.returncode is None:
+    if sys.platform == "win32":
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+    elif process.returncode is None:
         # This also ends a rank that is stuck, and whatever the task has started. Unlike SIGKILL,
         # it spares Python's resource tracker, which then removes a loader's semaphores.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGTERM)
             os.killpg(process.pid, signal.SIGCONT)  # A stopped process acts on no other signal.
-    with contextlib.suppress(ProcessLookupError):
-        process.kill()
+        # `process.kill` could reap the worker, and asyncio would warn of an unknown child.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(process.pid, signal.SIGKILL)
     if process.stdin:
         process.stdin.close()
         with contextlib.suppress(OSError):  # Unless it is retrieved, asyncio logs a broken pipe.

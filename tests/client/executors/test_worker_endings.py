@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import psutil
 import pytest
 
 from blindsum_client.executors.interface import Request, WorkError
-from blindsum_client.worker.process import ProcessWorker
+from blindsum_client.worker.process import ProcessWorker, _end
 from blindsum_client.worker.wire import Call
 from blindsum_common.algorithms.training.queries import STATISTICS, TRAINING
 from support.real import eventually
@@ -179,3 +180,17 @@ def test_a_worker_that_is_stopped_with_its_children_can_be_ended(rig):
                 os.killpg(group, signal.SIGKILL)
 
     asyncio.run(run())
+
+
+def test_a_worker_that_dies_at_the_first_signal_is_left_for_asyncio_to_reap(monkeypatch, caplog):
+    waitpid, killpg = os.waitpid, os.killpg
+    monkeypatch.setattr(os, "waitpid", lambda *it: time.sleep(0.5) or waitpid(*it))
+    monkeypatch.setattr(os, "killpg", lambda *it: killpg(*it) or time.sleep(0.05))
+
+    async def ended():
+        process = await asyncio.create_subprocess_exec("sleep", "60", start_new_session=True)
+        await _end(process)
+        return process.returncode
+
+    assert asyncio.run(ended()) == -signal.SIGTERM
+    assert not caplog.records
