@@ -60,17 +60,21 @@ def _check_results(world):
     checker, scenario, summary = world.checker, world.scenario, world.checker.summary
     private, state = scenario.job.privacy.enabled, summary["state"]
     checker.seen[f"jobs {state}"] += 1
+    # A site replaces a worker that dies while reading the data once, and then refuses the job.
+    crashes = [it for it in summary["refusals"].values() if it.startswith("crash")]
+    gave_up = len(crashes) if world.faults.struck["crash_worker"] >= 2 * len(crashes) else 0
     if state == "failed":
         # A study's budget has room to repeat only so many sums.
         spent = private and ("does not cover" in summary["detail"] or "budget" in summary["detail"])
         # A robust rule skips a round that lost a group, and these jobs have only two rounds.
         skipped = scenario.job.aggregation.grouped and "nothing was learnt" in summary["detail"]
-        checker.require(
-            (spent or skipped) and world.faults.struck, "the job failed", summary["detail"]
-        )
+        too_few = gave_up and "refused (crash" in summary["detail"]
+        is_explained = (spent or skipped or too_few) and world.faults.struck
+        checker.require(is_explained, "the job failed", summary["detail"])
     if state == "cancelled":
         checker.require(world.faults.struck["cancel"], "nobody cancelled the job")
-    checker.require(not summary["refusals"], "a site refused the job", summary["refusals"])
+    refusals = summary["refusals"]
+    checker.require(len(refusals) == gave_up, "a site refused the job", refusals)
     if private:
         checker.require(summary["epsilon"] <= scenario.job.privacy.epsilon, "a job overspent")
     world.files = files = dict(
